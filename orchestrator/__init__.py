@@ -1,0 +1,1 @@
+"""orch: compile, launch and benchmark disaggregated LLM serving."""

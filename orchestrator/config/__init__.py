@@ -1,0 +1,1 @@
+"""Topology and cluster files: YAML with source positions, overlays and the schema."""

@@ -1,0 +1,143 @@
+"""Loads a topology as layers: its recipes, the file itself, then each command-line override."""
+
+import functools
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from orchestrator.assets import TOPOLOGIES
+from orchestrator.config.node import Bare, Node
+from orchestrator.config.reader import MAX_DEPTH, read_file, read_text
+from orchestrator.config.schema import validate
+from orchestrator.config.topology import Topology
+from orchestrator.diagnostics import Diagnostic, InputError, Origin, suggest
+
+MAX_FILES = 32
+
+
+@dataclass(frozen=True)
+class Layer:
+    spec: Topology
+    node: Node
+
+
+@dataclass(frozen=True)
+class LayeredTopology:
+    """`spec` and `node` are all layers merged.
+
+    Launch settings are read layer by layer instead, because a later file's general setting beats
+    an earlier file's setting for one role.
+    """
+
+    spec: Topology
+    node: Node
+    files: tuple[Layer, ...]
+    overrides: tuple[Layer, ...]
+
+
+def load_topology(name_or_path: str, overrides: Sequence[Node] = ()) -> LayeredTopology:
+    path = _find(name_or_path, Path(), None)
+    problems: list[Diagnostic] = []
+    files = _validated(_read_with_parents(path, (), {}), problems)
+    changes = _validated(overrides, problems)
+    if problems:
+        raise InputError(*problems)
+
+    # A topology is named after its own file, never after one that it extends.
+    named = Node({"name": Node(path.stem[:100], files[-1].node.file)}, files[-1].node.file)
+    nodes = [*(f.node for f in files[:-1]), named, files[-1].node, *(c.node for c in changes)]
+    merged = functools.reduce(Node.overlaid, nodes)
+    merged = Node(merged.value, files[-1].node.file, files[-1].node.line)
+    spec = validate(Topology, merged)
+    for key in ("name", "model"):
+        if not getattr(spec, key):
+            remedy = f'Add "{key}", or extend a recipe that has it.'
+            raise InputError.of("missing-key", "is missing", remedy, merged.origin(key))
+    return LayeredTopology(spec, merged, tuple(files), tuple(changes))
+
+
+def parse_override(text: str) -> Node:
+    """The layer that `--set dotted.key=YAML` stands for."""
+    key, equals, value = text.partition("=")
+    path = key.strip().split(".")
+    if not equals or not all(path) or len(path) > MAX_DEPTH:
+        remedy = "Write dotted.key=value, such as decode.workers=2."
+        raise InputError.of("bad-override", f'"{text}" sets nothing', remedy, Origin("--set"))
+    if path[0] == "extends":
+        remedy = "Write a file that extends the other one."
+        raise InputError.of("bad-override", "cannot change extends", remedy, Origin("--set"))
+    parsed = read_text(value, f"--set {key}", numbered=False)
+    return _nested(path, _relabelled(parsed, "--set"))
+
+
+def option_override(option: str, key: str, value: object) -> Node:
+    """The layer for an option such as --conc, which is shorthand for one key."""
+    return _nested(key.split("."), Node(Bare(value), option))
+
+
+def shipped_topologies() -> list[str]:
+    return sorted(path.stem for path in TOPOLOGIES.glob("*.yaml"))
+
+
+def _nested(path: Sequence[str], node: Node) -> Node:
+    for key in reversed(path):
+        node = Node({key: node}, node.file)
+    return node
+
+
+def _relabelled(node: Node, label: str) -> Node:
+    if isinstance(node.value, dict):
+        return Node({key: _relabelled(child, label) for key, child in node.value.items()}, label)
+    if isinstance(node.value, list):
+        return Node([_relabelled(child, label) for child in node.value], label)
+    return Node(node.value, label)
+
+
+def _validated(nodes: Sequence[Node], problems: list[Diagnostic]) -> list[Layer]:
+    layers = []
+    for node in nodes:
+        try:
+            layers.append(Layer(validate(Topology, node), node))
+        except InputError as error:
+            problems += error.diagnostics
+    return layers
+
+
+def _find(name: str, beside: Path, origin: Origin | None) -> Path:
+    for path in (beside / os.path.expanduser(name), TOPOLOGIES / name, TOPOLOGIES / f"{name}.yaml"):
+        if os.path.exists(path) and not os.path.isdir(path):
+            return path
+    recipes = [f"recipes/{path.name}" for path in TOPOLOGIES.glob("recipes/*.yaml")]
+    known = shipped_topologies() + (recipes if origin else [])
+    message = f'"{name}" is neither a file nor a shipped topology'
+    raise InputError.of("no-such-topology", message, suggest(name, known), origin)
+
+
+def _read_with_parents(
+    path: Path, children: tuple[Path, ...], seen: dict[Path, Node]
+) -> list[Node]:
+    """`path` and all that it extends, parents first. A shared parent applies once."""
+    real = path.resolve()
+    node = seen[real] = read_file(path, _label(path))
+    assert isinstance(node.value, dict)
+    extends = Node({key: node.value[key] for key in node.value.keys() & {"extends"}}, node.file)
+    origin, nodes = node.origin("extends"), []
+    for name in validate(Topology, extends).extends:
+        parent = _find(name, path.parent, origin)
+        if parent.resolve() in (*children, real):
+            remedy = "Remove the loop. To extend a shipped file of the same name, leave out .yaml."
+            raise InputError.of("extends-cycle", f'"{name}" leads back here', remedy, origin)
+        if parent.resolve() in seen:
+            continue
+        if len(seen) >= MAX_FILES:
+            message = f"passes the limit of {MAX_FILES} files in one topology"
+            raise InputError.of("input-too-large", message, "Merge some of them.", origin)
+        nodes += _read_with_parents(parent, (*children, real), seen)
+    return [*nodes, node]
+
+
+def _label(path: Path) -> str:
+    """Shipped files go by their short name, wherever orch is installed."""
+    real = path.resolve()
+    return str(real.relative_to(TOPOLOGIES) if real.is_relative_to(TOPOLOGIES) else path)

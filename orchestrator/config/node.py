@@ -1,0 +1,67 @@
+"""A tree of values in which each one remembers where it was written."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from orchestrator.diagnostics import Origin
+
+
+class Bare(str):
+    """An unquoted scalar, still as it was spelt.
+
+    The schema decides its type, so `off`, `010` and `8:00:00` stay text where text is wanted.
+    """
+
+    __slots__ = ()
+
+
+@dataclass(frozen=True)
+class Formula:
+    """An expression, to be evaluated by the compiler."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Node:
+    value: str | Formula | list[Node] | dict[str, Node] | None
+    file: str
+    line: int | None = None
+
+    def plain(self) -> Any:
+        if isinstance(self.value, dict):
+            return {key: child.plain() for key, child in self.value.items()}
+        if isinstance(self.value, list):
+            return [child.plain() for child in self.value]
+        return self.value
+
+    def has(self, *path: str | int) -> bool:
+        return len(self._along(path)) > len(path)
+
+    def origin(self, *path: str | int) -> Origin:
+        """Where the value at `path` was written or, if it is absent, its nearest parent."""
+        node = self._along(path)[-1]
+        return Origin(node.file, node.line, ".".join(map(str, path)))
+
+    def _along(self, path: tuple[str | int, ...]) -> list[Node]:
+        trail = [self]
+        for step in path:
+            value = trail[-1].value
+            if isinstance(value, list) and isinstance(step, int) and step < len(value):
+                trail.append(value[step])
+            elif isinstance(value, dict) and step in value:
+                trail.append(value[str(step)])
+            else:
+                break
+        return trail
+
+    def overlaid(self, later: Node) -> Node:
+        """Maps merge key by key; anything else is replaced."""
+        if not (isinstance(self.value, dict) and isinstance(later.value, dict)):
+            return later
+        merged = dict(self.value)
+        for key, child in later.value.items():
+            merged[key] = merged[key].overlaid(child) if key in merged else child
+        return Node(merged, later.file, later.line)

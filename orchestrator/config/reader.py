@@ -1,0 +1,206 @@
+"""Reads YAML into nodes.
+
+This builds on PyYAML's event stream, because its loaders guess types by YAML 1.1, let a duplicate
+key win in silence, and put no bound on nesting or alias expansion.
+"""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import yaml
+
+from orchestrator.config.node import Bare, Formula, Node
+from orchestrator.diagnostics import InputError, Origin
+
+MAX_FILE_BYTES = 1 << 20
+MAX_DEPTH = 32
+MAX_VALUES = 100_000
+MAX_EXPANDED_CHARACTERS = 8 * MAX_FILE_BYTES
+
+_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_NULLS = {"", "~", "null", "Null", "NULL"}
+_TEXT_TAG = "tag:yaml.org,2002:str"
+_UNDECODABLE = "\N{REPLACEMENT CHARACTER}"
+
+
+def read_file(path: Path, label: str) -> Node:
+    """Read a file that holds one map. Messages call it `label`."""
+    try:
+        with path.open("rb") as stream:
+            raw = stream.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise InputError.of(
+            "unreadable-file", f"cannot be read: {error.strerror}", "Check the path.", Origin(label)
+        ) from None
+    if len(raw) > MAX_FILE_BYTES:
+        raise InputError.of(
+            "input-too-large",
+            f"is larger than the limit of {MAX_FILE_BYTES >> 20} MiB",
+            "Check that this is the file you meant.",
+            Origin(label),
+        )
+    # Bytes in a legacy encoding are harmless in a comment, so they are refused only in a value.
+    root = read_text(raw.decode(json.detect_encoding(raw), errors="replace"), label)
+    if not isinstance(root.value, dict):
+        found = "is empty" if root.value is None else "is not a map of keys and values"
+        remedy = 'Write one "key: value" per line; `orch init` writes starter files.'
+        raise InputError.of("not-a-map", found, remedy, Origin(label, root.line))
+    return root
+
+
+def read_text(text: str, label: str, *, numbered: bool = True) -> Node:
+    builder = _Builder(yaml.parse(text, _LOADER), label, numbered)
+    try:
+        return builder.document()
+    except yaml.MarkedYAMLError as error:
+        raise _syntax_error(error, text, label, numbered) from None
+    except (yaml.YAMLError, UnicodeError) as error:
+        lines = enumerate(text.splitlines(), 1)
+        line = next((n for n, row in lines if not row.replace("\t", "").isprintable()), None)
+        raise InputError.of(
+            "yaml-syntax",
+            f"is not plain text: {str(error).splitlines()[0]}",
+            "Remove the control character, and save the file as UTF-8.",
+            Origin(label, line if numbered else None),
+        ) from None
+
+
+def _syntax_error(error: yaml.MarkedYAMLError, text: str, label: str, numbered: bool) -> InputError:
+    lines = text.splitlines() or [""]
+    number = min(error.problem_mark.line + 1 if error.problem_mark else 1, len(lines))
+    message = f"is not valid YAML: {error.problem}"
+    if numbered and error.context and error.context_mark:
+        message += f" ({error.context} from line {error.context_mark.line + 1})"
+    remedy = "Check the indentation and brackets, and put text with : # { [ * or quotes in quotes."
+    if "\t" in lines[number - 1]:
+        remedy = "This line has a tab. YAML indents with spaces only."
+    elif "\N{NO-BREAK SPACE}" in lines[number - 1]:
+        remedy = "This line has a no-break space, as web pages have. Retype its spaces."
+    return InputError.of(
+        "yaml-syntax", message, remedy, Origin(label, number if numbered else None)
+    )
+
+
+@dataclass(frozen=True)
+class _Anchor:
+    node: Node
+    values: int
+    characters: int
+    height: int
+
+
+class _Builder:
+    def __init__(self, events: Iterator[yaml.Event], label: str, numbered: bool) -> None:
+        self.events, self.label, self.numbered = events, label, numbered
+        self.anchors: dict[str, _Anchor] = {}
+        self.values = self.characters = self.deepest = 0
+
+    def document(self) -> Node:
+        found = Node(None, self.label)
+        for event in self.events:
+            if isinstance(event, yaml.NodeEvent):
+                node = self.node(event, ())
+                if found.value is not None and node.value is not None:
+                    message, remedy = "a second YAML document starts here", 'Remove the "---" line.'
+                    raise self.error("yaml-syntax", node.line, (), message, remedy)
+                found = found if node.value is None else node
+        return found
+
+    def node(self, event: yaml.Event, path: tuple[str, ...]) -> Node:
+        line = event.start_mark.line + 1 if self.numbered and event.start_mark else None
+        if isinstance(event, yaml.AliasEvent):
+            return self.alias(str(event.anchor), line, path)
+        values, characters, deepest = self.values, self.characters, self.deepest
+        self.deepest = 0
+        self.spend(1, len(getattr(event, "value", "")), len(path), line)
+        if isinstance(event, yaml.ScalarEvent):
+            node = Node(self.scalar(event, line, path), self.label, line)
+        elif tag := getattr(event, "tag", None):
+            raise self.unknown_tag(tag, line, path)
+        elif isinstance(event, yaml.MappingStartEvent):
+            node = Node(self.mapping(path), self.label, line)
+        else:
+            items = [self.node(item, (*path, str(n))) for n, item in enumerate(self.children())]
+            node = Node(items, self.label, line)
+        if name := getattr(event, "anchor", None):
+            self.anchors[name] = _Anchor(
+                node, self.values - values, self.characters - characters, self.deepest - len(path)
+            )
+        self.deepest = max(deepest, self.deepest)
+        return node
+
+    def children(self) -> Iterator[yaml.Event]:
+        while not isinstance(event := next(self.events), yaml.CollectionEndEvent):
+            yield event
+
+    def alias(self, name: str, line: int | None, path: tuple[str, ...]) -> Node:
+        if name not in self.anchors:
+            remedy = f"Define &{name} above, outside this value; or quote text that starts with *."
+            raise self.error("yaml-syntax", line, path, f"*{name} names no anchor", remedy)
+        anchor = self.anchors[name]
+        self.spend(anchor.values, anchor.characters, len(path) + anchor.height, line)
+        return anchor.node
+
+    def scalar(
+        self, event: yaml.ScalarEvent, line: int | None, path: tuple[str, ...]
+    ) -> str | Formula | None:
+        if _UNDECODABLE in event.value or "\0" in event.value:
+            message = "has a NUL, or bytes that are not UTF-8"
+            raise self.error("bad-encoding", line, path, message, "Save the file as UTF-8.")
+        if event.tag == "!expr":
+            return Formula(event.value)
+        if event.tag not in (None, _TEXT_TAG):
+            raise self.unknown_tag(event.tag, line, path)
+        if event.tag or event.style:
+            return str(event.value)
+        return None if event.value in _NULLS else Bare(event.value)
+
+    def mapping(self, path: tuple[str, ...]) -> dict[str, Node]:
+        own: dict[str, Node] = {}
+        for event in self.children():
+            key = self.node(event, path)
+            if not isinstance(key.value, str):
+                remedy = "If the value is text with braces or a colon, put it in quotes."
+                raise self.error("yaml-syntax", key.line, path, "a key is not text", remedy)
+            name = str(key.value)
+            if name in own:
+                first = f", first on line {own[name].line}" if self.numbered else ""
+                message, remedy = f"is given twice{first}", "Keep one of them."
+                raise self.error("duplicate-key", key.line, (*path, name), message, remedy)
+            own[name] = replace(self.node(next(self.events), (*path, name)), line=key.line)
+        merge = own.pop("<<", None)
+        return self.inherited(merge, path) | own if merge else own
+
+    def inherited(self, merge: Node, path: tuple[str, ...]) -> dict[str, Node]:
+        entries: dict[str, Node] = {}
+        for source in reversed(merge.value) if isinstance(merge.value, list) else [merge]:
+            if not isinstance(source.value, dict):
+                message, remedy = '"<<" merges only maps', "Write <<: *name, for a map with &name."
+                raise self.error("yaml-syntax", merge.line, path, message, remedy)
+            entries |= source.value
+        return entries
+
+    def spend(self, values: int, characters: int, depth: int, line: int | None) -> None:
+        self.values += values
+        self.characters += characters
+        self.deepest = max(self.deepest, depth)
+        if depth > MAX_DEPTH:
+            message = f"is nested deeper than the limit of {MAX_DEPTH} levels"
+            raise self.error("input-too-large", line, (), message, "Flatten the value.")
+        if self.values > MAX_VALUES or self.characters > MAX_EXPANDED_CHARACTERS:
+            message = (
+                f"with its aliases expanded, passes the limit of {MAX_VALUES} values "
+                f"or {MAX_EXPANDED_CHARACTERS >> 20} MiB of text"
+            )
+            raise self.error("input-too-large", line, (), message, "Use fewer values or aliases.")
+
+    def unknown_tag(self, tag: str, line: int | None, path: tuple[str, ...]) -> InputError:
+        remedy = "The only tag is !expr, on one line of text. Quote text that starts with !."
+        return self.error("yaml-syntax", line, path, f"the tag {tag} is not allowed here", remedy)
+
+    def error(
+        self, code: str, line: int | None, path: tuple[str, ...], message: str, remedy: str
+    ) -> InputError:
+        return InputError.of(code, message, remedy, Origin(self.label, line, ".".join(path)))
