@@ -1,0 +1,135 @@
+"""Lists, for one group or the router, everything that assigns a setting. The last one wins."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+from orchestrator.config.cluster import ClusterFile
+from orchestrator.config.layers import Layer, LayeredTopology
+from orchestrator.config.node import Node
+from orchestrator.config.settings import LaunchSettings, WorkerSettings, Written
+from orchestrator.config.topology import Condition
+from orchestrator.config.values import version_key
+from orchestrator.diagnostics import Diagnostic, Origin, suggest
+from orchestrator.engines import Engine
+from orchestrator.plan import Group, Key, Model
+
+_Path = tuple[str | int, ...]
+
+
+@dataclass(frozen=True)
+class Assignment:
+    key: Key
+    written: Written
+    origin: Origin
+    limit: str = ""  # set when this flag or variable only carries a limit
+
+
+History = dict[Key, list[Assignment]]
+
+
+class Assignments:
+    """The order is: the engine's defaults, each file, the cluster's env, each override."""
+
+    def __init__(self, topology: LayeredTopology, cluster: ClusterFile, engine: Engine) -> None:
+        self.topology, self.cluster, self.engine = topology, cluster, engine
+        self.problems: list[Diagnostic] = []
+
+    def of_group(self, group: Group, model: Model) -> History:
+        origin = Origin(f"orch, for {group.role} {group.parallel}")
+        defaults = self.engine.defaults(group, model, self.cluster.spec)
+        first = [Assignment(key, value, origin) for key, value in defaults.items()]
+        return self._history(first, lambda layer: self._group_layer(layer, group))
+
+    def of_router(self) -> History:
+        def router_layer(layer: Layer) -> Iterator[Assignment]:
+            return self._launch_block(
+                layer.spec.router,
+                layer.node,
+                ("router",),
+                lambda name: name.removeprefix("--").replace("_", "-"),
+                self.engine.managed_router_flags,
+            )
+
+        return self._history([], router_layer)
+
+    def _history(
+        self, first: list[Assignment], read: Callable[[Layer], Iterator[Assignment]]
+    ) -> History:
+        ordered = [
+            *first,
+            *(found for layer in self.topology.files for found in read(layer)),
+            *_env(self.cluster.spec.env, self.cluster.node, ()),
+            *(found for layer in self.topology.overrides for found in read(layer)),
+        ]
+        history: History = defaultdict(list)
+        for assignment in ordered:
+            history[assignment.key].append(assignment)
+        return dict(history)
+
+    def _group_layer(self, layer: Layer, group: Group) -> Iterator[Assignment]:
+        """Within a file the specific beats the general: the top, the group, then the cases."""
+        yield from self._worker_block(layer.spec, layer.node, ())
+        if own := getattr(layer.spec, group.role):
+            yield from self._worker_block(own, layer.node, (group.role,))
+        for index, case in enumerate(layer.spec.cases):
+            block = list(self._worker_block(case, layer.node, ("cases", index)))
+            yield from block if self._holds(case.when, group) else []
+
+    def _holds(self, when: Condition, group: Group) -> bool:
+        if bound := when.engine_version:
+            is_older = version_key(self.engine.version) < version_key(bound.lstrip("<>= "))
+            if is_older != bound.startswith("<"):
+                return False
+        return (
+            (when.role is None or group.role in when.role)
+            and (when.layout is None or group.layout in when.layout)
+            and (when.gpu_arch is None or self.cluster.spec.gpu_arch in when.gpu_arch)
+            and when.mode in (None, self.topology.spec.mode)
+            and when.mtp in (None, group.mtp > 0)
+        )
+
+    def _worker_block(self, block: WorkerSettings, node: Node, path: _Path) -> Iterator[Assignment]:
+        for name, key in self.engine.typed_keys.items():
+            if node.has(*path, name):
+                yield Assignment(key, getattr(block, name), node.origin(*path, name))
+        for name, written in block.limits.items():
+            origin, limit = node.origin(*path, "limits", name), name.replace("-", "_")
+            if target := self.engine.limits.get(limit):
+                yield Assignment(Key("limit", limit), written, origin)
+                yield Assignment(target.key, written, origin, limit)
+            else:
+                remedy = suggest(name, self.engine.limits)
+                self._refuse("unknown-limit", "is not a known limit", remedy, origin)
+        engine = self.engine
+        yield from self._launch_block(block, node, path, engine.flag_name, engine.managed_flags)
+
+    def _launch_block(
+        self,
+        block: LaunchSettings,
+        node: Node,
+        path: _Path,
+        flag_name: Callable[[str], str],
+        managed: Mapping[str, str],
+    ) -> Iterator[Assignment]:
+        seen: dict[str, Origin] = {}
+        for spelling, written in block.flags.items():
+            name, origin = flag_name(spelling), node.origin(*path, "flags", spelling)
+            if name in managed:
+                message = f"orch sets --{name} itself, because other processes rely on it"
+                self._refuse("managed-flag", message, f"Change {managed[name]} instead.", origin)
+            elif name in seen:
+                message = f"is the same flag as {seen[name]}"
+                self._refuse("duplicate-key", message, "Keep one of them.", origin)
+            else:
+                seen[name] = origin
+                yield Assignment(Key("flag", name), written, origin)
+        yield from _env(block.env, node, path)
+
+    def _refuse(self, code: str, message: str, remedy: str, origin: Origin) -> None:
+        self.problems.append(Diagnostic("error", code, message, remedy, origin))
+
+
+def _env(env: Mapping[str, Written], node: Node, path: _Path) -> Iterator[Assignment]:
+    for name, written in env.items():
+        yield Assignment(Key("env", name), written, node.origin(*path, "env", name))

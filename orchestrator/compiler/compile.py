@@ -1,0 +1,140 @@
+"""The compiler's steps, in order."""
+
+import posixpath
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from orchestrator.compiler.assignments import Assignments, History
+from orchestrator.compiler.groups import shape_groups
+from orchestrator.compiler.placement import Placement, place
+from orchestrator.compiler.render import render
+from orchestrator.compiler.resolve import Resolver
+from orchestrator.config.cluster import ClusterFile
+from orchestrator.config.layers import LayeredTopology
+from orchestrator.config.topology import SweepSpec
+from orchestrator.containers import MODEL_MOUNT
+from orchestrator.diagnostics import Diagnostic, InputError, suggest
+from orchestrator.engines import ENGINES, Engine, engine_for
+from orchestrator.plan import Group, Model, Plan, Process, Setting, Sweep, show_value
+
+
+def compile_plan(
+    topology: LayeredTopology, cluster: ClusterFile, addresses: Mapping[str, str] | None = None
+) -> Plan:
+    """Raises InputError with every finding if there is an error among them.
+
+    `addresses` is what each host binds and advertises. Without it, host names stand in.
+    """
+    spec = topology.spec
+    engine = _engine(topology)
+    container = cluster.spec.container or ("docker" if spec.image else "none")
+    model = _model(spec.model, cluster.spec.model_dir, container)
+    groups = shape_groups(topology, cluster.spec.gpus_per_node, engine)
+
+    assignments = Assignments(topology, cluster, engine)
+    histories: dict[str, History] = {g.role: assignments.of_group(g, model) for g in groups}
+    resolver = Resolver(spec, engine, groups, histories | {"router": assignments.of_router()})
+    groups = [replace(group, settings=resolver.settings(group.role)) for group in groups]
+    router_settings = resolver.settings("router")
+
+    placement = place(groups, cluster.spec, engine, addresses or {})
+    in_force = [
+        setting
+        for setting in (*(s for group in groups for s in group.settings), *router_settings)
+        if setting.key.kind != "limit" and setting.value is not None
+    ]
+    is_sized = any(setting.follows_concurrency for setting in in_force)
+    benchmark_only = [s for s in in_force if engine.is_benchmark_only(s.key, s.value)]
+    diagnostics = [
+        *assignments.problems,
+        *resolver.diagnostics,
+        *_cluster_problems(topology, cluster, placement, container),
+    ]
+    plan = Plan(
+        name=spec.name,
+        engine=spec.engine,
+        engine_version=engine.version,
+        mode=spec.mode,
+        model=model,
+        container=container,
+        image=spec.image,
+        groups=tuple(groups),
+        processes=tuple(_processes(placement, engine, cluster.spec.python, router_settings)),
+        sweep=planned_sweep(spec.sweep, groups),
+        sized_for=max(spec.sweep.concurrency) if is_sized else None,
+        benchmark_only=tuple(dict.fromkeys(map(_named, benchmark_only))),
+        startup_timeout=spec.startup_timeout,
+        diagnostics=tuple(dict.fromkeys(diagnostics)),
+    )
+    if any(diagnostic.level == "error" for diagnostic in plan.diagnostics):
+        raise InputError(*plan.diagnostics)
+    return plan
+
+
+def planned_sweep(spec: SweepSpec, groups: Sequence[Group] = ()) -> Sweep:
+    # Without the chat template, a draft model's acceptance rate is far from real use.
+    speculates = any(group.mtp for group in groups)
+    chat_template = speculates if spec.chat_template is None else spec.chat_template
+    changes: dict[str, Any] = {
+        "concurrency": tuple(spec.concurrency),
+        "chat_template": chat_template,
+    }
+    return Sweep(**vars(spec) | changes)
+
+
+def _engine(topology: LayeredTopology) -> Engine:
+    name = topology.spec.engine
+    if name not in ENGINES:
+        message, origin = f'"{name}" is not a supported engine', topology.node.origin("engine")
+        raise InputError.of("bad-value", message, suggest(name, ENGINES), origin)
+    return engine_for(name, topology.spec.engine_version)
+
+
+def _model(name: str, model_dir: str | None, container: str) -> Model:
+    if name.startswith("/"):
+        return Model(name, name, name)
+    if not model_dir:
+        return Model(name, name, None)
+    folder = posixpath.basename(name.rstrip("/"))
+    on_host = posixpath.join(model_dir, folder)
+    return Model(name, on_host if container == "none" else f"{MODEL_MOUNT}/{folder}", on_host)
+
+
+def _processes(
+    placement: Placement, engine: Engine, python: str, router_settings: Sequence[Setting]
+) -> Iterator[Process]:
+    for worker in placement.workers:
+        for rank in worker.ranks:
+            yield render(rank, engine.wire_rank(worker, rank, python), worker.group.settings)
+    if router := placement.router:
+        yield render(router, engine.wire_router(router, placement.workers, python), router_settings)
+
+
+def _named(setting: Setting) -> str:
+    key = setting.key
+    return f"{key} {show_value(setting.value)}" if key.kind == "flag" else str(key)
+
+
+def _cluster_problems(
+    topology: LayeredTopology, cluster: ClusterFile, placement: Placement, container: str
+) -> Iterator[Diagnostic]:
+    if 0 < (given := len(cluster.spec.hosts)) < placement.hosts_needed:
+        groups = {worker.group.role: worker.group for worker in placement.workers}.values()
+        needs = " and ".join(f"{g.workers} x {g.parallel} {g.role}" for g in groups)
+        yield Diagnostic(
+            "error",
+            "too-few-hosts",
+            f"{needs} need {placement.hosts_needed} hosts of {cluster.spec.gpus_per_node} GPUs, "
+            f"and there {'is' if given == 1 else 'are'} {given}",
+            "Add hosts, or use fewer or smaller workers.",
+            cluster.node.origin("hosts"),
+        )
+    if container != "none" and not topology.spec.image:
+        yield Diagnostic(
+            "error",
+            "missing-key",
+            f"is missing, and the cluster runs {container} containers",
+            'Add "image", or set "container: none" in the cluster file.',
+            topology.node.origin("image"),
+        )

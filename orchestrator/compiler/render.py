@@ -1,0 +1,37 @@
+"""Joins a process's wiring and its group's settings into an env block and an argv."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from orchestrator.engines.base import Wiring
+from orchestrator.plan import Process, Setting, Value
+
+# argparse would take such a word for the next flag, unless it is joined to its own with "=".
+_LOOKS_LIKE_A_FLAG = re.compile(r"-(?![\d.]+$)")
+
+
+def render(process: Process, wiring: Wiring, settings: Sequence[Setting]) -> Process:
+    flags = wiring.flags | {s.key.name: s.value for s in settings if s.key.kind == "flag"}
+    # Unbuffered, or the last lines before a crash never reach the log.
+    env: dict[str, Value] = {"PYTHONUNBUFFERED": "1", **wiring.env}
+    env |= {s.key.name: s.value for s in settings if s.key.kind == "env"}
+    argv = list(wiring.program)
+    for name, value in flags.items():
+        argv += _words(f"--{name}", value)
+    return replace(
+        process,
+        env={name: str(value) for name, value in sorted(env.items()) if value is not None},
+        argv=(*argv, *wiring.trailing),
+    )
+
+
+def _words(flag: str, value: Value) -> tuple[str, ...]:
+    if value is None:
+        return ()
+    if value is True:
+        return (flag,)
+    words = value if isinstance(value, tuple) else (str(value),)
+    if len(words) == 1 and _LOOKS_LIKE_A_FLAG.match(words[0]):
+        return (f"{flag}={words[0]}",)
+    return (flag, *words)

@@ -1,0 +1,200 @@
+"""Gives every setting its final value, following expressions to whatever they depend on."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from orchestrator.compiler.assignments import Assignment, History
+from orchestrator.compiler.expressions import MAX_ITEMS, ExpressionError, evaluate
+from orchestrator.config.node import Formula
+from orchestrator.config.settings import Written
+from orchestrator.config.topology import Topology
+from orchestrator.config.values import as_count
+from orchestrator.diagnostics import Diagnostic, InputError, Origin, suggest
+from orchestrator.engines import Engine
+from orchestrator.plan import Group, Key, Kind, Overridden, Setting, Value, show_value
+
+MAX_CHAIN = 16
+_GROUP_FACTS = ("role", "layout", "gpus", "nodes", "workers", "mtp")
+
+
+class Resolver:
+    """`histories` has an entry for each group's role, and one for the router."""
+
+    def __init__(
+        self,
+        spec: Topology,
+        engine: Engine,
+        groups: Sequence[Group],
+        histories: Mapping[str, History],
+    ) -> None:
+        self.spec, self.engine, self.histories = spec, engine, histories
+        self.groups: dict[str, Group] = {group.role: group for group in groups}
+        self.diagnostics: list[Diagnostic] = []
+        self._done: dict[tuple[str, Key], Setting] = {}
+        self._open: list[tuple[str, Key]] = []
+        self._following_concurrency: set[tuple[str, Key]] = set()
+
+    def settings(self, role: str) -> tuple[Setting, ...]:
+        """Those that can be computed. The others are reported in `diagnostics`."""
+        found = []
+        for key in self.histories[role]:
+            try:
+                found.append(self._setting(role, key))
+            except InputError as error:
+                self.diagnostics += error.diagnostics
+        return tuple(found)
+
+    def _setting(self, role: str, key: Key) -> Setting:
+        if (role, key) not in self._done:
+            self._refuse_cycle(role, key)
+            *earlier, last = self.histories[role][key]
+            self._open.append((role, key))
+            try:
+                setting = self._for_mode(self._compute(role, last))
+            except ExpressionError as error:
+                raise InputError.of(
+                    "bad-expression", str(error), error.remedy, last.origin
+                ) from None
+            finally:
+                self._open.pop()
+            overrode = tuple(
+                Overridden(_as_written(a.written), a.origin) for a in reversed(earlier)
+            )
+            self._done[role, key] = replace(
+                setting,
+                overrode=setting.overrode + overrode,
+                follows_concurrency=(role, key) in self._following_concurrency,
+            )
+        if self._done[role, key].follows_concurrency:
+            self._following_concurrency.update(self._open)
+        return self._done[role, key]
+
+    def _refuse_cycle(self, role: str, key: Key) -> None:
+        if (role, key) in self._open:
+            # Told from the same member wherever it was entered, so that it is reported once.
+            cycle = self._open[self._open.index((role, key)) :]
+            start = cycle.index(min(cycle))
+            role, key = cycle[start]
+            chain = " -> ".join(f"{r}.{k.name}" for r, k in cycle[start:] + cycle[: start + 1])
+            message, remedy = f"depends on itself: {chain}", "Give one of them a number."
+        elif len(self._open) >= MAX_CHAIN:
+            message = f"ends a chain of more than {MAX_CHAIN} expressions"
+            remedy = "Give one of them a value."
+        else:
+            return
+        raise InputError.of(
+            "expression-cycle", message, remedy, self.histories[role][key][-1].origin
+        )
+
+    def _compute(self, role: str, last: Assignment) -> Setting:
+        if last.limit:
+            limit = self._setting(role, Key("limit", last.limit))
+            value: object = limit.value
+            if self.engine.limits[last.limit].counts_up and isinstance(value, int):
+                if not 1 <= value <= MAX_ITEMS:
+                    raise ExpressionError(f"{value} is out of range", f"Give 1 to {MAX_ITEMS}.")
+                value = list(range(1, value + 1))
+            carried = _final(last.key.kind, value)
+            return Setting(last.key, carried, last.origin, limit.formula, limit.worked, last.limit)
+        if not isinstance(last.written, Formula):
+            return Setting(last.key, _final(last.key.kind, self._merged(role, last)), last.origin)
+        result = evaluate(
+            last.written.text,
+            lambda name: self._look_up(role, name),
+            lambda name: self._look_up_flag(role, name),
+        )
+        value = _final(last.key.kind, result.value)
+        return Setting(last.key, value, last.origin, last.written.text, result.worked)
+
+    def _merged(self, role: str, last: Assignment) -> Written:
+        """JSON maps merge over the maps before them, as every map in a topology does."""
+        merged: Any = None
+        for assignment in self.histories[role][last.key]:
+            merged = _overlaid(merged, assignment.written)
+        return merged  # type: ignore[no-any-return]
+
+    def _for_mode(self, setting: Setting) -> Setting:
+        if self.spec.mode != "accuracy":
+            return setting
+        if not self.engine.is_benchmark_only(setting.key, setting.value):
+            return setting
+        shown = show_value(setting.value)
+        message = f"accuracy mode drops {setting.key} {shown}, which makes the text meaningless"
+        remedy = 'To say that this is meant, move it to a case with "when: {mode: throughput}".'
+        self.diagnostics.append(
+            Diagnostic("warning", "benchmark-only-dropped", message, remedy, setting.origin)
+        )
+        overrode = (Overridden(shown, setting.origin),)
+        return Setting(setting.key, None, Origin("accuracy mode"), overrode=overrode)
+
+    def _look_up(self, role: str, name: str) -> object:
+        sweep = self.spec.sweep
+        if name == "concurrency":
+            if not sweep.concurrency:
+                remedy = "Add sweep: {concurrency: [128, 256]} to the topology, or pass --conc."
+                raise ExpressionError("is derived from the concurrency, and none is given", remedy)
+            self._following_concurrency.update(self._open)
+            return max(sweep.concurrency)
+        shared = {"isl": sweep.isl, "osl": sweep.osl, "mode": self.spec.mode}
+        if name in shared:
+            return shared[name]
+        owner, _, field = name.rpartition(".")
+        # A recipe's `decode.x` means the group that generates, which may be an aggregated one.
+        owner = "server" if owner in ("prefill", "decode") and "server" in self.groups else owner
+        group = self.groups.get(owner or role)
+        if group and field in _GROUP_FACTS:
+            return getattr(group, field)
+        if group and field in self.engine.limits:
+            return self._value(group.role, Key("limit", field))
+        own = [*_GROUP_FACTS, *self.engine.limits]
+        known = ["concurrency", *shared, *(f"{r}.{n}" for r in self.groups for n in own)]
+        known += own if role in self.groups else []
+        remedy = suggest(name, known) or f"Use concurrency, isl, osl, mode, {', '.join(own)}."
+        raise ExpressionError(f'"{name}" is not a known name', remedy)
+
+    def _look_up_flag(self, role: str, name: str) -> object:
+        value = self._value(role, Key("flag", self.engine.flag_name(name)))
+        if not isinstance(value, tuple):
+            return value
+        text = " ".join(value)
+        return text if (number := as_count(text)) is None else number
+
+    def _value(self, role: str, key: Key) -> Value:
+        return self._setting(role, key).value if key in self.histories[role] else None
+
+
+def _overlaid(earlier: object, later: object) -> object:
+    if not (isinstance(earlier, dict) and isinstance(later, dict)):
+        return later
+    return earlier | {key: _overlaid(earlier.get(key), value) for key, value in later.items()}
+
+
+def _final(kind: Kind, value: object) -> Value:
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if value is None:
+        return None
+    if kind == "limit":
+        if type(value) is not int:
+            remedy = "A limit is a whole number. Divide with //, or use ceil()."
+            raise ExpressionError(f"comes to {value!r:.60}", remedy)
+        return value
+    if kind == "env":
+        return _word(value)
+    if isinstance(value, bool):
+        return value or None
+    return tuple(map(_word, value)) if isinstance(value, list | tuple) else (_word(value),)
+
+
+def _word(value: object) -> str:
+    if isinstance(value, list) or "\0" in str(value):
+        raise ExpressionError(f"comes to {value!r:.60}, where text is needed", "Give one value.")
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, dict | bool) else str(value)
+
+
+def _as_written(written: Written) -> str:
+    if isinstance(written, Formula):
+        return written.text
+    return _word(written) if isinstance(written, dict) else show_value(written)

@@ -1,0 +1,12 @@
+"""What orch knows of each engine. To add one, implement `Engine` and list it here."""
+
+from orchestrator.engines.base import Engine
+from orchestrator.engines.sglang import SGLang
+
+__all__ = ["ENGINES", "Engine", "engine_for"]
+
+ENGINES: dict[str, type[Engine]] = {"sglang": SGLang}
+
+
+def engine_for(name: str, version: str | None) -> Engine:
+    return ENGINES[name](version)

@@ -1,0 +1,89 @@
+"""What the compiler and the controller need from an engine. Nothing here does I/O."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from orchestrator.config.cluster import Cluster, Ports
+from orchestrator.plan import Group, Key, Model, Process, Value, Worker
+
+Flags = dict[str, Value]
+
+
+@dataclass(frozen=True)
+class LimitTarget:
+    """The flag or variable through which the engine takes a limit."""
+
+    key: Key
+    counts_up: bool = False  # it takes the list 1, 2, ..., limit
+
+
+@dataclass(frozen=True)
+class PortBlock:
+    """Ports that the engine derives from one number, so that they are free or taken together."""
+
+    first_choice: int
+    offsets: Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class Wiring:
+    """The part of a command that depends on where the process was placed."""
+
+    program: tuple[str, ...]
+    flags: Flags
+    env: dict[str, str] = field(default_factory=dict)
+    trailing: tuple[str, ...] = ()  # words that are not one flag with one value
+
+
+class Engine(ABC):
+    default_version: ClassVar[str]
+    # Where the topology's typed keys, such as combine_dtype, go.
+    typed_keys: ClassVar[Mapping[str, Key]]
+    # Flags that other processes rely on, each with the key that the user should change instead.
+    managed_flags: ClassVar[Mapping[str, str]]
+    managed_router_flags: ClassVar[Mapping[str, str]]
+    # Log text that marks the start of each phase of loading, in order.
+    phases: ClassVar[Mapping[str, str]]
+    health_path: ClassVar[str]
+    router_workers_path: ClassVar[str]
+
+    def __init__(self, version: str | None) -> None:
+        self.version = version or self.default_version
+
+    @property
+    @abstractmethod
+    def limits(self) -> Mapping[str, LimitTarget]: ...
+
+    @abstractmethod
+    def flag_name(self, written: str) -> str:
+        """The one spelling of a worker's flag, so that all its spellings override each other."""
+
+    @abstractmethod
+    def prefill_mtp(self, decode_mtp: int) -> int:
+        """The speculative steps of a prefill group that does not state its own."""
+
+    @abstractmethod
+    def defaults(self, group: Group, model: Model, cluster: Cluster) -> dict[Key, Value]:
+        """What follows from the layout, the model and the cluster. Recipes build on this."""
+
+    @abstractmethod
+    def is_benchmark_only(self, key: Key, value: Value) -> bool:
+        """Whether this setting buys speed by spoiling the text."""
+
+    @abstractmethod
+    def worker_ports(self, group: Group, rank: int, first: Ports) -> list[PortBlock]: ...
+
+    @abstractmethod
+    def router_ports(self, first: Ports) -> list[PortBlock]: ...
+
+    @abstractmethod
+    def wire_rank(self, worker: Worker, rank: Process, python: str) -> Wiring: ...
+
+    @abstractmethod
+    def wire_router(self, router: Process, workers: Sequence[Worker], python: str) -> Wiring: ...
+
+    @abstractmethod
+    def healthy_at_router(self, listing: Any) -> set[str]:
+        """The URLs of the healthy workers in the router's answer to `router_workers_path`."""

@@ -1,0 +1,5 @@
+"""SGLang and sglang-router."""
+
+from orchestrator.engines.sglang.engine import SGLang
+
+__all__ = ["SGLang"]

@@ -1,0 +1,167 @@
+"""How a plan is spelt for SGLang and sglang-router."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any, ClassVar
+
+from orchestrator.config.cluster import Cluster, Ports
+from orchestrator.config.values import version_key
+from orchestrator.engines.base import Engine, Flags, LimitTarget, PortBlock, Wiring
+from orchestrator.engines.sglang import names
+from orchestrator.plan import Group, Key, Model, Process, Value, Worker, show_value
+
+# With DP attention SGLang listens on a run of ports above its rendezvous port, and does a
+# handshake 13 above it. A worker with no rendezvous port derives both from its HTTP port.
+_DP_PORTS = 7
+_DP_HANDSHAKE_OFFSET = 13
+_DP_OFFSET_FROM_HTTP = 233
+
+
+class SGLang(Engine):
+    default_version = "0.5.12"
+    typed_keys: ClassVar = {
+        "combine_dtype": names.COMBINE_DTYPE,
+        "dispatch_dtype": names.DISPATCH_DTYPE,
+    }
+    managed_flags: ClassVar = {
+        "tp-size": "the group's parallel",
+        "nnodes": "the group's parallel",
+        "node-rank": "the group's parallel",
+        "disaggregation-mode": "the group's name (prefill, decode or server)",
+        "served-model-name": "model",
+        "port": "ports.worker in the cluster file",
+        "dist-init-addr": "ports.rendezvous in the cluster file",
+        "disaggregation-bootstrap-port": "ports.bootstrap in the cluster file",
+    }
+    managed_router_flags: ClassVar = {
+        "port": "ports.router in the cluster file",
+        "prometheus-port": "ports.router_metrics in the cluster file",
+        "prefill": "prefill.workers",
+        "decode": "decode.workers",
+        "worker-urls": "server.workers",
+    }
+    phases: ClassVar = {
+        "Init torch distributed begin": "joining ranks",
+        "Load weight begin": "loading weights",
+        "Load weight end": "allocating KV cache",
+        "graph begin": "capturing graphs",
+        "max_total_num_tokens=": "opening its port",
+    }
+    health_path = "/health"
+    # /readiness is satisfied by one worker of each role.
+    router_workers_path = "/workers"
+
+    @cached_property
+    def limits(self) -> Mapping[str, LimitTarget]:
+        graphs = "cuda-graph-bs-decode" if self.is_v1 else "cuda-graph-bs"
+        return {
+            "max_running_requests": LimitTarget(names.MAX_RUNNING_REQUESTS),
+            "dispatch_tokens": LimitTarget(names.DISPATCH_TOKENS),
+            "moe_max_input_tokens": LimitTarget(names.MOE_INPUT_CAP),
+            "kernel_switch_threshold": LimitTarget(names.KERNEL_SWITCH),
+            "chunked_prefill_size": LimitTarget(names.CHUNKED_PREFILL_SIZE),
+            "context_length": LimitTarget(names.CONTEXT_LENGTH),
+            "max_total_tokens": LimitTarget(Key("flag", "max-total-tokens")),
+            "max_graph_batch": LimitTarget(Key("flag", graphs), counts_up=True),
+        }
+
+    @property
+    def is_v1(self) -> bool:
+        return version_key(self.version) >= (1,)
+
+    def flag_name(self, written: str) -> str:
+        return written.removeprefix("--").replace("_", "-")
+
+    def prefill_mtp(self, decode_mtp: int) -> int:
+        # The published 0.5.12 launches speculate on decode alone. Later versions transfer the
+        # draft model's state too, and fail or lose accuracy unless prefill computes it.
+        return decode_mtp if version_key(self.version) > (0, 5, 12) else 0
+
+    def defaults(self, group: Group, model: Model, cluster: Cluster) -> dict[Key, Value]:
+        devices = ",".join(cluster.rdma_devices) or None
+        flags: Flags = {"model-path": model.path, "served-model-name": model.name}
+        if group.role != "server":
+            flags |= {"disaggregation-mode": group.role, "disaggregation-ib-device": devices}
+        flags["tp-size"] = group.gpus
+        if group.expert_parallel:
+            flags["ep-size"] = group.gpus
+        if group.dp_attention and self.is_v1:
+            flags["attn-dp-size"] = group.gpus
+        elif group.dp_attention:
+            flags |= {"dp-size": group.gpus, "enable-dp-attention": True}
+        if group.mtp:
+            flags["speculative-num-steps"] = group.mtp
+            flags["speculative-num-draft-tokens"] = group.mtp + 1
+        env = {
+            "GLOO_SOCKET_IFNAME": cluster.interface,
+            "NCCL_SOCKET_IFNAME": cluster.interface,
+            "NCCL_IB_HCA": devices,
+        }
+        settings = {Key("flag", name): value for name, value in flags.items()}
+        settings |= {Key("env", name): value for name, value in env.items()}
+        return {key: value for key, value in settings.items() if value is not None}
+
+    def is_benchmark_only(self, key: Key, value: Value) -> bool:
+        if key == names.EXPERT_DISPATCH:
+            return show_value(value) == "fake"
+        is_off = value in (None, "", "0", "-1")
+        return key in (names.MOE_INPUT_CAP, names.SYNTHETIC_ACCEPTANCE) and not is_off
+
+    def worker_ports(self, group: Group, rank: int, first: Ports) -> list[PortBlock]:
+        dp_attention = names.DP_ATTENTION in group.active or names.ATTENTION_DP_SIZE in group.active
+        http, rendezvous = {"http": 0}, {"rendezvous": 0}
+        if dp_attention:
+            http_or_rendezvous = http if group.nodes == 1 else rendezvous
+            start = _DP_OFFSET_FROM_HTTP if group.nodes == 1 else 0
+            derived = {f"dp{n}": start + n for n in range(_DP_PORTS) if start + n}
+            http_or_rendezvous |= derived | {"dp_handshake": _DP_HANDSHAKE_OFFSET}
+        blocks = [PortBlock(first.worker, http)]
+        if rank == 0 and group.nodes > 1:
+            blocks.append(PortBlock(first.rendezvous, rendezvous))
+        if rank == 0 and group.role == "prefill":
+            blocks.append(PortBlock(first.bootstrap, {"bootstrap": 0}))
+        return blocks
+
+    def router_ports(self, first: Ports) -> list[PortBlock]:
+        return [
+            PortBlock(first.router, {"http": 0}),
+            PortBlock(first.router_metrics, {"metrics": 0}),
+        ]
+
+    def wire_rank(self, worker: Worker, rank: Process, python: str) -> Wiring:
+        leader = worker.leader
+        flags: Flags = {
+            "host": rank.address,
+            "port": rank.ports["http"],
+            # Every rank registers with the leader's bootstrap server.
+            "disaggregation-bootstrap-port": leader.ports.get("bootstrap"),
+            "base-gpu-id": rank.gpus[0] or None,
+        }
+        if len(worker.ranks) > 1:
+            flags["dist-init-addr"] = f"{leader.address}:{leader.ports['rendezvous']}"
+            flags |= {"nnodes": len(worker.ranks), "node-rank": rank.rank}
+        # Otherwise SGLang advertises the address of the default route, which may be firewalled.
+        env = {"SGLANG_HOST_IP": rank.address}
+        return Wiring((python, "-m", "sglang.launch_server"), flags, env)
+
+    def wire_router(self, router: Process, workers: Sequence[Worker], python: str) -> Wiring:
+        aggregated = workers[0].group.role == "server"
+        listed = ["--worker-urls"] if aggregated else []
+        for leader in (worker.leader for worker in workers):
+            listed += [leader.url] if aggregated else [f"--{leader.role}", leader.url]
+            # Without this port, decode would look for prefill on its own bootstrap setting.
+            listed += [str(leader.ports["bootstrap"])] if leader.role == "prefill" else []
+        flags: Flags = {
+            "pd-disaggregation": None if aggregated else True,
+            "host": router.address,
+            "port": router.ports["http"],
+            "prometheus-host": router.address,
+            "prometheus-port": router.ports["metrics"],
+            # A busy worker may take 20 s to answer, and the router's default ejects it after 5.
+            "health-check-timeout-secs": 30,
+        }
+        return Wiring((python, "-m", "sglang_router.launch_router"), flags, trailing=tuple(listed))
+
+    def healthy_at_router(self, listing: Any) -> set[str]:
+        # With --dp-aware the router lists each DP rank, as URL@rank.
+        return {row["url"].partition("@")[0] for row in listing["workers"] if row["is_healthy"]}

@@ -1,0 +1,23 @@
+"""The frozen types that everything after the compiler speaks.
+
+Plans are stored with deployments and runs, so a new field needs a default.
+"""
+
+from orchestrator.plan.model import Group, Model, Plan, Process, ProcessRole, Sweep, Worker
+from orchestrator.plan.settings import Key, Kind, Overridden, Setting, Value, show_value
+
+__all__ = [
+    "Group",
+    "Key",
+    "Kind",
+    "Model",
+    "Overridden",
+    "Plan",
+    "Process",
+    "ProcessRole",
+    "Setting",
+    "Sweep",
+    "Value",
+    "Worker",
+    "show_value",
+]

@@ -1,0 +1,136 @@
+"""A plan: every process of a deployment, exactly as it will run."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal
+
+from orchestrator.config.values import Layout, Mode, Role
+from orchestrator.diagnostics import Diagnostic
+from orchestrator.plan.settings import Key, Setting
+
+ProcessRole = Literal["prefill", "decode", "server", "router"]
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str  # what requests ask for
+    path: str  # what the engine loads: a folder as it sees it, or a hub name
+    host_folder: str | None  # that folder outside any container
+
+
+@dataclass(frozen=True)
+class Group:
+    """The identical workers of one role."""
+
+    role: Role
+    workers: int
+    layout: Layout
+    gpus: int  # per worker
+    nodes: int  # per worker
+    mtp: int
+    settings: tuple[Setting, ...] = ()
+
+    @property
+    def parallel(self) -> str:
+        return f"{self.layout}{self.gpus}"
+
+    @property
+    def dp_attention(self) -> bool:
+        return self.layout in ("DEP", "DTP")
+
+    @property
+    def expert_parallel(self) -> bool:
+        return self.layout in ("DEP", "TEP")
+
+    @cached_property
+    def active(self) -> dict[Key, Setting]:
+        """The settings that have a value."""
+        return {setting.key: setting for setting in self.settings if setting.value is not None}
+
+
+@dataclass(frozen=True)
+class Process:
+    """One command on one host: a rank of a worker, or the router."""
+
+    name: str
+    role: ProcessRole
+    worker: int
+    rank: int
+    host: str
+    address: str
+    gpus: tuple[int, ...]
+    ports: dict[str, int]
+    env: dict[str, str] = field(default_factory=dict)
+    argv: tuple[str, ...] = ()
+
+    @property
+    def url(self) -> str:
+        return f"http://{self.address}:{self.ports['http']}"
+
+
+@dataclass(frozen=True)
+class Worker:
+    """One copy of the model, with a process on each node that it spans."""
+
+    group: Group
+    ranks: tuple[Process, ...]
+
+    @property
+    def leader(self) -> Process:
+        return self.ranks[0]
+
+
+@dataclass(frozen=True)
+class Sweep:
+    isl: int
+    osl: int
+    concurrency: tuple[int, ...]
+    range_ratio: float
+    num_prompts: int | None  # per point; None is 10 times its concurrency
+    warmups: int | None  # None is twice its concurrency
+    seed: int
+    tokenizer: str | None
+    chat_template: bool
+    stall_timeout: float
+
+
+@dataclass(frozen=True)
+class Plan:
+    name: str
+    engine: str
+    engine_version: str
+    mode: Mode
+    model: Model
+    container: str
+    image: str | None
+    groups: tuple[Group, ...]
+    processes: tuple[Process, ...]
+    sweep: Sweep
+    sized_for: int | None  # the concurrency that a launch line was derived from, if one was
+    benchmark_only: tuple[str, ...]  # settings in force that make the text meaningless
+    startup_timeout: float
+    diagnostics: tuple[Diagnostic, ...] = ()
+
+    @cached_property
+    def on_host(self) -> dict[str, list[Process]]:
+        found: dict[str, list[Process]] = {}
+        for process in self.processes:
+            found.setdefault(process.host, []).append(process)
+        return found
+
+    @property
+    def hosts(self) -> list[str]:
+        return list(self.on_host)
+
+    @property
+    def router(self) -> Process | None:
+        return next((p for p in reversed(self.processes) if p.role == "router"), None)
+
+    @property
+    def ranks(self) -> list[Process]:
+        return [process for process in self.processes if process.role != "router"]
+
+    @property
+    def url(self) -> str:
+        """Where requests go. A lone aggregated server has no router."""
+        return (self.router or self.processes[0]).url

@@ -1,0 +1,26 @@
+# What to serve. Check it with `orch plan topology.yaml`, and rehearse it with
+# `orch run topology.yaml --sim`.
+name: my-deployment
+
+# The recipe has the engine, model, image, flags, variables and limit formulas.
+extends: recipes/dsr1-fp4-mi355x-sglang.yaml
+
+# parallel is TP, TEP, DEP or DTP, and the GPU count of one worker.
+prefill:
+  workers: 1
+  parallel: DEP8
+  combine_dtype: fp8_direct_cast
+decode:
+  workers: 1
+  parallel: DEP8
+  combine_dtype: fp8
+  mtp: 0
+  # limits: {dispatch_tokens: 256}
+  # flags: {mem-fraction-static: 0.9}
+  # env: {MORI_APP_LOG_LEVEL: DEBUG}
+
+# The limits of DEP workers are derived from the highest concurrency.
+sweep: {isl: 8192, osl: 1024, concurrency: [128, 256, 512]}
+
+# Throughput mode routes experts at random, so the text means nothing. For real answers:
+# mode: accuracy

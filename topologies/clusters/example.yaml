@@ -1,0 +1,29 @@
+# Where to run. Copy this to ./cluster.yaml or ~/.config/orch/cluster.yaml, and edit it.
+# Only `hosts` is required.
+
+# Prefill workers take the first hosts, decode workers the next. The router runs on the first.
+hosts: node[01-04]
+
+transport: ssh              # ssh, or local for this machine
+container: docker           # docker, or none for an engine that is installed on the nodes
+gpus_per_node: 8
+gpu_arch: gfx950            # MI355X. Write NVIDIA's like sm90.
+
+# Holds a folder named after each model, such as DeepSeek-R1-0528-MXFP4-v2.
+# A container sees it as /models. Without it, the engine downloads the model.
+model_dir: /data/models
+
+# The network that the nodes reach each other on, and the devices that carry the KV cache.
+interface: eth0
+rdma_devices: [rdma0, rdma1, rdma2, rdma3, rdma4, rdma5, rdma6, rdma7]
+
+# Settings of this site. They beat the recipe and the topology.
+env:
+  MORI_RDMA_TC: 104         # 4 times the DSCP of the no-drop priority in `nicctl show qos`
+
+# What is left out here comes from your ssh_config. Host keys are always verified.
+# ssh: {user: me, port: 22, identity_file: ~/.ssh/id_ed25519, known_hosts: ~/.ssh/known_hosts}
+
+# mounts: [/scratch, "/data/hub:/root/.cache/huggingface"]
+# python: /opt/sglang/bin/python
+# ports: {worker: 8000, bootstrap: 8998, rendezvous: 20000, router: 30000, router_metrics: 29000}

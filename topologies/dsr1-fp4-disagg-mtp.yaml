@@ -1,0 +1,5 @@
+name: dsr1-fp4-disagg-mtp
+description: DeepSeek-R1 FP4 on MI355X, DEP8 prefill and DEP8 decode with one MTP step
+extends: dsr1-fp4-disagg.yaml
+
+decode: {mtp: 1}
