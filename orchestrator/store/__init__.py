@@ -1,0 +1,1 @@
+"""What orch keeps on disk: deployments, and the results of runs."""

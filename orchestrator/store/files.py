@@ -1,0 +1,72 @@
+"""JSON documents that are either whole or absent, whenever the writer is killed."""
+
+import contextlib
+import os
+import re
+import secrets
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from orchestrator.diagnostics import RunError
+
+FORMAT = 1
+
+T = TypeVar("T")
+
+
+class _Header(msgspec.Struct):
+    format: int
+
+
+def encode_document(content: Any) -> bytes:
+    document = {"format": FORMAT, **msgspec.to_builtins(content)}
+    return msgspec.json.format(msgspec.json.encode(document), indent=1) + b"\n"
+
+
+def write_document(path: Path, content: Any) -> None:
+    write_file(path, encode_document(content))
+
+
+def read_document(path: Path, kind: type[T], remedy: str) -> T:
+    try:
+        raw = path.read_bytes()
+        if (found := msgspec.json.decode(raw, type=_Header).format) > FORMAT:
+            message = f"{path} has format {found}, and this orch reads up to {FORMAT}"
+            raise RunError.of("newer-format", message, "Upgrade orch.")
+        return msgspec.json.decode(raw, type=kind)
+    except (OSError, msgspec.DecodeError) as error:
+        raise RunError.of("damaged-file", f"{path} cannot be read: {error}", remedy) from None
+
+
+def write_file(path: Path, data: bytes) -> None:
+    scratch = path.with_name(f".{secrets.token_hex(8)}.tmp")
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with scratch.open("wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            scratch.replace(path)
+        finally:
+            scratch.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        message = f"cannot write {path}: {error.strerror}"
+        remedy = "Check the path, its permissions and the free space."
+        raise RunError.of("cannot-write", message, remedy) from None
+
+
+def file_name(name: str) -> str:
+    """A safe file name that differs for different names."""
+    safe = re.sub(r"^[.-]|[^A-Za-z0-9._-]", "_", name)
+    return safe if safe == name else f"{safe}-{zlib.crc32(name.encode(errors='replace')):08x}"

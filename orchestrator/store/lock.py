@@ -1,0 +1,88 @@
+"""A lock made of a folder and an owner record, because homes are on NFS."""
+
+import contextlib
+import errno
+import getpass
+import json
+import os
+import secrets
+import shutil
+import socket
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from orchestrator.diagnostics import RunError
+from orchestrator.store.files import write_document, writing
+
+
+@contextlib.contextmanager
+def locked(path: Path, purpose: str) -> Iterator[None]:
+    """Fails at once, naming the owner, if a living process holds the lock."""
+    token = secrets.token_hex(8)
+    # The folder is filled and then renamed, which succeeds only onto nothing or an empty folder.
+    # So a held lock always names its owner, and removing that one record releases it.
+    claim = path.with_name(f".{token}.claim")
+    owner = {
+        "purpose": purpose,
+        "user": getpass.getuser(),
+        "host": socket.gethostname(),
+        "pid": os.getpid(),
+        "born": _born(os.getpid()),
+        "since": time.strftime("%Y-%m-%d %H:%M:%S"),
+    }
+    try:
+        write_document(claim / token, owner)
+        with writing(path):
+            while not _renamed(claim, path):
+                _clear_if_abandoned(path)
+        yield
+    finally:
+        shutil.rmtree(claim, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            (path / token).unlink()
+            path.rmdir()
+
+
+def _renamed(claim: Path, path: Path) -> bool:
+    try:
+        claim.rename(path)
+    except OSError as error:
+        if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+            raise
+        return False
+    return True
+
+
+def _clear_if_abandoned(path: Path) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        for record in path.iterdir():
+            with contextlib.suppress(ValueError, KeyError):
+                _refuse_if_held(json.loads(record.read_text()), path)
+            record.unlink()
+
+
+def _refuse_if_held(owner: dict[str, Any], path: Path) -> None:
+    is_here = owner["host"] == socket.gethostname()
+    if is_here and _born(owner["pid"]) != owner["born"]:
+        return
+    raise RunError.of(
+        "locked",
+        f"`orch {owner['purpose']}` has been at work on this deployment since {owner['since']} "
+        f"(pid {owner['pid']}, {owner['user']}@{owner['host']})",
+        "Wait for it, or stop it." + ("" if is_here else f" If it is gone, remove {path}."),
+    )
+
+
+def _born(pid: int) -> int | None:
+    """Hundredths of a second from boot, which setting the clock does not change."""
+    try:
+        process = psutil.Process(pid)
+        if process.status() == psutil.STATUS_ZOMBIE:
+            return None
+        return round((process.create_time() - psutil.boot_time()) * 100)
+    except psutil.Error:
+        return None

@@ -1,0 +1,57 @@
+"""A run's folder: what was measured, and one file for each point."""
+
+import itertools
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from orchestrator.diagnostics import InputError, Origin
+from orchestrator.store.files import file_name, write_document
+
+
+class RunFolder:
+    """Owns every file name in the folder."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.logs = path / "logs"
+
+    @classmethod
+    def create(cls, out: Path | None, name: str) -> Self:
+        """`out`, or a new folder under ./results. Earlier results are never overwritten."""
+        try:
+            if out is None:
+                return cls(_new_folder(Path("results"), name))
+            out.mkdir(parents=True, exist_ok=True)
+            if any(out.glob("points/*.json")):
+                message, remedy = f"{out} already holds results", "Name a new folder."
+                raise InputError.of("bad-out", message, remedy, Origin("--out"))
+            return cls(out)
+        except OSError as error:
+            message = f"cannot create {error.filename}: {error.strerror}"
+            raise InputError.of("bad-out", message, "Name another folder with --out.") from None
+
+    def write_run(self, description: Mapping[str, Any]) -> None:
+        write_document(self.path / "run.json", description)
+
+    def write_point(self, point: Mapping[str, Any]) -> None:
+        name = "isl{isl}-osl{osl}-conc{max_concurrency}-r{repeat}.json".format_map(point)
+        write_document(self.path / "points" / name, point)
+
+    def discard_if_empty(self) -> None:
+        if not any(self.path.iterdir()):
+            self.path.rmdir()
+
+
+def _new_folder(parent: Path, name: str) -> Path:
+    stem = f"{file_name(name)}-{time.strftime('%Y%m%d-%H%M%S')}"
+    parent.mkdir(exist_ok=True)
+    for attempt in itertools.count(1):
+        path = parent / (stem if attempt == 1 else f"{stem}-{attempt}")
+        try:
+            path.mkdir()
+            break
+        except FileExistsError:
+            continue
+    return path
