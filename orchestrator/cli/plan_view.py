@@ -1,0 +1,78 @@
+"""A plan, for a reader and for a script."""
+
+import shlex
+from typing import Any
+
+from rich.text import Text
+
+from orchestrator.cli.output import out, print_table, table
+from orchestrator.cli.shell import command_text
+from orchestrator.plan import Group, Key, Plan, Process, Setting
+
+
+def print_plan(plan: Plan) -> None:
+    """The summary comes last, where it stays on the screen."""
+    for process in plan.processes:
+        out.print(f"# {process.name} on {process.host}", style="bold")
+        for name, value in process.env.items():
+            print(f"export {name}={shlex.quote(value)}")
+        print(command_text(process.argv, abbreviate=True), end="\n\n")
+
+    place = (
+        f"in {plan.container} image {plan.image}" if plan.container != "none" else "no container"
+    )
+    out.print(f"{plan.name}: {plan.model.name}, {plan.mode} mode", style="bold")
+    out.print(f"{plan.engine} {plan.engine_version}, {place}\n")
+    layouts: dict[str, str] = {
+        group.role: group.parallel + (f", MTP {group.mtp}" if group.mtp else "")
+        for group in plan.groups
+    }
+    rows = [
+        (p.name, p.host, layouts.get(p.role, ""), _gpus(p), p.ports["http"]) for p in plan.processes
+    ]
+    print_table(table(("process", "host", "layout", "GPUs", "port"), rows))
+    limits = [
+        (group.role, limit.key, limit.value, limit.worked or Text(limit.origin.place, style="dim"))
+        for group in plan.groups
+        for limit in _limits(group)
+    ]
+    if limits:
+        out.print()
+        print_table(table(("role", "limit", "value", "from"), limits, right=[2]))
+    sweep = plan.sweep
+    if sweep.concurrency:
+        points = ", ".join(map(str, sweep.concurrency))
+        out.print(f"\nSweep: {sweep.isl} in, {sweep.osl} out, at concurrency {points}")
+
+
+def _gpus(process: Process) -> str:
+    gpus = process.gpus
+    return f"{gpus[0]}-{gpus[-1]}" if len(gpus) > 1 else "".join(map(str, gpus))
+
+
+def _limits(group: Group) -> list[Setting]:
+    """Those that reach the command: a flag or variable that is set directly replaces its limit."""
+    return [group.active[Key("limit", s.limit)] for s in group.active.values() if s.limit]
+
+
+def plan_document(plan: Plan) -> dict[str, Any]:
+    """The keys of `orch plan --json`, chosen one by one because scripts rely on them."""
+    keys = ("name", "engine", "engine_version", "mode", "container", "image", "url", "sweep")
+    groups = [
+        {
+            "role": group.role,
+            "workers": group.workers,
+            "parallel": group.parallel,
+            "mtp": group.mtp,
+            "limits": {limit.key.name: limit.value for limit in _limits(group)},
+        }
+        for group in plan.groups
+    ]
+    return {key: getattr(plan, key) for key in keys} | {
+        "model": plan.model.name,
+        "sized_for": plan.sized_for,
+        "benchmark_only": plan.benchmark_only,
+        "groups": groups,
+        "processes": plan.processes,
+        "diagnostics": plan.diagnostics,
+    }

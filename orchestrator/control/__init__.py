@@ -1,0 +1,1 @@
+"""Acts on hosts: preflight, launch, health, sweep and teardown."""

@@ -1,0 +1,140 @@
+"""Talks to the agent on each host, all hosts at once."""
+
+import base64
+import contextlib
+import json
+import sys
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from orchestrator.agent import agent
+from orchestrator.config.cluster import Cluster
+from orchestrator.diagnostics import RunError
+from orchestrator.transport import TRANSPORTS, Channel, Transport, UnreachableError
+
+T = TypeVar("T")
+Item = TypeVar("Item")
+
+CALL_SECONDS = 90
+
+# One line with no quotes of the shell's own, so that any login shell passes it through.
+_BOOTSTRAP = (
+    'import json, sys; text = json.loads(sys.stdin.readline()); scope = {"__name__": "agent"}; '
+    'exec(text, scope); scope["serve"](sys.argv[1], text)'
+)
+_SOURCE = json.dumps(Path(agent.__file__).read_text(encoding="utf-8")).encode() + b"\n"
+
+
+class Node:
+    """Connects on first use, and again after the connection drops."""
+
+    def __init__(self, host: str, transport: Transport, python: str, work_dir: str) -> None:
+        self.host = host
+        self._transport = transport
+        self._argv = [python, "-I", "-S", "-c", _BOOTSTRAP, work_dir]
+        self._channel: Channel | None = None
+        self._turn = threading.Lock()
+
+    def call(self, method: str, timeout: float = CALL_SECONDS, **arguments: object) -> Any:
+        """Call a method of the agent. Every one of them is safe to repeat."""
+        request = json.dumps({"method": method, "arguments": arguments}).encode() + b"\n"
+        with self._turn:
+            reply = None
+            if self._channel:
+                with contextlib.suppress(UnreachableError):
+                    reply = self._exchange(self._channel, request, timeout)
+            if reply is None:
+                self._channel = self._transport.open(self.host, self._argv)
+                reply = self._exchange(self._channel, _SOURCE + request, timeout)
+        if "error" in reply:
+            raise RunError.of("node", f"{self.host}: {reply['error']}", reply["remedy"])
+        return reply["result"]
+
+    def read(self, method: str, offset: int, limit: int, **which: str) -> tuple[bytes, int]:
+        """Part of a file or a log, and the offset at which that part ends."""
+        part = self.call(method, CALL_SECONDS, offset=offset, limit=limit, **which)
+        return base64.b64decode(part["data"]), part["end"]
+
+    def close(self) -> None:
+        channel, self._channel = self._channel, None
+        if channel:
+            channel.close()
+
+    def _exchange(self, channel: Channel, request: bytes, timeout: float) -> dict[str, Any]:
+        received, prefix, reason = bytearray(), agent.REPLY_PREFIX.encode(), "its agent ended"
+        try:
+            # If the agent could not start, what it printed says more than the broken pipe.
+            with contextlib.suppress(OSError):
+                channel.send(request, timeout)
+            while data := channel.receive(timeout):
+                received += data
+                if b"\n" in data and b"\n" in (reply := received.partition(prefix)[2]):
+                    return dict(json.loads(reply.partition(b"\n")[0]))
+        except TimeoutError:
+            reason = f"no answer in {timeout:g} s"
+        except (OSError, ValueError) as error:
+            reason = f"the connection failed ({error})"
+        self.close()
+        printed = received.decode(errors="replace").strip()[-500:]
+        raise UnreachableError.of(
+            "unreachable",
+            f"{self.host}: {reason}" + (f": {printed}" if printed else ""),
+            f"Check that the host is up, and that {self._argv[0]} there is Python 3.8 or later "
+            "(agent_python in the cluster file names another).",
+        )
+
+
+class Fleet:
+    def __init__(self, cluster: Cluster, hosts: Iterable[str]) -> None:
+        transport = TRANSPORTS[cluster.transport](cluster)
+        is_local = cluster.transport == "local"
+        python = cluster.agent_python or (sys.executable if is_local else "python3")
+        self._nodes = {host: Node(host, transport, python, cluster.work_dir) for host in hosts}
+
+    def __getitem__(self, host: str) -> Node:
+        return self._nodes[host]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for node in self._nodes.values():
+            node.close()
+
+    def attempt(self, action: Callable[[Node], T]) -> dict[str, T | RunError]:
+        """Each host's result or failure. It waits for them all."""
+        return in_parallel(lambda host: action(self[host]), self._nodes)
+
+    def each(self, action: Callable[[Node], T]) -> dict[str, T]:
+        """Each host's result. If any failed, one error reports them all."""
+        results = self.attempt(action)
+        if failures := [found for found in results.values() if isinstance(found, RunError)]:
+            raise RunError(*(diagnostic for found in failures for diagnostic in found.diagnostics))
+        return {host: found for host, found in results.items() if not isinstance(found, RunError)}
+
+
+def in_background(action: Callable[..., T], *arguments: object) -> Future[T]:
+    """Unlike a pool's threads, these do not hold up an exit while a dead host times out."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(action(*arguments))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+def in_parallel(action: Callable[[Item], T], items: Iterable[Item]) -> dict[Item, T | RunError]:
+    results: dict[Item, T | RunError] = {}
+    for item, future in {item: in_background(action, item) for item in items}.items():
+        try:
+            results[item] = future.result()
+        except RunError as error:
+            results[item] = error
+    return results

@@ -1,0 +1,70 @@
+"""The state of each process now. The nodes are the authority, not the record."""
+
+import contextlib
+from dataclasses import dataclass
+from typing import Literal
+
+from orchestrator.control.fleet import Fleet, in_parallel
+from orchestrator.control.launches import agent_launch
+from orchestrator.control.probes import Probes
+from orchestrator.control.watch import Observation, observe_all
+from orchestrator.diagnostics import RunError
+from orchestrator.plan import Process
+from orchestrator.store.deployments import Deployment
+
+HEALTH_SECONDS = 5
+
+State = Literal["starting", "ready", "exited", "unreachable"]
+
+
+@dataclass(frozen=True)
+class ProcessStatus:
+    name: str
+    role: str
+    host: str
+    pid: int | None
+    state: State
+    seconds: float | None
+    exit_status: int | None
+    problem: str  # empty when all is well
+
+
+def deployment_status(deployment: Deployment, fleet: Fleet) -> list[ProcessStatus]:
+    observations, probes = observe_all(deployment, fleet), Probes(deployment.plan)
+    processes = {process.name: process for process in deployment.plan.processes}
+
+    def status(name: str) -> ProcessStatus:
+        process, seen = processes[name], observations[name]
+        state, problem = _state(deployment, process, seen, probes)
+        pid = seen.pid
+        if seen.state == "running" and (
+            container := agent_launch(deployment, process)["container"]
+        ):
+            pid = None
+            with contextlib.suppress(RunError):
+                pid = fleet[process.host].call("container_pid", container=container)
+        return ProcessStatus(
+            name, process.role, process.host, pid, state, seen.seconds, seen.exit_status, problem
+        )
+
+    return [
+        found
+        for found in in_parallel(status, processes).values()
+        if isinstance(found, ProcessStatus)
+    ]
+
+
+def _state(
+    deployment: Deployment, process: Process, seen: Observation, probes: Probes
+) -> tuple[State, str]:
+    if seen.state == "unreachable":
+        return "unreachable", seen.tail
+    if seen.state == "absent" and not deployment.ready:
+        return "starting", "not started yet"
+    if seen.state != "running":
+        return "exited", seen.ending
+    is_router = process.role == "router"
+    problem = (
+        probes.routing(HEALTH_SECONDS) if is_router else probes.health(process, HEALTH_SECONDS)
+    )
+    return "ready" if deployment.ready or not (problem or is_router) else "starting", problem
