@@ -1,0 +1,67 @@
+import json
+from dataclasses import replace
+
+import pytest
+
+from orchestrator.bench.messages import Target
+from orchestrator.bench.vocabulary import simulated_vocabulary
+from orchestrator.bench.workload import build_workload
+from orchestrator.compiler import planned_sweep
+from orchestrator.config.topology import SweepSpec
+from orchestrator.control.tokenizer import named_vocabulary
+from orchestrator.diagnostics import InputError
+from tests.support.system import ROOT
+from tests.support.tokenizer import WORDS, write_tokenizer
+
+RECORDED = ROOT.parent / "shared" / "data" / "result-raw.json"
+
+
+def workload(concurrency, vocabulary=None, **sweep):
+    vocabulary = vocabulary or simulated_vocabulary()
+    target = Target("http://localhost", "model", 1)
+    return build_workload(planned_sweep(SweepSpec(**sweep)), concurrency, vocabulary, target)
+
+
+def prompts(batch):
+    return [
+        batch.before + batch.corpus[r.start : r.end].decode() + batch.after for r in batch.requests
+    ]
+
+
+def test_ten_times_the_concurrency_after_twice_as_many_warm_ups():
+    made = workload(64, isl=100, osl=10)
+    assert (len(made.measured.requests), len(made.warmup.requests)) == (640, 128)
+    assert {request.input_tokens for request in made.measured.requests} == set(range(80, 101))
+    assert {request.output_tokens for request in made.measured.requests} == {8, 9, 10}
+
+
+@pytest.mark.skipif(not RECORDED.exists(), reason="the recorded result is not beside the checkout")
+def test_the_lengths_are_those_that_inferencex_draws():
+    # It was recorded with a chat template of 30 tokens.
+    vocabulary = replace(simulated_vocabulary(), before="word " * 30)
+    recorded, requests = json.loads(RECORDED.read_text()), workload(8, vocabulary).measured.requests
+    assert [request.output_tokens for request in requests] == recorded["output_lens"]
+    assert [request.input_tokens for request in requests] == recorded["input_lens"]
+
+
+def test_no_two_prompts_of_a_sweep_share_a_prefix():
+    batches = [batch for c in (8, 16) for batch in vars(workload(c)).values()]
+    starts = [tuple(prompt.split()[:4]) for batch in batches for prompt in prompts(batch)]
+    assert len(set(starts)) == len(starts) == 12 * (8 + 16)
+
+
+@pytest.mark.parametrize("chat_template", [False, True])
+def test_every_prompt_has_its_stated_length(tmp_path, chat_template):
+    vocabulary = named_vocabulary(str(write_tokenizer(tmp_path)), chat_template)
+    assert sorted(vocabulary.words) == WORDS
+    batch = workload(4, vocabulary, isl=50, range_ratio=1).measured
+    assert {vocabulary.count(prompt) for prompt in prompts(batch)} == {50}
+    assert all(prompt.startswith("<s>U\n") == chat_template for prompt in prompts(batch))
+
+
+def test_a_tokenizer_that_cannot_be_used_names_the_option(tmp_path):
+    with pytest.raises(InputError, match=r"no tokenizer\.json\n.*--tokenizer"):
+        named_vocabulary(str(tmp_path), False)
+    (tmp_path / "tokenizer.json").write_text("{")
+    with pytest.raises(InputError, match="cannot be read"):
+        named_vocabulary(str(tmp_path), False)

@@ -1,0 +1,73 @@
+import json
+import subprocess
+import sys
+
+from tests.support.plans import HEADLINE
+
+
+def test_plan_shows_placement_limits_and_commands(orch):
+    out = orch("plan", HEADLINE, "--hosts", "node[01-04]", "--conc", "64,1024").out
+    assert "# decode-0 on node02" in out
+    assert "export SGLANG_MORI_NUM_MAX_DISPATCH_TOKENS_PER_RANK=128\n" in out
+    assert "1024 // 8 * (0 + 1)" in out
+
+
+def test_a_wrong_file_exits_2_with_diagnostics_in_the_json(orch):
+    orch.write("mine.yaml", f"extends: {HEADLINE}\ndecode: {{combine_dtype: fp8_direct}}")
+    result = orch("plan", "mine.yaml", "--json", code=2)
+    (found,) = result.json["diagnostics"]
+    assert (found["level"], found["file"], found["line"]) == ("error", "mine.yaml", 2)
+    assert found["message"] in result.err
+    orch("up", "mine.yaml", "--sim", code=2)
+    assert not orch.home.exists()
+
+
+def test_up_with_no_cluster_says_how_to_get_one_or_to_rehearse(orch):
+    message = orch("up", HEADLINE, code=2).err
+    assert "--cluster" in message
+    assert "--sim" in message
+
+
+def test_the_cluster_is_found_by_option_variable_folder_then_config(orch):
+    def first_host(*arguments):
+        return orch("plan", HEADLINE, "--json", *arguments).json["processes"][0]["host"]
+
+    orch.write("config/orch/cluster.yaml", "hosts: config[1-2]")
+    assert first_host() == "config1"
+    orch.write("cluster.yaml", "hosts: folder[1-2]")
+    assert first_host() == "folder1"
+    orch.env["ORCH_CLUSTER"] = str(orch.write("variable.yaml", "hosts: variable[1-2]"))
+    assert first_host() == "variable1"
+    assert first_host("--cluster", orch.write("option.yaml", "hosts: option[1-2]")) == "option1"
+    assert first_host("--cluster", "none") == "host-1"
+
+
+def test_an_emitted_script_runs_exactly_the_planned_command(orch):
+    record = "import json, os, sys; print(json.dumps([sys.argv, dict(os.environ)]))"
+    recorder = orch.write("a python", f"#!{sys.executable}\n{record}")
+    recorder.chmod(0o755)
+    orch.write_cluster(container="none", python=str(recorder))
+    awkward = 'it\'s $HOME `id` "x" {{ 1 }}\n\\'
+    group = json.dumps({"env": {"A": awkward}, "flags": {"chat-template": awkward}})
+    plan = orch("plan", HEADLINE, "--set", f"decode={group}", "--emit", "out", "--json").json
+    for process in plan["processes"]:
+        argv, env = json.loads(subprocess.check_output([orch.folder / f"out/{process['name']}.sh"]))
+        assert argv == process["argv"]
+        assert process["env"].items() <= env.items()
+    assert plan["processes"][1]["env"]["A"] == awkward
+
+
+def test_markup_in_a_name_stays_text(orch):
+    assert "[bold]:smile:[/x]" in orch("plan", HEADLINE, "--set", "name='[bold]:smile:[/x]'").out
+
+
+def test_init_writes_files_that_compile_and_never_overwrites(orch):
+    orch("init")
+    assert orch("plan", "topology.yaml", "--json").json["processes"][0]["host"] == "node01"
+    orch.write("topology.yaml", "mine")
+    assert "Kept" in orch("init").out
+    assert (orch.folder / "topology.yaml").read_text() == "mine"
+
+
+def test_list_names_the_shipped_topologies(orch):
+    assert HEADLINE in [found["name"] for found in orch("list", "--json").json["topologies"]]

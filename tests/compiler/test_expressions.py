@@ -1,0 +1,62 @@
+import pytest
+
+from tests.support.plans import errors_of, plan_of, process
+
+
+@pytest.mark.parametrize(
+    ("expression", "value"),
+    [
+        ("concurrency / gpus", "64"),
+        ("max(256, dispatch_tokens)", "256"),
+        ("prefill.chunked_prefill_size // prefill.gpus", "8192"),
+        ("next_power_of_two(isl + osl)", "16384"),
+        ("round_up(100, gpus)", "104"),
+        ("role ~ '-' ~ layout", "decode-DEP"),
+        ("flag('stream-interval') + 1", "101"),
+        ("1 if layout in ['TP', 'TEP'] or not mtp else 2", "1"),
+    ],
+)
+def test_values(expression, value):
+    assert process(plan_of(f"decode.env.A=!expr {expression}"), "decode-0").env["A"] == value
+
+
+def test_text_without_the_tag_is_literal():
+    assert process(plan_of("env.A=gpus * 2"), "decode-0").env["A"] == "gpus * 2"
+
+
+@pytest.mark.parametrize(
+    ("expression", "said"),
+    [
+        ("concurency * 2", 'Did you mean "concurrency"'),
+        ("decode.gpu", 'Did you mean "decode.gpus"'),
+        ("concurrency / 3", "comes to 170.66"),
+        ("concurrency // mtp", "512 // 0 cannot be computed"),
+        ("context_length * 2", "none * 2 cannot be computed"),
+        ("1 +", "is not an expression"),
+        ("1,024", "is not an expression"),
+        ("256 if mtp", "needs its else"),
+        ("layout", "whole number"),
+        ("9 ** 9 ** 9", "too large"),
+        ("layout * 999999999999", "needs two numbers"),
+        ("seq(1, 10 ** 12)", "limited to"),
+        ("layout.__class__.__mro__", "beyond arithmetic"),
+        ("layout.center(99)", "beyond arithmetic"),
+        ("layout | center(99)", "beyond arithmetic"),
+        ("range(9)", "no function range"),
+        ("(" * 400 + "1" + ")" * 400, "nested too deeply"),
+    ],
+)
+def test_a_bad_limit_is_one_error_at_its_own_key(expression, said):
+    (error,) = errors_of(f"decode.limits.dispatch_tokens={expression}")
+    assert error.origin.key == "decode.limits.dispatch_tokens"
+    assert said in str(error)
+
+
+def test_a_cycle_is_one_error_that_shows_the_chain():
+    (error,) = errors_of("decode.limits.max_running_requests=dispatch_tokens * gpus")
+    chain = "decode.dispatch_tokens -> decode.max_running_requests -> decode.dispatch_tokens"
+    assert chain in error.message
+
+
+def test_a_limit_that_needs_the_concurrency_says_how_to_give_one():
+    assert "--conc" in errors_of("sweep.concurrency=null")[0].remedy

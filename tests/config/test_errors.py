@@ -1,0 +1,100 @@
+"""A wrong file is reported with its line, its key and a remedy."""
+
+import pytest
+
+from orchestrator.config.cluster import load_cluster
+from orchestrator.config.layers import load_topology, parse_override
+from orchestrator.diagnostics import InputError
+
+HEAD = "extends: dsr1-fp4-disagg\n"
+
+
+def diagnostics(load, *arguments):
+    with pytest.raises(InputError) as caught:
+        load(*arguments)
+    return caught.value.diagnostics
+
+
+@pytest.mark.parametrize(
+    ("text", "line", "key", "said"),
+    [
+        ("decode:\n  combine_dtype: fp8_direct", 3, "decode.combine_dtype", '"fp8_direct_cast"'),
+        ("decode:\n  mtp: 0\n  worker: 2", 4, "decode.worker", 'Did you mean "workers"'),
+        ("decode:\nworkers: 2", 3, "workers", "indentation"),
+        ("decode: {workers: -1}", 2, "decode.workers", "from 1 to"),
+        ("decode: {workers: true}", 2, "decode.workers", "whole number"),
+        ("decode: {parallel: EP8}", 2, "decode.parallel", "DEP8"),
+        ("decode: DEP8", 2, "decode", "Give a map"),
+        ("sweep:\n  concurrency: [8, 0]", 3, "sweep.concurrency", "out of range"),
+        ("sweep: {range_ratio: 2}", 2, "sweep.range_ratio", "less than or equal to 1"),
+        ("mode: eval", 2, "mode", "throughput, accuracy"),
+        ("env: [A=1]", 2, "env", "Give a map"),
+        ("env:\n  A B: 1", 3, "env.A B", "variable name"),
+        ("env:\n  A: [1, 2]", 3, "env.A", "in quotes"),
+        ("env:\n  A: {MORI_COMBINE_DTYPE_DECODE}", 3, "env.A", "placeholder"),
+        ("env:\n  A: 1\n  A: 2", 4, "env.A", "first on line 3"),
+        ("flags:\n  -tp: 8", 3, "flags.-tp", "dashes"),
+        ("cases:\n  - when: {layout: DEP8}", 3, "cases.0.when.layout.0", '"DEP"'),
+        ("cases:\n  - env: {A: 1}", 3, "cases.0.when", "Add"),
+        ("model: !expr 1", 2, "model", "hub name"),
+        ("model: !!python/object:os.system x", 2, "model", "only tag"),
+        ("decode:\n\tmtp: 1", 3, "", "tab"),
+        ("env: {A: 1\nflags: {}", 3, "", "from line 2"),
+        ("---\nname: second", 3, "", "second YAML document"),
+    ],
+)
+def test_topology(tmp_path, text, line, key, said):
+    (path := tmp_path / "mine.yaml").write_text(HEAD + text)
+    (found,) = diagnostics(load_topology, str(path))
+    assert (found.origin.file, found.origin.line, found.origin.key) == (str(path), line, key)
+    assert said in str(found)
+    assert found.remedy
+
+
+def test_the_faults_of_every_layer_come_at_once(tmp_path):
+    (tmp_path / "base.yaml").write_text(f"{HEAD}mode: fast")
+    (path := tmp_path / "mine.yaml").write_text("extends: base.yaml\nimage: []\nnmae: x")
+    found = diagnostics(load_topology, str(path), [parse_override("decode.mtp=many")])
+    assert [each.origin.key for each in found] == ["mode", "image", "nmae", "decode.mtp"]
+
+
+@pytest.mark.parametrize(
+    ("text", "code"),
+    [
+        ("", "not-a-map"),
+        ("- a", "not-a-map"),
+        ("name: x", "missing-key"),
+        ("extends: mine.yaml", "extends-cycle"),
+        ("extends: nothing.yaml", "no-such-topology"),
+        ("name: \x01", "yaml-syntax"),
+    ],
+)
+def test_whole_files(tmp_path, text, code):
+    (path := tmp_path / "mine.yaml").write_text(text)
+    assert diagnostics(load_topology, str(path))[0].code == code
+
+
+@pytest.mark.parametrize("text", ["decode", "=1", "a..b=1", "extends=x", "env.A=[", "env.A=\udcff"])
+def test_overrides(text):
+    assert diagnostics(parse_override, text)[0].origin.file.startswith("--set")
+
+
+@pytest.mark.parametrize(
+    ("text", "key", "said"),
+    [
+        ("gpu_arch: gfx950", "hosts", "--hosts"),
+        ("hosts: [a, a]", "hosts", "twice"),
+        ("hosts: n[4-1]", "hosts", "bad range"),
+        ("hosts: n[1-4", "hosts", "not a host name"),
+        ("hosts: -oProxyCommand=x", "hosts", "not a host name"),
+        ("hosts: me@a", "hosts", "under ssh"),
+        ("hosts: n[1-999999999]", "hosts", "limit"),
+        ("hosts: a\nmodel_dir: ~/models", "model_dir", "absolute"),
+        ("hosts: a\nssh: {prot: 22}", "ssh.prot", '"port"'),
+    ],
+)
+def test_cluster(tmp_path, text, key, said):
+    (path := tmp_path / "cluster.yaml").write_text(text)
+    (found,) = diagnostics(load_cluster, path)
+    assert found.origin.key == key
+    assert said in str(found)

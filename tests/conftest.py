@@ -1,0 +1,36 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.cli import Orch
+from tests.support.sshd import Sshd
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def orch(tmp_path):
+    """The real command, with a home and a working directory of its own."""
+    runner = Orch(tmp_path)
+    yield runner
+    runner.clean_up()
+
+
+@pytest.fixture
+def sshd(tmp_path):
+    """Four real SSH hosts on loopback addresses that no other test uses."""
+    with Sshd(tmp_path / "sshd") as server:
+        yield server
+
+
+@pytest.fixture
+def ssh_orch(sshd, orch):
+    """`orch` with a cluster.yaml of those hosts."""
+    orch.write_cluster(**sshd.cluster)
+    return orch

@@ -1,0 +1,102 @@
+"""Runs `orch` as a user does."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from tests.support.system import loopback_hosts
+
+SHORT = ("--isl", "32", "--osl", "8")
+
+
+@dataclass
+class Result:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+class Orch:
+    def __init__(self, folder):
+        self.folder = folder
+        self.program = str(Path(sys.executable).with_name("orch"))
+        self.home = folder / "home"
+        self.env = {k: v for k, v in os.environ.items() if not k.startswith(("ORCH_", "SSH_"))}
+        self.env |= {"ORCH_HOME": str(self.home), "XDG_CONFIG_HOME": str(folder / "config")}
+        self.hosts = []
+        self._started = []
+
+    def __call__(self, *arguments, code=0, timeout=150):
+        return self.finish(self.start(*arguments), code, timeout)
+
+    def start(self, *arguments):
+        process = subprocess.Popen(
+            [self.program, *map(str, arguments)],
+            cwd=self.folder,
+            env=self.env,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        self._started.append(process)
+        return process
+
+    def finish(self, process, code=0, timeout=150):
+        out, err = process.communicate(timeout=timeout)
+        assert "\nTraceback" not in f"\n{err}", err
+        assert code is None or process.returncode == code, (
+            f"exit {process.returncode}\n{err}\n{out}"
+        )
+        return Result(process.returncode, out, err)
+
+    def write(self, name, text):
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+        return path
+
+    def write_cluster(self, **keys):
+        """Local unless told otherwise. Its env tags every server, for `processes` to find."""
+        cluster = {"hosts": loopback_hosts(4), "transport": "local"} | keys
+        cluster["work_dir"] = str(self.folder / "nodes")
+        cluster["env"] = {"TEST_FOLDER": str(self.folder), "ORCH_SIM_LOAD_SECONDS": 0.1}
+        cluster["env"] |= keys.get("env", {})
+        self.hosts = cluster["hosts"]
+        return self.write("cluster.yaml", json.dumps(cluster))
+
+    def status(self, *arguments):
+        result = self("status", "--json", *arguments, code=None)
+        return {process["name"]: process for process in result.json.get("processes", [])}
+
+    def processes(self):
+        """Every server, child and supervisor of this test, found without orch's help."""
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                is_tagged = process.environ().get("TEST_FOLDER") == str(self.folder)
+                if is_tagged or f"{self.folder}/nodes/" in " ".join(process.cmdline()):
+                    found.append(process)
+        return found
+
+    def clean_up(self):
+        for process in self._started:
+            if process.poll() is None:
+                process.kill()
+                process.communicate()
+        for record in self.home.glob("deployments/*.json"):
+            with contextlib.suppress(ValueError, KeyError):
+                self("down", "--name", json.loads(record.read_text())["plan"]["name"], code=None)
+        for process in self.processes():
+            with contextlib.suppress(psutil.Error):
+                process.kill()

@@ -1,0 +1,42 @@
+"""Compiles in this process, for tests that need no command line."""
+
+import json
+
+import pytest
+
+from orchestrator.compiler import compile_plan
+from orchestrator.config.cluster import Cluster, ClusterFile
+from orchestrator.config.layers import load_topology, parse_override
+from orchestrator.config.reader import read_text
+from orchestrator.config.schema import validate
+from orchestrator.diagnostics import InputError
+
+HEADLINE = "dsr1-fp4-disagg"
+
+
+def plan_of(*overrides, topology=HEADLINE, **cluster):
+    node = read_text(json.dumps(cluster), "cluster.yaml")
+    layered = load_topology(str(topology), [parse_override(text) for text in overrides])
+    return compile_plan(layered, ClusterFile(validate(Cluster, node), node))
+
+
+def errors_of(*overrides, **arguments):
+    with pytest.raises(InputError) as caught:
+        plan_of(*overrides, **arguments)
+    return [found for found in caught.value.diagnostics if found.level == "error"]
+
+
+def process(plan, name):
+    (found,) = (process for process in plan.processes if process.name == name)
+    return found
+
+
+def flags(process):
+    """Each flag's words, joined by spaces."""
+    found = {}
+    for word in process.argv[3:]:
+        if word.startswith("--"):
+            words = found.setdefault(word[2:], [])
+        else:
+            words.append(word)
+    return {name: " ".join(words) for name, words in found.items()}

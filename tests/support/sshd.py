@@ -1,0 +1,77 @@
+"""A real sshd with throwaway keys."""
+
+import contextlib
+import os
+import socket
+import subprocess
+
+import psutil
+
+from tests.support.system import eventually, listening_on, loopback_hosts, require
+
+
+class Sshd:
+    def __init__(self, folder, count=4):
+        self.program = require("sshd")
+        self.folder = folder
+        self.hosts = loopback_hosts(count)
+        with socket.create_server((self.hosts[0], 0)) as probe:
+            self.port = probe.getsockname()[1]
+        folder.mkdir()
+        self.identity, self.host_key = self.new_key("identity"), self.new_key("host")
+        self.known_hosts = folder / "known hosts"
+        self.trust(self.host_key)
+
+    @property
+    def cluster(self):
+        files = {"identity_file": str(self.identity), "known_hosts": str(self.known_hosts)}
+        return {"hosts": self.hosts, "transport": "ssh", "ssh": {"port": self.port, **files}}
+
+    def new_key(self, name):
+        path = self.folder / name
+        subprocess.run([require("ssh-keygen"), "-qt", "ed25519", "-N", "", "-f", path], check=True)
+        return path
+
+    def trust(self, key):
+        public = key.with_suffix(".pub").read_text()
+        self.known_hosts.write_text(
+            "".join(f"[{host}]:{self.port} {public}" for host in self.hosts)
+        )
+
+    def start(self):
+        if os.geteuid() == 0:
+            os.makedirs("/run/sshd", exist_ok=True)
+        lines = [
+            *(f"ListenAddress {host}:{self.port}" for host in self.hosts),
+            f"HostKey {self.host_key}",
+            f"AuthorizedKeysFile {self.identity}.pub",
+            # An empty home, so that the developer's own login scripts stay out of the tests.
+            f"SetEnv HOME={self.folder}",
+            *("StrictModes no", "UsePAM no", "PidFile none", "MaxStartups 200"),
+            *("PasswordAuthentication no", "KbdInteractiveAuthentication no"),
+        ]
+        (config := self.folder / "sshd_config").write_text("\n".join(lines))
+        with (self.folder / "log").open("a") as log:
+            self.process = subprocess.Popen([self.program, "-D", "-e", "-f", config], stderr=log)
+        eventually(lambda: self.listeners == [(host, self.port) for host in sorted(self.hosts)])
+
+    @property
+    def listeners(self):
+        return [pair for pair in listening_on(self.hosts) if pair[1] == self.port]
+
+    def drop_connections(self):
+        for session in psutil.Process(self.process.pid).children():
+            with contextlib.suppress(psutil.Error):
+                for process in [session, *session.children()]:
+                    process.kill()
+
+    def stop(self):
+        self.process.terminate()
+        self.process.wait()
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self.stop()

@@ -1,0 +1,47 @@
+"""Facts about this machine that tests wait for or depend on."""
+
+import os
+import random
+import shutil
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+
+def require(program):
+    """The program's path. A user without it gets a skip, and CI gets a failure."""
+    path = shutil.which(program, path=f"{os.environ['PATH']}:/usr/sbin:/sbin")
+    if not path:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"needs {program}")
+    return path
+
+
+def eventually(condition, timeout=60):
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.05)
+    return result
+
+
+def loopback_hosts(count):
+    """Addresses from a random block, so that tests can use the default ports side by side."""
+    chance = random.SystemRandom()
+    block = f"127.{chance.randint(2, 250)}.{chance.randint(0, 255)}"
+    return [f"{block}.{number + 1}" for number in range(count)]
+
+
+def listening_on(hosts):
+    listeners = (c for c in psutil.net_connections("tcp") if c.status == psutil.CONN_LISTEN)
+    return sorted((c.laddr.ip, c.laddr.port) for c in listeners if c.laddr.ip in hosts)
+
+
+def is_running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

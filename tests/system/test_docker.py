@@ -1,0 +1,74 @@
+"""The real docker client, against a stand-in for the daemon."""
+
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.support.docker import Container, DockerDaemon
+from tests.support.plans import HEADLINE
+from tests.support.system import require
+
+# What `python` is inside the stand-in's "image".
+PYTHON = f"""#!/bin/sh
+[ "$2" = sglang.launch_server ] && exec {sys.executable} -m orchestrator.simulator sglang "$0" "$@"
+exec {sys.executable} "$@"
+"""
+
+
+@pytest.fixture
+def daemon(orch):
+    require("docker")
+    # A socket's path is limited to 108 bytes, which pytest's folders can pass.
+    with tempfile.TemporaryDirectory() as folder, DockerDaemon(Path(folder, "socket")) as server:
+        orch.env |= {"DOCKER_HOST": f"unix://{folder}/socket", "DOCKER_CONFIG": folder}
+        python = orch.write("python", PYTHON)
+        python.chmod(0o755)
+        orch.write_cluster(
+            container="docker", python=str(python), model_dir="/data/a,b", rdma_devices=["rdma0"]
+        )
+        yield server
+        orch.clean_up()
+
+
+def test_a_deployment_runs_in_labelled_containers_and_down_removes_only_those(orch, daemon):
+    daemon.containers["stranger"] = Container({"Labels": {"orch.deployment": "another"}})
+    awkward = ("--set", "decode.env.AWKWARD=\"a 'b'\\n$c=d\"")
+    orch("up", HEADLINE, *awkward)
+
+    plan = orch("plan", HEADLINE, *awkward, "--json").json
+    created = {config["Labels"]["orch.process"]: config for config in daemon.created}
+    for process in plan["processes"]:
+        config = created[process["name"]]
+        assert (config["Image"], config["Cmd"]) == (plan["image"], process["argv"])
+        assert dict(entry.split("=", 1) for entry in config["Env"]) == process["env"]
+    host = created["decode-0"]["HostConfig"]
+    assert (host["NetworkMode"], host["IpcMode"], host["Init"]) == ("host", "host", True)
+    assert [d["PathOnHost"] for d in host["Devices"]] == ["/dev/kfd", "/dev/dri", "/dev/infiniband"]
+    assert host["Mounts"] == [{"Type": "bind", "Source": "/data/a,b", "Target": "/models"}]
+    assert not created["router"]["HostConfig"]["Privileged"]
+
+    engine = psutil.Process(orch.status()["decode-0"]["pid"])
+    assert "orchestrator.simulator" in engine.cmdline()
+
+    orch("down")
+    assert list(daemon.containers) == ["stranger"]
+    assert orch.processes() == []
+
+
+def test_a_container_that_outlives_its_client_is_removed(orch, daemon):
+    orch("up", HEADLINE)
+    supervisors = [p for p in orch.processes() if "/agent-" in " ".join(p.cmdline())]
+    for process in [*supervisors, *(child for p in supervisors for child in p.children())]:
+        process.kill()
+    assert len(daemon.containers) == 3
+    orch("down")
+    assert daemon.containers == {}
+
+
+def test_a_runtime_that_cannot_be_used_starts_nothing(orch, daemon):
+    orch.env["DOCKER_HOST"] += "-missing"
+    assert "cannot use docker" in orch("up", HEADLINE, code=1).err
+    assert orch("down").out == "Nothing is up.\n"

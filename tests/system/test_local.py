@@ -1,0 +1,130 @@
+"""Deployments on this machine."""
+
+import os
+import signal
+
+import pytest
+
+from tests.support.cli import SHORT
+from tests.support.plans import HEADLINE
+from tests.support.system import eventually, listening_on
+
+TP8 = "dsr1-fp4-disagg-tp8"
+
+
+@pytest.fixture
+def local(orch):
+    orch.write_cluster()
+    return orch
+
+
+def test_run_with_no_cluster_rehearses_on_loopback_and_downloads_nothing(orch):
+    tag = f"env.TEST_FOLDER={orch.folder}"
+    result = orch("run", f"{HEADLINE}-mtp", "--sim", "--conc", "8", *SHORT, "--set", tag)
+    assert "simulated" in result.out
+    assert "80/80" in result.out
+    (folder,) = orch.folder.glob("results/*")
+    assert {path.name for path in folder.glob("logs/*")} == {
+        "prefill-0.log",
+        "decode-0.log",
+        "router.log",
+    }
+    assert "Loading tokenizer" not in (folder / "logs" / "router.log").read_text()
+    assert orch.processes() == []
+
+
+def test_any_concurrency_is_allowed_where_no_launch_line_depends_on_it(local):
+    local("up", TP8, "--sim")
+    (point,) = local("sweep", "--conc", "200", *SHORT, "--num-prompts", "200", "--json").json[
+        "points"
+    ]
+    assert (point["completed"], point["peak_concurrency"]) == (200, 200)
+
+
+def test_a_simulator_that_is_swept_by_url_is_still_labelled(local):
+    url = local("up", TP8, "--sim", "--json").json["url"]
+    server = ("--url", f"{url}/v1", "--model", "any", "--tokenizer", "simulated")
+    (point,) = local("sweep", *server, "--conc", "2", *SHORT, "--json").json["points"]
+    assert (point["completed"], point["simulated"]) == (20, True)
+
+
+@pytest.mark.parametrize(("workers", "names"), [(1, []), (2, ["server-1", "router"])])
+def test_aggregated_servers_have_a_router_only_if_there_are_several(local, workers, names):
+    groups = ("prefill=null", "decode=null", f"server={{parallel: TP8, workers: {workers}}}")
+    local("up", TP8, "--sim", *(word for group in groups for word in ("--set", group)))
+    assert list(local.status()) == ["server-0", *names]
+
+
+def test_up_again_changes_nothing_and_up_with_other_settings_is_refused(local):
+    local("up", HEADLINE, "--sim")
+    pids = {name: process["pid"] for name, process in local.status().items()}
+    local("up", HEADLINE, "--sim")
+    assert "already up" in local("run", HEADLINE, "--sim", code=2).err
+    assert "orch down" in local("up", HEADLINE, "--sim", "--conc", "64", code=2).err
+    assert {name: process["pid"] for name, process in local.status().items()} == pids
+
+
+def test_down_leaves_a_second_deployment_alone(local):
+    for name, hosts in (("a/b <c>", local.hosts[:2]), ("other", local.hosts[2:])):
+        local("up", TP8, "--sim", "--set", f"name={name}", "--hosts", ",".join(hosts))
+    assert "--name" in local("down", code=2).err
+    local("down", "--name", "a/b <c>")
+    assert listening_on(local.hosts[:2]) == []
+    assert local("status", "--json").json["ready"]
+
+
+def test_healthy_workers_that_cannot_transfer_are_not_ready(local):
+    result = local(
+        "up", HEADLINE, "--sim", "--set", "decode.env.ORCH_SIM_FAULT=transfer-fails", code=1
+    )
+    assert "every worker is healthy, but a request" in result.err
+    assert "transport retry counter exceeded" in result.err
+    assert local.processes() == []
+
+
+def test_a_timeout_is_a_failure_even_if_the_worker_ignores_sigterm(local):
+    fault = "decode.env.ORCH_SIM_FAULT=hang-on-load ignore-sigterm"
+    result = local("up", HEADLINE, "--sim", "--set", fault, "--set", "startup_timeout=3", code=1)
+    assert f"decode-0 on {local.hosts[1]} was not healthy" in result.err
+    assert local.processes() == []
+
+
+def test_a_worker_that_dies_in_a_sweep_makes_its_point_invalid_and_spares_the_earlier(local):
+    fault = "decode.env.ORCH_SIM_FAULT=crash-under-load"
+    result = local(
+        "run", TP8, "--sim", "--set", fault, "--conc", "2,32,64", *SHORT, "--json", code=3
+    )
+    first, second = result.json["points"]
+    assert (first["completed"], second["verdict"]) == (20, "invalid")
+    assert f"decode-0 on {local.hosts[1]} was killed by signal 9 (SIGKILL)" in second["reasons"]
+    assert local.processes() == []
+
+
+def test_status_shows_a_killed_worker_and_its_children_are_gone(local):
+    local("up", TP8, "--sim")
+    before = len(local.processes())
+    os.kill(local.status()["decode-0"]["pid"], signal.SIGKILL)
+    eventually(lambda: len(local.processes()) == before - 3)  # with its child and its supervisor
+    decode = local.status()["decode-0"]
+    assert (decode["state"], decode["exit_status"]) == ("exited", -9)
+    assert "decode-0 was killed" in local("sweep", code=1).err
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupted_run_keeps_its_points_and_takes_the_servers_down(local, number):
+    run = local.start("run", TP8, "--sim", "--conc", "128,1", "--isl", "8", "--osl", "200",
+                      "--num-prompts", "128", "--warmups", "0", "--out", "run")  # fmt: skip
+    eventually(lambda: list(local.folder.glob("run/points/*.json")))
+    run.send_signal(number)
+    local.finish(run, code=130)
+    assert len(list(local.folder.glob("run/points/*.json"))) == 1
+    assert local.processes() == []
+
+
+def test_logs_can_be_followed(local):
+    local("up", TP8, "--sim")
+    assert 'Did you mean "decode-0"' in local("logs", "decod-0", code=2).err
+    follower = local.start("logs", "router", "-f", "-n", "1")
+    follower.stdout.readline()
+    local("sweep", "--conc", "1", *SHORT)
+    assert any("/v1/completions" in line for line in follower.stdout)
