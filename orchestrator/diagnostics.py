@@ -31,6 +31,7 @@ class Diagnostic:
     message: str
     remedy: str = ""
     origin: Origin | None = None
+    source: str = ""  # the public evidence for a rule
 
     def __str__(self) -> str:
         head = f"{self.origin}: {self.message}" if self.origin else self.message

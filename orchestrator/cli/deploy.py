@@ -30,6 +30,7 @@ def up(
     conc: options.Conc = None,
     set_: options.Set = None,
     sim: options.Sim = False,
+    strict: options.Strict = False,
     no_preflight: options.NoPreflight = False,
     json: options.Json = False,
 ) -> None:
@@ -39,7 +40,7 @@ def up(
     layered, site = options.load_inputs(topology, cluster, hosts, set_, concurrency=conc)
     store, name = options.open_store(), layered.spec.name
     with (
-        prepared(layered, site, store.home, simulated=sim) as (wanted, fleet),
+        prepared(layered, site, store.home, simulated=sim, strict=strict) as (wanted, fleet),
         store.lock(name, "up"),
     ):
         try:
@@ -91,10 +92,10 @@ def _print_status(deployment: "Deployment", fleet: "Fleet", json: bool) -> None:
     plan, processes = deployment.plan, deployment_status(deployment, fleet)
     if json:
         ready = deployment.ready and not any(process.problem for process in processes)
-        head = {"name": plan.name, "url": plan.url, "model": plan.model.name, "ready": ready}
+        head = {"name": plan.name, "url": plan.url, "model": plan.served_as, "ready": ready}
         print_json(head | {"simulated": deployment.simulated, "processes": processes})
         return
-    out.print(f"{title(deployment)} at {plan.url}, serving {plan.model.name}", style="bold")
+    out.print(f"{title(deployment)} at {plan.url}, serving {plan.served_as}", style="bold")
     rows = [
         (
             p.name,

@@ -1,14 +1,14 @@
 """The `orch` program: its commands, and how failures become exit codes."""
 
-import signal
 import sys
 from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
-from orchestrator.cli import deploy, measure, topologies
+from orchestrator.cli import deploy, explain, measure, topologies
 from orchestrator.cli.output import print_diagnostics, print_json
+from orchestrator.cli.signals import stop_like_ctrl_c
 from orchestrator.diagnostics import OrchError
 
 app = typer.Typer(
@@ -21,13 +21,23 @@ app = typer.Typer(
 )
 
 _COMMANDS: dict[str, list[Callable[..., None]]] = {
-    "Topologies": [topologies.plan, topologies.list_, topologies.init],
+    "Topologies": [
+        topologies.plan,
+        explain.explain,
+        explain.diff,
+        topologies.list_,
+        topologies.init,
+        topologies.schema,
+    ],
     "Deployments": [deploy.up, deploy.status, deploy.logs, deploy.down],
     "Benchmarks": [measure.sweep, measure.run],
 }
 for panel, commands in _COMMANDS.items():
     for command in commands:
-        app.command(command.__name__.rstrip("_"), rich_help_panel=panel)(command)
+        # The NAME that `explain` takes may be a flag, dashes and all.
+        parsing = {"ignore_unknown_options": command is explain.explain}
+        name = command.__name__.rstrip("_")
+        app.command(name, rich_help_panel=panel, context_settings=parsing)(command)
 
 
 def _print_version(wanted: bool) -> None:
@@ -48,10 +58,7 @@ def _options(
 
 
 def main() -> None:
-    # A closed terminal or a `kill` gets the same clean-up as Ctrl-C. Under nohup, SIGHUP does not.
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, signal.default_int_handler)
+    stop_like_ctrl_c()
     try:
         app(prog_name="orch")
     except OrchError as error:

@@ -10,6 +10,7 @@ from typer import Option
 from orchestrator.cli import options
 from orchestrator.cli.deploy import start
 from orchestrator.cli.output import out, print_diagnostics, print_json, say
+from orchestrator.cli.signals import uninterrupted
 from orchestrator.diagnostics import InputError, Origin
 
 if TYPE_CHECKING:
@@ -109,6 +110,7 @@ def run(
     conc: options.Conc = None,
     set_: options.Set = None,
     sim: options.Sim = False,
+    strict: options.Strict = False,
     no_preflight: options.NoPreflight = False,
     isl: Isl = None,
     osl: Osl = None,
@@ -134,7 +136,7 @@ def run(
     )  # fmt: skip
     store, name = options.open_store(), layered.spec.name
     with (
-        prepared(layered, site, store.home, simulated=sim) as (wanted, fleet),
+        prepared(layered, site, store.home, simulated=sim, strict=strict) as (wanted, fleet),
         store.lock(name, "run"),
         store.load_lock(name),
     ):
@@ -151,9 +153,10 @@ def run(
             with watched(deployment, fleet) as subject:
                 points = _measure(subject, workload, vocabulary, folder)
         finally:
-            if store.get(name):
-                say(f"Taking {name} down")
-                print_diagnostics(take_down(wanted, fleet, store, folder.logs))
+            with uninterrupted("Still taking it down, which takes a few seconds."):
+                if store.get(name):
+                    say(f"Taking {name} down")
+                    print_diagnostics(take_down(wanted, fleet, store, folder.logs))
             folder.discard_if_empty()
     _report(name, points, folder, json)
 

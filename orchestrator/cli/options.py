@@ -39,6 +39,7 @@ Set = Annotated[
 Sim = Annotated[
     bool, Option("--sim", help="Rehearse with a simulated engine behind the real router.")
 ]
+Strict = Annotated[bool, Option("--strict", help="Fail on warnings too.")]
 NoPreflight = Annotated[bool, Option("--no-preflight", help="Skip the checks on the nodes.")]
 Name = Annotated[str | None, Option("--name", help="Which deployment, if several are up.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON document on stdout.")]
@@ -68,9 +69,11 @@ def load_inputs(
     from orchestrator.diagnostics import Diagnostic, InputError
 
     problems: list[Diagnostic] = []
+    left_out: Sequence[Diagnostic] = ()
     try:
         overrides = [*map(parse_override, assignments or ()), *sweep_overrides(**sweep)]
         layered = load_topology(topology, overrides)
+        left_out = layered.problems
     except InputError as error:
         problems += error.diagnostics
     try:
@@ -78,7 +81,7 @@ def load_inputs(
     except InputError as error:
         problems += error.diagnostics
     if problems:
-        raise InputError(*problems)
+        raise InputError(*left_out, *problems)
     return layered, site
 
 

@@ -1,8 +1,11 @@
 """Results go to stdout; progress and diagnostics go to stderr. Users' text is never markup."""
 
+import contextlib
+import io
+import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import IO, Any, cast
 
 from rich.console import Console
 from rich.table import Table
@@ -13,8 +16,29 @@ from orchestrator.diagnostics import Diagnostic
 _UNLIMITED_WIDTH = 10_000
 _LEVEL_STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold"}
 
+
+class _Stderr(io.TextIOBase):
+    """Drops what cannot be written, so that a closed terminal or pipe never stops a teardown."""
+
+    @property
+    def encoding(self) -> str:  # type: ignore[override]
+        return sys.stderr.encoding
+
+    def isatty(self) -> bool:
+        return sys.stderr.isatty()
+
+    def write(self, text: str) -> int:
+        with contextlib.suppress(OSError):
+            data = text.encode(self.encoding, "backslashreplace")
+            while data:
+                data = data[os.write(2, data) :]
+        return len(text)
+
+
 out = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
-err = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr=True)
+err = Console(
+    markup=False, emoji=False, highlight=False, soft_wrap=True, file=cast(IO[str], _Stderr())
+)
 
 
 def say(message: str | Text) -> None:
@@ -25,8 +49,8 @@ def print_diagnostics(diagnostics: Iterable[Diagnostic]) -> None:
     for found in diagnostics:
         first, newline, rest = str(found).partition("\n")
         label = (f"{found.level}: ", _LEVEL_STYLES[found.level])
-        # Only a warning's code is of use to a reader, who may want to waive it.
-        code = (f" [{found.code}]" if found.level == "warning" else "", "dim")
+        # A rule's code is what a reader waives it by, or asks `orch explain` about.
+        code = (f" [{found.code}]" if found.source else "", "dim")
         say(Text.assemble(label, first, code, newline, rest))
 
 
@@ -43,7 +67,14 @@ def _as_json(diagnostic: Diagnostic) -> dict[str, Any]:
     where = vars(diagnostic.origin) if diagnostic.origin else {}
     # The message stands alone, with the place and the remedy in it.
     head = {"level": diagnostic.level, "code": diagnostic.code, "message": str(diagnostic)}
-    return head | {"remedy": diagnostic.remedy, "file": None, "line": None, "key": "", **where}
+    return head | {
+        "remedy": diagnostic.remedy,
+        "source": diagnostic.source,
+        "file": None,
+        "line": None,
+        "key": "",
+        **where,
+    }
 
 
 def table(

@@ -32,13 +32,14 @@ def print_plan(plan: Plan) -> None:
     ]
     print_table(table(("process", "host", "layout", "GPUs", "port"), rows))
     limits = [
-        (group.role, limit.key, limit.value, limit.worked or Text(limit.origin.place, style="dim"))
+        (group.role, limit.key, limit.value, limit.formula or Text(limit.origin.place, style="dim"))
         for group in plan.groups
         for limit in _limits(group)
     ]
     if limits:
         out.print()
         print_table(table(("role", "limit", "value", "from"), limits, right=[2]))
+        out.print("`orch explain` shows a formula with its numbers.", style="dim")
     sweep = plan.sweep
     if sweep.concurrency:
         points = ", ".join(map(str, sweep.concurrency))

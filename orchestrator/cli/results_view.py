@@ -38,8 +38,8 @@ def _row(point: Mapping[str, Any]) -> tuple[object, ...]:
         _rate(point["total_token_throughput"]),
         _rate(point["total_token_throughput"] / gpus) if gpus else "-",
         _rate(1000 / tpot) if tpot else "-",
-        f"{point['median_ttft_ms']:.1f}",
-        f"{tpot:.2f}",
+        f"{point['median_ttft_ms']:.1f}" if point["completed"] else "-",
+        f"{tpot:.2f}" if tpot else "-",
         Text(point["verdict"], _STYLES[point["verdict"]]),
     )
 

@@ -1,5 +1,7 @@
 """Plans as shell text. This is the one place where a word is quoted for a script."""
 
+import functools
+import itertools
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,24 +11,25 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from orchestrator.assets import TEMPLATES
 from orchestrator.config.cluster import Cluster
 from orchestrator.containers import RUNTIMES
+from orchestrator.diagnostics import InputError, Origin
 from orchestrator.plan import Plan
 from orchestrator.store.files import write_file
+
+_MARK = "# Written by `orch plan --emit`, which will replace or remove it."
 
 
 def command_text(argv: Sequence[str], *, abbreviate: bool = False) -> str:
     """One flag to a line. `abbreviate` writes 1 2 ... 512 as $(seq 1 512)."""
-    lines: list[list[str]] = [[]]
-    for word in argv:
-        if word.startswith("--"):
-            lines.append([])
-        lines[-1].append(word)
+    starts = [n for n, word in enumerate(argv) if n == 0 or word[:2] == "--"]
+    lines = (tuple(argv[start:end]) for start, end in itertools.pairwise([*starts, len(argv)]))
+    return " \\\n  ".join(_line(words, abbreviate) for words in lines)
 
-    def joined(words: list[str]) -> str:
-        if abbreviate and len(words) > 9 and words[1:] == list(map(str, range(1, len(words)))):
-            return f"{shlex.quote(words[0])} $(seq 1 {len(words) - 1})"
-        return shlex.join(words)
 
-    return " \\\n  ".join(map(joined, lines))
+@functools.lru_cache(maxsize=256)  # the workers of a group share nearly all their lines
+def _line(words: tuple[str, ...], abbreviate: bool) -> str:
+    if abbreviate and len(words) > 9 and words[1:] == tuple(map(str, range(1, len(words)))):
+        return f"{shlex.quote(words[0])} $(seq 1 {len(words) - 1})"
+    return shlex.join(words)
 
 
 def emit_scripts(plan: Plan, cluster: Cluster, folder: Path) -> list[Path]:
@@ -37,11 +40,26 @@ def emit_scripts(plan: Plan, cluster: Cluster, folder: Path) -> list[Path]:
         keep_trailing_newline=True,
     )
     templates.filters |= {"quote": shlex.quote, "command": command_text}
+    _remove_earlier_scripts(folder)
     template, paths = templates.get_template("process.sh.j2"), []
     for process in plan.processes:
         launch = RUNTIMES[plan.container](process, plan, cluster, "script")
         path = folder / f"{process.name}.sh"
-        write_file(path, template.render(plan=plan, process=process, launch=launch).encode())
+        write_file(
+            path, template.render(plan=plan, process=process, launch=launch, mark=_MARK).encode()
+        )
         path.chmod(0o700)
         paths.append(path)
     return paths
+
+
+def _remove_earlier_scripts(folder: Path) -> None:
+    """One that is left from another layout would start a wrong rank."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for path in filter(Path.is_file, folder.glob("*.sh")):
+            if path.read_bytes().splitlines()[1:2] == [_MARK.encode()]:
+                path.unlink()
+    except OSError as error:
+        message = f"cannot use {error.filename}: {error.strerror}"
+        raise InputError.of("bad-out", message, "Name a folder.", Origin("--emit")) from None

@@ -1,5 +1,7 @@
 """Commands that work on files and contact no host."""
 
+import json
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -16,6 +18,7 @@ def plan(
     hosts: options.Hosts = None,
     conc: options.Conc = None,
     set_: options.Set = None,
+    strict: options.Strict = False,
     emit: Annotated[
         Path | None, Option(metavar="DIR", help="Write a runnable script for each process.")
     ] = None,
@@ -27,7 +30,7 @@ def plan(
     from orchestrator.compiler import compile_plan
 
     layered, site = options.load_inputs(topology, cluster, hosts, set_, concurrency=conc)
-    compiled = compile_plan(layered, site)
+    compiled = compile_plan(layered, site, strict=strict)
     scripts = emit_scripts(compiled, site.spec, emit) if emit else []
     if json:
         print_json(plan_document(compiled))
@@ -56,16 +59,32 @@ def init(
 ) -> None:
     """Write a starter topology and cluster file. Files that exist are kept."""
     from orchestrator.assets import TEMPLATES
+    from orchestrator.cli.editor_schema import editor_schema
     from orchestrator.store.files import write_file
 
     starters = {
-        "topology.yaml": TEMPLATES / "topology.yaml",
-        "cluster.yaml": TOPOLOGIES / "clusters" / "example.yaml",
+        "topology": TEMPLATES / "topology.yaml",
+        "cluster": TOPOLOGIES / "clusters" / "example.yaml",
     }
-    for name, source in starters.items():
-        if (folder / name).exists():
-            out.print(f"Kept {folder / name}, which exists.")
+    for kind, source in starters.items():
+        schema_file, path = f".orch/{kind}.schema.json", folder / f"{kind}.yaml"
+        write_file(folder / schema_file, json.dumps(editor_schema(kind)).encode())
+        if path.exists():
+            out.print(f"Kept {path}, which exists.")
         else:
-            write_file(folder / name, source.read_bytes())
-            out.print(f"Wrote {folder / name}.")
+            modeline = f"# yaml-language-server: $schema={schema_file}\n"
+            write_file(path, modeline.encode() + source.read_bytes())
+            out.print(f"Wrote {path}.")
     out.print("Edit them, then check the result with `orch plan topology.yaml`.")
+
+
+class FileKind(StrEnum):
+    TOPOLOGY = "topology"
+    CLUSTER = "cluster"
+
+
+def schema(kind: Annotated[FileKind, Argument()] = FileKind.TOPOLOGY) -> None:
+    """Print the JSON Schema of a topology or cluster file, for editors."""
+    from orchestrator.cli.editor_schema import editor_schema
+
+    print(json.dumps(editor_schema(kind), indent=1))

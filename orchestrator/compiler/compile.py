@@ -3,42 +3,69 @@
 import posixpath
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, get_args
 
 from orchestrator.compiler.assignments import Assignments, History
 from orchestrator.compiler.groups import shape_groups
 from orchestrator.compiler.placement import Placement, place
 from orchestrator.compiler.render import render
 from orchestrator.compiler.resolve import Resolver
+from orchestrator.compiler.rules import judge
 from orchestrator.config.cluster import ClusterFile
 from orchestrator.config.layers import LayeredTopology
 from orchestrator.config.topology import SweepSpec
 from orchestrator.containers import MODEL_MOUNT
-from orchestrator.diagnostics import Diagnostic, InputError, suggest
+from orchestrator.diagnostics import Diagnostic, InputError, Level, suggest
 from orchestrator.engines import ENGINES, Engine, engine_for
 from orchestrator.plan import Group, Model, Plan, Process, Setting, Sweep, show_value
+from orchestrator.plan.rules import Draft
+
+_PACK = ' With "packing: true", small workers share a host.'
 
 
 def compile_plan(
-    topology: LayeredTopology, cluster: ClusterFile, addresses: Mapping[str, str] | None = None
+    topology: LayeredTopology,
+    cluster: ClusterFile,
+    addresses: Mapping[str, str] | None = None,
+    *,
+    strict: bool = False,
 ) -> Plan:
-    """Raises InputError with every finding if there is an error among them.
+    """Raises InputError with every finding if there is an error or, with `strict`, a warning.
 
     `addresses` is what each host binds and advertises. Without it, host names stand in.
     """
+    plan = draft_plan(topology, cluster, addresses)
+    found = dict.fromkeys([*plan.diagnostics, *judge(Draft(plan, topology, cluster))])
+    diagnostics = sorted(found, key=lambda diagnostic: get_args(Level).index(diagnostic.level))
+    worst = diagnostics[0].level if diagnostics else None
+    if strict and worst == "warning":
+        remedy = "Mend them, or list their codes under waive in the topology."
+        diagnostics.append(Diagnostic("error", "strict", "--strict allows no warnings", remedy))
+    if any(diagnostic.level == "error" for diagnostic in diagnostics):
+        raise InputError(*diagnostics)
+    return replace(plan, diagnostics=tuple(diagnostics))
+
+
+def draft_plan(
+    topology: LayeredTopology, cluster: ClusterFile, addresses: Mapping[str, str] | None = None
+) -> Plan:
+    """The plan before any rule has judged it. Its diagnostics say what could not be compiled."""
     spec = topology.spec
-    engine = _engine(topology)
+    try:
+        engine = _engine(topology)
+        groups = shape_groups(topology, cluster.spec.gpus_per_node, engine)
+    except InputError as error:
+        raise InputError(*topology.problems, *error.diagnostics) from None
     container = cluster.spec.container or ("docker" if spec.image else "none")
     model = _model(spec.model, cluster.spec.model_dir, container)
-    groups = shape_groups(topology, cluster.spec.gpus_per_node, engine)
 
     assignments = Assignments(topology, cluster, engine)
     histories: dict[str, History] = {g.role: assignments.of_group(g, model) for g in groups}
     resolver = Resolver(spec, engine, groups, histories | {"router": assignments.of_router()})
-    groups = [replace(group, settings=resolver.settings(group.role)) for group in groups]
+    groups = [resolver.resolved(group) for group in groups]
     router_settings = resolver.settings("router")
 
-    placement = place(groups, cluster.spec, engine, addresses or {})
+    placement = place(groups, cluster.spec, engine, addresses or {}, packing=spec.packing)
     in_force = [
         setting
         for setting in (*(s for group in groups for s in group.settings), *router_settings)
@@ -46,30 +73,31 @@ def compile_plan(
     ]
     is_sized = any(setting.follows_concurrency for setting in in_force)
     benchmark_only = [s for s in in_force if engine.is_benchmark_only(s.key, s.value)]
-    diagnostics = [
+    problems = [
+        *topology.problems,
         *assignments.problems,
         *resolver.diagnostics,
         *_cluster_problems(topology, cluster, placement, container),
     ]
-    plan = Plan(
+    return Plan(
         name=spec.name,
         engine=spec.engine,
         engine_version=engine.version,
         mode=spec.mode,
         model=model,
+        served_as=engine.served_name(groups[-1]) or model.path,
         container=container,
         image=spec.image,
         groups=tuple(groups),
+        router_settings=router_settings,
         processes=tuple(_processes(placement, engine, cluster.spec.python, router_settings)),
         sweep=planned_sweep(spec.sweep, groups),
         sized_for=max(spec.sweep.concurrency) if is_sized else None,
+        context_length=min(filter(None, map(engine.context_length, groups)), default=None),
         benchmark_only=tuple(dict.fromkeys(map(_named, benchmark_only))),
         startup_timeout=spec.startup_timeout,
-        diagnostics=tuple(dict.fromkeys(diagnostics)),
+        diagnostics=tuple(dict.fromkeys(problems)),
     )
-    if any(diagnostic.level == "error" for diagnostic in plan.diagnostics):
-        raise InputError(*plan.diagnostics)
-    return plan
 
 
 def planned_sweep(spec: SweepSpec, groups: Sequence[Group] = ()) -> Sweep:
@@ -119,15 +147,17 @@ def _named(setting: Setting) -> str:
 def _cluster_problems(
     topology: LayeredTopology, cluster: ClusterFile, placement: Placement, container: str
 ) -> Iterator[Diagnostic]:
+    per_node = cluster.spec.gpus_per_node
     if 0 < (given := len(cluster.spec.hosts)) < placement.hosts_needed:
         groups = {worker.group.role: worker.group for worker in placement.workers}.values()
+        could_pack = not topology.spec.packing and any(g.gpus < per_node for g in groups)
         needs = " and ".join(f"{g.workers} x {g.parallel} {g.role}" for g in groups)
         yield Diagnostic(
             "error",
             "too-few-hosts",
-            f"{needs} need {placement.hosts_needed} hosts of {cluster.spec.gpus_per_node} GPUs, "
+            f"{needs} need {placement.hosts_needed} hosts of {per_node} GPUs, "
             f"and there {'is' if given == 1 else 'are'} {given}",
-            "Add hosts, or use fewer or smaller workers.",
+            "Add hosts, or use fewer or smaller workers." + (_PACK if could_pack else ""),
             cluster.node.origin("hosts"),
         )
     if container != "none" and not topology.spec.image:

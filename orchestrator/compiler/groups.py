@@ -17,9 +17,9 @@ def shape_groups(topology: LayeredTopology, gpus_per_node: int, engine: Engine) 
     if list(specs) not in (["prefill", "decode"], ["server"]):
         raise InputError.of(
             "bad-groups",
-            f"the topology has {' and '.join(specs) or 'no group of workers'}",
+            f"the groups of workers are: {' and '.join(specs) or 'none'}",
             "Give both prefill and decode, or server alone: decode: {workers: 1, parallel: TP8}",
-            topology.node.origin(*list(specs)[-1:]),
+            topology.node.origin(*[role for role in ROLES if topology.node.has(role)][-1:]),
         )
     groups, problems = [], []
     for role, spec in specs.items():

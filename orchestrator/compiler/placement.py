@@ -1,6 +1,5 @@
 """Decides the host, GPUs and ports of every process."""
 
-import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from orchestrator.engines.base import PortBlock
 from orchestrator.plan import Group, Process, Worker
 
 _LAST_PORT = 65535
+_PORT_STEP = 20  # leaves room for ports that another version of an engine derives
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,8 @@ class PortPool:
         taken = self._taken[address]
         ports: dict[str, int] = {}
         for block in blocks:
-            for base in range(block.first_choice, _LAST_PORT + 1 - max(block.offsets.values())):
+            last = _LAST_PORT - max(block.offsets.values())
+            for base in range(block.first_choice, last + 1, _PORT_STEP):
                 chosen = {name: base + offset for name, offset in block.offsets.items()}
                 if taken.isdisjoint(chosen.values()):
                     break
@@ -48,11 +49,38 @@ class PortPool:
         return ports
 
 
+class GpuPool:
+    """Hands out hosts in order. With packing, a worker goes to the first one that has room."""
+
+    def __init__(self, per_node: int, packing: bool) -> None:
+        self.used: list[int] = []  # GPUs, on each host so far
+        self._per_node, self._packing = per_node, packing
+        self._first_with_room: dict[int, int] = defaultdict(int)  # by size, so no search repeats
+
+    def take(self, count: int, alone: bool) -> tuple[int, tuple[int, ...]]:
+        """A host's index, and the GPUs on it."""
+        host = len(self.used)
+        if self._packing and not alone:
+            candidates = range(self._first_with_room[count], host)
+            host = next((n for n in candidates if self.used[n] + count <= self._per_node), host)
+            self._first_with_room[count] = host
+        if host == len(self.used):
+            self.used.append(0)
+        first = self.used[host]
+        self.used[host] = self._per_node if alone else first + count
+        return host, tuple(range(first, first + count))
+
+
 def place(
-    groups: Sequence[Group], cluster: Cluster, engine: Engine, addresses: Mapping[str, str]
+    groups: Sequence[Group],
+    cluster: Cluster,
+    engine: Engine,
+    addresses: Mapping[str, str],
+    *,
+    packing: bool,
 ) -> Placement:
     """Past the cluster's last host it uses placeholders, so that every other check still runs."""
-    pool, workers, numbers = PortPool(), [], itertools.count()
+    pool, gpu_pool, workers = PortPool(), GpuPool(cluster.gpus_per_node, packing), []
 
     def host_and_address(index: int) -> tuple[str, str]:
         host = cluster.hosts[index] if index < len(cluster.hosts) else f"host-{index + 1}"
@@ -68,10 +96,10 @@ def place(
         for index in range(group.workers):
             ranks = []
             for rank in range(group.nodes):
-                host, address = host_and_address(next(numbers))
+                number, gpus = gpu_pool.take(group.gpus // group.nodes, alone=group.nodes > 1)
+                host, address = host_and_address(number)
                 name = f"{group.role}-{index}" + (f".{rank}" if rank else "")
-                gpus = tuple(range(group.gpus // group.nodes))
                 ports = pool.take(address, engine.worker_ports(group, rank, cluster.ports))
                 ranks.append(Process(name, group.role, index, rank, host, address, gpus, ports))
             workers.append(Worker(group, tuple(ranks)))
-    return Placement(workers, router, next(numbers))
+    return Placement(workers, router, len(gpu_pool.used))

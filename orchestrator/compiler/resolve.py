@@ -1,9 +1,9 @@
 """Gives every setting its final value, following expressions to whatever they depend on."""
 
+import functools
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 from orchestrator.compiler.assignments import Assignment, History
 from orchestrator.compiler.expressions import MAX_ITEMS, ExpressionError, evaluate
@@ -16,6 +16,7 @@ from orchestrator.engines import Engine
 from orchestrator.plan import Group, Key, Kind, Overridden, Setting, Value, show_value
 
 MAX_CHAIN = 16
+ACCURACY_MODE = Origin("accuracy mode")
 _GROUP_FACTS = ("role", "layout", "gpus", "nodes", "workers", "mtp")
 
 
@@ -35,6 +36,11 @@ class Resolver:
         self._done: dict[tuple[str, Key], Setting] = {}
         self._open: list[tuple[str, Key]] = []
         self._following_concurrency: set[tuple[str, Key]] = set()
+
+    def resolved(self, group: Group) -> Group:
+        settings = self.settings(group.role)
+        is_complete = len(settings) == len(self.histories[group.role])
+        return replace(group, settings=settings, is_complete=is_complete)
 
     def settings(self, role: str) -> tuple[Setting, ...]:
         """Those that can be computed. The others are reported in `diagnostics`."""
@@ -91,15 +97,14 @@ class Resolver:
     def _compute(self, role: str, last: Assignment) -> Setting:
         if last.limit:
             limit = self._setting(role, Key("limit", last.limit))
-            value: object = limit.value
-            if self.engine.limits[last.limit].counts_up and isinstance(value, int):
-                if not 1 <= value <= MAX_ITEMS:
-                    raise ExpressionError(f"{value} is out of range", f"Give 1 to {MAX_ITEMS}.")
-                value = list(range(1, value + 1))
-            carried = _final(last.key.kind, value)
-            return Setting(last.key, carried, last.origin, limit.formula, limit.worked, last.limit)
+            counts_up = self.engine.limits[last.limit].counts_up
+            value = _final(last.key.kind, _one_to(limit.value) if counts_up else limit.value)
+            return Setting(last.key, value, last.origin, limit.formula, limit.worked, last.limit)
         if not isinstance(last.written, Formula):
-            return Setting(last.key, _final(last.key.kind, self._merged(role, last)), last.origin)
+            value = _final(last.key.kind, self._merged(role, last))
+            if isinstance(value, tuple) and role in self.groups:
+                value = self.engine.flag_words(last.key.name, value)
+            return Setting(last.key, value, last.origin)
         result = evaluate(
             last.written.text,
             lambda name: self._look_up(role, name),
@@ -110,24 +115,15 @@ class Resolver:
 
     def _merged(self, role: str, last: Assignment) -> Written:
         """JSON maps merge over the maps before them, as every map in a topology does."""
-        merged: Any = None
-        for assignment in self.histories[role][last.key]:
-            merged = _overlaid(merged, assignment.written)
-        return merged  # type: ignore[no-any-return]
+        return functools.reduce(_overlaid, (a.written for a in self.histories[role][last.key]))
 
     def _for_mode(self, setting: Setting) -> Setting:
         if self.spec.mode != "accuracy":
             return setting
         if not self.engine.is_benchmark_only(setting.key, setting.value):
             return setting
-        shown = show_value(setting.value)
-        message = f"accuracy mode drops {setting.key} {shown}, which makes the text meaningless"
-        remedy = 'To say that this is meant, move it to a case with "when: {mode: throughput}".'
-        self.diagnostics.append(
-            Diagnostic("warning", "benchmark-only-dropped", message, remedy, setting.origin)
-        )
-        overrode = (Overridden(shown, setting.origin),)
-        return Setting(setting.key, None, Origin("accuracy mode"), overrode=overrode)
+        overrode = (Overridden(show_value(setting.value), setting.origin),)
+        return Setting(setting.key, None, ACCURACY_MODE, overrode=overrode)
 
     def _look_up(self, role: str, name: str) -> object:
         sweep = self.spec.sweep
@@ -165,7 +161,15 @@ class Resolver:
         return self._setting(role, key).value if key in self.histories[role] else None
 
 
-def _overlaid(earlier: object, later: object) -> object:
+def _one_to(last: Value) -> list[int] | None:
+    if not isinstance(last, int):
+        return None
+    if not 1 <= last <= MAX_ITEMS:
+        raise ExpressionError(f"{last} is out of range", f"Give 1 to {MAX_ITEMS}.")
+    return list(range(1, last + 1))
+
+
+def _overlaid(earlier: Written, later: Written) -> Written:
     if not (isinstance(earlier, dict) and isinstance(later, dict)):
         return later
     return earlier | {key: _overlaid(earlier.get(key), value) for key, value in later.items()}

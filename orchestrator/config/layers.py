@@ -1,5 +1,6 @@
 """Loads a topology as layers: its recipes, the file itself, then each command-line override."""
 
+import contextlib
 import functools
 import os
 from collections.abc import Sequence
@@ -9,11 +10,13 @@ from pathlib import Path
 from orchestrator.assets import TOPOLOGIES
 from orchestrator.config.node import Bare, Node
 from orchestrator.config.reader import MAX_DEPTH, read_file, read_text
-from orchestrator.config.schema import validate
+from orchestrator.config.schema import faults_in, validate
+from orchestrator.config.settings import WorkerSettings
 from orchestrator.config.topology import Topology
 from orchestrator.diagnostics import Diagnostic, InputError, Origin, suggest
 
 MAX_FILES = 32
+_SETTINGS = frozenset(WorkerSettings.model_fields)
 
 
 @dataclass(frozen=True)
@@ -34,27 +37,26 @@ class LayeredTopology:
     node: Node
     files: tuple[Layer, ...]
     overrides: tuple[Layer, ...]
+    problems: tuple[Diagnostic, ...]  # settings that were left out, for the compiler to report
 
 
 def load_topology(name_or_path: str, overrides: Sequence[Node] = ()) -> LayeredTopology:
     path = _find(name_or_path, Path(), None)
-    problems: list[Diagnostic] = []
-    files = _validated(_read_with_parents(path, (), {}), problems)
-    changes = _validated(overrides, problems)
-    if problems:
-        raise InputError(*problems)
+    read = _read_with_parents(path, (), {})
+    layers, problems = _validated([*read, *overrides])
+    files, changes = layers[: len(read)], layers[len(read) :]
 
     # A topology is named after its own file, never after one that it extends.
-    named = Node({"name": Node(path.stem[:100], files[-1].node.file)}, files[-1].node.file)
-    nodes = [*(f.node for f in files[:-1]), named, files[-1].node, *(c.node for c in changes)]
-    merged = functools.reduce(Node.overlaid, nodes)
-    merged = Node(merged.value, files[-1].node.file, files[-1].node.line)
+    own, nodes = read[-1], [layer.node for layer in layers]
+    nodes.insert(len(read) - 1, Node({"name": Node(path.stem[:100], own.file)}, own.file))
+    merged = Node(functools.reduce(Node.overlaid, nodes).value, own.file, own.line)
     spec = validate(Topology, merged)
     for key in ("name", "model"):
         if not getattr(spec, key):
             remedy = f'Add "{key}", or extend a recipe that has it.'
-            raise InputError.of("missing-key", "is missing", remedy, merged.origin(key))
-    return LayeredTopology(spec, merged, tuple(files), tuple(changes))
+            missing = Diagnostic("error", "missing-key", "is missing", remedy, merged.origin(key))
+            raise InputError(*problems, missing)
+    return LayeredTopology(spec, merged, tuple(files), tuple(changes), tuple(problems))
 
 
 def parse_override(text: str) -> Node:
@@ -94,14 +96,20 @@ def _relabelled(node: Node, label: str) -> Node:
     return Node(node.value, label)
 
 
-def _validated(nodes: Sequence[Node], problems: list[Diagnostic]) -> list[Layer]:
-    layers = []
+def _validated(nodes: Sequence[Node]) -> tuple[list[Layer], list[Diagnostic]]:
+    """A bad setting or an unknown key is left out, so that the rules' findings come with it."""
+    layers: list[Layer] = []
+    problems: list[Diagnostic] = []
     for node in nodes:
-        try:
+        with contextlib.suppress(InputError):
+            for fault in faults_in(Topology, node):
+                problems.append(fault.diagnostic)
+                if fault.diagnostic.code == "unknown-key" or _SETTINGS.intersection(fault.path):
+                    node = node.without(*fault.path)
             layers.append(Layer(validate(Topology, node), node))
-        except InputError as error:
-            problems += error.diagnostics
-    return layers
+    if len(layers) < len(nodes):
+        raise InputError(*problems)
+    return layers, problems
 
 
 def _find(name: str, beside: Path, origin: Origin | None) -> Path:

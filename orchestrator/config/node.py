@@ -45,6 +45,18 @@ class Node:
         node = self._along(path)[-1]
         return Origin(node.file, node.line, ".".join(map(str, path)))
 
+    def without(self, first: str | int, *rest: str | int) -> Node:
+        value = self.value
+        if isinstance(value, list) and isinstance(first, int) and rest:
+            value = [*value[:first], value[first].without(*rest), *value[first + 1 :]]
+        elif isinstance(value, dict) and first in value:
+            value = {
+                k: v.without(*rest) if k == first else v
+                for k, v in value.items()
+                if rest or k != first
+            }
+        return Node(value, self.file, self.line)
+
     def _along(self, path: tuple[str | int, ...]) -> list[Node]:
         trail = [self]
         for step in path:

@@ -22,6 +22,8 @@ MAX_EXPANDED_CHARACTERS = 8 * MAX_FILE_BYTES
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _NULLS = {"", "~", "null", "Null", "NULL"}
 _TEXT_TAG = "tag:yaml.org,2002:str"
+_TYPOGRAPHIC_QUOTES = set("\u2018\u2019\u201c\u201d\u201e")
+_TOO_DEEP = f"is nested deeper than the limit of {MAX_DEPTH} levels"
 _UNDECODABLE = "\N{REPLACEMENT CHARACTER}"
 
 
@@ -47,7 +49,8 @@ def read_file(path: Path, label: str) -> Node:
         found = "is empty" if root.value is None else "is not a map of keys and values"
         remedy = 'Write one "key: value" per line; `orch init` writes starter files.'
         raise InputError.of("not-a-map", found, remedy, Origin(label, root.line))
-    return root
+    # As in Compose files, a key that starts with x- only holds anchors.
+    return replace(root, value={k: v for k, v in root.value.items() if not k.startswith("x-")})
 
 
 def read_text(text: str, label: str, *, numbered: bool = True) -> Node:
@@ -74,10 +77,12 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, label: str, numbered: 
     if numbered and error.context and error.context_mark:
         message += f" ({error.context} from line {error.context_mark.line + 1})"
     remedy = "Check the indentation and brackets, and put text with : # { [ * or quotes in quotes."
+    if "nesting depth" in str(error.problem):  # libyaml looks ahead, so it can get there first
+        return InputError.of("input-too-large", _TOO_DEEP, "Flatten the value.", Origin(label))
     if "\t" in lines[number - 1]:
         remedy = "This line has a tab. YAML indents with spaces only."
-    elif "\N{NO-BREAK SPACE}" in lines[number - 1]:
-        remedy = "This line has a no-break space, as web pages have. Retype its spaces."
+    elif "\N{NO-BREAK SPACE}" in "".join(lines[max(number - 2, 0) : number]):
+        remedy = "This line or the last has a no-break space, as web pages have. Retype its spaces."
     return InputError.of(
         "yaml-syntax", message, remedy, Origin(label, number if numbered else None)
     )
@@ -155,6 +160,10 @@ class _Builder:
             raise self.unknown_tag(event.tag, line, path)
         if event.tag or event.style:
             return str(event.value)
+        if event.value[:1] in _TYPOGRAPHIC_QUOTES:
+            message = "starts with typographic quotes, which would become part of the value"
+            remedy = "Use straight quotes: instead of them or, to keep them, around them."
+            raise self.error("yaml-syntax", line, path, message, remedy)
         return None if event.value in _NULLS else Bare(event.value)
 
     def mapping(self, path: tuple[str, ...]) -> dict[str, Node]:
@@ -187,8 +196,7 @@ class _Builder:
         self.characters += characters
         self.deepest = max(self.deepest, depth)
         if depth > MAX_DEPTH:
-            message = f"is nested deeper than the limit of {MAX_DEPTH} levels"
-            raise self.error("input-too-large", line, (), message, "Flatten the value.")
+            raise self.error("input-too-large", line, (), _TOO_DEEP, "Flatten the value.")
         if self.values > MAX_VALUES or self.characters > MAX_EXPANDED_CHARACTERS:
             message = (
                 f"with its aliases expanded, passes the limit of {MAX_VALUES} values "

@@ -3,7 +3,7 @@
 import types
 import typing
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from pydantic_core import ErrorDetails
@@ -42,12 +42,24 @@ class BadValueError(ValueError):
 S = TypeVar("S", bound=Schema)
 
 
+class Fault(NamedTuple):
+    path: tuple[str | int, ...]
+    diagnostic: Diagnostic
+
+
 def validate(schema: type[S], node: Node) -> S:
     try:
         return schema.model_validate(node.plain())
+    except ValidationError:
+        raise InputError(*(fault.diagnostic for fault in faults_in(schema, node))) from None
+
+
+def faults_in(schema: type[Schema], node: Node) -> list[Fault]:
+    try:
+        schema.model_validate(node.plain())
     except ValidationError as failure:
-        errors = failure.errors()[:MAX_REPORTED]
-        raise InputError(*(_diagnose(schema, node, error) for error in errors)) from None
+        return [_diagnose(schema, node, error) for error in failure.errors()[:MAX_REPORTED]]
+    return []
 
 
 def describe(value: object) -> str:
@@ -70,7 +82,7 @@ _EXPECTED = {
 }
 
 
-def _diagnose(schema: type[Schema], node: Node, error: ErrorDetails) -> Diagnostic:
+def _diagnose(schema: type[Schema], node: Node, error: ErrorDetails) -> Fault:
     path = [step for step in error["loc"] if step != "[key]"]
     code, given = "bad-value", describe(error["input"])
     cause = error.get("ctx", {}).get("error")
@@ -85,7 +97,7 @@ def _diagnose(schema: type[Schema], node: Node, error: ErrorDetails) -> Diagnost
         message, remedy = f"{given} does not fit here", f"Give {expected}."
     else:
         message, remedy = f"{given} does not fit here", error["msg"].replace("Input", "It") + "."
-    return Diagnostic("error", code, message, remedy, node.origin(*path))
+    return Fault(tuple(path), Diagnostic("error", code, message, remedy, node.origin(*path)))
 
 
 def _unknown_key_remedy(schema: type[Schema], path: list[str | int]) -> str:

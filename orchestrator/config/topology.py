@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
 from orchestrator.config.schema import Schema
 from orchestrator.config.settings import LaunchSettings, WorkerSettings
@@ -17,9 +17,10 @@ from orchestrator.config.values import (
     Seconds,
     Text,
     Version,
-    as_list,
+    Words,
     matching,
     one_of,
+    several,
     whole,
 )
 
@@ -27,7 +28,6 @@ MAX_WORKERS = 4096
 MAX_TOKENS = 1 << 22
 MAX_REQUESTS = 1 << 24
 
-_Several = BeforeValidator(as_list)
 _Mode = Annotated[Mode, one_of(Mode, "a mode")]
 _Name = Annotated[
     str, matching(r"[^\x00-\x1f\x7f]{1,100}", "a name", "Give up to 100 characters on one line.")
@@ -59,9 +59,11 @@ class GroupSpec(WorkerSettings):
 class Condition(Schema):
     """Holds for a group when every key that is given matches."""
 
-    role: Annotated[list[Annotated[Role, one_of(Role, "a role")]], _Several] | None = None
-    layout: Annotated[list[Annotated[Layout, one_of(Layout, "a layout")]], _Several] | None = None
-    gpu_arch: Annotated[list[GpuArch], _Several] | None = None
+    role: Annotated[list[Annotated[Role, one_of(Role, "a role")]], several(Role)] | None = None
+    layout: (
+        Annotated[list[Annotated[Layout, one_of(Layout, "a layout")]], several(Layout)] | None
+    ) = None
+    gpu_arch: Annotated[list[GpuArch], several(str)] | None = None
     mode: _Mode | None = None
     mtp: bool | None = None
     engine_version: _VersionBound | None = None
@@ -87,7 +89,7 @@ class SweepSpec(Schema):
 class Topology(WorkerSettings):
     name: _Name = ""
     description: Text = ""
-    extends: Annotated[list[Text], _Several] = []
+    extends: Annotated[list[Text], several(str)] = []
     engine: Text = "sglang"
     engine_version: Version | None = None
     model: _Model = ""
@@ -98,5 +100,7 @@ class Topology(WorkerSettings):
     server: GroupSpec | None = None
     router: LaunchSettings = LaunchSettings()
     cases: list[Case] = []
+    packing: bool = False
+    waive: Words = []
     sweep: SweepSpec = SweepSpec()
     startup_timeout: Seconds = 3600

@@ -37,7 +37,7 @@ def _count(value: object, lowest: int, highest: int) -> int:
 
 
 def whole(lowest: int, highest: int) -> BeforeValidator:
-    return BeforeValidator(lambda value: _count(value, lowest, highest))
+    return BeforeValidator(lambda value: _count(value, lowest, highest), int | str)
 
 
 def _concurrencies(value: object) -> list[int]:
@@ -55,9 +55,11 @@ def _concurrencies(value: object) -> list[int]:
     return list(dict.fromkeys(_count(word, 1, MAX_CONCURRENCY) for word in words))
 
 
-def as_list(value: object) -> object:
+def several(item: Any) -> BeforeValidator:
     """Lets one item stand for a list of one."""
-    return value if isinstance(value, list) else [value]
+    return BeforeValidator(
+        lambda value: value if isinstance(value, list) else [value], item | list[item]
+    )
 
 
 def _words(value: object) -> object:
@@ -83,7 +85,7 @@ def matching(pattern: str, what: str, remedy: str) -> BeforeValidator:
             return value
         raise BadValueError(f"{describe(value)} is not {what}", remedy)
 
-    return BeforeValidator(check)
+    return BeforeValidator(check, str | float)
 
 
 def parsed_by(parse: Callable[[Any], Any], written_as: Any = str) -> PlainValidator:
@@ -127,8 +129,8 @@ AbsolutePath = Annotated[
 ]
 Port = Annotated[int, whole(1, 65535)]
 Seconds = Annotated[float, Field(gt=0, le=7 * 86400)]
-Words = Annotated[list[Text], BeforeValidator(_words)]
-Concurrencies = Annotated[list[int], BeforeValidator(_concurrencies)]
+Words = Annotated[list[Text], BeforeValidator(_words, str | list[str])]
+Concurrencies = Annotated[list[int], BeforeValidator(_concurrencies, int | str | list[int | str])]
 ParallelLayout = Annotated[Parallel, parsed_by(_parallel), PlainSerializer(str)]
 Version = Annotated[str, matching(VERSION_PATTERN, "a version", "Write it like 0.5.12.")]
 GpuArch = Annotated[str, matching(r"[\w.-]{1,40}", "a GPU architecture", "Write it like gfx950.")]

@@ -17,10 +17,10 @@ from orchestrator.store.deployments import Deployment
 
 @contextmanager
 def prepared(
-    topology: LayeredTopology, cluster: ClusterFile, home: Path, *, simulated: bool
+    topology: LayeredTopology, cluster: ClusterFile, home: Path, *, simulated: bool, strict: bool
 ) -> Iterator[tuple[Deployment, Fleet]]:
     """Compiles before it contacts a host, and again once the hosts have told their addresses."""
-    plan = compile_plan(topology, cluster)
+    plan = compile_plan(topology, cluster, strict=strict)
     if simulated:
         check_faults(plan)
     if not cluster.spec.hosts:

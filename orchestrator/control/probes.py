@@ -39,7 +39,7 @@ class Probes:
 
     def completion(self) -> str:
         """Health checks fake the KV transfer. Only a request through the router makes one."""
-        body = {"model": self._plan.model.name, "prompt": "The capital of France is"}
+        body = {"model": self._plan.served_as, "prompt": "The capital of France is"}
         options = {"max_tokens": 4, "temperature": 0, "ignore_eos": True}
         try:
             url = f"{self._plan.url}/v1/completions"

@@ -65,6 +65,13 @@ def refuse_oversized(plan: Plan, sweep: Sweep) -> None:
             f"Sweep up to {plan.sized_for}, or relaunch: `orch down`, then `orch up` with "
             f"--conc {highest}.",
         )
+    if plan.context_length and sweep.isl + sweep.osl >= plan.context_length:
+        raise InputError.of(
+            "request-too-long",
+            f"{sweep.isl} in + {sweep.osl} out does not fit the servers' context of "
+            f"{plan.context_length} tokens",
+            "Lower --isl or --osl, or relaunch with a higher limits.context_length.",
+        )
 
 
 @contextmanager
@@ -82,7 +89,7 @@ def watched(deployment: Deployment, fleet: Fleet) -> Iterator[Subject]:
         def lost() -> list[str]:
             return [f"{p.name} on {p.host} {seen.ending}" for p, seen in watcher.in_state("exited")]
 
-        yield Subject(plan.url, plan.model.name, deployment.simulated, plan, lost)
+        yield Subject(plan.url, plan.served_as, deployment.simulated, plan, lost)
 
 
 def run_sweep(

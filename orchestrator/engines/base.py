@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from orchestrator.config.cluster import Cluster, Ports
+from orchestrator.engines.catalog import Catalog
 from orchestrator.plan import Group, Key, Model, Process, Value, Worker
+from orchestrator.plan.rules import Rule
 
 Flags = dict[str, Value]
 
@@ -56,9 +58,26 @@ class Engine(ABC):
     @abstractmethod
     def limits(self) -> Mapping[str, LimitTarget]: ...
 
+    @property
+    @abstractmethod
+    def catalog(self) -> Catalog: ...
+
     @abstractmethod
     def flag_name(self, written: str) -> str:
         """The one spelling of a worker's flag, so that all its spellings override each other."""
+
+    @abstractmethod
+    def flag_words(self, name: str, words: tuple[str, ...]) -> tuple[str, ...]:
+        """A flag's value, respelt if the engine would refuse it and its meaning is clear."""
+
+    @abstractmethod
+    def rules(self) -> list[Rule]: ...
+
+    @abstractmethod
+    def served_name(self, group: Group) -> str | None: ...
+
+    @abstractmethod
+    def context_length(self, group: Group) -> int | None: ...
 
     @abstractmethod
     def prefill_mtp(self, decode_mtp: int) -> int:

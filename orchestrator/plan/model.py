@@ -6,14 +6,14 @@ from typing import Literal
 
 from orchestrator.config.values import Layout, Mode, Role
 from orchestrator.diagnostics import Diagnostic
-from orchestrator.plan.settings import Key, Setting
+from orchestrator.plan.settings import Key, Setting, show_value
 
 ProcessRole = Literal["prefill", "decode", "server", "router"]
 
 
 @dataclass(frozen=True)
 class Model:
-    name: str  # what requests ask for
+    name: str  # as the topology has it
     path: str  # what the engine loads: a folder as it sees it, or a hub name
     host_folder: str | None  # that folder outside any container
 
@@ -29,6 +29,7 @@ class Group:
     nodes: int  # per worker
     mtp: int
     settings: tuple[Setting, ...] = ()
+    is_complete: bool = True  # whether every setting could be computed
 
     @property
     def parallel(self) -> str:
@@ -46,6 +47,9 @@ class Group:
     def active(self) -> dict[Key, Setting]:
         """The settings that have a value."""
         return {setting.key: setting for setting in self.settings if setting.value is not None}
+
+    def text(self, key: Key) -> str | None:
+        return show_value(self.active[key].value) if key in self.active else None
 
 
 @dataclass(frozen=True)
@@ -101,12 +105,15 @@ class Plan:
     engine_version: str
     mode: Mode
     model: Model
+    served_as: str  # the name that requests ask for
     container: str
     image: str | None
     groups: tuple[Group, ...]
+    router_settings: tuple[Setting, ...]
     processes: tuple[Process, ...]
     sweep: Sweep
     sized_for: int | None  # the concurrency that a launch line was derived from, if one was
+    context_length: int | None  # the shortest that any worker was given
     benchmark_only: tuple[str, ...]  # settings in force that make the text meaningless
     startup_timeout: float
     diagnostics: tuple[Diagnostic, ...] = ()
@@ -117,6 +124,12 @@ class Plan:
         for process in self.processes:
             found.setdefault(process.host, []).append(process)
         return found
+
+    @property
+    def settings(self) -> dict[str, tuple[Setting, ...]]:
+        """By role."""
+        found: dict[str, tuple[Setting, ...]] = {g.role: g.settings for g in self.groups}
+        return found | ({"router": self.router_settings} if self.router else {})
 
     @property
     def hosts(self) -> list[str]:

@@ -3,11 +3,18 @@
 import itertools
 import time
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 from orchestrator.diagnostics import InputError, Origin
-from orchestrator.store.files import file_name, write_document
+from orchestrator.plan import Plan
+from orchestrator.store.files import file_name, read_document, write_document
+
+
+@dataclass(frozen=True)
+class _Run:
+    plan: Plan | None
 
 
 class RunFolder:
@@ -34,6 +41,14 @@ class RunFolder:
 
     def write_run(self, description: Mapping[str, Any]) -> None:
         write_document(self.path / "run.json", description)
+
+    def read_plan(self) -> Plan:
+        path = self.path / "run.json"
+        plan = path.exists() and read_document(path, _Run, "Name another run.").plan
+        if not plan:
+            message = f"{self.path} is not a run of one of orch's own deployments"
+            raise InputError.of("not-a-run", message, "Name a folder that has a plan in run.json.")
+        return plan
 
     def write_point(self, point: Mapping[str, Any]) -> None:
         name = "isl{isl}-osl{osl}-conc{max_concurrency}-r{repeat}.json".format_map(point)

@@ -9,13 +9,13 @@ def test_plan_shows_placement_limits_and_commands(orch):
     out = orch("plan", HEADLINE, "--hosts", "node[01-04]", "--conc", "64,1024").out
     assert "# decode-0 on node02" in out
     assert "export SGLANG_MORI_NUM_MAX_DISPATCH_TOKENS_PER_RANK=128\n" in out
-    assert "1024 // 8 * (0 + 1)" in out
+    assert "128  max_running_requests // gpus * (mtp + 1)" in out
 
 
 def test_a_wrong_file_exits_2_with_diagnostics_in_the_json(orch):
     orch.write("mine.yaml", f"extends: {HEADLINE}\ndecode: {{combine_dtype: fp8_direct}}")
     result = orch("plan", "mine.yaml", "--json", code=2)
-    (found,) = result.json["diagnostics"]
+    found = result.json["diagnostics"][0]
     assert (found["level"], found["file"], found["line"]) == ("error", "mine.yaml", 2)
     assert found["message"] in result.err
     orch("up", "mine.yaml", "--sim", code=2)
@@ -55,6 +55,15 @@ def test_an_emitted_script_runs_exactly_the_planned_command(orch):
         assert argv == process["argv"]
         assert process["env"].items() <= env.items()
     assert plan["processes"][1]["env"]["A"] == awkward
+
+
+def test_emit_removes_its_own_stale_scripts_and_nothing_else(orch):
+    orch.write("out/mine.sh", "#!/bin/sh\n")
+    orch("plan", HEADLINE, "--set", "decode.workers=2", "--emit", "out")
+    orch("plan", HEADLINE, "--emit", "out")
+    names = {path.stem for path in orch.folder.glob("out/*")}
+    assert names == {"mine", "prefill-0", "decode-0", "router"}
+    orch("plan", HEADLINE, "--emit", "out/mine.sh", code=2)
 
 
 def test_markup_in_a_name_stays_text(orch):

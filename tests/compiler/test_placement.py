@@ -25,7 +25,7 @@ def test_the_ranks_of_a_worker_meet_at_its_leader():
 
 def test_ports_that_would_clash_move_up():
     plan = plan_of(ports={"worker": 29767})  # its DP ports would start at the router's 30000
-    assert [found.ports["http"] for found in plan.processes] == [29768, 29767, 30000]
+    assert [found.ports["http"] for found in plan.processes] == [29787, 29767, 30000]
 
 
 def test_too_few_hosts_is_an_error_with_the_numbers():
@@ -41,3 +41,17 @@ def test_groups_must_make_a_deployment():
     assert errors_of("decode=null")[0].code == "bad-groups"
     assert errors_of("server.parallel=TP8")[0].code == "bad-groups"
     assert errors_of("decode.parallel=null")[0].origin.key == "decode.parallel"
+
+
+def test_packing_fills_the_first_host_that_has_room():
+    groups = ("prefill={workers: 3, parallel: DEP4}", "decode={workers: 3, parallel: TP2}")
+    plan = plan_of("packing=true", *groups, hosts="a,b,c")
+    assert [(found.host, found.gpus[0], found.ports["http"]) for found in plan.ranks] == [
+        ("a", 0, 8000),
+        ("a", 4, 8020),
+        ("b", 0, 8000),
+        ("b", 4, 8020),
+        ("b", 6, 8040),
+        ("c", 0, 8000),
+    ]
+    assert "packing: true" in errors_of(*groups, hosts="a,b,c")[0].remedy

@@ -5,6 +5,7 @@ import pytest
 from orchestrator.config.cluster import load_cluster
 from orchestrator.config.layers import load_topology, parse_override
 from orchestrator.diagnostics import InputError
+from tests.support.plans import errors_of
 
 HEAD = "extends: dsr1-fp4-disagg\n"
 
@@ -20,7 +21,7 @@ def diagnostics(load, *arguments):
     [
         ("decode:\n  combine_dtype: fp8_direct", 3, "decode.combine_dtype", '"fp8_direct_cast"'),
         ("decode:\n  mtp: 0\n  worker: 2", 4, "decode.worker", 'Did you mean "workers"'),
-        ("decode:\nworkers: 2", 3, "workers", "indentation"),
+        ("decode: {mtp: 0}\nworkers: 2", 3, "workers", "indentation"),
         ("decode: {workers: -1}", 2, "decode.workers", "from 1 to"),
         ("decode: {workers: true}", 2, "decode.workers", "whole number"),
         ("decode: {parallel: EP8}", 2, "decode.parallel", "DEP8"),
@@ -45,7 +46,7 @@ def diagnostics(load, *arguments):
 )
 def test_topology(tmp_path, text, line, key, said):
     (path := tmp_path / "mine.yaml").write_text(HEAD + text)
-    (found,) = diagnostics(load_topology, str(path))
+    (found,) = errors_of(topology=path)
     assert (found.origin.file, found.origin.line, found.origin.key) == (str(path), line, key)
     assert said in str(found)
     assert found.remedy

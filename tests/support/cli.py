@@ -91,9 +91,8 @@ class Orch:
 
     def clean_up(self):
         for process in self._started:
-            if process.poll() is None:
+            with process:
                 process.kill()
-                process.communicate()
         for record in self.home.glob("deployments/*.json"):
             with contextlib.suppress(ValueError, KeyError):
                 self("down", "--name", json.loads(record.read_text())["plan"]["name"], code=None)

@@ -121,6 +121,21 @@ def test_an_interrupted_run_keeps_its_points_and_takes_the_servers_down(local, n
     assert local.processes() == []
 
 
+def test_run_cleans_up_when_its_output_is_gone_and_through_a_second_interrupt(local):
+    fault = "env.ORCH_SIM_FAULT=hang-on-load ignore-sigterm"
+    run = local.start("run", TP8, "--sim", "--set", fault)
+    eventually(lambda: "No model is loaded" in local("logs", "decode", code=None).out)
+    run.stderr.close()
+    eventually(lambda: run.send_signal(signal.SIGHUP) or not list(local.home.glob("deployments/*")))
+    run.wait()
+    assert local.processes() == []
+
+
+def test_a_sweep_that_does_not_fit_the_context_is_refused(local):
+    local("up", HEADLINE, "--sim")
+    assert "context of 9217" in local("sweep", "--osl", "2048", code=2).err
+
+
 def test_logs_can_be_followed(local):
     local("up", TP8, "--sim")
     assert 'Did you mean "decode-0"' in local("logs", "decod-0", code=2).err
@@ -128,3 +143,12 @@ def test_logs_can_be_followed(local):
     follower.stdout.readline()
     local("sweep", "--conc", "1", *SHORT)
     assert any("/v1/completions" in line for line in follower.stdout)
+
+
+def test_packed_workers_serve_from_one_host(local):
+    groups = ("packing=true", "prefill={workers: 2, parallel: DEP2}", "decode.parallel=DEP4")
+    sets = [word for group in groups for word in ("--set", group)]
+    result = local(
+        "run", HEADLINE, "--sim", "--hosts", local.hosts[0], *sets, "--conc", "8", *SHORT
+    )
+    assert "80/80" in result.out

@@ -1,4 +1,4 @@
-# Where to run. Copy this to ./cluster.yaml or ~/.config/orch/cluster.yaml, and edit it.
+# Where to run. orch looks for this file as ./cluster.yaml or ~/.config/orch/cluster.yaml.
 # Only `hosts` is required.
 
 # Prefill workers take the first hosts, decode workers the next. The router runs on the first.

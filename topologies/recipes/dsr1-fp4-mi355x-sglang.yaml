@@ -24,11 +24,9 @@ env:
   PYTHONPATH: /sgl-workspace/aiter
   SGLANG_USE_AITER: 1
   SGLANG_LOG_MS: true
-  SGLANG_ENABLE_SPEC_V2: 1
   SGLANG_ENABLE_OVERLAP_PLAN_STREAM: 0
   SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT: 3600
   SGLANG_DISAGGREGATION_WAITING_TIMEOUT: 3600
-  SGLANG_DISAGGREGATION_NUM_PRE_ALLOCATE_REQS: 32
   SGLANG_MORI_QP_PER_TRANSFER: 4
   SGLANG_MORI_NUM_WORKERS: 4
   MORI_APP_LOG_LEVEL: INFO
@@ -60,7 +58,7 @@ cases:
 
   - when: {role: decode}
     combine_dtype: fp8
-    flags: {mem-fraction-static: 0.85, prefill-round-robin-balance: true}
+    flags: {mem-fraction-static: 0.85}
     limits:
       dispatch_tokens: 512 * (mtp + 1)
       moe_max_input_tokens: 2703 * (mtp + 1)
@@ -101,6 +99,16 @@ cases:
       speculative-draft-model-path: SGLang/DeepSeek-R1-NextN
       speculative-eagle-topk: 1
       speculative-attention-mode: decode
+
+  - when: {engine_version: "<1.0"}
+    env: {SGLANG_ENABLE_SPEC_V2: 1, SGLANG_DISAGGREGATION_NUM_PRE_ALLOCATE_REQS: 32}
+
+  - when: {engine_version: "<1.0", role: decode}
+    flags: {prefill-round-robin-balance: true}
+
+  - when: {engine_version: ">=1.0", role: decode}
+    flags: {disaggregation-decode-extra-slots: 32}
+    limits: {context_length: prefill.context_length}
 
   - when: {mode: accuracy}
     flags: {ep-dispatch-algorithm: null}

@@ -1,5 +1,6 @@
 """How a plan is spelt for SGLang and sglang-router."""
 
+import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, ClassVar
@@ -7,8 +8,13 @@ from typing import Any, ClassVar
 from orchestrator.config.cluster import Cluster, Ports
 from orchestrator.config.values import version_key
 from orchestrator.engines.base import Engine, Flags, LimitTarget, PortBlock, Wiring
+from orchestrator.engines.catalog import Catalog
+from orchestrator.engines.flag_checks import read_int, tidied_words
 from orchestrator.engines.sglang import names
+from orchestrator.engines.sglang.catalog import server_catalog
+from orchestrator.engines.sglang.rules import RULES
 from orchestrator.plan import Group, Key, Model, Process, Value, Worker, show_value
+from orchestrator.plan.rules import Rule
 
 # With DP attention SGLang listens on a run of ports above its rendezvous port, and does a
 # handshake 13 above it. A worker with no rendezvous port derives both from its HTTP port.
@@ -28,7 +34,6 @@ class SGLang(Engine):
         "nnodes": "the group's parallel",
         "node-rank": "the group's parallel",
         "disaggregation-mode": "the group's name (prefill, decode or server)",
-        "served-model-name": "model",
         "port": "ports.worker in the cluster file",
         "dist-init-addr": "ports.rendezvous in the cluster file",
         "disaggregation-bootstrap-port": "ports.bootstrap in the cluster file",
@@ -61,7 +66,7 @@ class SGLang(Engine):
             "kernel_switch_threshold": LimitTarget(names.KERNEL_SWITCH),
             "chunked_prefill_size": LimitTarget(names.CHUNKED_PREFILL_SIZE),
             "context_length": LimitTarget(names.CONTEXT_LENGTH),
-            "max_total_tokens": LimitTarget(Key("flag", "max-total-tokens")),
+            "max_total_tokens": LimitTarget(names.MAX_TOTAL_TOKENS),
             "max_graph_batch": LimitTarget(Key("flag", graphs), counts_up=True),
         }
 
@@ -69,8 +74,25 @@ class SGLang(Engine):
     def is_v1(self) -> bool:
         return version_key(self.version) >= (1,)
 
+    @property
+    def catalog(self) -> Catalog:
+        return server_catalog(self.version)
+
     def flag_name(self, written: str) -> str:
-        return written.removeprefix("--").replace("_", "-")
+        name = written.removeprefix("--").replace("_", "-")
+        return self.catalog.aliases.get(name, name)
+
+    def flag_words(self, name: str, words: tuple[str, ...]) -> tuple[str, ...]:
+        return tidied_words(self.catalog.flags.get(name), words)
+
+    def rules(self) -> list[Rule]:
+        return RULES
+
+    def served_name(self, group: Group) -> str | None:
+        return group.text(names.SERVED_NAME)
+
+    def context_length(self, group: Group) -> int | None:
+        return read_int(group.text(names.CONTEXT_LENGTH) or "")
 
     def prefill_mtp(self, decode_mtp: int) -> int:
         # The published 0.5.12 launches speculate on decode alone. Later versions transfer the
@@ -104,7 +126,7 @@ class SGLang(Engine):
     def is_benchmark_only(self, key: Key, value: Value) -> bool:
         if key == names.EXPERT_DISPATCH:
             return show_value(value) == "fake"
-        is_off = value in (None, "", "0", "-1")
+        is_off = value is None or re.fullmatch(r"|0*\.?0*|-.*", str(value))
         return key in (names.MOE_INPUT_CAP, names.SYNTHETIC_ACCEPTANCE) and not is_off
 
     def worker_ports(self, group: Group, rank: int, first: Ports) -> list[PortBlock]:

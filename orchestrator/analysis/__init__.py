@@ -1,0 +1,1 @@
+"""Reads plans and results, and says what they mean."""

@@ -1,0 +1,72 @@
+"""Where a value in a plan came from."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from orchestrator.config.layers import LayeredTopology
+from orchestrator.diagnostics import InputError, Origin, suggest
+from orchestrator.engines import engine_for
+from orchestrator.plan import Key, Plan, Setting
+
+
+@dataclass(frozen=True)
+class Explanation:
+    owner: str  # a role, or one process
+    setting: Setting
+
+
+def explain(plan: Plan, topology: LayeredTopology, name: str | None) -> list[Explanation]:
+    """`name` is a flag, variable, limit or typed key, with or without a role before it."""
+    stated = list(_stated(plan))
+    if name is None:
+        return [found for found in stated if found.setting.value is not None]
+    known = [*stated, *_typed(plan, topology), *_placed(plan, stated)]
+    role, _, rest = name.partition(".")
+    roles = [*plan.settings]
+    wanted_roles, name = ([role], rest) if role in roles and rest else (roles, name)
+    for section in ("flags.", "env.", "limits."):
+        name = name.removeprefix(section)
+
+    engine = engine_for(plan.engine, plan.engine_version)
+    keys = {Key("flag", engine.flag_name(name)), Key("env", name), Key("env", name.upper())}
+    keys |= {Key("limit", name.replace("-", "_")), engine.typed_keys.get(name, Key("env", name))}
+    candidates = [found for found in known if found.owner.partition("-")[0] in wanted_roles]
+    matches = [found for found in candidates if found.setting.key in keys]
+    if not matches:
+        names = [*(found.setting.key.name for found in candidates), *engine.typed_keys]
+        remedy = suggest(name.lstrip("-"), names) or "Leave out the name to list all that are."
+        raise InputError.of("not-set", f'"{name}" is not set in {plan.name}', remedy)
+    # A limit and the flag that carries it may have one name, and are then one answer.
+    carried = {(found.owner, found.setting.limit) for found in matches}
+    return [found for found in matches if (found.owner, found.setting.key.name) not in carried]
+
+
+def _stated(plan: Plan) -> Iterator[Explanation]:
+    for role, settings in plan.settings.items():
+        yield from (Explanation(role, setting) for setting in settings)
+
+
+def _typed(plan: Plan, topology: LayeredTopology) -> Iterator[Explanation]:
+    """The keys that give a group its shape."""
+    for group in plan.groups:
+        for key in ("workers", "parallel", "mtp"):
+            is_given = topology.node.has(group.role, key)
+            origin = topology.node.origin(group.role, key) if is_given else Origin("orch's default")
+            yield Explanation(group.role, Setting(Key("limit", key), getattr(group, key), origin))
+
+
+def _placed(plan: Plan, stated: list[Explanation]) -> Iterator[Explanation]:
+    """What is in a command and in no setting, which orch derives from the placement."""
+    taken = {(found.owner, found.setting.key) for found in stated}
+    for process in plan.processes:
+        origin = Origin(f"orch, for {process.name} on {process.host}")
+        values: dict[Key, tuple[str, ...]] = {Key("env", k): (v,) for k, v in process.env.items()}
+        key = None
+        for word in process.argv:
+            if word.startswith("--"):
+                values.setdefault(key := Key("flag", word[2:].partition("=")[0]), ())
+            elif key and (process.role, key) not in taken:
+                values[key] += (word,)
+        for key, words in values.items():
+            if (process.role, key) not in taken:
+                yield Explanation(process.name, Setting(key, words or True, origin))

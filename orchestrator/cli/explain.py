@@ -1,0 +1,123 @@
+"""Commands that say why a plan is as it is."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from rich.text import Text
+from typer import Argument
+
+from orchestrator.cli import options
+from orchestrator.cli.output import out, print_json, print_table, table
+from orchestrator.diagnostics import InputError
+
+if TYPE_CHECKING:
+    from orchestrator.analysis.explain import Explanation
+    from orchestrator.config.cluster import ClusterFile
+    from orchestrator.config.layers import LayeredTopology
+    from orchestrator.plan import Plan
+
+
+def explain(
+    topology: options.Topology,
+    name: Annotated[
+        str | None,
+        Argument(help="A flag, variable, limit or rule, such as decode.dispatch_tokens."),
+    ] = None,
+    cluster: options.Cluster = None,
+    hosts: options.Hosts = None,
+    conc: options.Conc = None,
+    set_: options.Set = None,
+    json: options.Json = False,
+) -> None:
+    """Show where a value came from and what it overrode, or the reason for a rule."""
+    from orchestrator.analysis.explain import explain
+    from orchestrator.compiler.rules import rules_for
+    from orchestrator.plan import show_value
+
+    layered, site = options.load_inputs(topology, cluster, hosts, set_, concurrency=conc)
+    plan = _unjudged(layered, site)
+    if rule := next((rule for rule in rules_for(plan) if rule.code == name), None):
+        if json:
+            return print_json({k: getattr(rule, k) for k in ("code", "level", "reason", "source")})
+        return out.print(f"{rule.code} ({rule.level})\n{rule.reason}\nSource: {rule.source}")
+
+    found = explain(plan, layered, name)
+    if json:
+        return print_json({"settings": [_as_json(each) for each in found]})
+    if name:
+        return out.print(Text("\n\n").join(map(_story, found)))
+    rows = [
+        (each.owner, s.key, show_value(s.value), s.worked, Text(s.origin.place, style="dim"))
+        for each in found
+        if (s := each.setting).key.kind != "limit"
+    ]
+    return print_table(table(("role", "name", "value", "formula", "from"), rows))
+
+
+def _story(found: "Explanation") -> Text:
+    from orchestrator.plan import show_value
+
+    setting = found.setting
+    lines = [f"  from      {setting.origin}"]
+    lines += [f"  as limit  {setting.limit}"] if setting.limit else []
+    if setting.formula:
+        lines += [f"  formula   {setting.formula}", f"            = {setting.worked}"]
+    lines += [f"  overrode  {old.written}, from {old.origin}" for old in setting.overrode]
+    head = f"{found.owner}: {setting.key} = {show_value(setting.value)}"
+    return Text.assemble((head, "bold"), "\n", "\n".join(lines))
+
+
+def _as_json(found: "Explanation") -> dict[str, Any]:
+    setting = found.setting
+    return {
+        "role": found.owner,
+        **setting.key._asdict(),
+        **{key: getattr(setting, key) for key in ("value", "limit", "formula", "worked")},
+        **asdict(setting.origin),
+        "overrode": [{"value": old.written, **asdict(old.origin)} for old in setting.overrode],
+    }
+
+
+_Side = Annotated[str, Argument(help="A topology, or a run's folder.", show_default=False)]
+
+
+def diff(
+    a: _Side,
+    b: _Side,
+    cluster: options.Cluster = None,
+    hosts: options.Hosts = None,
+    conc: options.Conc = None,
+    set_: options.Set = None,
+    json: options.Json = False,
+) -> None:
+    """Show what differs between two topologies or runs, by role. Options apply to both."""
+    from orchestrator.analysis.diff import diff_plans
+    from orchestrator.store.runs import RunFolder
+
+    def plan_of(side: str) -> "Plan":
+        if not Path(side).is_dir():
+            return _unjudged(*options.load_inputs(side, cluster, hosts, set_, concurrency=conc))
+        return RunFolder(Path(side)).read_plan()
+
+    differences = diff_plans(plan_of(a), plan_of(b))
+    if json:
+        print_json({"a": a, "b": b, "differences": differences})
+    elif not differences:
+        out.print("They are the same.")
+    else:
+        absent = Text("not set", style="dim")
+        rows = [
+            (d.role, d.name, *(absent if v is None else v for v in (d.a, d.b))) for d in differences
+        ]
+        print_table(table(("role", "name", a, b), rows))
+
+
+def _unjudged(topology: "LayeredTopology", cluster: "ClusterFile") -> "Plan":
+    """A plan that breaks a rule is the one that most needs explaining."""
+    from orchestrator.compiler import draft_plan
+
+    plan = draft_plan(topology, cluster)
+    if problems := [found for found in plan.diagnostics if found.code != "too-few-hosts"]:
+        raise InputError(*problems)
+    return plan

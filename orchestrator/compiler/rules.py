@@ -1,0 +1,109 @@
+"""The rules that hold for every engine, and the judging of a draft by all rules."""
+
+import re
+import sys
+from collections.abc import Iterator
+
+from orchestrator.compiler.resolve import ACCURACY_MODE
+from orchestrator.config.values import version_key
+from orchestrator.diagnostics import Diagnostic, Origin, suggest
+from orchestrator.engines import engine_for
+from orchestrator.plan import Plan, Setting
+from orchestrator.plan.rules import Draft, Finding, Rule, rule, rules_in, whole
+
+_NAME = r"[A-Z_][A-Z0-9_]+"
+_BRACED = re.compile(
+    rf"\$\{{[A-Za-z_]\w*(:?[-=?][^{{}}]*)?\}}|\{{{_NAME}\}}|^\{{\{{? ?\w+ ?\}}?\}}$"
+)
+_UNBRACED = re.compile(rf"\${_NAME}")
+_ENGINE_VARIABLE = re.compile(r"(SGLANG|MORI|NCCL|RCCL|GLOO|AITER|VLLM|ATOM|HSA|HIP|CUDA)_")
+_PARTS_OF_A_SENTENCE = re.compile(r"""[\s"'`;]""")
+
+
+def rules_for(plan: Plan) -> list[Rule]:
+    return rules_in(sys.modules[__name__]) + engine_for(plan.engine, plan.engine_version).rules()
+
+
+def judge(draft: Draft) -> Iterator[Diagnostic]:
+    rules, waived = {found.code: found for found in rules_for(draft.plan)}, set()
+    for layer in (*draft.topology.files, *draft.topology.overrides):
+        for index, code in enumerate(layer.spec.waive):
+            waived.add(code)
+            if code not in rules:
+                remedy = suggest(code, rules) or "docs/rules.md lists the codes."
+                where = layer.node.origin("waive", index)
+                yield Diagnostic("error", "bad-value", f'"{code}" is not a rule', remedy, where)
+    for code, checked in rules.items():
+        for found in () if code in waived else checked.check(draft):
+            level = found.level or checked.level
+            origin = found.origin
+            if origin and origin.key.startswith("cases."):  # its number would tell a reader nothing
+                origin = Origin(origin.file, origin.line)
+            yield Diagnostic(level, code, found.message, found.remedy, origin, checked.source)
+
+
+def each_setting(draft: Draft) -> list[Setting]:
+    return [setting for settings in draft.plan.settings.values() for setting in settings]
+
+
+def each_text(draft: Draft) -> Iterator[tuple[str, str, Origin]]:
+    """Each piece of text that reaches a command, with its name and its origin."""
+    for key in ("model", "image"):
+        yield key, getattr(draft.topology.spec, key) or "", draft.topology.node.origin(key)
+    for setting in each_setting(draft):
+        words = setting.value if isinstance(setting.value, tuple) else [setting.value]
+        for word in words:
+            if isinstance(word, str) and ("$" in word or "{" in word) and setting.origin.key:
+                yield setting.key.name, word, setting.origin
+
+
+@rule("placeholder", "error", "InferenceX#1566", each_text)
+def placeholder(named: tuple[str, str, Origin]) -> Iterator[Finding]:
+    """No shell expands a value, so a placeholder reaches the engine as it is written.
+
+    One missing $ in a script turned a dtype into "{MORI_COMBINE_DTYPE_DECODE}" and so into auto.
+    """
+    name, text, origin = named
+    braced, unbraced = _BRACED.search(text), _UNBRACED.search(text)
+    if not (found := braced or unbraced):
+        return
+    # In a sentence or a shell snippet, such text may well be meant.
+    is_one_word = found[0] == text or not _PARTS_OF_A_SENTENCE.search(text)
+    is_certain = (braced and is_one_word) or found[0] == f"${name}" or _ENGINE_VARIABLE.match(name)
+    yield Finding(
+        f"{found[0]} looks like a placeholder, and nothing expands it",
+        "Write the value itself, or use !expr. If the text is meant, waive this rule.",
+        origin,
+        None if is_certain else "warning",
+    )
+
+
+@rule("benchmark-only-dropped", "warning", "InferenceX commit f399393fb", each_setting)
+def benchmark_only_dropped(setting: Setting) -> Iterator[Finding]:
+    """Synthetic acceptance that was left on for an evaluation scored 0.35 on GSM8K.
+
+    So accuracy mode drops every setting that is known to spoil the text, wherever it was written.
+    """
+    if setting.origin == ACCURACY_MODE:
+        dropped = setting.overrode[0]
+        yield Finding(
+            f"accuracy mode drops {setting.key} {dropped.written}, which spoils the text",
+            'Move it to a case with "when: {mode: throughput}".',
+            dropped.origin,
+        )
+
+
+@rule("image-version", "warning", "the image's tag", whole)
+def image_version(draft: Draft) -> Iterator[Finding]:
+    """Flags are spelt for engine_version, and an image of another version may refuse them."""
+    plan = draft.plan
+    tagged = re.search(
+        rf"{plan.engine}[\w.-]*:v(\d{{1,6}}\.\d{{1,6}}\.\d{{1,6}})", plan.image or ""
+    )
+    is_used = plan.container != "none"
+    if is_used and tagged and version_key(tagged[1]) != version_key(plan.engine_version):
+        yield Finding(
+            f"the image is tagged {tagged[1]}, and engine_version is {plan.engine_version}",
+            "Set image and engine_version together.",
+            draft.topology.node.origin("image"),
+        )

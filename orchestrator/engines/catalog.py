@@ -1,0 +1,48 @@
+"""The flags and variables that one version of a program has."""
+
+import functools
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from orchestrator.config.values import version_key
+
+
+@dataclass(frozen=True)
+class FlagSpec:
+    values: str = "1"  # how many words it takes, as argparse's nargs
+    # An si-int is a whole number that may have a suffix, with 1k meaning 1000.
+    type: Literal["text", "int", "si-int", "float", "json"] = "text"
+    choices: list[str] = field(default_factory=list)
+    aliases: list[str] = field(default_factory=list)
+    replaced_by: list[str] | None = None  # set if the flag was removed
+
+
+@dataclass(frozen=True)
+class Catalog:
+    version: str
+    flags: dict[str, FlagSpec]
+    variables: dict[str, str]  # each one's type: bool, int, float, text, or removed
+
+    @functools.cached_property
+    def aliases(self) -> dict[str, str]:
+        return {alias: name for name, spec in self.flags.items() for alias in spec.aliases}
+
+
+@functools.cache
+def catalog_versions(folder: Path, program: str) -> list[str]:
+    """Oldest first."""
+    paths = folder.glob(f"{program}-*.json")
+    return sorted((path.stem.removeprefix(f"{program}-") for path in paths), key=version_key)
+
+
+@functools.cache
+def nearest_catalog(folder: Path, program: str, version: str) -> Catalog:
+    def distance(known: str) -> list[int]:
+        return [abs(a - b) for a, b in zip(version_key(known), version_key(version), strict=False)]
+
+    nearest = min(catalog_versions(folder, program), key=distance)
+    listed = json.loads((folder / f"{program}-{nearest}.json").read_bytes())
+    flags = {name: FlagSpec(**spec) for name, spec in listed["flags"].items()}
+    return Catalog(nearest, flags, listed.get("variables", {}))

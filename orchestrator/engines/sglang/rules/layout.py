@@ -1,0 +1,127 @@
+"""Parallel sizes and features that must agree within one worker."""
+
+from collections.abc import Iterator
+
+from orchestrator.engines.sglang import names
+from orchestrator.engines.sglang.effective import Effective, each_sound_group
+from orchestrator.plan import Key
+from orchestrator.plan.rules import Finding, rule
+
+_PP_SIZE = Key("flag", "pp-size")
+_FIRST_GPU = Key("flag", "base-gpu-id")
+_SIZES = (names.DP_SIZE, names.ATTENTION_DP_SIZE, names.DP_ATTENTION, names.EP_SIZE)
+_GPU_MASKS = ("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
+
+
+@rule("too-few-gpus", "error", "entrypoints/engine.py", each_sound_group)
+def too_few_gpus(worker: Effective) -> Iterator[Finding]:
+    """A worker uses tp x pp x replicas GPUs, counted from its first among those that it can see."""
+    group, plan = worker.group, worker.draft.plan
+    stages = max(worker.number(_PP_SIZE) or 1, 1)
+    if (needed := group.gpus * stages * worker.replicas) > group.gpus:
+        yield Finding(
+            f"{worker.role} needs {needed} GPUs ({group.gpus} tensor x {stages} pipeline x "
+            f"{worker.replicas} replicas), and {group.parallel} gives it {group.gpus}",
+            f"For replicas, use workers. For DP attention, use DEP{group.gpus} or DTP{group.gpus}.",
+            worker.origin(_PP_SIZE, *_SIZES),
+        )
+    used = max(process.gpus[-1] + 1 for process in plan.ranks if process.role == worker.role)
+    if (first := worker.number(_FIRST_GPU)) is not None:
+        used = first + group.gpus // group.nodes
+    visible = {_FIRST_GPU: worker.draft.cluster.spec.gpus_per_node} if first else {}
+    for mask in (Key("env", name) for name in _GPU_MASKS):
+        if worker.has(mask) and worker.text(Key("flag", "device")) != "cpu":
+            visible[mask] = len((worker.text(mask) or "").replace(",", " ").split())
+    for key, count in visible.items():
+        if used > count:
+            message = f"{worker.role} uses GPUs up to number {used - 1}, and a node shows {count}"
+            yield Finding(message, f"Remove {key}.", worker.origin(key))
+
+
+@rule("packing-clash", "error", "server_args.py (PortArgs)", each_sound_group)
+def packing_clash(worker: Effective) -> Iterator[Finding]:
+    """A flag has one value for a whole group, so workers on one host would share a GPU or port."""
+    plan, port = worker.draft.plan, Key("flag", "nccl-port")
+    hosts = [found for found in plan.on_host.values() if any(p.role == worker.role for p in found)]
+    if any(sum(process.role != "router" for process in found) > 1 for found in hosts):
+        for key in filter(worker.has, (_FIRST_GPU, port)):
+            message = f"{key} is fixed, and {worker.role} workers share a host"
+            yield Finding(message, "Remove it: each worker gets its own.", worker.origin(key))
+    elif any(worker.number(port) in p.ports.values() for found in hosts for p in found):
+        message = f"{port} {worker.number(port)} is a port that the deployment already uses"
+        yield Finding(message, "Remove it, and SGLang picks a free one.", worker.origin(port))
+
+
+@rule("uneven-parallel", "error", "server_args.py", each_sound_group)
+def uneven_parallel(worker: Effective) -> Iterator[Finding]:
+    """Attention ranks and expert ranks each divide the worker's GPUs among them."""
+    gpus = worker.group.gpus
+    for kind, size in (("DP attention", worker.dp), ("expert", worker.ep)):
+        if gpus % size:
+            message = f"{worker.role}'s {gpus} GPUs do not divide into {size} {kind} ranks"
+            yield Finding(message, f"Use a divisor of {gpus}.", worker.origin(*_SIZES))
+
+
+@rule("layout-changed", "warning", "InferenceX commit 1a57669d9", each_sound_group)
+def layout_changed(worker: Effective) -> Iterator[Finding]:
+    """Results are labelled with `parallel`, and a DEP8 result has been published as TP8.
+
+    An all-to-all backend turns expert parallelism on without a word.
+    """
+    group = worker.group
+    planned = (group.gpus if group.dp_attention else 1, group.gpus if group.expert_parallel else 1)
+    if (worker.dp, worker.ep) != planned:
+        yield Finding(
+            f"{worker.role} is labelled {group.parallel}, but runs with DP attention {worker.dp} "
+            f"and expert parallelism {worker.ep}",
+            "Change parallel instead of the flags.",
+            worker.origin(*_SIZES, names.A2A_BACKEND),
+        )
+
+
+@rule("needs-other-flag", "error", "server_args.py", each_sound_group)
+def needs_other_flag(worker: Effective) -> Iterator[Finding]:
+    """SGLang refuses these features without the one that they build on."""
+    lm_head, group = Key("flag", "enable-dp-lm-head"), worker.group
+    # Before 1.0, a DP size of 1 turns the DP LM head off by itself.
+    if worker.has(lm_head) and worker.dp == 1 and (worker.is_v1 or worker.replicas > 1):
+        message = f"{lm_head} needs DP attention, and {worker.role} has none"
+        yield Finding(message, "Remove it, or use DEP or DTP.", worker.origin(lm_head, *_SIZES))
+    if worker.has(names.TWO_BATCH_OVERLAP) and not worker.has_a2a:
+        yield Finding(
+            f"{names.TWO_BATCH_OVERLAP} needs an all-to-all backend, "
+            f"and {worker.role} {group.parallel} has none",
+            "Remove it, or use DEP.",
+            worker.origin(names.TWO_BATCH_OVERLAP, names.A2A_BACKEND),
+        )
+    if group.mtp and not worker.has(names.SPECULATIVE_ALGORITHM):
+        yield Finding(
+            f"{worker.role} has mtp {group.mtp}, which does nothing without an algorithm",
+            "Add flags: {speculative-algorithm: NEXTN}, or whichever the model has.",
+            worker.origin(names.SPECULATIVE_ALGORITHM),
+        )
+
+
+@rule("ignored-flag", "warning", "server_args.py", each_sound_group)
+def ignored_flag(worker: Effective) -> Iterator[Finding]:
+    """SGLang rewrites these without stopping, so the launch line is not what runs."""
+    lm_head, given = Key("flag", "enable-dp-lm-head"), worker.number(names.DRAFT_TOKENS)
+    if worker.has(lm_head) and worker.dp == worker.replicas == 1 and not worker.is_v1:
+        message = f"{worker.role} has no DP attention, so SGLang turns {lm_head} off"
+        yield Finding(message, "Remove it, or use DEP or DTP.", worker.origin(lm_head))
+    if worker.has(names.SPECULATIVE_ALGORITHM) and given not in (None, worker.draft_tokens):
+        yield Finding(
+            f"with top-k 1, {worker.role} drafts {worker.draft_tokens} tokens and not {given}",
+            f"Set {worker.role}.mtp, which gives both the steps and the draft tokens.",
+            worker.origin(names.DRAFT_TOKENS, names.SPECULATIVE_STEPS),
+        )
+
+
+@rule("wrong-vendor", "error", "github.com/ROCm/mori, github.com/ROCm/aiter", each_sound_group)
+def wrong_vendor(worker: Effective) -> Iterator[Finding]:
+    """MoRI and AITER run only on AMD GPUs."""
+    arch = worker.draft.cluster.spec.gpu_arch or ""
+    for key in (Key("flag", "attention-backend"), names.A2A_BACKEND, names.TRANSFER_BACKEND):
+        if arch.startswith("sm") and worker.text(key) in ("mori", "aiter"):
+            message = f"{key} {worker.text(key)} needs an AMD GPU, and the cluster's are {arch}"
+            yield Finding(message, "Use a recipe for NVIDIA, or fix gpu_arch.", worker.origin(key))

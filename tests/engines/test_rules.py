@@ -1,0 +1,179 @@
+"""Each rule, with settings that trip it and the nearest ones that do not."""
+
+import re
+
+import pytest
+
+from orchestrator.compiler.rules import rules_for
+from orchestrator.diagnostics import InputError
+from tests.support.plans import errors_of, plan_of
+from tests.support.system import ROOT
+
+D = "env.SGLANG_MORI_NUM_MAX_DISPATCH_TOKENS_PER_RANK"
+V1 = "engine_version=1.0.1"
+TP = "decode.parallel=TP8"
+PERSIST = "env.SGLANG_AITER_MLA_PERSIST"
+PACKED = ("packing=true", "prefill={parallel: TP4, workers: 2}")
+
+# code, level, what trips it, what does not, a piece of the message. A dict is the cluster.
+CASES = [
+    ("placeholder", "error", ["env.HF_HOME=${SCRATCH}/hf"], ["env.HF_HOME=/scratch/hf"], "${SCRATCH}"),
+    ("placeholder", "error", ["env.A='{DTYPE}'"], ["env.A='{\"DTYPE\": 1}'"], "{DTYPE}"),
+    ("placeholder", "error", ["env.PATH=/opt:$PATH"], ["env.PATH=/opt"], "$PATH"),
+    ("placeholder", "error", [{"env": {"MORI_RDMA_TC": "$TC"}}], [{"env": {"A": "5$"}}], "$TC"),
+    ("placeholder", "error", ["image=repo:${TAG}"], ["image=repo:tag"], "${TAG}"),
+    ("placeholder", "warning", ["env.A=echo $HOME"], ["env.A=echo $1"], "$HOME"),
+    ("benchmark-only-dropped", "warning", ["mode=accuracy", "env.SGLANG_SIMULATE_ACC_LEN=3"],
+     ["mode=accuracy", "env.SGLANG_SIMULATE_ACC_LEN=-1"], "SGLANG_SIMULATE_ACC_LEN 3"),
+    ("image-version", "warning", [V1], [V1, "image=lmsysorg/sglang:v1.0.1"], "tagged 0.5.12"),
+    ("unknown-version", "warning", ["engine_version=1.2"], ["engine_version=0.5.12.post1"], "1.0.1"),
+    ("unknown-flag", "error", ["flags.mem-fraction-statc=1"], ["flags.mem_fraction_static=1"],
+     '"mem-fraction-static"'),
+    ("unknown-flag", "error", ["flags.dp=8"], ["flags.data-parallel-size=8"], '"dp-size"'),
+    ("unknown-flag", "error", [V1, "flags.enable-dp-attention=true"], [V1], "Use --attn-dp-size"),
+    ("unknown-flag", "error", [V1, "flags.cuda-graph-bs=[2]"], ["flags.cuda-graph-bs=[2]"],
+     '"cuda-graph-bs-decode"'),
+    ("unknown-flag", "error", ["router.flags.polcy=a"], ["router.flags.policy=random"], '"policy"'),
+    ("unknown-flag", "warning", ["engine_version=0.5.14", "flags.new=1"], ["flags.new=null"], "--new"),
+    ("bad-flag-value", "error", ["flags.kv-cache-dtype=fp8_e4m"], ["flags.kv-cache-dtype=bf16"],
+     '"fp8_e4m3"'),
+    ("bad-flag-value", "error", ["flags.enable-metrics=yes"], ["flags.enable-metrics=true"], "no value"),
+    ("bad-flag-value", "error", ["flags.page-size=true"], ["flags.page-size=1"], "needs a value"),
+    ("bad-flag-value", "error", ["flags.page-size=[1, 2]"], ["flags.page-size=[1]"], "one value"),
+    ("bad-flag-value", "error", ["flags.page-size=1.5"], ["flags.page-size=1k"], "whole number"),
+    ("bad-flag-value", "error", ["flags.mem-fraction-static=0,8"], [], "point for decimals"),
+    ("bad-flag-value", "error", ["flags.context-length=16k"], ["flags.context-length=16Ki"],
+     "16000 or 16384"),
+    ("unknown-variable", "warning", ["env.SGLANG_USE_AITR=1"], ["env.MINE=1"], '"SGLANG_USE_AITER"'),
+    ("unknown-variable", "warning", ["env.SGLNAG_USE_AITER=1"], [], '"SGLANG_USE_AITER"'),
+    ("unknown-variable", "warning", ["env.MORI_NUM_WORKERS=1"], [], '"SGLANG_MORI_NUM_WORKERS"'),
+    ("unknown-variable", "warning", ["env.MORI_COMBINE_DTYPE_DECODE=fp8"], [], "combine_dtype"),
+    ("unknown-variable", "warning", [V1, "env.SGLANG_ENABLE_SPEC_V2=1"], [V1], "does not read"),
+    ("removed-variable", "error", [V1, "env.SGLANG_ENABLE_CP_V2=1"], ["env.SGLANG_ENABLE_CP_V2=1"],
+     "refuses to start"),
+    ("removed-variable", "error", [V1, "env.SGL_USE_AITER=1"], ["env.SGL_USE_AITER=1"], "Use SGLANG_"),
+    ("bad-variable-value", "error", [f"{D}=8k"], [f"{D}=8192"], "a whole number"),
+    ("bad-variable-value", "warning", ["env.SGLANG_USE_AITER=on"], ["env.SGLANG_USE_AITER=True"], "1 or 0"),
+    ("too-few-gpus", "error", [TP, "decode.flags.dp-size=2"], [TP], "needs 16 GPUs"),
+    ("too-few-gpus", "error", ["flags.pp-size=2"], ["flags.pp-size=1"], "needs 16 GPUs"),
+    ("too-few-gpus", "error", ["env.HIP_VISIBLE_DEVICES=0,1"], ["env.HIP_VISIBLE_DEVICES=0,1,2,3,4,5,6,7"],
+     "shows 2"),
+    ("too-few-gpus", "error", ["prefill={parallel: TP4, flags: {base-gpu-id: 5}}"],
+     ["prefill={parallel: TP4, flags: {base-gpu-id: 4}}"], "number 8"),
+    ("packing-clash", "error", [*PACKED, "flags.nccl-port=7000"], ["flags.nccl-port=7000"], "share a host"),
+    ("packing-clash", "error", ["flags.nccl-port=8234"], ["flags.nccl-port=8232"], "already uses"),
+    ("uneven-parallel", "error", ["decode.flags.dp-size=3"], ["decode.flags.dp-size=4"], "into 3"),
+    ("uneven-parallel", "error", [TP, "decode.flags.ep=16"], [TP, "decode.flags.ep=8"], "into 16"),
+    ("layout-changed", "warning", ["decode.parallel=DTP8", "flags.moe-a2a-backend=mori"],
+     ["decode.parallel=DTP8"], "expert parallelism 8"),
+    ("needs-other-flag", "error", [TP, "flags.enable-two-batch-overlap=true"],
+     ["flags.enable-two-batch-overlap=true"], "all-to-all"),
+    ("needs-other-flag", "error", ["decode.flags.enable-dp-attention=false"], [], "needs DP attention"),
+    ("needs-other-flag", "error", ["decode.mtp=1", "flags.speculative-algorithm=null"], ["decode.mtp=1"],
+     "without an algorithm"),
+    ("ignored-flag", "warning", [TP, "flags.enable-dp-lm-head=true"], [TP], "turns"),
+    ("ignored-flag", "warning", ["decode={mtp: 1, flags: {speculative-num-draft-tokens: 4}}"],
+     ["decode.mtp=3"], "2 tokens and not 4"),
+    ("wrong-vendor", "error", [{"gpu_arch": "sm90"}], [{"gpu_arch": "gfx942"}], "sm90"),
+    ("out-of-range", "error", ["flags.mem-fraction-static=85"], ["flags.mem-fraction-static=.85"], "85"),
+    ("out-of-range", "error", ["flags.page-size=0"], ["flags.page-size=1"], "is 0"),
+    ("out-of-range", "error", ["flags.moe-dense-tp-size=8"], [V1, "flags.moe-dense-tp-size=8"], "is 8"),
+    ("out-of-range", "error", ["flags.served-model-name=a:b"], ["flags.served-model-name=a"], "colon"),
+    ("no-requests-per-rank", "error", ["prefill.limits.max_running_requests=7"],
+     ["prefill.limits.max_running_requests=8"], "8 ranks"),
+    ("requests-floored", "warning", ["limits.max_running_requests=100"], ["sweep.concurrency=100"], "96"),
+    ("sweep-above-capacity", "warning", [TP], [TP, "decode.workers=4"], "1 x 128"),
+    ("request-too-long", "error", ["sweep.isl=8193"], [], "9218 tokens"),
+    ("request-too-long", "error", ["decode.flags.max-total-tokens=9000"],
+     ["prefill.flags.max-total-tokens=9000"], "is 9000"),
+    ("chunk-not-paged", "error", ["flags.page-size=48"], ["flags.page-size=64"], "8192 tokens per rank"),
+    ("no-graph-sizes", "error", ["prefill.flags.cuda-graph-bs=1,3"], ["prefill.flags.cuda-graph-bs=1,65"],
+     "no even size"),
+    ("mla-not-persistent", "warning", [f"{PERSIST}=0", "sweep.concurrency=2048"],
+     [f"{PERSIST}=0", "sweep.concurrency=2048", "flags.disable-cuda-graph=true"], "runs 256"),
+    ("mla-not-persistent", "note", [f"{PERSIST}=false"], [f"{PERSIST}=1"], "runs 64"),
+    ("unknown-dtype", "error", ["env.SGLANG_MORI_COMBINE_DTYPE=fp8_direct"],
+     ["env.SGLANG_MORI_COMBINE_DTYPE=BF16"], '"fp8_direct_cast"'),
+    ("unknown-dtype", "error", [{"env": {"SGLANG_MORI_DISPATCH_DTYPE": ""}}], [], "dispatch dtype"),
+    ("unknown-dtype", "error", ["combine_dtype=fp4"], [V1, "combine_dtype=fp4"], "0.5.12"),
+    ("old-dtype-switch", "warning", ["env.SGLANG_MORI_FP8_COMB=true"], [], "combine_dtype"),
+    ("blockwise-combine", "warning", ["decode.parallel=DEP16"],
+     ["decode={parallel: DEP16, combine_dtype: bf16}"], "across 2 nodes"),
+    ("blockwise-combine", "warning", ["prefill.combine_dtype=auto"], ["decode.parallel=TEP16"], "SDMA"),
+    ("chunk-above-dispatch", "error", [f"prefill.{D}=8191"], ["prefill.limits.dispatch_tokens=4k"], "8191"),
+    ("chunk-above-dispatch", "error", ["prefill.limits.chunked_prefill_size=65544"],
+     ["prefill.parallel=TP8"], "8193"),
+    ("step-above-dispatch", "error", ["decode.limits.dispatch_tokens=63"],
+     [TP, "decode.limits.dispatch_tokens=63"], "= 64"),
+    ("step-above-dispatch", "error", ["decode.mtp=3", f"decode.{D}=255"], ["decode.mtp=3", f"decode.{D}=256"],
+     "64 requests x 4"),
+    ("step-above-dispatch", "error", ["decode.flags.max-running-requests=520"],
+     ["decode.limits.max_running_requests=520"], "= 65"),
+    ("step-above-dispatch", "error", ["sweep.concurrency=100", "flags.enable-two-batch-overlap=true"],
+     ["sweep.concurrency=100"], "14 requests"),
+    ("small-decode-dispatch", "warning", [], ["decode.limits.dispatch_tokens=256"], "dispatch_tokens=256"),
+    ("moe-cap-drops-tokens", "warning", [], ["limits.moe_max_input_tokens=64k"], "decode 358 of 512"),
+    ("moe-cap-drops-tokens", "warning", [TP], [TP, "prefill.parallel=TP8"], "prefill 32768 of 65536"),
+    ("send-queue-too-deep", "warning", [{"rdma_devices": "bnxt_re0"}],
+     [{"rdma_devices": "bnxt_re0", "env": {"MORI_IO_QP_MAX_SEND_WR": 4096}}], "16384"),
+    ("kv-mismatch", "error", ["decode.flags.page-size=16"], ["flags.page-size=16"], "not set on prefill"),
+    ("kv-mismatch", "error", ["decode.flags.kv-cache-dtype=bf16"], [], "bf16 on decode"),
+    ("kv-mismatch", "error", ["prefill.flags.disaggregation-transfer-backend=null"], [], "mori on decode"),
+    ("context-mismatch", "warning", [], [V1], "9217 on prefill"),
+    ("speculation-mismatch", "warning", ["decode.mtp=1"], [V1, "decode.mtp=1"], "prefill.mtp=1"),
+    ("speculation-mismatch", "warning", [V1, "decode={mtp: 1, flags: {speculative-algorithm: EAGLE}}"],
+     ["decode.mtp=1", "prefill.mtp=1"], "EAGLE on decode"),
+]  # fmt: skip
+
+
+def findings(code, settings):
+    cluster = next((each for each in settings if isinstance(each, dict)), {})
+    try:
+        found = plan_of(
+            *(each for each in settings if isinstance(each, str)), **cluster
+        ).diagnostics
+    except InputError as error:
+        found = error.diagnostics
+    return [diagnostic for diagnostic in found if diagnostic.code == code]
+
+
+@pytest.mark.parametrize(("code", "level", "trips", "passes", "said"), CASES)
+def test_rule(code, level, trips, passes, said):
+    found = findings(code, trips)[0]
+    assert found.level == level
+    assert said in str(found)
+    assert found.remedy
+    assert found.origin
+    assert findings(code, passes) == []
+    assert findings(code, [*trips, f"waive=[{code}]"]) == []
+
+
+def test_every_rule_is_tested_and_documented_with_a_reason_and_a_source():
+    rules = rules_for(plan_of())
+    assert {rule.code for rule in rules} == {case[0] for case in CASES}
+    assert all(rule.reason and rule.source for rule in rules)
+    documented = re.findall(r"^\| `(.+?)` \| (\w+) \|", (ROOT / "docs/rules.md").read_text(), re.M)
+    assert sorted(documented) == sorted((rule.code, rule.level) for rule in rules)
+
+
+def test_the_headline_has_three_warnings_whose_remedies_remove_them():
+    warnings = plan_of().diagnostics
+    assert [len(str(warning).splitlines()) for warning in warnings] == [2, 2, 2]
+    assert (
+        plan_of(*(warning.remedy.partition("--set ")[2] for warning in warnings)).diagnostics == ()
+    )
+
+
+def test_all_findings_come_at_once():
+    faults = (
+        "decode.combine_dtype=fp7",
+        "flags.nope=1",
+        "decode.flags.page-size=2",
+        "sweep.nope=1",
+    )
+    codes = {error.code for error in errors_of(*faults, hosts="one")}
+    assert codes == {"bad-value", "unknown-flag", "kv-mismatch", "unknown-key", "too-few-hosts"}
+
+
+def test_a_waiver_must_name_a_rule():
+    assert '"context-mismatch"' in errors_of("waive=context-mismach")[0].remedy

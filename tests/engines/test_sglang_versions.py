@@ -1,0 +1,14 @@
+from tests.support.plans import flags, plan_of
+
+
+def test_the_same_topology_compiles_to_the_spelling_of_1_0():
+    plan = plan_of("engine_version=1.0.1", "decode.mtp=2")
+    prefill, decode = map(flags, plan.ranks)
+    gone = {"dp-size", "enable-dp-attention", "cuda-graph-bs", "prefill-round-robin-balance"}
+    for given in (prefill, decode):
+        assert given.keys().isdisjoint(gone)
+        keys = ("attn-dp-size", "context-length", "speculative-num-steps", "speculative-algorithm")
+        assert [given[key] for key in keys] == ["8", "9217", "2", "NEXTN"]
+    assert prefill["cuda-graph-bs-decode"] == "1 2 3"
+    assert decode["disaggregation-decode-extra-slots"] == "32"
+    assert "unknown-variable" not in [found.code for found in plan.diagnostics]
