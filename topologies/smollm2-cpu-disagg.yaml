@@ -4,11 +4,20 @@ description: SmolLM2-135M on the CPU, one prefill and one decode, with Mooncake 
 engine: sglang
 engine_version: 0.5.12
 model: HuggingFaceTB/SmolLM2-135M-Instruct
+labels: {hardware: cpu, model: smollm2, precision: fp32}
 
 prefill: {workers: 1, parallel: TP1}
 decode:  {workers: 1, parallel: TP1}
 
-sweep: {isl: 64, osl: 8, concurrency: [1, 2]}
+sweep:
+  isl: 64
+  osl: 8
+  concurrency: [1, 2]
+  canary:  # a model this small cannot do arithmetic
+    max_tokens: 12
+    questions:
+      - {ask: "What is the capital of France?", answer: Paris}
+      - {ask: "What is the capital of Italy?", answer: Rome}
 
 limits: {max_running_requests: 16, context_length: 2048, max_total_tokens: 8192}
 

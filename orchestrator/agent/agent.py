@@ -16,6 +16,7 @@ import hashlib
 import ipaddress
 import json
 import os
+import re
 import resource
 import shutil
 import signal
@@ -234,6 +235,24 @@ class Agent:
         if not own:
             raise RefusedError("has no IPv4 address by that name", "Set interface in the cluster.")
         return own
+
+    def facts(self) -> Json:
+        def first(path: str, pattern: str) -> str | None:
+            with contextlib.suppress(OSError):
+                found = re.search(pattern, Path(path).read_text(errors="replace"), re.MULTILINE)
+                return found[1] if found else None
+            return None
+
+        return {
+            "hostname": socket.gethostname(),
+            "system": first("/etc/os-release", r'^PRETTY_NAME="?([^"\n]*)'),
+            "kernel": os.uname().release,
+            "cpu": first("/proc/cpuinfo", r"^model name\s*: (.*)"),
+            "cores": os.cpu_count(),
+            "memory_gib": round(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30),
+            "amdgpu": first("/sys/module/amdgpu/version", "(.+)"),
+            "nvidia": first("/sys/module/nvidia/version", "(.+)"),
+        }
 
     def busy_ports(self, address: str, ports: list[int]) -> list[int]:
         return [port for port in ports if is_busy(address, port)]

@@ -1,6 +1,6 @@
 """What differs between two plans."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 from orchestrator.plan import Plan, show_value
 
@@ -30,7 +30,7 @@ def diff_plans(a: Plan, b: Plan) -> list[Difference]:
 def _facts(plan: Plan) -> dict[str, dict[str, str]]:
     sections: dict[str, dict[str, object]] = {
         "deployment": {"model": plan.model.name} | {key: getattr(plan, key) for key in _DEPLOYMENT},
-        "sweep": asdict(plan.sweep) | {"concurrency": ",".join(map(str, plan.sweep.concurrency))},
+        "sweep": plan.sweep.model_dump(),
     }
     for group in plan.groups:
         sections[group.role] = {key: getattr(group, key) for key in ("workers", "parallel", "mtp")}

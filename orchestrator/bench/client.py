@@ -1,4 +1,4 @@
-"""Sends a batch of requests in a closed loop, with one connection for each stream."""
+"""Sends a batch of requests, with one kept-alive connection for each stream."""
 
 import asyncio
 import json
@@ -9,88 +9,85 @@ from time import perf_counter
 from urllib.parse import urlsplit
 
 from orchestrator.bench.connection import Connection
-from orchestrator.bench.messages import Batch, Outcome, Report, Request
+from orchestrator.bench.messages import NOT_SENT, Batch, Outcome, Request
 
 CONNECT_SECONDS = 30
-NOT_SENT = "not sent"
+CONNECTING_AT_ONCE = 100  # a listen queue that overflows costs a second for each retry
+QUEUE_ALLOWANCE = 6  # times the stall timeout, for the first chunk
+
+_PROMPT = "\ue000"
 
 
 class Client:
     """`connections` outlives a batch, so the measured one reuses those of the warm-up."""
 
     def __init__(self, batch: Batch, connections: dict[int, Connection]) -> None:
+        self.outcomes = [NOT_SENT] * len(batch.requests)
+        self.examples: dict[str, str] = {}
         self.finished = 0
+        self.simulated = False
+        self.gaps = array("f")
         self._batch, self._connections = batch, connections
+        self._slots = range(min(batch.concurrency, len(batch.requests)))
         self._url = urlsplit(batch.target.url)
         self._tls = ssl.create_default_context() if self._url.scheme == "https" else None
-        self._head = (
-            f"POST {self._url.path}/v1/completions HTTP/1.1\r\nHost: {self._url.netloc}\r\n"
-            "Content-Type: application/json\r\nAccept: text/event-stream\r\nContent-Length: "
-        ).encode()
-        options = {
-            "model": batch.target.model,
-            "temperature": 0.0,
-            "ignore_eos": True,
-            "stream": True,
-            "stream_options": {"include_usage": True},
-        }
-        self._opening = json.dumps(options | {"prompt": batch.before})[:-2].encode()
-        self._closing = json.dumps(batch.after)[1:].encode() + b', "max_tokens": '
-        self._outcomes = [Outcome(failure=NOT_SENT)] * len(batch.requests)
-        self._gaps = array("f")
-        self._examples: dict[str, str] = {}
-        self._simulated = self._aborted = False
+        self._head, self._opening, self._closing = _request_around_prompt(batch)
 
-    async def run(self) -> Report:
-        slots = range(min(self._batch.concurrency, len(self._batch.requests)))
-        # Connecting comes first, so that it is in no request's time.
-        await asyncio.gather(*map(self._connected, slots), return_exceptions=True)
-        pending = enumerate(self._batch.requests)
-        await asyncio.gather(*(self._send_in_turn(slot, pending) for slot in slots))
-        return Report(self._outcomes, self._gaps.tobytes(), self._examples, self._simulated)
+    async def connect(self) -> None:
+        """Done first, so that it is in no request's time. A failure shows when it is sent."""
+        for first in self._slots[::CONNECTING_AT_ONCE]:
+            attempts = map(self._connected, self._slots[first : first + CONNECTING_AT_ONCE])
+            results = await asyncio.gather(*attempts, return_exceptions=True)
+            if all(isinstance(result, OSError) for result in results):
+                return
 
-    def abort(self) -> None:
-        self._aborted = True
-        for connection in self._connections.values():
-            connection.abort("aborted", "the point was stopped")
+    async def run(self) -> None:
+        pending, start = enumerate(self._batch.requests), perf_counter()
+        await asyncio.gather(*(self._send_in_turn(slot, pending, start) for slot in self._slots))
 
     def fail_stalled(self) -> None:
         now, limit = perf_counter(), self._batch.target.stall_timeout
         for connection in self._connections.values():
-            if connection.quiet_for(now) > limit:
-                connection.abort("stall", f"no chunk for {limit:g} s")
+            allowed = limit if connection.stream.last else limit * QUEUE_ALLOWANCE
+            if connection.quiet_for(now) > allowed:
+                connection.abort("stall", f"no chunk for {allowed:g} s")
 
-    async def _send_in_turn(self, slot: int, pending: Iterator[tuple[int, Request]]) -> None:
+    async def _send_in_turn(
+        self, slot: int, pending: Iterator[tuple[int, Request]], start: float
+    ) -> None:
         for index, request in pending:
-            if self._aborted:
-                return
+            if request.due:
+                await asyncio.sleep(start + request.due - perf_counter())
+            began = perf_counter()
             try:
-                self._outcomes[index] = await self._send(slot, request)
+                self.outcomes[index] = await self._send(slot, request)
             except OSError as error:
-                now = perf_counter()
-                self._outcomes[index] = Outcome(sent=now, ended=now, failure="no connection")
-                self._examples.setdefault("no connection", str(error) or "timed out")
+                self.outcomes[index] = Outcome(began, ended=perf_counter(), failure="no connection")
+                self.examples.setdefault("no connection", str(error) or "timed out")
+            except asyncio.CancelledError:
+                self.outcomes[index] = Outcome(began, ended=perf_counter(), failure="stopped")
+                if slot in self._connections:
+                    self._connections[slot].abort("stopped", "")
+                raise
             self.finished += 1
 
     async def _send(self, slot: int, request: Request) -> Outcome:
         connection = await self._connected(slot)
-        if self._aborted:
-            return Outcome(failure=NOT_SENT)
-        was_idle = connection.answered
+        was_idle = connection.is_idle
         outcome = await connection.request(self._parts(request), request.output_tokens)
         if was_idle and not connection.answered and outcome.failure == "cut stream":
-            # The server closed an idle connection just as it was reused, which is no fault.
+            # The server closed an idle connection just as it was used, which is no fault.
             return await self._send(slot, request)
-        self._simulated |= connection.is_simulated
+        self.simulated |= connection.is_simulated
         if outcome.failure:
-            self._examples.setdefault(outcome.failure, connection.stream.detail)
+            self.examples.setdefault(outcome.failure, connection.stream.detail)
         else:
-            self._gaps.extend(connection.stream.gaps)
+            self.gaps.extend(connection.stream.gaps)
         return outcome
 
     def _parts(self, request: Request) -> list[bytes | memoryview]:
         prompt = memoryview(self._batch.corpus)[request.start : request.end]
-        closing = b"%b%d}" % (self._closing, request.output_tokens)
+        closing = b'%b, "max_tokens": %d}' % (self._closing, request.output_tokens)
         length = len(self._opening) + len(prompt) + len(closing)
         return [b"%b%d\r\n\r\n%b" % (self._head, length, self._opening), prompt, closing]
 
@@ -102,3 +99,27 @@ class Client:
                     Connection, host, port, ssl=self._tls
                 )
         return self._connections[slot]
+
+
+def _request_around_prompt(batch: Batch) -> tuple[bytes, bytes, bytes]:
+    """The headers up to the length, and the JSON on each side of a prompt, less its last brace."""
+    target, url = batch.target, urlsplit(batch.target.url)
+    headers = [
+        f"POST {url.path}/v1/{'chat/' if target.is_chat else ''}completions HTTP/1.1",
+        f"Host: {url.netloc}",
+        *([f"Authorization: Bearer {target.api_key}"] if target.api_key else []),
+        "Content-Type: application/json",
+        "Accept: text/event-stream",
+        "Content-Length: ",
+    ]
+    chat = {"messages": [{"role": "user", "content": _PROMPT}]}
+    body = {
+        "model": target.model,
+        "temperature": 0.0,
+        "ignore_eos": True,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+        **(chat if target.is_chat else {"prompt": batch.before + _PROMPT + batch.after}),
+    }
+    opening, _, closing = json.dumps(body, ensure_ascii=False)[:-1].rpartition(_PROMPT)
+    return "\r\n".join(headers).encode(), opening.encode(), closing.encode()

@@ -16,6 +16,7 @@ SIMULATED_HEADER = b"x-orch-simulated"
 class Connection(asyncio.Protocol):
     def __init__(self) -> None:
         self.is_open = True
+        self.is_idle = False  # whether it has lain unused, so that the server may be closing it
         self.is_simulated = False
         self.answered = False  # whether any byte of the current response has arrived
         self.stream = Stream(0, 0.0)
@@ -29,6 +30,7 @@ class Connection(asyncio.Protocol):
     def request(self, parts: Sequence[bytes | memoryview], tokens: int) -> asyncio.Future[Outcome]:
         self._outcome = asyncio.get_running_loop().create_future()
         self._status, self._error_body, self._has_length, self.answered = 200, b"", False, False
+        self.is_idle = False
         self.stream = Stream(tokens, perf_counter())
         self._transport.writelines(parts)
         return self._outcome
@@ -76,11 +78,14 @@ class Connection(asyncio.Protocol):
     def on_body(self, body: bytes) -> None:
         if self._status == 200:
             self.stream.feed(body, self._now)
+            if not self._has_length and self.stream.done:  # no need to wait for the server's close
+                self._close()
         else:
             self._error_body = (self._error_body + body)[:1000]
 
     def on_message_complete(self) -> None:
         if self._status >= 200:
+            self.is_idle = True
             if not self._parser.should_keep_alive():
                 self._close()
             self._finish(is_whole=True)

@@ -1,71 +1,153 @@
-"""The controller's side of the load generator."""
+"""The controller's side of the load generator: it spreads a batch over load processes."""
 
-import multiprocessing
-import resource
-import subprocess
-import sys
+import math
+import queue
+import threading
 from collections.abc import Callable
-from typing import Self
+from dataclasses import dataclass, field
+from typing import Protocol, Self
 
 import msgspec
 
-from orchestrator.bench.messages import Abort, Batch, Progress, Report
+from orchestrator.bench.gaps import Gaps
+from orchestrator.bench.messages import (
+    GREETING,
+    NOT_SENT,
+    Abort,
+    Batch,
+    Connected,
+    Go,
+    Outcome,
+    Progress,
+    Report,
+    frame,
+    unframed,
+)
 from orchestrator.diagnostics import RunError
 
-_SPARE_FILES = 64
+MODULE = "orchestrator.bench.load_process"
+STREAMS_TO_A_PROCESS = 2048
+COMFORTABLE_CPU = 0.5  # of a core, for each process
+SILENCE_SECONDS = 3600
+
+_Reply = Connected | Progress | Report
+
+
+class Pipe(Protocol):
+    """To a process that runs MODULE, here or on a node."""
+
+    def send(self, data: bytes, timeout: float) -> None: ...
+
+    def receive(self, timeout: float) -> bytes: ...
+
+    def close(self) -> None: ...
+
+
+@dataclass
+class Measurement:
+    batch: Batch
+    outcomes: list[Outcome]
+    gaps: Gaps = field(default_factory=Gaps)
+    reports: list[Report] = field(default_factory=list)  # one for each process
+
+    @classmethod
+    def unsent(cls, batch: Batch) -> Self:
+        return cls(batch, [NOT_SENT] * len(batch.requests))
+
+    @property
+    def examples(self) -> dict[str, str]:
+        return {cause: text for report in self.reports for cause, text in report.examples.items()}
+
+    @property
+    def cores_used(self) -> list[float]:
+        return [report.cpu_seconds / report.seconds for report in self.reports]
+
+
+def processes_for(concurrency: int, warmup: Measurement | None, cores: int) -> int:
+    """A guess from the streams, raised if the warm-up showed that more CPU is needed."""
+    by_cpu = sum(warmup.cores_used) / COMFORTABLE_CPU if warmup else 0
+    return max(min(math.ceil(max(concurrency / STREAMS_TO_A_PROCESS, by_cpu)), cores), 1)
 
 
 class LoadGenerator:
-    def __init__(self) -> None:
-        self._pipe, theirs = multiprocessing.Pipe()
-        with theirs:
-            # In a session of its own, so that Ctrl-C reaches only the controller.
-            self._process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-P",
-                    "-m",
-                    "orchestrator.bench.load_process",
-                    str(theirs.fileno()),
-                ],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-            )
+    def __init__(self, open_pipe: Callable[[], Pipe]) -> None:
+        self._open_pipe = open_pipe
+        self._pipes: list[Pipe] = []
+        self._replies: queue.SimpleQueue[tuple[int, _Reply | str]] = queue.SimpleQueue()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._process.kill()
-        self._process.wait()
-        self._pipe.close()
+        for pipe in self._pipes:
+            pipe.close()
 
-    def run(self, batch: Batch, carry_on: Callable[[int], bool]) -> Report:
-        """`carry_on` gets the count of finished requests a few times a second. False aborts."""
+    def run(self, batch: Batch, processes: int, carry_on: Callable[[int], bool]) -> Measurement:
+        """While the load is on, `carry_on` gets the count of finished requests. False aborts."""
+        measurement = Measurement.unsent(batch)
+        shares = self._hand_out(batch, min(processes, batch.concurrency, len(batch.requests)))
+        for _ in shares:
+            self._next_reply()  # all connect before any sends
+        self._tell_all(Go(), len(shares))
+        finished, aborted = [0] * len(shares), False
+        while len(measurement.reports) < len(shares):
+            number, reply = self._next_reply()
+            if isinstance(reply, Report):
+                measurement.reports.append(reply)
+                for index, outcome in zip(shares[number], reply.outcomes, strict=True):
+                    measurement.outcomes[index] = outcome
+            elif isinstance(reply, Progress):
+                measurement.gaps.add(reply.gaps)
+                finished[number] = reply.finished
+                if not aborted and (aborted := not carry_on(sum(finished))):
+                    self._tell_all(Abort(), len(shares))
+        return measurement
+
+    def _hand_out(self, batch: Batch, count: int) -> list[list[int]]:
+        """Each process gets some of the streams, and their share of the requests, by index."""
+        while len(self._pipes) < count:
+            self._pipes.append(self._open_pipe())
+            threading.Thread(target=self._listen, args=[len(self._pipes) - 1], daemon=True).start()
+        shares: list[list[int]] = [[] for _ in range(count)]
+        for index in range(len(batch.requests)):
+            shares[index % batch.concurrency % count].append(index)
+        for number, share in enumerate(shares):
+            requests = [batch.requests[index] for index in share]
+            streams = len(range(number, batch.concurrency, count))
+            self._tell(
+                number, msgspec.structs.replace(batch, requests=requests, concurrency=streams)
+            )
+        return shares
+
+    def _tell_all(self, message: Go | Abort, count: int) -> None:
+        for number in range(count):
+            self._tell(number, message)
+
+    def _tell(self, number: int, message: Batch | Go | Abort) -> None:
         try:
-            self._pipe.send_bytes(msgspec.msgpack.encode(batch))
-            aborted = False
+            self._pipes[number].send(frame(message), SILENCE_SECONDS)
+        except OSError:
             while True:
-                message = msgspec.msgpack.decode(self._pipe.recv_bytes(), type=Progress | Report)
-                if isinstance(message, Report):
-                    return message
-                if not aborted and (aborted := not carry_on(message.finished)):
-                    self._pipe.send_bytes(msgspec.msgpack.encode(Abort()))
-        except (EOFError, OSError):
-            died = f"the load generator died with exit status {self._process.wait()}"
-            remedy = "Check this machine's free memory."
-            raise RunError.of("load-generator", died, remedy) from None
+                self._next_reply()  # raises, with what the process said as it ended
 
+    def _next_reply(self) -> tuple[int, _Reply]:
+        number, reply = self._replies.get()
+        if isinstance(reply, str):
+            raise RunError.of(
+                "load-generator",
+                f"a load process ended: {reply or 'it said nothing'}",
+                "Check the free memory there. A node needs orch too: see orch_python in the docs.",
+            )
+        return number, reply
 
-def raise_file_limit(concurrency: int) -> None:
-    """Each stream needs a socket, and the usual limit of 1024 would fail them as if at random."""
-    needed, (_, hard) = concurrency + _SPARE_FILES, resource.getrlimit(resource.RLIMIT_NOFILE)
-    if hard < needed:
-        raise RunError.of(
-            "file-limit",
-            f"concurrency {concurrency} needs {needed} open files, and the hard limit is {hard}",
-            "Have it raised (nofile in /etc/security/limits.conf), or lower --conc.",
-        )
-    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    def _listen(self, number: int) -> None:
+        pipe, buffer = self._pipes[number], bytearray()
+        try:
+            while GREETING not in buffer and (data := pipe.receive(SILENCE_SECONDS)):
+                buffer += data
+            buffer = buffer.partition(GREETING)[2] if GREETING in buffer else buffer
+            for reply in unframed(lambda: pipe.receive(SILENCE_SECONDS), _Reply, buffer):
+                self._replies.put((number, reply))
+        except (OSError, msgspec.DecodeError) as error:
+            buffer += f" ({error})".encode()
+        self._replies.put((number, buffer[-500:].decode(errors="replace").strip()))

@@ -1,42 +1,94 @@
-"""The process that makes the load. Nothing else runs in it, so nothing else delays a timestamp."""
+"""A process that makes load. Nothing else runs in it, so nothing else delays a timestamp."""
 
 import asyncio
 import contextlib
 import gc
+import os
+import resource
+import select
 import sys
-from multiprocessing.connection import Connection as Pipe
+import time
+from collections import defaultdict
 
-import msgspec
 import uvloop
+from msgspec import Struct
 
 from orchestrator.bench.client import Client
 from orchestrator.bench.connection import Connection
-from orchestrator.bench.messages import Abort, Batch, Progress, Report
+from orchestrator.bench.messages import (
+    GREETING,
+    Abort,
+    Batch,
+    Connected,
+    Go,
+    Progress,
+    Report,
+    frame,
+    unframed,
+)
 
-PROGRESS_SECONDS = 0.2
+TICK_SECONDS = 0.02
+TICKS_TO_A_PROGRESS = 10
 
 
-def serve(pipe: Pipe) -> None:
-    connections: dict[int, Connection] = {}
+def serve() -> None:
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    os.write(1, GREETING)
+    connections: dict[str, dict[int, Connection]] = defaultdict(dict)  # by URL, then by stream
+    inbox = bytearray()
     with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
-        while True:
-            message = msgspec.msgpack.decode(pipe.recv_bytes(), type=Batch | Abort)
+        for message in unframed(lambda: os.read(0, 1 << 18), Batch | Go | Abort, inbox):
             if isinstance(message, Batch):
-                report = runner.run(_run(Client(message, connections), pipe))
-                pipe.send_bytes(msgspec.msgpack.encode(report))
+                client = Client(message, connections[message.target.url])
+                runner.run(client.connect())
+                _send(Connected())
+            elif isinstance(message, Go):
+                _send(runner.run(_run(client, inbox)))
 
 
-async def _run(client: Client, pipe: Pipe) -> Report:
+async def _run(client: Client, inbox: bytearray) -> Report:
     gc.freeze()  # a full collection would stop the loop for milliseconds
+    start, cpu_at_start = time.perf_counter(), time.process_time()
     running = asyncio.create_task(client.run())
-    while not (await asyncio.wait([running], timeout=PROGRESS_SECONDS))[0]:
-        client.fail_stalled()
-        pipe.send_bytes(msgspec.msgpack.encode(Progress(client.finished)))
-        if pipe.poll():
-            client.abort()
-    return running.result()
+    ticks, total_lag, max_lag = 0, 0.0, 0.0
+    await asyncio.sleep(0)
+    await asyncio.sleep(0)  # the first requests are now written
+    while not running.done():
+        if ticks % TICKS_TO_A_PROGRESS == 0:
+            client.fail_stalled()
+            _send_progress(client)
+            if inbox or select.select([0], [], [], 0)[0]:  # an Abort, or the controller has gone
+                running.cancel()
+        # A chunk waits to be stamped about as long as a timer waits to fire.
+        due = time.perf_counter() + TICK_SECONDS
+        await asyncio.wait([running], timeout=TICK_SECONDS)
+        lag = max(time.perf_counter() - due, 0.0)
+        ticks, total_lag, max_lag = ticks + 1, total_lag + lag, max(max_lag, lag)
+    with contextlib.suppress(asyncio.CancelledError):
+        await running
+    _send_progress(client)
+    return Report(
+        client.outcomes,
+        client.examples,
+        client.simulated,
+        to_unix=time.time() - time.perf_counter(),
+        cpu_seconds=time.process_time() - cpu_at_start,
+        seconds=time.perf_counter() - start,
+        mean_lag=total_lag / max(ticks, 1),
+        max_lag=max_lag,
+    )
+
+
+def _send_progress(client: Client) -> None:
+    _send(Progress(client.finished, client.gaps.tobytes()))
+    del client.gaps[:]
+
+
+def _send(message: Struct) -> None:
+    sys.stdout.buffer.write(frame(message))
+    sys.stdout.buffer.flush()
 
 
 if __name__ == "__main__":
-    with contextlib.suppress(EOFError, ConnectionError):  # the controller has gone
-        serve(Pipe(int(sys.argv[1])))
+    with contextlib.suppress(ConnectionError):  # the controller has gone
+        serve()

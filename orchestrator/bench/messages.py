@@ -1,12 +1,22 @@
-"""What passes between the controller and a load process."""
+"""What passes between the controller and a load process, and how it is framed."""
 
+import struct
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import msgspec
 from msgspec import Struct
+
+GREETING = b"\0orch-load\0"  # login scripts may print before it
+_LENGTH = struct.Struct(">I")
 
 
 class Target(Struct, frozen=True):
     url: str
     model: str
-    stall_timeout: float
+    api_key: str | None = None
+    is_chat: bool = False
+    stall_timeout: float = 300
 
 
 class Request(Struct, array_like=True, gc=False):
@@ -16,15 +26,20 @@ class Request(Struct, array_like=True, gc=False):
     end: int
     input_tokens: int
     output_tokens: int
+    due: float = 0.0  # seconds into the batch
 
 
 class Batch(Struct, tag=True):
     target: Target
-    corpus: bytes  # needs no escaping in JSON
+    corpus: bytes  # already escaped for JSON
     before: str
     after: str
     requests: list[Request]
     concurrency: int
+
+
+class Go(Struct, tag=True):
+    pass
 
 
 class Abort(Struct, tag=True):
@@ -43,12 +58,43 @@ class Outcome(Struct, array_like=True, gc=False):
     failure: str = ""  # the cause; empty for a success
 
 
+NOT_SENT = Outcome(failure="not sent")
+
+
+class Connected(Struct, tag=True):
+    pass
+
+
 class Progress(Struct, tag=True):
     finished: int
+    gaps: bytes  # float32 seconds between chunks, of the requests that succeeded since the last
 
 
 class Report(Struct, tag=True):
     outcomes: list[Outcome]  # one for each request, in order
-    gaps: bytes  # float32 seconds between the chunks of successful requests
     examples: dict[str, str]  # the first message for each cause of failure
     simulated: bool
+    to_unix: float  # add it to a time
+    cpu_seconds: float
+    seconds: float
+    mean_lag: float  # how late its event loop ran
+    max_lag: float
+
+
+def frame(message: Struct) -> bytes:
+    body = msgspec.msgpack.encode(message)
+    return _LENGTH.pack(len(body)) + body
+
+
+def unframed(receive: Callable[[], bytes], kinds: Any, buffer: bytearray) -> Iterator[Any]:
+    """Messages until `receive` returns nothing. What was no message is left in `buffer`."""
+    while True:
+        end = _LENGTH.size + _LENGTH.unpack_from(buffer)[0] if len(buffer) >= _LENGTH.size else -1
+        if 0 <= end <= len(buffer):
+            message = msgspec.msgpack.decode(buffer[_LENGTH.size : end], type=kinds)
+            del buffer[:end]
+            yield message
+        elif data := receive():
+            buffer += data
+        else:
+            return

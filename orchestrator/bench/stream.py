@@ -11,8 +11,16 @@ from orchestrator.bench.messages import Outcome
 MAX_EVENT_BYTES = 1 << 24
 
 
+class _Delta(Struct, gc=False):
+    content: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+
+
 class _Choice(Struct, gc=False):
     text: str | None = None
+    delta: _Delta | None = None
+    finish_reason: str | None = None
 
 
 class _Usage(Struct, gc=False):
@@ -109,12 +117,16 @@ class Stream:
 
     def _on_event(self, event: _Event, now: float) -> None:
         if choices := event.choices:
-            if self.first:
+            choice = choices[0]
+            delta = choice.delta
+            has_text = choice.text or (
+                delta and (delta.content or delta.reasoning_content or delta.reasoning)
+            )
+            if not self.first:
+                self.first = now if has_text else 0.0
+                self.first_empty = self.first_empty or now
+            elif has_text or not choice.finish_reason:  # a bare finish carries no token
                 self.gaps.append(now - self.last)
-            elif choices[0].text:
-                self.first = now
-            elif not self.first_empty:
-                self.first_empty = now
             self.last = now
         if event.usage:
             self.usage = event.usage

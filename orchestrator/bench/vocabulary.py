@@ -7,16 +7,17 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NoReturn
+from typing import Literal, NoReturn
 
 from jinja2 import TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
-from tokenizers import Tokenizer
+from tokenizers import CompiledTokenizer, Tokenizer
 
 from orchestrator.diagnostics import InputError
 
 # Returns one file of a model's folder, by name, or None.
 ReadFile = Callable[[str], bytes | None]
+TemplateUse = Literal["always", "if any", "never"]
 
 MAX_WORDS = 8192
 _WORD = re.compile(r"[Ġ▁]?([a-z][a-z0-9]{1,11})")
@@ -27,24 +28,39 @@ _CONTENT = "\ue000"
 class Vocabulary:
     name: str
     words: list[str]
-    count: Callable[[str], int]  # tokens in a text, without those that the server adds
+    tokenizer: CompiledTokenizer | None = None  # the simulator counts one token for each word
     before: str = ""  # the chat template, on each side of a prompt
     after: str = ""
 
     @property
+    def size(self) -> int:
+        return self.tokenizer.get_vocab_size(False) if self.tokenizer else len(self.words)
+
+    @property
     def overhead(self) -> int:
         """The tokens in a prompt besides its words."""
-        return self.count(f"{self.before} {self.words[0]}{self.after}") - 1
+        return self.count_wrapped(f" {self.words[0]}") - 1
+
+    def encode(self, text: str) -> list[int]:
+        """Without the tokens that the server adds."""
+        if not self.tokenizer:
+            return [0] * len(text.split())
+        return self.tokenizer.encode(
+            text, add_special_tokens=False, padding=None, truncation=None
+        ).ids
+
+    def count_wrapped(self, text: str) -> int:
+        return len(self.encode(self.before + text + self.after))
 
 
 def simulated_vocabulary() -> Vocabulary:
-    """The simulator counts one token for each word."""
     syllables = [consonant + vowel for consonant in "bdfgklmnprstvz" for vowel in "aeiou"]
-    words = ["".join(pair) for pair in itertools.product(syllables, repeat=2)]
-    return Vocabulary("simulated", words, lambda text: len(text.split()))
+    return Vocabulary(
+        "simulated", ["".join(pair) for pair in itertools.product(syllables, repeat=2)]
+    )
 
 
-def load_vocabulary(name: str, read: ReadFile, chat_template: bool) -> Vocabulary | None:
+def load_vocabulary(name: str, read: ReadFile, template: TemplateUse) -> Vocabulary | None:
     """None if the folder has no tokenizer.json."""
     if (definition := read("tokenizer.json")) is None:
         return None
@@ -53,9 +69,7 @@ def load_vocabulary(name: str, read: ReadFile, chat_template: bool) -> Vocabular
     except Exception as error:  # the library raises plain Exception for a malformed file
         raise _unusable(name, f"its tokenizer.json cannot be read: {error}") from None
 
-    def count(text: str) -> int:
-        return len(tokenizer.encode(text, add_special_tokens=False, padding=None, truncation=None))
-
+    count = Vocabulary(name, [], tokenizer).count_wrapped
     ids = tokenizer.get_vocab(with_added_tokens=False)
     matches = filter(None, map(_WORD.fullmatch, sorted(ids, key=ids.__getitem__)))
     candidates = list(dict.fromkeys(match[1] for match in matches))[: 2 * MAX_WORDS]
@@ -66,16 +80,20 @@ def load_vocabulary(name: str, read: ReadFile, chat_template: bool) -> Vocabular
         raise _unusable(name, "it has no plain words that are single tokens")
     usual = Counter(alone[word] for word in words).most_common(1)[0][0]
     words = [word for word in words if alone[word] == usual][:MAX_WORDS]
-    return Vocabulary(name, words, count, *(_chat_template(name, read) if chat_template else ()))
+    return Vocabulary(name, words, tokenizer, *_chat_template(name, read, template))
 
 
-def _chat_template(name: str, read: ReadFile) -> tuple[str, str]:
+def _chat_template(name: str, read: ReadFile, use: TemplateUse) -> tuple[str, str]:
+    if use == "never":
+        return "", ""
     remedy = "Name another with --tokenizer, or pass --no-chat-template."
     try:
         config = json.loads(read("tokenizer_config.json") or b"{}")
         template = (read("chat_template.jinja") or b"").decode() or config.get("chat_template")
         if isinstance(template, list):
             template = {entry["name"]: entry["template"] for entry in template}.get("default")
+        if not template and use == "if any":
+            return "", ""
         if not template:
             raise _unusable(name, "it has no chat template", remedy)
         special_tokens = {

@@ -5,11 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from orchestrator.bench.messages import Batch, Request, Target
+from orchestrator.bench.prompts import inferencex_prompts, word_prompts
 from orchestrator.bench.vocabulary import Vocabulary
+from orchestrator.config.sweep import Sweep
 from orchestrator.diagnostics import InputError
-from orchestrator.plan import Sweep
-
-_VERIFIED_PROMPTS = 4
 
 
 @dataclass(frozen=True)
@@ -18,49 +17,42 @@ class Workload:
     measured: Batch
 
 
+def refuse_unbuildable(sweep: Sweep, vocabulary: Vocabulary) -> None:
+    """Tries one request, so that a fault shows before any weights load."""
+    if sweep.isl <= (overhead := vocabulary.overhead):
+        message = f"an input of {sweep.isl} tokens has no room beside the template's {overhead}"
+        raise InputError.of("bad-value", message, "Raise --isl, or pass --no-chat-template.")
+    one = sweep.model_copy(update={"num_prompts": 1, "warmups": 0})
+    build_workload(one, 1, vocabulary, Target("", ""))
+
+
 def build_workload(
     sweep: Sweep, concurrency: int, vocabulary: Vocabulary, target: Target, repeat: int = 1
 ) -> Workload:
-    count = sweep.num_prompts or 10 * concurrency
-    warmups = 2 * concurrency if sweep.warmups is None else sweep.warmups
-    overhead = vocabulary.overhead
-    if sweep.isl <= overhead:
-        message = f"an input of {sweep.isl} tokens has no room beside the template's {overhead}"
-        raise InputError.of("bad-value", message, "Raise --isl, or pass --no-chat-template.")
+    count = sweep.measured_count(concurrency)
+    total, overhead = count + sweep.warmup_count(concurrency), vocabulary.overhead
 
     # InferenceX's generator and order of draws, so that one seed gives both the same lengths.
-    lengths = np.random.RandomState(sweep.seed)
-    words, outputs = (
-        lengths.randint(int(longest * sweep.range_ratio), longest + 1, count).clip(min=1)
-        for longest in (sweep.isl - overhead, sweep.osl)
+    draws = np.random.RandomState(sweep.seed)
+    inputs, outputs = (
+        np.resize(draws.randint(int(most * sweep.range_ratio), most + 1, count).clip(min=1), total)
+        for most in (sweep.isl - overhead, sweep.osl)
     )
-    words, outputs = np.resize(words, count + warmups), np.resize(outputs, count + warmups)
+    # Each point has a text of its own, so a prefix cache has nothing to serve.
+    chance = np.random.default_rng([sweep.seed, sweep.isl, sweep.osl, concurrency, repeat])
+    if sweep.prompts == "inferencex":
+        offsets = draws.randint(0, vocabulary.size, total)
+        prompts = inferencex_prompts(inputs, offsets, vocabulary, chance)
+    else:
+        prompts = word_prompts(inputs, vocabulary, chance)
 
-    # Each prompt is a slice of one random text. No two start at the same word, and each point has
-    # a text of its own, so a prefix cache has nothing to serve.
-    text = np.random.default_rng([sweep.seed, sweep.isl, sweep.osl, concurrency, repeat])
-    starts = text.permutation(count + warmups)
-    pieces = [f" {word}".encode() for word in vocabulary.words]
-    drawn = [pieces[i] for i in text.integers(len(pieces), size=count + warmups + sweep.isl)]
-    offsets = np.cumsum([0, *map(len, drawn)])
-    columns = (offsets[starts], offsets[starts + words], words + overhead, outputs)
-    requests = [Request(*row) for row in np.column_stack(columns).tolist()]
-
-    corpus = b"".join(drawn)
+    requests = [Request(*row) for row in np.column_stack([*prompts[1:], outputs]).tolist()]
+    if sweep.request_rate:
+        arrivals = chance.exponential(1 / sweep.request_rate, count - 1).cumsum().tolist()
+        for request, due in zip(requests[1:count], arrivals, strict=True):
+            request.due = due
     warmup, measured = (
-        Batch(target, corpus, vocabulary.before, vocabulary.after, part, concurrency)
+        Batch(target, prompts.corpus, vocabulary.before, vocabulary.after, part, concurrency)
         for part in (requests[count:], requests[:count])
     )
-    _verify_lengths(measured, vocabulary)
     return Workload(warmup, measured)
-
-
-def _verify_lengths(batch: Batch, vocabulary: Vocabulary) -> None:
-    for request in batch.requests[:_VERIFIED_PROMPTS]:
-        prompt = batch.before + batch.corpus[request.start : request.end].decode() + batch.after
-        if (counted := vocabulary.count(prompt)) != request.input_tokens:
-            raise InputError.of(
-                "bad-tokenizer",
-                f"{vocabulary.name} makes {counted} tokens of a prompt of {request.input_tokens}",
-                "It merges words, so lengths would be wrong. Name another with --tokenizer.",
-            )

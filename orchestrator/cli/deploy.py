@@ -1,6 +1,5 @@
 """Commands that start, inspect and stop a deployment."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from rich.text import Text
@@ -16,64 +15,43 @@ from orchestrator.cli.output import (
     say,
     table,
 )
-from orchestrator.diagnostics import Diagnostic
 
 if TYPE_CHECKING:
     from orchestrator.control.fleet import Fleet
-    from orchestrator.store.deployments import Deployment, DeploymentStore
+    from orchestrator.store.deployments import Deployment
 
 
 def up(
     topology: options.Topology,
-    cluster: options.Cluster = None,
-    hosts: options.Hosts = None,
-    conc: options.Conc = None,
-    set_: options.Set = None,
-    sim: options.Sim = False,
-    strict: options.Strict = False,
-    no_preflight: options.NoPreflight = False,
+    inputs: options.Inputs,
+    launch: options.Launch,
     json: options.Json = False,
 ) -> None:
     """Start a deployment, wait until a request has passed through it, and leave it running."""
+    from orchestrator.cli.terminal import Terminal
+    from orchestrator.control.lifecycle import bring_up
     from orchestrator.control.prepare import prepared
 
-    layered, site = options.load_inputs(topology, cluster, hosts, set_, concurrency=conc)
+    layered, site = inputs.load(topology)
     store, name = options.open_store(), layered.spec.name
     with (
-        prepared(layered, site, store.home, simulated=sim, strict=strict) as (wanted, fleet),
+        prepared(layered, site, store.home, simulated=launch.sim, strict=launch.strict) as (
+            wanted,
+            fleet,
+        ),
         store.lock(name, "up"),
     ):
         try:
-            deployment = start(wanted, fleet, store, store.logs(name), check=not no_preflight)
+            check, logs = not launch.no_preflight, store.logs(name)
+            deployment = bring_up(wanted, fleet, store, Terminal(), check=check, logs=logs)
         except KeyboardInterrupt:
             say("Interrupted. What was started runs on: `orch up` resumes, `orch down` stops it.")
             raise
         if json:
             _print_status(deployment, fleet, json)
         else:
-            out.print(f"{title(deployment)} is ready at {deployment.plan.url}")
+            out.print(f"{deployment.title} is ready at {deployment.plan.url}")
             say("Next: `orch sweep`, `orch status`, `orch logs` or `orch down`.")
-
-
-def start(
-    wanted: "Deployment", fleet: "Fleet", store: "DeploymentStore", logs: Path, *, check: bool
-) -> "Deployment":
-    from orchestrator.cli.progress import phase_table
-    from orchestrator.control.lifecycle import bring_up
-
-    plan = wanted.plan
-    print_diagnostics(plan.diagnostics)
-    if plan.benchmark_only:
-        message = f"the server's text means nothing, because of {' and '.join(plan.benchmark_only)}"
-        remedy = "Its timings are what this mode is for. For real answers, add --set mode=accuracy."
-        print_diagnostics([Diagnostic("note", "benchmark-only", message, remedy)])
-    say(f"Starting {title(wanted)}")
-    with phase_table() as show:
-        return bring_up(wanted, fleet, store, show, check=check, logs=logs)
-
-
-def title(deployment: "Deployment") -> str:
-    return deployment.plan.name + (" (simulated)" if deployment.simulated else "")
 
 
 def status(name: options.Name = None, json: options.Json = False) -> None:
@@ -86,7 +64,7 @@ def status(name: options.Name = None, json: options.Json = False) -> None:
 
 
 def _print_status(deployment: "Deployment", fleet: "Fleet", json: bool) -> None:
-    from orchestrator.cli.progress import STYLES
+    from orchestrator.cli.terminal import STYLES
     from orchestrator.control.status import deployment_status
 
     plan, processes = deployment.plan, deployment_status(deployment, fleet)
@@ -95,7 +73,7 @@ def _print_status(deployment: "Deployment", fleet: "Fleet", json: bool) -> None:
         head = {"name": plan.name, "url": plan.url, "model": plan.served_as, "ready": ready}
         print_json(head | {"simulated": deployment.simulated, "processes": processes})
         return
-    out.print(f"{title(deployment)} at {plan.url}, serving {plan.served_as}", style="bold")
+    out.print(f"{deployment.title} at {plan.url}, serving {plan.served_as}", style="bold")
     rows = [
         (
             p.name,
@@ -155,6 +133,6 @@ def down(
     if json:
         print_json({"stopped": name if stopped else None})
     elif stopped:
-        out.print(f"{title(stopped)} is down. Its logs are in {store.logs(stopped.plan.name)}")
+        out.print(f"{stopped.title} is down. Its logs are in {store.logs(stopped.plan.name)}")
     else:
         out.print("Nothing is up.")

@@ -20,14 +20,11 @@ if TYPE_CHECKING:
 
 def explain(
     topology: options.Topology,
+    inputs: options.Inputs,
     name: Annotated[
         str | None,
         Argument(help="A flag, variable, limit or rule, such as decode.dispatch_tokens."),
     ] = None,
-    cluster: options.Cluster = None,
-    hosts: options.Hosts = None,
-    conc: options.Conc = None,
-    set_: options.Set = None,
     json: options.Json = False,
 ) -> None:
     """Show where a value came from and what it overrode, or the reason for a rule."""
@@ -35,7 +32,7 @@ def explain(
     from orchestrator.compiler.rules import rules_for
     from orchestrator.plan import show_value
 
-    layered, site = options.load_inputs(topology, cluster, hosts, set_, concurrency=conc)
+    layered, site = inputs.load(topology)
     plan = _unjudged(layered, site)
     if rule := next((rule for rule in rules_for(plan) if rule.code == name), None):
         if json:
@@ -85,10 +82,7 @@ _Side = Annotated[str, Argument(help="A topology, or a run's folder.", show_defa
 def diff(
     a: _Side,
     b: _Side,
-    cluster: options.Cluster = None,
-    hosts: options.Hosts = None,
-    conc: options.Conc = None,
-    set_: options.Set = None,
+    inputs: options.Inputs,
     json: options.Json = False,
 ) -> None:
     """Show what differs between two topologies or runs, by role. Options apply to both."""
@@ -97,8 +91,11 @@ def diff(
 
     def plan_of(side: str) -> "Plan":
         if not Path(side).is_dir():
-            return _unjudged(*options.load_inputs(side, cluster, hosts, set_, concurrency=conc))
-        return RunFolder(Path(side)).read_plan()
+            return _unjudged(*inputs.load(side))
+        if plan := RunFolder(Path(side)).read_run().plan:
+            return plan
+        message = f"{side} is a run of a server that orch did not start"
+        raise InputError.of("not-a-run", message, "Name a run that has a plan.")
 
     differences = diff_plans(plan_of(a), plan_of(b))
     if json:
@@ -116,8 +113,9 @@ def diff(
 def _unjudged(topology: "LayeredTopology", cluster: "ClusterFile") -> "Plan":
     """A plan that breaks a rule is the one that most needs explaining."""
     from orchestrator.compiler import draft_plan
+    from orchestrator.store.files import masked
 
     plan = draft_plan(topology, cluster)
     if problems := [found for found in plan.diagnostics if found.code != "too-few-hosts"]:
         raise InputError(*problems)
-    return plan
+    return masked(plan)

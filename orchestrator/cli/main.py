@@ -6,7 +6,8 @@ from typing import Annotated
 
 import typer
 
-from orchestrator.cli import deploy, explain, measure, topologies
+from orchestrator.cli import deploy, explain, measure, results, topologies
+from orchestrator.cli.groups import with_option_groups
 from orchestrator.cli.output import print_diagnostics, print_json
 from orchestrator.cli.signals import stop_like_ctrl_c
 from orchestrator.diagnostics import OrchError
@@ -30,14 +31,16 @@ _COMMANDS: dict[str, list[Callable[..., None]]] = {
         topologies.schema,
     ],
     "Deployments": [deploy.up, deploy.status, deploy.logs, deploy.down],
-    "Benchmarks": [measure.sweep, measure.run],
+    "Benchmarks": [measure.sweep, measure.eval_, measure.run, results.export],
 }
 for panel, commands in _COMMANDS.items():
     for command in commands:
         # The NAME that `explain` takes may be a flag, dashes and all.
         parsing = {"ignore_unknown_options": command is explain.explain}
         name = command.__name__.rstrip("_")
-        app.command(name, rich_help_panel=panel, context_settings=parsing)(command)
+        app.command(name, rich_help_panel=panel, context_settings=parsing)(
+            with_option_groups(command)
+        )
 
 
 def _print_version(wanted: bool) -> None:

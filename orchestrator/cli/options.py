@@ -1,10 +1,13 @@
 """Arguments that several commands share, and the files that they name."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
+
+from orchestrator.diagnostics import Diagnostic, InputError
 
 if TYPE_CHECKING:
     from orchestrator.config.cluster import ClusterFile
@@ -12,77 +15,123 @@ if TYPE_CHECKING:
     from orchestrator.config.node import Node
     from orchestrator.store.deployments import Deployment, DeploymentStore
 
+_CLUSTER_HELP = (
+    "Default: $ORCH_CLUSTER, ./cluster.yaml, then ~/.config/orch/cluster.yaml. `none` uses no file."
+)
+_SET_HELP = "Override a key, such as decode.workers=2 or sweep.seed=1. Repeatable."
+
 Topology = Annotated[
-    str, Argument(help="A topology file, or the name of a shipped one.", show_default=False)
+    str,
+    Argument(help="A topology file, a shipped one's name, or a run's folder.", show_default=False),
 ]
-Cluster = Annotated[
-    Path | None,
-    Option(
-        "--cluster",
-        metavar="FILE",
-        help="Default: $ORCH_CLUSTER, ./cluster.yaml, then ~/.config/orch/cluster.yaml. "
-        "`none` uses no file.",
-    ),
-]
-Hosts = Annotated[
-    str | None, Option("--hosts", metavar="LIST", help="Hosts in place of the cluster file's.")
-]
-Conc = Annotated[
-    str | None, Option("--conc", metavar="LIST", help="Concurrencies, such as 128,256,512.")
-]
-Set = Annotated[
-    list[str] | None,
-    Option(
-        "--set", metavar="KEY=YAML", help="Override a key, such as decode.workers=2. Repeatable."
-    ),
-]
-Sim = Annotated[
-    bool, Option("--sim", help="Rehearse with a simulated engine behind the real router.")
-]
+Cluster = Annotated[Path | None, Option("--cluster", metavar="FILE", help=_CLUSTER_HELP)]
+Conc = Annotated[str | None, Option("--conc", metavar="LIST", help="Such as 128,256,512.")]
+Set = Annotated[list[str] | None, Option("--set", metavar="KEY=YAML", help=_SET_HELP)]
 Strict = Annotated[bool, Option("--strict", help="Fail on warnings too.")]
-NoPreflight = Annotated[bool, Option("--no-preflight", help="Skip the checks on the nodes.")]
 Name = Annotated[str | None, Option("--name", help="Which deployment, if several are up.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON document on stdout.")]
+Out = Annotated[
+    Path | None, Option("--out", metavar="DIR", help="Default: a new one in ./results.")
+]
+Resume = Annotated[
+    bool, Option("--resume", help="Measure only what --out, or the last run, lacks.")
+]
 
 
-def sweep_overrides(**given: object) -> list["Node"]:
-    """Options such as --conc are shorthand for keys of the topology's sweep."""
+@dataclass(frozen=True)
+class Inputs:
+    cluster: Cluster = None
+    hosts: Annotated[
+        str | None, Option("--hosts", metavar="LIST", help="Hosts in place of the cluster file's.")
+    ] = None
+    conc: Conc = None
+    set_: Set = None
+
+    def load(self, topology: str, *more: "Node") -> tuple["LayeredTopology", "ClusterFile"]:
+        """Reports the faults of both files at once."""
+        from orchestrator.config.cluster import find_cluster_file, load_cluster
+        from orchestrator.config.layers import load_topology
+
+        problems: list[Diagnostic] = []
+        left_out: Sequence[Diagnostic] = ()
+        try:
+            layered = load_topology(topology, [*overrides(self.set_, self.conc), *more])
+            left_out = layered.problems
+        except InputError as error:
+            problems += error.diagnostics
+        try:
+            site = load_cluster(find_cluster_file(self.cluster), self.hosts)
+        except InputError as error:
+            problems += error.diagnostics
+        if problems:
+            raise InputError(*left_out, *problems)
+        return layered, site
+
+
+@dataclass(frozen=True)
+class Launch:
+    sim: Annotated[
+        bool, Option("--sim", help="Rehearse with a simulated engine behind the real router.")
+    ] = False
+    strict: Strict = False
+    no_preflight: Annotated[bool, Option("--no-preflight", help="Skip the nodes' checks.")] = False
+
+
+def _load(metavar: str, help: str, *names: str) -> Any:
+    return Option(
+        *names, metavar=metavar, help=help, rich_help_panel="Workload", show_default=False
+    )
+
+
+_Text = str | None  # the schema parses it, as it does the topology's own value
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Each is shorthand for the key of that name in the topology's sweep."""
+
+    isl: Annotated[_Text, _load("TOKENS", "The longest input.")] = None
+    osl: Annotated[_Text, _load("TOKENS", "The longest output.")] = None
+    range_ratio: Annotated[_Text, _load("R", "The shortest over the longest. Default: 0.8.")] = None
+    num_prompts: Annotated[_Text, _load("N", "For each point. Default: 10 x concurrency.")] = None
+    warmups: Annotated[_Text, _load("N", "Discarded requests. Default: 2 x concurrency.")] = None
+    repeat: Annotated[_Text, _load("N", "Measure each point this many times.")] = None
+    request_rate: Annotated[_Text, _load("PER_SECOND", "Poisson arrivals, capped by --conc.")] = (
+        None
+    )
+    endpoint: Annotated[_Text, _load("completions|chat", "Default: completions.")] = None
+    prompts: Annotated[_Text, _load("words|inferencex", "How they are made. Default: words.")] = (
+        None
+    )
+    tokenizer: Annotated[_Text, _load("NAME_OR_DIR", "Default: the model's own.")] = None
+    chat_template: Annotated[
+        bool | None, _load("", "Default: under MTP.", "--chat-template/--no-chat-template")
+    ] = None
+    canary: Annotated[bool | None, _load("", "Check the text.", "--canary/--no-canary")] = None
+    goodput: Annotated[_Text, _load("SLOS", "In ms, such as ttft:2000,tpot:50.")] = None
+    stall_timeout: Annotated[_Text, _load("SECONDS", "Between chunks. Default: 300.")] = None
+    processes: Annotated[_Text, _load("N", "That make the load. Default: as needed.")] = None
+    client_host: Annotated[_Text, _load("HOST", "Make the load on this node.")] = None
+
+    def overrides(self) -> list["Node"]:
+        return shorthands("sweep", **vars(self))
+
+
+def shorthands(section: str, **given: object) -> list["Node"]:
     from orchestrator.config.layers import option_override
 
-    def option(key: str) -> str:
-        return "--conc" if key == "concurrency" else f"--{key.replace('_', '-')}"
+    keys = {"canary": "canary.enabled", "conc": "concurrency"}
+    return [
+        option_override(f"--{name.replace('_', '-')}", f"{section}.{keys.get(name, name)}", value)
+        for name, value in given.items()
+        if value is not None
+    ]
 
-    chosen = {key: value for key, value in given.items() if value is not None}
-    return [option_override(option(key), f"sweep.{key}", value) for key, value in chosen.items()]
 
+def overrides(assignments: Sequence[str] | None, conc: str | None) -> list["Node"]:
+    from orchestrator.config.layers import parse_override
 
-def load_inputs(
-    topology: str,
-    cluster: Path | None,
-    hosts: str | None,
-    assignments: Sequence[str] | None,
-    **sweep: object,
-) -> tuple["LayeredTopology", "ClusterFile"]:
-    """Reports the faults of both files at once."""
-    from orchestrator.config.cluster import find_cluster_file, load_cluster
-    from orchestrator.config.layers import load_topology, parse_override
-    from orchestrator.diagnostics import Diagnostic, InputError
-
-    problems: list[Diagnostic] = []
-    left_out: Sequence[Diagnostic] = ()
-    try:
-        overrides = [*map(parse_override, assignments or ()), *sweep_overrides(**sweep)]
-        layered = load_topology(topology, overrides)
-        left_out = layered.problems
-    except InputError as error:
-        problems += error.diagnostics
-    try:
-        site = load_cluster(find_cluster_file(cluster), hosts)
-    except InputError as error:
-        problems += error.diagnostics
-    if problems:
-        raise InputError(*left_out, *problems)
-    return layered, site
+    return [*map(parse_override, assignments or ()), *shorthands("sweep", conc=conc)]
 
 
 def open_store() -> "DeploymentStore":
@@ -92,8 +141,6 @@ def open_store() -> "DeploymentStore":
 
 
 def running_deployment(store: "DeploymentStore", name: str | None, also: str = "") -> "Deployment":
-    from orchestrator.diagnostics import InputError
-
     if deployment := store.choose(name):
         return deployment
     remedy = f"Start a deployment with `orch up TOPOLOGY`. {also}".strip()

@@ -16,8 +16,8 @@ def stop_like_ctrl_c() -> None:
 
 
 @contextmanager
-def uninterrupted(notice: str) -> Iterator[None]:
-    """For a teardown, which is bounded in time and must not be left half done."""
+def uninterrupted() -> Iterator[None]:
+    notice = "Still taking it down, which takes a few seconds."
     earlier = {number: signal.signal(number, lambda *_: say(notice)) for number in _STOPPING}
     try:
         yield

@@ -14,10 +14,7 @@ from orchestrator.cli.output import out, print_diagnostics, print_json, print_ta
 
 def plan(
     topology: options.Topology,
-    cluster: options.Cluster = None,
-    hosts: options.Hosts = None,
-    conc: options.Conc = None,
-    set_: options.Set = None,
+    inputs: options.Inputs,
     strict: options.Strict = False,
     emit: Annotated[
         Path | None, Option(metavar="DIR", help="Write a runnable script for each process.")
@@ -28,14 +25,15 @@ def plan(
     from orchestrator.cli.plan_view import plan_document, print_plan
     from orchestrator.cli.shell import emit_scripts
     from orchestrator.compiler import compile_plan
+    from orchestrator.store.files import masked
 
-    layered, site = options.load_inputs(topology, cluster, hosts, set_, concurrency=conc)
+    layered, site = inputs.load(topology)
     compiled = compile_plan(layered, site, strict=strict)
     scripts = emit_scripts(compiled, site.spec, emit) if emit else []
     if json:
-        print_json(plan_document(compiled))
+        print_json(plan_document(masked(compiled)))
     elif not emit:
-        print_plan(compiled)
+        print_plan(masked(compiled))
     if emit:
         say(f"Wrote {len(scripts)} scripts to {emit}. Start the workers' first, then the router's.")
     if not site.spec.hosts:

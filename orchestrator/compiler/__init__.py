@@ -1,5 +1,5 @@
 """Topology and cluster in, plan out. It contacts no host."""
 
-from orchestrator.compiler.compile import compile_plan, draft_plan, planned_sweep
+from orchestrator.compiler.compile import compile_plan, draft_plan
 
-__all__ = ["compile_plan", "draft_plan", "planned_sweep"]
+__all__ = ["compile_plan", "draft_plan"]

@@ -3,7 +3,7 @@
 import posixpath
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, get_args
+from typing import get_args
 
 from orchestrator.compiler.assignments import Assignments, History
 from orchestrator.compiler.groups import shape_groups
@@ -13,11 +13,11 @@ from orchestrator.compiler.resolve import Resolver
 from orchestrator.compiler.rules import judge
 from orchestrator.config.cluster import ClusterFile
 from orchestrator.config.layers import LayeredTopology
-from orchestrator.config.topology import SweepSpec
+from orchestrator.config.sweep import Sweep
 from orchestrator.containers import MODEL_MOUNT
 from orchestrator.diagnostics import Diagnostic, InputError, Level, suggest
 from orchestrator.engines import ENGINES, Engine, engine_for
-from orchestrator.plan import Group, Model, Plan, Process, Setting, Sweep, show_value
+from orchestrator.plan import Group, Model, Plan, Process, Setting, show_value
 from orchestrator.plan.rules import Draft
 
 _PACK = ' With "packing: true", small workers share a host.'
@@ -86,12 +86,17 @@ def draft_plan(
         mode=spec.mode,
         model=model,
         served_as=engine.served_name(groups[-1]) or model.path,
+        api_key=next(
+            (show_value(s.value) for s in reversed(in_force) if s.key == engine.api_key), None
+        ),
         container=container,
         image=spec.image,
         groups=tuple(groups),
         router_settings=router_settings,
         processes=tuple(_processes(placement, engine, cluster.spec.python, router_settings)),
-        sweep=planned_sweep(spec.sweep, groups),
+        sweep=_sweep(spec.sweep, groups),
+        eval=spec.eval,
+        labels=spec.labels,
         sized_for=max(spec.sweep.concurrency) if is_sized else None,
         context_length=min(filter(None, map(engine.context_length, groups)), default=None),
         benchmark_only=tuple(dict.fromkeys(map(_named, benchmark_only))),
@@ -100,15 +105,11 @@ def draft_plan(
     )
 
 
-def planned_sweep(spec: SweepSpec, groups: Sequence[Group] = ()) -> Sweep:
+def _sweep(sweep: Sweep, groups: Sequence[Group]) -> Sweep:
     # Without the chat template, a draft model's acceptance rate is far from real use.
-    speculates = any(group.mtp for group in groups)
-    chat_template = speculates if spec.chat_template is None else spec.chat_template
-    changes: dict[str, Any] = {
-        "concurrency": tuple(spec.concurrency),
-        "chat_template": chat_template,
-    }
-    return Sweep(**vars(spec) | changes)
+    if sweep.chat_template is None and any(group.mtp for group in groups):
+        return sweep.model_copy(update={"chat_template": True})
+    return sweep
 
 
 def _engine(topology: LayeredTopology) -> Engine:

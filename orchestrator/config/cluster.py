@@ -71,9 +71,13 @@ class Cluster(Schema):
     env: Env = {}
     python: Text = "python3"
     agent_python: Text | None = None
+    orch_python: Text | None = None
     work_dir: AbsolutePath = "/tmp"
     ports: Ports = Ports()
     ssh: Ssh = Ssh()
+
+    def without_env(self) -> "Cluster":
+        return self.model_copy(update={"env": {}})
 
 
 @dataclass(frozen=True)

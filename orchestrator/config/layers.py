@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from pathlib import Path
 from orchestrator.assets import TOPOLOGIES
 from orchestrator.config.node import Bare, Node
 from orchestrator.config.reader import MAX_DEPTH, read_file, read_text
-from orchestrator.config.schema import faults_in, validate
+from orchestrator.config.schema import S, faults_in, validate
 from orchestrator.config.settings import WorkerSettings
 from orchestrator.config.topology import Topology
 from orchestrator.diagnostics import Diagnostic, InputError, Origin, suggest
@@ -41,14 +42,19 @@ class LayeredTopology:
 
 
 def load_topology(name_or_path: str, overrides: Sequence[Node] = ()) -> LayeredTopology:
-    path = _find(name_or_path, Path(), None)
-    read = _read_with_parents(path, (), {})
+    """`name_or_path` may also be the folder of a run."""
+    in_run = os.path.join(name_or_path, "topology.yaml")
+    path = _find(in_run if os.path.isfile(in_run) else name_or_path, Path(), None)
+    return layered(_read_with_parents(path, (), {}), overrides, path.stem)
+
+
+def layered(read: Sequence[Node], overrides: Sequence[Node], name: str) -> LayeredTopology:
     layers, problems = _validated([*read, *overrides])
     files, changes = layers[: len(read)], layers[len(read) :]
 
     # A topology is named after its own file, never after one that it extends.
     own, nodes = read[-1], [layer.node for layer in layers]
-    nodes.insert(len(read) - 1, Node({"name": Node(path.stem[:100], own.file)}, own.file))
+    nodes.insert(len(read) - 1, Node({"name": Node(name[:100], own.file)}, own.file))
     merged = Node(functools.reduce(Node.overlaid, nodes).value, own.file, own.line)
     spec = validate(Topology, merged)
     for key in ("name", "model"):
@@ -76,6 +82,19 @@ def parse_override(text: str) -> Node:
 def option_override(option: str, key: str, value: object) -> Node:
     """The layer for an option such as --conc, which is shorthand for one key."""
     return _nested(key.split("."), Node(Bare(value), option))
+
+
+def changed_section(key: str, section: S, overrides: Sequence[Node]) -> S:
+    """For a command that can change only the sweep, or the eval, of a running deployment."""
+    text = json.dumps({key: section.model_dump(exclude_defaults=True)}, ensure_ascii=False)
+    node = read_text(text, "the deployment", numbered=False)
+    for override in overrides:
+        if not override.has(key):
+            message = f"only keys under {key} can change while the servers run"
+            raise InputError.of("bad-override", message, "Give it to `orch up`.", override.origin())
+        node = node.overlaid(override)
+    changed: S = getattr(validate(Topology, node), key)
+    return changed
 
 
 def shipped_topologies() -> list[str]:

@@ -5,6 +5,7 @@ key win in silence, and put no bound on nesting or alias expansion.
 """
 
 import json
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -156,6 +157,11 @@ class _Builder:
             raise self.error("bad-encoding", line, path, message, "Save the file as UTF-8.")
         if event.tag == "!expr":
             return Formula(event.value)
+        if event.tag == "!env":
+            if event.value not in os.environ:
+                message, remedy = f"${event.value} is not set", "Export it where orch runs."
+                raise self.error("unset-variable", line, path, message, remedy)
+            return os.fsencode(os.environ[event.value]).decode(errors="replace")
         if event.tag not in (None, _TEXT_TAG):
             raise self.unknown_tag(event.tag, line, path)
         if event.tag or event.style:
@@ -205,7 +211,7 @@ class _Builder:
             raise self.error("input-too-large", line, (), message, "Use fewer values or aliases.")
 
     def unknown_tag(self, tag: str, line: int | None, path: tuple[str, ...]) -> InputError:
-        remedy = "The only tag is !expr, on one line of text. Quote text that starts with !."
+        remedy = "The only tags are !expr and !env, on text. Quote text that starts with !."
         return self.error("yaml-syntax", line, path, f"the tag {tag} is not allowed here", remedy)
 
     def error(

@@ -2,13 +2,13 @@
 
 from typing import Annotated
 
-from pydantic import Field
+from pydantic import AfterValidator
 
 from orchestrator.config.schema import Schema
 from orchestrator.config.settings import LaunchSettings, WorkerSettings
+from orchestrator.config.sweep import Eval, Sweep
 from orchestrator.config.values import (
     VERSION_PATTERN,
-    Concurrencies,
     GpuArch,
     Layout,
     Mode,
@@ -25,8 +25,6 @@ from orchestrator.config.values import (
 )
 
 MAX_WORKERS = 4096
-MAX_TOKENS = 1 << 22
-MAX_REQUESTS = 1 << 24
 
 _Mode = Annotated[Mode, one_of(Mode, "a mode")]
 _Name = Annotated[
@@ -73,27 +71,23 @@ class Case(WorkerSettings):
     when: Condition
 
 
-class SweepSpec(Schema):
-    isl: Annotated[int, whole(1, MAX_TOKENS)] = 1024
-    osl: Annotated[int, whole(1, MAX_TOKENS)] = 1024
-    concurrency: Concurrencies = []
-    range_ratio: Annotated[float, Field(ge=0, le=1)] = 0.8
-    num_prompts: Annotated[int, whole(1, MAX_REQUESTS)] | None = None
-    warmups: Annotated[int, whole(0, MAX_REQUESTS)] | None = None
-    seed: Annotated[int, whole(0, (1 << 32) - 1)] = 0
-    tokenizer: Text | None = None
-    chat_template: bool | None = None
-    stall_timeout: Seconds = 1800
+class Labels(Schema):
+    """What exported results are filed under."""
+
+    hardware: Text = "unknown"
+    model: Text = "unknown"
+    precision: Text = "unknown"
 
 
 class Topology(WorkerSettings):
     name: _Name = ""
-    description: Text = ""
+    description: Text | None = None
     extends: Annotated[list[Text], several(str)] = []
-    engine: Text = "sglang"
+    engine: Annotated[Text, AfterValidator(str.lower)] = "sglang"
     engine_version: Version | None = None
     model: _Model = ""
     image: _Image | None = None
+    labels: Labels = Labels()
     mode: _Mode = "throughput"
     prefill: GroupSpec | None = None
     decode: GroupSpec | None = None
@@ -102,5 +96,6 @@ class Topology(WorkerSettings):
     cases: list[Case] = []
     packing: bool = False
     waive: Words = []
-    sweep: SweepSpec = SweepSpec()
+    sweep: Sweep = Sweep()
+    eval: Eval = Eval()
     startup_timeout: Seconds = 3600

@@ -16,7 +16,7 @@ Mode = Literal["throughput", "accuracy"]
 
 ROLES: tuple[Role, ...] = get_args(Role)
 MAX_WORKER_GPUS = 1024
-MAX_CONCURRENCY = 1 << 20
+MAX_CONCURRENCY = 1 << 17
 
 _COUNT = re.compile(r"([+-]?\d{1,15}(?:_\d{3})*)(?:\.0*)?\s*(k?)", re.IGNORECASE | re.ASCII)
 
@@ -50,7 +50,7 @@ def _concurrencies(value: object) -> list[int]:
             f"{','.join(map(str, words))} could be a list, or have a thousands separator",
             "Write each number without separators or leading zeros: 512,1024.",
         )
-    if not words:
+    if not words and value != []:
         raise BadValueError("has no concurrency", "Give one or more, such as 128,256,512.")
     return list(dict.fromkeys(_count(word, 1, MAX_CONCURRENCY) for word in words))
 

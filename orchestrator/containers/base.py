@@ -11,11 +11,12 @@ MODEL_MOUNT = "/models"
 
 @dataclass(frozen=True)
 class ContainerCommands:
-    """How to reach a container whose processes belong to a daemon. The last two take its id."""
+    """How to reach a container whose processes belong to a daemon."""
 
     find: tuple[str, ...]
-    print_pid: tuple[str, ...]
+    print_pid: tuple[str, ...]  # this and the next take the id that `find` prints
     remove: tuple[str, ...]
+    print_image_digest: tuple[str, ...]
 
 
 @dataclass(frozen=True)

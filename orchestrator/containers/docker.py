@@ -16,6 +16,8 @@ _AMD = (
     "--privileged",
 )
 _NVIDIA = ("--gpus=all", "--cap-add=IPC_LOCK")
+# An image that was built on the node has an id, and no registry's digest.
+_DIGEST = "{{if .RepoDigests}}{{index .RepoDigests 0}}{{else}}{{.Id}}{{end}}"
 _WORKER = ("--ipc=host", "--shm-size=128g", "--ulimit=memlock=-1", f"--ulimit=stack={64 << 20}")
 
 
@@ -36,6 +38,7 @@ def run_in_docker(process: Process, plan: Plan, cluster: Cluster, deployment_id:
         find=("docker", "ps", "--all", "--quiet", *filters),
         print_pid=("docker", "inspect", "--format", "{{.State.Pid}}"),
         remove=("docker", "rm", "--force"),
+        print_image_digest=("docker", "image", "inspect", "--format", _DIGEST, plan.image),
     )
     return Launch((*argv, plan.image, *process.argv), {}, commands)
 

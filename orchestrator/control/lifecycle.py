@@ -3,12 +3,15 @@
 from dataclasses import replace
 from pathlib import Path
 
+from orchestrator.control.display import Display
 from orchestrator.control.fleet import Fleet, Node
 from orchestrator.control.launches import agent_launch, process_id
 from orchestrator.control.preflight import preflight
-from orchestrator.control.startup import ShowPhases, Startup
+from orchestrator.control.startup import Startup
 from orchestrator.control.watch import observe_all
 from orchestrator.diagnostics import Diagnostic, InputError, RunError
+from orchestrator.plan import Plan
+from orchestrator.plan.secrets import mask, secrets_of
 from orchestrator.store.deployments import Deployment, DeploymentStore
 from orchestrator.store.files import write_file
 
@@ -22,21 +25,24 @@ def bring_up(
     wanted: Deployment,
     fleet: Fleet,
     store: DeploymentStore,
-    show: ShowPhases,
+    display: Display,
     *,
     check: bool,
     logs: Path,
 ) -> Deployment:
     """On failure, takes down what it started. The caller holds the deployment's lock."""
+    display.report([*wanted.plan.diagnostics, *_benchmark_only_note(wanted.plan)])
     if existing := store.get(wanted.plan.name):
         _refuse_unless_same(existing, wanted, fleet)
         wanted = replace(wanted, id=existing.id, ready=existing.ready)
     elif check:
         preflight(wanted, fleet)
+    display.say(f"{'Waiting for' if existing else 'Starting'} {wanted.title}")
     # Recorded before anything starts, so that `down` finds it all whenever this process is killed.
     store.save(wanted)
     try:
-        Startup(wanted, fleet, show).run()
+        with display.phases() as show:
+            Startup(wanted, fleet, show).run()
     except RunError as failure:
         if wanted.ready:  # it served before, and may hold an hour of loading
             raise
@@ -48,6 +54,12 @@ def bring_up(
         raise RunError(*failure.diagnostics, *notes) from None
     store.save(ready := replace(wanted, ready=True))
     return ready
+
+
+def _benchmark_only_note(plan: Plan) -> list[Diagnostic]:
+    message = f"the server's text means nothing, because of {' and '.join(plan.benchmark_only)}"
+    remedy = "Its timings are what this mode is for. For real answers, add --set mode=accuracy."
+    return [Diagnostic("note", "benchmark-only", message, remedy)] if plan.benchmark_only else []
 
 
 def _refuse_unless_same(existing: Deployment, wanted: Deployment, fleet: Fleet) -> None:
@@ -81,14 +93,7 @@ def take_down(
         processes = {process_id(deployment, p): p for p in deployment.plan.on_host[node.host]}
         containers = {key: agent_launch(deployment, p)["container"] for key, p in processes.items()}
         node.call("stop", STOP_SECONDS, containers=containers, grace=grace)
-        warnings = []
-        for key, process in processes.items():
-            log, size = node.read("log", -KEPT_LOG_BYTES, KEPT_LOG_BYTES, process=key)
-            try:
-                if size:
-                    write_file(logs / f"{process.name}.log", log)
-            except RunError as error:
-                warnings += [replace(found, level="warning") for found in error.diagnostics]
+        warnings = _save_logs(deployment, node, logs)
         node.call("forget", processes=list(processes))
         return warnings
 
@@ -103,3 +108,21 @@ def take_down(
         warnings = [replace(found, level="warning") for found in error.diagnostics]
     store.remove(deployment.plan.name)
     return warnings
+
+
+def save_logs(deployment: Deployment, fleet: Fleet, folder: Path) -> list[Diagnostic]:
+    """Returns warnings: a log that cannot be kept is no reason to fail."""
+    by_host = fleet.each(lambda node: _save_logs(deployment, node, folder))
+    return [warning for warnings in by_host.values() for warning in warnings]
+
+
+def _save_logs(deployment: Deployment, node: Node, folder: Path) -> list[Diagnostic]:
+    secrets = secrets_of(deployment.plan)
+    try:
+        for process in deployment.plan.on_host[node.host]:
+            key = process_id(deployment, process)
+            if log := node.read("log", -KEPT_LOG_BYTES, KEPT_LOG_BYTES, process=key)[0]:
+                write_file(folder / f"{process.name}.log", mask(log, secrets))
+    except RunError as error:
+        return [replace(found, level="warning") for found in error.diagnostics]
+    return []

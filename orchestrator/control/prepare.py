@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from orchestrator.compiler import compile_plan
+from orchestrator.compiler.flatten import flatten
 from orchestrator.config.cluster import ClusterFile
 from orchestrator.config.layers import LayeredTopology
 from orchestrator.control.fleet import Fleet
@@ -17,7 +18,12 @@ from orchestrator.store.deployments import Deployment
 
 @contextmanager
 def prepared(
-    topology: LayeredTopology, cluster: ClusterFile, home: Path, *, simulated: bool, strict: bool
+    topology: LayeredTopology,
+    cluster: ClusterFile,
+    home: Path,
+    *,
+    simulated: bool,
+    strict: bool = False,
 ) -> Iterator[tuple[Deployment, Fleet]]:
     """Compiles before it contacts a host, and again once the hosts have told their addresses."""
     plan = compile_plan(topology, cluster, strict=strict)
@@ -39,8 +45,8 @@ def prepared(
         )
         _refuse_stray_loopback(addresses)
         plan = compile_plan(topology, cluster, addresses)
-        site = cluster.spec.model_dump(mode="json", exclude_unset=True, exclude={"env"})
-        yield Deployment(secrets.token_hex(6), plan, site, simulated), fleet
+        site, flat = cluster.spec.without_env(), flatten(plan, topology, keep_secrets=True)
+        yield Deployment(secrets.token_hex(6), plan, site, flat, simulated), fleet
 
 
 def _refuse_stray_loopback(addresses: dict[str, str]) -> None:

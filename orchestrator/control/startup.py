@@ -4,9 +4,9 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
-from dataclasses import dataclass
 from typing import Any
 
+from orchestrator.control.display import Phase, ShowPhases
 from orchestrator.control.fleet import Fleet, Node, in_background
 from orchestrator.control.launches import agent_launch, process_id
 from orchestrator.control.probes import NOT_LISTENING, Probes
@@ -20,16 +20,6 @@ RETRY_SECONDS = 0.1
 ROUTER_SECONDS = 180
 UNREACHABLE_SECONDS = 120
 REQUEST_ATTEMPTS = 3
-
-
-@dataclass(frozen=True)
-class Phase:
-    process: Process
-    name: str
-    seconds: float | None
-
-
-ShowPhases = Callable[[Sequence[Phase]], None]
 
 
 class Startup:

@@ -1,135 +1,113 @@
-"""Measures an endpoint at each concurrency, and stores each point as it completes."""
+"""Measures each point that a run folder still lacks, and stores it as it completes."""
 
-import re
-import socket
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
-from importlib.metadata import version
-from typing import Any
-from urllib.parse import urlsplit
+import resource
 
-from orchestrator.bench.figures import compute_figures
-from orchestrator.bench.generator import LoadGenerator, raise_file_limit
-from orchestrator.bench.messages import Batch, Report, Target
-from orchestrator.bench.verdict import judge
 from orchestrator.bench.vocabulary import Vocabulary
-from orchestrator.bench.workload import build_workload
-from orchestrator.control.fleet import Fleet
-from orchestrator.control.watch import Watcher, observe_all
-from orchestrator.diagnostics import InputError, Origin, RunError
-from orchestrator.plan import Plan, Sweep
-from orchestrator.store.deployments import Deployment
-from orchestrator.store.runs import RunFolder
+from orchestrator.config.sweep import Canary, Sweep
+from orchestrator.control.display import Display
+from orchestrator.control.point import PointRun
+from orchestrator.control.subject import Subject
+from orchestrator.diagnostics import Diagnostic, InputError, Origin, RunError
+from orchestrator.plan import Plan
+from orchestrator.store.files import masked
+from orchestrator.store.runs import Point, Run, RunFolder
 
-Point = dict[str, Any]
-# Gets what is being sent, how many requests have finished, and of how many.
-ShowProgress = Callable[[str, int, int], None]
-
-
-@dataclass(frozen=True)
-class Subject:
-    """What is measured. It has a plan if it is orch's own deployment."""
-
-    url: str
-    model: str
-    simulated: bool = False
-    plan: Plan | None = None
-    lost: Callable[[], Sequence[str]] = tuple  # a sentence for each process that has died
+_SPARE_FILES = 64
+# What may change when a run is resumed, since it changes no finished point.
+_FREE_ON_RESUME = {"concurrency", "repeat", "processes", "client_host", "stall_timeout"}
 
 
-def foreign_subject(url: str, model: str) -> Subject:
-    """`url` may be the server's root, its /v1, or the completions endpoint itself."""
-    root = re.sub(r"(/v1(/chat)?(/completions)?)?/*$", "", url if "://" in url else f"http://{url}")
-    try:
-        parts = urlsplit(root)
-        if not re.fullmatch(r"https?://[\w.:\[\]-]+(/[\w./~%-]*)?", root, re.ASCII):
-            raise ValueError
-        port = parts.port or (443 if parts.scheme == "https" else 80)
-        socket.create_connection((parts.hostname, port), timeout=15).close()
-    except ValueError:
-        message, remedy = f'"{url}" is not a server\'s URL', "Write it like http://node01:30000."
-        raise InputError.of("bad-value", message, remedy, Origin("--url")) from None
-    except OSError as error:
-        message = f"cannot connect to {root}: {error.strerror or error}"
-        raise RunError.of("unreachable", message, "Check --url, and that it is up.") from None
-    return Subject(root, model)
-
-
-def refuse_oversized(plan: Plan, sweep: Sweep) -> None:
-    if plan.sized_for and (highest := max(sweep.concurrency)) > plan.sized_for:
+def refuse_unfit(sweep: Sweep, plan: Plan | None) -> None:
+    """All that can be known to spoil the sweep before it starts."""
+    if not sweep.concurrency:
+        remedy = "Pass --conc, such as --conc 128,256,512. With a request rate, it is the cap."
+        raise InputError.of("missing-key", "no concurrency is given", remedy, Origin("sweep"))
+    highest = max(sweep.concurrency)
+    if plan and plan.sized_for and highest > plan.sized_for:
         raise InputError.of(
             "concurrency-too-high",
             f"concurrency {highest} is above {plan.sized_for}, which the limits of "
             f"{plan.name}'s servers were derived from",
-            f"Sweep up to {plan.sized_for}, or relaunch: `orch down`, then `orch up` with "
-            f"--conc {highest}.",
+            f"Sweep up to {plan.sized_for}, or add --resize, which relaunches them as "
+            f"`orch down` and `orch up` with --conc {highest} would.",
         )
-    if plan.context_length and sweep.isl + sweep.osl >= plan.context_length:
+    if plan and plan.context_length and sweep.isl + sweep.osl >= plan.context_length:
         raise InputError.of(
             "request-too-long",
             f"{sweep.isl} in + {sweep.osl} out does not fit the servers' context of "
             f"{plan.context_length} tokens",
             "Lower --isl or --osl, or relaunch with a higher limits.context_length.",
         )
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    needed = -(-highest // (sweep.processes or 1)) + _SPARE_FILES
+    if hard < needed and not sweep.client_host:
+        raise RunError.of(
+            "file-limit",
+            f"concurrency {highest} needs {needed} open files, and the hard limit is {hard}",
+            "Have it raised (nofile in /etc/security/limits.conf), or raise --processes.",
+        )
 
 
-@contextmanager
-def watched(deployment: Deployment, fleet: Fleet) -> Iterator[Subject]:
-    plan = deployment.plan
-    if not deployment.ready:
-        remedy = "Let `orch up` finish, or run it again."
-        raise RunError.of("not-ready", f"{plan.name} is not ready yet", remedy)
-    for name, seen in observe_all(deployment, fleet).items():
-        if seen.state in ("exited", "absent"):
-            remedy = f"{seen.last_lines}\nRun `orch down`, then `orch up` again.".strip()
-            raise RunError.of("process-exited", f"{name} {seen.ending}", remedy)
-    with Watcher(deployment, fleet) as watcher:
+def missing_points(sweep: Sweep, folder: RunFolder) -> list[tuple[int, int]]:
+    """Each as its concurrency and repeat. An invalid point counts as missing."""
+    kept = (point for point in folder.read_points() if point["verdict"] != "invalid")
+    done = {(point["max_concurrency"], point["repeat"]) for point in kept}
+    # Repeats are whole passes, so that a drift shows as noise and not as a trend.
+    wanted = ((c, repeat + 1) for repeat in range(sweep.repeat) for c in sweep.concurrency)
+    return [pair for pair in wanted if pair not in done]
 
-        def lost() -> list[str]:
-            return [f"{p.name} on {p.host} {seen.ending}" for p, seen in watcher.in_state("exited")]
 
-        yield Subject(plan.url, plan.served_as, deployment.simulated, plan, lost)
+def refuse_other_run(folder: RunFolder, run: Run) -> None:
+    """Points of one folder must be comparable."""
+    if not (folder.has_run and folder.read_points()):
+        return
+    earlier = folder.read_run()
+    ours, theirs = (each.sweep.model_dump(exclude=_FREE_ON_RESUME) for each in (run, earlier))
+    changed = [f"sweep.{key} was {theirs[key]}" for key in ours if ours[key] != theirs[key]]
+    changed += [
+        f"{k} was {getattr(earlier, k)}"
+        for k in ("model", "simulated")
+        if getattr(earlier, k) != getattr(run, k)
+    ]
+    if _launch_settings(earlier.plan) != _launch_settings(run.plan and masked(run.plan)):
+        changed.append(f"the servers had other settings (see `orch diff {folder.path} TOPOLOGY`)")
+    if changed:
+        message = f"{folder.path} holds another run: {'; '.join(changed)}"
+        raise InputError.of("other-run", message, "Repeat its options, or name a new folder.")
+
+
+def _launch_settings(plan: Plan | None) -> object:
+    if not plan:
+        return None
+    in_force = [{s.key: s.value for s in group.active.values()} for group in plan.groups]
+    return plan.image, [(group.workers, group.parallel) for group in plan.groups], in_force
 
 
 def run_sweep(
-    subject: Subject, sweep: Sweep, vocabulary: Vocabulary, folder: RunFolder, show: ShowProgress
-) -> Iterator[Point]:
-    """Stops after the point in which a process died."""
-    raise_file_limit(max(sweep.concurrency))
-    target = Target(subject.url, subject.model, sweep.stall_timeout)
-    description = {"url": subject.url, "model": subject.model, "simulated": subject.simulated}
-    folder.write_run({"orch": version("orch"), **description, "sweep": sweep, "plan": subject.plan})
+    subject: Subject, sweep: Sweep, vocabulary: Vocabulary, folder: RunFolder, display: Display
+) -> None:
+    if subject.simulated:  # it knows only the usual questions
+        sweep = sweep.model_copy(update={"canary": Canary(enabled=sweep.canary.enabled)})
+    if sweep.num_prompts and sweep.num_prompts < max(sweep.concurrency) and not sweep.request_rate:
+        message = f"{sweep.num_prompts} requests cannot reach concurrency {max(sweep.concurrency)}"
+        display.report([Diagnostic("warning", "too-few-prompts", message, "Raise --num-prompts.")])
+    missing = missing_points(sweep, folder)
+    try:
+        with display.progress() as show:
+            for index, (concurrency, repeat) in enumerate(missing):
+                measuring = PointRun(subject, sweep, vocabulary, show)
+                point, requests = measuring.measure(concurrency, repeat, is_first=index == 0)
+                folder.write_point(point, requests)
+                display.say(_one_line(point))
+                if measuring.reasons_to_stop:
+                    display.say(f"Stopped: {measuring.reasons_to_stop[0]}")
+                    return
+    except KeyboardInterrupt:
+        display.say(f"Interrupted. Finished points are kept: add --resume --out {folder.path}")
+        raise
 
-    def send(generator: LoadGenerator, batch: Batch, label: str) -> Report:
-        def carry_on(finished: int) -> bool:
-            show(label, finished, len(batch.requests))
-            return not subject.lost()
 
-        carry_on(0)
-        return generator.run(batch, carry_on)
-
-    for concurrency in sweep.concurrency:
-        workload = build_workload(sweep, concurrency, vocabulary, target)
-        with LoadGenerator() as generator:
-            send(generator, workload.warmup, f"concurrency {concurrency}, warm-up")
-            report = send(generator, workload.measured, f"concurrency {concurrency}")
-        figures = compute_figures(workload.measured, report, vocabulary.name)
-        benchmark_only = subject.plan.benchmark_only if subject.plan else ()
-        verdict = judge(figures, report.examples, subject.lost(), benchmark_only)
-        point = {
-            "simulated": subject.simulated or report.simulated,
-            **verdict._asdict(),
-            "isl": sweep.isl,
-            "osl": sweep.osl,
-            "range_ratio": sweep.range_ratio,
-            "repeat": 1,
-            "gpus": {g.role: g.workers * g.gpus for g in subject.plan.groups}
-            if subject.plan
-            else {},
-            **figures,
-        }
-        folder.write_point(point)
-        yield point
-        if subject.lost():
-            return
+def _one_line(point: Point) -> str:
+    label = point["verdict"] + (", simulated" if point["simulated"] else "")
+    rate = f"{point['output_throughput']:.1f} output tok/s"
+    return f"concurrency {point['max_concurrency']}: {rate} ({label})"

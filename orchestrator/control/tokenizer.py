@@ -6,13 +6,14 @@ from pathlib import Path
 
 from orchestrator.bench.vocabulary import (
     ReadFile,
+    TemplateUse,
     Vocabulary,
     load_vocabulary,
     simulated_vocabulary,
 )
+from orchestrator.config.sweep import Sweep
 from orchestrator.control.fleet import Fleet, Node
 from orchestrator.diagnostics import InputError
-from orchestrator.plan import Sweep
 from orchestrator.store.deployments import Deployment
 
 MAX_FILE_BYTES = 1 << 27
@@ -24,21 +25,28 @@ def vocabulary_of(deployment: Deployment, fleet: Fleet, sweep: Sweep) -> Vocabul
         return simulated_vocabulary()
     if not sweep.tokenizer and plan.model.host_folder:
         read = functools.partial(_from_node, fleet[plan.hosts[0]], plan.model.host_folder)
-        if found := load_vocabulary(plan.model.name, read, sweep.chat_template):
+        if found := load_vocabulary(plan.model.name, read, _template_use(sweep)):
             return found
-    return named_vocabulary(sweep.tokenizer or plan.model.name, sweep.chat_template)
+    return named_vocabulary(sweep.tokenizer or plan.model.name, sweep)
 
 
-def named_vocabulary(name: str, chat_template: bool) -> Vocabulary:
+def named_vocabulary(name: str, sweep: Sweep) -> Vocabulary:
     """`name` is a folder, a tokenizer.json, a name on the hub, or "simulated"."""
     if name == "simulated":
         return simulated_vocabulary()
     path = Path(name).expanduser()
     is_local = path.exists() or name.startswith(("/", ".", "~"))
     read: ReadFile = functools.partial(_from_path, path) if is_local else _hub_reader(name)
-    if found := load_vocabulary(name, read, chat_template):
+    if found := load_vocabulary(name, read, _template_use(sweep)):
         return found
     raise _not_found(name, "it has no tokenizer.json")
+
+
+def _template_use(sweep: Sweep) -> TemplateUse:
+    """For chat the server applies the template, and only its length is of use here."""
+    if sweep.endpoint == "chat":
+        return "never" if sweep.chat_template is False else "if any"
+    return "always" if sweep.chat_template else "never"
 
 
 def _from_node(node: Node, folder: str, file: str) -> bytes | None:

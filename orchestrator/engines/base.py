@@ -48,6 +48,9 @@ class Engine(ABC):
     managed_router_flags: ClassVar[Mapping[str, str]]
     # Log text that marks the start of each phase of loading, in order.
     phases: ClassVar[Mapping[str, str]]
+    api_key: ClassVar[Key]
+    flush_path: ClassVar[str]  # empties a worker's prefix cache
+    info_path: ClassVar[str]  # what a worker says of itself, with its "version"
     health_path: ClassVar[str]
     router_workers_path: ClassVar[str]
 

@@ -3,7 +3,7 @@
 Plans are stored with deployments and runs, so a new field needs a default.
 """
 
-from orchestrator.plan.model import Group, Model, Plan, Process, ProcessRole, Sweep, Worker
+from orchestrator.plan.model import Group, Model, Plan, Process, ProcessRole, Worker
 from orchestrator.plan.settings import Key, Kind, Overridden, Setting, Value, show_value
 
 __all__ = [
@@ -16,7 +16,6 @@ __all__ = [
     "Process",
     "ProcessRole",
     "Setting",
-    "Sweep",
     "Value",
     "Worker",
     "show_value",

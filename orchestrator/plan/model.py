@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
+from orchestrator.config.sweep import Eval, Sweep
+from orchestrator.config.topology import Labels
 from orchestrator.config.values import Layout, Mode, Role
 from orchestrator.diagnostics import Diagnostic
 from orchestrator.plan.settings import Key, Setting, show_value
@@ -85,20 +87,6 @@ class Worker:
 
 
 @dataclass(frozen=True)
-class Sweep:
-    isl: int
-    osl: int
-    concurrency: tuple[int, ...]
-    range_ratio: float
-    num_prompts: int | None  # per point; None is 10 times its concurrency
-    warmups: int | None  # None is twice its concurrency
-    seed: int
-    tokenizer: str | None
-    chat_template: bool
-    stall_timeout: float
-
-
-@dataclass(frozen=True)
 class Plan:
     name: str
     engine: str
@@ -106,12 +94,15 @@ class Plan:
     mode: Mode
     model: Model
     served_as: str  # the name that requests ask for
+    api_key: str | None
     container: str
     image: str | None
     groups: tuple[Group, ...]
     router_settings: tuple[Setting, ...]
     processes: tuple[Process, ...]
     sweep: Sweep
+    eval: Eval
+    labels: Labels
     sized_for: int | None  # the concurrency that a launch line was derived from, if one was
     context_length: int | None  # the shortest that any worker was given
     benchmark_only: tuple[str, ...]  # settings in force that make the text meaningless

@@ -13,6 +13,11 @@ FAULTS = {
     "crash-under-load": "dies once it has 8 requests at a time",
     "ignore-sigterm": "stops only for SIGKILL",
     "transfer-fails": "is healthy, but every KV transfer fails",
+    "garbage": "answers in a jumble of scripts",
+    "wrong-under-load": "answers fluently and wrongly while it has more than 8 requests",
+    "zero-tokens": "ends every stream well, with no token in it",
+    "slow": "takes 15 times as long over each token",
+    "unhealthy-under-load": "fails its health checks once it has had 8 requests at a time",
 }
 
 

@@ -68,7 +68,7 @@ class Server:
         return web.Response()
 
     async def _info(self, request: web.Request) -> web.Response:
-        extra = {"served_model_name": self._model, "is_generation": True, "simulated": True}
+        extra = {"served_model_name": self._model, "is_generation": True, "version": "simulated"}
         # Given a model_path, the router would try to download its tokenizer.
         return web.json_response(vars(self._arguments) | extra | {"model_path": None})
 
@@ -100,6 +100,8 @@ class Server:
         try:
             if "crash-under-load" in self._faults and self._in_flight >= 8:
                 _die("Scheduler hit an exception: Memory access fault by GPU node-2")
+            if "unhealthy-under-load" in self._faults and self._in_flight >= 8:
+                self.is_warm = False
             await self._prefill(completion)
             return await self._decode(completion, reply)
         except TransferError as error:
@@ -129,13 +131,16 @@ class Server:
     async def _decode(self, completion: Completion, reply: Reply) -> web.StreamResponse:
         if self.rooms:
             return await reply.tokens([" first"], 0, 1)  # the router throws this away
-        arguments = self._arguments
+        arguments, faults = self._arguments, self._faults
         # Fake routing acts only on the all-to-all path.
         garbled = arguments.ep_dispatch_algorithm == "fake" and arguments.moe_a2a_backend != "none"
         async with self._slots:
             step = STEP_SECONDS + STEP_SECONDS_PER_REQUEST * self._in_flight
             step /= 1 + arguments.speculative_num_steps / 2
-            tokens = answer(completion, garbled=garbled)
+            step *= 15 if "slow" in faults else 1
+            wrong = "wrong-under-load" in faults and self._in_flight > 8
+            tokens = answer(completion, garbled=garbled or "garbage" in faults, wrong=wrong)
+            tokens = [] if "zero-tokens" in faults and completion.body.get("stream") else tokens
             return await reply.tokens(tokens, step, arguments.stream_interval)
 
 

@@ -3,9 +3,7 @@
 import os
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from orchestrator.config.cluster import Cluster
 from orchestrator.diagnostics import InputError, suggest
@@ -18,13 +16,14 @@ from orchestrator.store.lock import locked
 class Deployment:
     id: str  # random, and on every process and container that it owns
     plan: Plan
-    site: dict[str, Any]  # the cluster's keys, as far as they were given
+    cluster: Cluster  # its env is in the plan
+    topology: str  # flattened, with its secrets
     simulated: bool
     ready: bool = False
 
-    @cached_property
-    def cluster(self) -> Cluster:
-        return Cluster.model_validate(self.site)
+    @property
+    def title(self) -> str:
+        return self.plan.name + (" (simulated)" if self.simulated else "")
 
 
 def default_home() -> Path:

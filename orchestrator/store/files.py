@@ -3,15 +3,17 @@
 import contextlib
 import os
 import re
-import secrets
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
+from pydantic import BaseModel
 
 from orchestrator.diagnostics import RunError
+from orchestrator.plan import Plan
+from orchestrator.plan.secrets import mask, secrets_of
 
 FORMAT = 1
 
@@ -22,13 +24,28 @@ class _Header(msgspec.Struct):
     format: int
 
 
-def encode_document(content: Any) -> bytes:
-    document = {"format": FORMAT, **msgspec.to_builtins(content)}
-    return msgspec.json.format(msgspec.json.encode(document), indent=1) + b"\n"
+def encode_document(content: Any, indent: int = 1) -> bytes:
+    document = {"format": FORMAT, **msgspec.to_builtins(content, enc_hook=_from_schema)}
+    return msgspec.json.format(msgspec.json.encode(document), indent=indent) + b"\n"
 
 
 def write_document(path: Path, content: Any) -> None:
     write_file(path, encode_document(content))
+
+
+def masked(plan: Plan) -> Plan:
+    """The plan as it may be shown or filed."""
+    if not (secrets := secrets_of(plan)):
+        return plan
+    return msgspec.json.decode(mask(encode_document(plan), secrets), type=Plan, dec_hook=_to_schema)
+
+
+def _from_schema(value: BaseModel) -> Any:
+    return value.model_dump(mode="json")
+
+
+def _to_schema(kind: type[BaseModel], value: Any) -> BaseModel:
+    return kind.model_validate(value)
 
 
 def read_document(path: Path, kind: type[T], remedy: str) -> T:
@@ -37,13 +54,13 @@ def read_document(path: Path, kind: type[T], remedy: str) -> T:
         if (found := msgspec.json.decode(raw, type=_Header).format) > FORMAT:
             message = f"{path} has format {found}, and this orch reads up to {FORMAT}"
             raise RunError.of("newer-format", message, "Upgrade orch.")
-        return msgspec.json.decode(raw, type=kind)
+        return msgspec.json.decode(raw, type=kind, dec_hook=_to_schema)
     except (OSError, msgspec.DecodeError) as error:
         raise RunError.of("damaged-file", f"{path} cannot be read: {error}", remedy) from None
 
 
 def write_file(path: Path, data: bytes) -> None:
-    scratch = path.with_name(f".{secrets.token_hex(8)}.tmp")
+    scratch = path.with_name(f".{os.urandom(8).hex()}.tmp")
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:

@@ -1,69 +1,119 @@
-"""A run's folder: what was measured, and one file for each point."""
+"""A run's folder, which stands alone: what ran, on what, and what was measured."""
 
+import contextlib
 import itertools
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
+from orchestrator.config.sweep import Sweep
 from orchestrator.diagnostics import InputError, Origin
 from orchestrator.plan import Plan
-from orchestrator.store.files import file_name, read_document, write_document
+from orchestrator.plan.secrets import mask
+from orchestrator.store.files import encode_document, file_name, read_document, write_file
+
+Point = dict[str, Any]
+
+_RESULTS = Path("results")
 
 
 @dataclass(frozen=True)
-class _Run:
-    plan: Plan | None
+class Run:
+    name: str
+    url: str
+    model: str
+    simulated: bool
+    sweep: Sweep
+    plan: Plan | None = None  # None for a server that orch did not start
+    versions: dict[str, str] = field(default_factory=dict)
+    nodes: dict[str, dict[str, Any]] = field(default_factory=dict)
 
 
 class RunFolder:
-    """Owns every file name in the folder."""
+    """Owns every file name in the folder, and masks `secrets` in whatever it writes."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.logs = path / "logs"
+        self.secrets: set[str] = set()
 
     @classmethod
-    def create(cls, out: Path | None, name: str) -> Self:
-        """`out`, or a new folder under ./results. Earlier results are never overwritten."""
+    def for_writing(cls, out: Path | None, name: str, *, resume: bool = False) -> Self:
+        """`out`, else a folder under ./results. Only `resume` may add to earlier results."""
+        stem = file_name(name)
+        if resume and not out:
+            earlier = _RESULTS.glob(f"{stem}-{'[0-9]' * 8}-*/run.json")
+            out = max((path.parent for path in earlier), default=None)
+        if out and not resume and any([*out.glob("points/*.json"), *out.glob("eval.json")]):
+            remedy = "Name a new folder, or add --resume to measure what is missing."
+            raise InputError.of("bad-out", f"{out} already holds results", remedy, Origin("--out"))
         try:
-            if out is None:
-                return cls(_new_folder(Path("results"), name))
-            out.mkdir(parents=True, exist_ok=True)
-            if any(out.glob("points/*.json")):
-                message, remedy = f"{out} already holds results", "Name a new folder."
-                raise InputError.of("bad-out", message, remedy, Origin("--out"))
-            return cls(out)
+            (out or _RESULTS).mkdir(parents=True, exist_ok=True)
+            return cls(out or _new_folder(f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}"))
         except OSError as error:
             message = f"cannot create {error.filename}: {error.strerror}"
             raise InputError.of("bad-out", message, "Name another folder with --out.") from None
 
-    def write_run(self, description: Mapping[str, Any]) -> None:
-        write_document(self.path / "run.json", description)
+    @property
+    def has_run(self) -> bool:
+        return (self.path / "run.json").exists()
 
-    def read_plan(self) -> Plan:
-        path = self.path / "run.json"
-        plan = path.exists() and read_document(path, _Run, "Name another run.").plan
-        if not plan:
-            message = f"{self.path} is not a run of one of orch's own deployments"
-            raise InputError.of("not-a-run", message, "Name a folder that has a plan in run.json.")
-        return plan
+    def read_run(self) -> Run:
+        if not self.has_run:
+            remedy = "Name the folder that `orch sweep` or `orch run` printed."
+            raise InputError.of("not-a-run", f"{self.path} has no run.json", remedy)
+        return read_document(self.path / "run.json", Run, "Name another run.")
 
-    def write_point(self, point: Mapping[str, Any]) -> None:
-        name = "isl{isl}-osl{osl}-conc{max_concurrency}-r{repeat}.json".format_map(point)
-        write_document(self.path / "points" / name, point)
+    def read_points(self) -> list[Point]:
+        remedy = "Remove it, and measure that point again with --resume."
+        points = [read_document(path, Point, remedy) for path in self.path.glob("points/*.json")]
+        points = [{k: v for k, v in point.items() if k != "format"} for point in points]
+        return sorted(points, key=lambda point: (point["max_concurrency"], point["repeat"]))
 
-    def discard_if_empty(self) -> None:
-        if not any(self.path.iterdir()):
+    def read_eval(self) -> dict[str, Any] | None:
+        path = self.path / "eval.json"
+        return read_document(path, dict[str, Any], "Remove it.") if path.exists() else None
+
+    def write_run(self, run: Run) -> None:
+        self.write("run.json", encode_document(run))
+
+    def write_point(self, point: Point, requests: Iterable[Mapping[str, Any]]) -> None:
+        """The point goes last, so that one that exists is whole."""
+        name = f"{point_name(point)}.json"
+        self.write(f"requests/{name}", encode_document({"requests": list(requests)}, indent=-1))
+        self.write(f"points/{name}", encode_document(point))
+
+    def write_eval(self, result: Mapping[str, Any]) -> None:
+        self.write("eval.json", encode_document(result))
+
+    def write(self, name: str, data: bytes) -> None:
+        write_file(self.path / name, mask(data, self.secrets))
+
+    def unused(self, name: str) -> Path:
+        """A path for logs that leaves those of an earlier launch alone."""
+        return next(path for path in _numbered(self.path, name) if not path.exists())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """A run that was refused leaves nothing behind."""
+        with contextlib.suppress(OSError):
             self.path.rmdir()
+            _RESULTS.rmdir()
 
 
-def _new_folder(parent: Path, name: str) -> Path:
-    stem = f"{file_name(name)}-{time.strftime('%Y%m%d-%H%M%S')}"
-    parent.mkdir(exist_ok=True)
-    for attempt in itertools.count(1):
-        path = parent / (stem if attempt == 1 else f"{stem}-{attempt}")
+def point_name(point: Point) -> str:
+    return "isl{isl}-osl{osl}-conc{max_concurrency}-r{repeat}".format_map(point)
+
+
+def _numbered(parent: Path, stem: str) -> Iterable[Path]:
+    return (parent / (f"{stem}-{n}" if n > 1 else stem) for n in itertools.count(1))
+
+
+def _new_folder(stem: str) -> Path:
+    for path in _numbered(_RESULTS, stem):
         try:
             path.mkdir()
             break

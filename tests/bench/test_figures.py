@@ -1,10 +1,14 @@
 import json
 from array import array
 
+import numpy as np
 import pytest
 
 from orchestrator.bench.figures import compute_figures
+from orchestrator.bench.gaps import Gaps
+from orchestrator.bench.generator import Measurement
 from orchestrator.bench.messages import Batch, Outcome, Report, Request, Target
+from orchestrator.config.sweep import Sweep
 from tests.bench.test_workload import RECORDED
 
 
@@ -16,9 +20,11 @@ def figures():
         Outcome(sent=10, first=10.3, last=12.3, ended=12.3, output_tokens=21),
         Outcome(sent=11, first=13, last=14, ended=14, output_tokens=2, failure="cut stream"),
     ]
-    batch = Batch(Target("http://localhost", "model", 1), b"", "", "", requests, 2)
-    report = Report(outcomes, array("f", [0.5, 1, 1]).tobytes(), {}, simulated=False)
-    return compute_figures(batch, report, "tokenizer")
+    batch = Batch(Target("http://localhost", "model"), b"", "", "", requests, 2)
+    report = Report(outcomes, {}, False, 0, cpu_seconds=1, seconds=4, mean_lag=0, max_lag=0)
+    measurement = Measurement(batch, outcomes, reports=[report])
+    measurement.gaps.add(array("f", [0.5, 1, 1]).tobytes())
+    return compute_figures(measurement, Sweep(goodput="ttft:400 tpot:60"), "tokenizer")
 
 
 def test_figures_follow_their_definitions_and_leave_failures_out(figures):
@@ -29,6 +35,7 @@ def test_figures_follow_their_definitions_and_leave_failures_out(figures):
         "peak_concurrency": 2,
         "output_throughput": 32 / 4,
         "total_token_throughput": 332 / 4,
+        "request_goodput:": 1 / 4,
         "mean_ttft_ms": 200,
         "std_ttft_ms": 100,
         "p90_ttft_ms": 280,
@@ -36,10 +43,19 @@ def test_figures_follow_their_definitions_and_leave_failures_out(figures):
         "median_itl_ms": 1000,
         "mean_e2el_ms": 1450,
     }
-    assert {key: figures[key] for key in expected} == pytest.approx(expected)
+    assert {key: figures[key] for key in expected} == pytest.approx(expected, rel=1e-4)
     assert (figures["output_lens"], figures["failures"]) == ([11, 21, 0], {"cut stream": 1})
 
 
 @pytest.mark.skipif(not RECORDED.exists(), reason="the recorded result is not beside the checkout")
 def test_every_raw_key_of_inferencex_is_there(figures):
     assert json.loads(RECORDED.read_text()).keys() <= figures.keys()
+
+
+def test_gaps_agree_with_numpy():
+    seconds = np.random.default_rng(0).lognormal(-4, 1.5, 30_001).astype(np.float32)
+    gaps, percents = Gaps(), [0, 50, 90, 99.9, 100]
+    for part in np.array_split(seconds, 7):
+        gaps.add(part.tobytes())
+    assert (gaps.mean, gaps.std) == pytest.approx((seconds.mean(), seconds.std()))
+    assert gaps.percentiles(percents) == pytest.approx(np.percentile(seconds, percents), rel=1e-4)

@@ -1,13 +1,13 @@
 import json
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from orchestrator.bench.messages import Target
 from orchestrator.bench.vocabulary import simulated_vocabulary
 from orchestrator.bench.workload import build_workload
-from orchestrator.compiler import planned_sweep
-from orchestrator.config.topology import SweepSpec
+from orchestrator.config.sweep import Sweep
 from orchestrator.control.tokenizer import named_vocabulary
 from orchestrator.diagnostics import InputError
 from tests.support.system import ROOT
@@ -18,8 +18,8 @@ RECORDED = ROOT.parent / "shared" / "data" / "result-raw.json"
 
 def workload(concurrency, vocabulary=None, **sweep):
     vocabulary = vocabulary or simulated_vocabulary()
-    target = Target("http://localhost", "model", 1)
-    return build_workload(planned_sweep(SweepSpec(**sweep)), concurrency, vocabulary, target)
+    target = Target("http://localhost", "model")
+    return build_workload(Sweep(**sweep), concurrency, vocabulary, target)
 
 
 def prompts(batch):
@@ -52,16 +52,33 @@ def test_no_two_prompts_of_a_sweep_share_a_prefix():
 
 @pytest.mark.parametrize("chat_template", [False, True])
 def test_every_prompt_has_its_stated_length(tmp_path, chat_template):
-    vocabulary = named_vocabulary(str(write_tokenizer(tmp_path)), chat_template)
+    vocabulary = named_vocabulary(
+        str(write_tokenizer(tmp_path)), Sweep(chat_template=chat_template)
+    )
     assert sorted(vocabulary.words) == WORDS
     batch = workload(4, vocabulary, isl=50, range_ratio=1).measured
-    assert {vocabulary.count(prompt) for prompt in prompts(batch)} == {50}
+    assert {len(vocabulary.encode(prompt)) for prompt in prompts(batch)} == {50}
     assert all(prompt.startswith("<s>U\n") == chat_template for prompt in prompts(batch))
+
+
+def test_inferencex_prompts_are_runs_of_ids_whose_stated_length_is_true(tmp_path):
+    vocabulary = named_vocabulary(str(write_tokenizer(tmp_path)), Sweep())
+    batch = workload(2, vocabulary, isl=200, prompts="inferencex").measured
+    texts = [json.loads(f'"{prompt}"') for prompt in prompts(batch)]
+    assert all("cdefghijklm" in text for text in texts)
+    words = [request.input_tokens for request in workload(2, vocabulary, isl=200).measured.requests]
+    assert [len(vocabulary.encode(text)) for text in texts] == words
+
+
+def test_arrivals_at_a_rate_are_poisson():
+    made = workload(1, num_prompts=20_000, request_rate=50, isl=8)
+    gaps = np.diff([request.due for request in made.measured.requests])
+    assert (gaps.mean(), gaps.std()) == pytest.approx((1 / 50, 1 / 50), rel=0.03)
 
 
 def test_a_tokenizer_that_cannot_be_used_names_the_option(tmp_path):
     with pytest.raises(InputError, match=r"no tokenizer\.json\n.*--tokenizer"):
-        named_vocabulary(str(tmp_path), False)
+        named_vocabulary(str(tmp_path), Sweep())
     (tmp_path / "tokenizer.json").write_text("{")
     with pytest.raises(InputError, match="cannot be read"):
-        named_vocabulary(str(tmp_path), False)
+        named_vocabulary(str(tmp_path), Sweep())

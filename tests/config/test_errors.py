@@ -38,7 +38,7 @@ def diagnostics(load, *arguments):
         ("cases:\n  - when: {layout: DEP8}", 3, "cases.0.when.layout.0", '"DEP"'),
         ("cases:\n  - env: {A: 1}", 3, "cases.0.when", "Add"),
         ("model: !expr 1", 2, "model", "hub name"),
-        ("model: !!python/object:os.system x", 2, "model", "only tag"),
+        ("model: !!python/object:os.system x", 2, "model", "only tags"),
         ("decode:\n\tmtp: 1", 3, "", "tab"),
         ("env: {A: 1\nflags: {}", 3, "", "from line 2"),
         ("---\nname: second", 3, "", "second YAML document"),

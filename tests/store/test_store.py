@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from orchestrator.config.cluster import Cluster
 from orchestrator.diagnostics import InputError, RunError
 from orchestrator.store.deployments import Deployment, DeploymentStore
 from orchestrator.store.files import file_name
@@ -14,7 +15,7 @@ from tests.support.plans import plan_of
 
 
 def test_a_deployment_reads_back_as_it_was_saved(tmp_path):
-    deployment = Deployment("id", plan_of("decode.mtp=1"), {"hosts": ["a", "b"]}, simulated=True)
+    deployment = Deployment("id", plan_of("decode.mtp=1"), Cluster(hosts="a,b"), "", simulated=True)
     DeploymentStore(tmp_path).save(deployment)
     assert DeploymentStore(tmp_path).choose(None) == deployment
 
@@ -59,8 +60,8 @@ def test_exactly_one_of_many_takes_over_a_dead_owners_lock(tmp_path):
 
 def test_results_are_never_overwritten(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    first, second = RunFolder.create(None, "x"), RunFolder.create(None, "x")
+    first, second = RunFolder.for_writing(None, "x"), RunFolder.for_writing(None, "x")
     assert first.path != second.path
-    first.write_point({"isl": 1, "osl": 1, "max_concurrency": 1, "repeat": 1})
+    first.write_point({"isl": 1, "osl": 1, "max_concurrency": 1, "repeat": 1}, [])
     with pytest.raises(InputError, match="already holds results"):
-        RunFolder.create(first.path, "x")
+        RunFolder.for_writing(first.path, "x")

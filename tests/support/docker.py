@@ -50,6 +50,8 @@ class Handler(BaseHTTPRequestHandler):
         containers = self.server.containers
         if path in (["_ping"], ["containers", "create"], ["containers", "json"]):
             return {"_ping": self.reply, "create": self.create, "json": self.list}[path[-1]]()
+        if path[0] == "images":
+            return self.reply({"Id": "sha256:1d", "RepoDigests": ["image@sha256:d19e57"]})
         self.id = next((key for key in list(containers) if key.startswith(path[1])), None)
         if not (container := containers.get(self.id)):
             return self.reply({"message": "No such container"}, 404)

@@ -1,5 +1,6 @@
 """The real docker client, against a stand-in for the daemon."""
 
+import json
 import sys
 import tempfile
 from pathlib import Path
@@ -7,9 +8,11 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.support.cli import SHORT
 from tests.support.docker import Container, DockerDaemon
 from tests.support.plans import HEADLINE
 from tests.support.system import require
+from tests.support.tokenizer import write_tokenizer
 
 # What `python` is inside the stand-in's "image".
 PYTHON = f"""#!/bin/sh
@@ -52,6 +55,11 @@ def test_a_deployment_runs_in_labelled_containers_and_down_removes_only_those(or
 
     engine = psutil.Process(orch.status()["decode-0"]["pid"])
     assert "orchestrator.simulator" in engine.cmdline()
+
+    tokenizer = write_tokenizer(orch.folder / "tokenizer")
+    orch("sweep", "--conc", "1", *SHORT, "--tokenizer", tokenizer, "--out", "run")
+    nodes = json.loads((orch.folder / "run" / "run.json").read_text())["nodes"]
+    assert [facts["image_digest"] for facts in nodes.values()] == ["image@sha256:d19e57"] * 2
 
     orch("down")
     assert list(daemon.containers) == ["stranger"]

@@ -43,7 +43,7 @@ def test_any_concurrency_is_allowed_where_no_launch_line_depends_on_it(local):
 
 def test_a_simulator_that_is_swept_by_url_is_still_labelled(local):
     url = local("up", TP8, "--sim", "--json").json["url"]
-    server = ("--url", f"{url}/v1", "--model", "any", "--tokenizer", "simulated")
+    server = ("--url", f"{url}/v1", "--model", "any", "--tokenizer", "simulated", "--no-canary")
     (point,) = local("sweep", *server, "--conc", "2", *SHORT, "--json").json["points"]
     assert (point["completed"], point["simulated"]) == (20, True)
 

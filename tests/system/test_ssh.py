@@ -172,3 +172,14 @@ def test_a_node_without_python_is_named_with_the_remedy(orch, sshd):
     result = orch("up", HEADLINE, "--sim", code=1)
     assert "not found" in result.err
     assert "agent_python" in result.err
+
+
+def test_the_load_can_be_made_on_a_node(ssh_orch, sshd):
+    ssh_orch("up", HEADLINE, "--sim")
+    (sshd.folder / ".bashrc").write_text(
+        f"echo Welcome; echo $SSH_CONNECTION >>{sshd.folder}/logins"
+    )
+    options = ("--conc", "8", *SHORT, "--client-host", sshd.hosts[3], "--processes", "2")
+    (point,) = ssh_orch("sweep", *options, "--json").json["points"]
+    assert (point["completed"], point["client"]["processes"]) == (80, 2)
+    assert (sshd.folder / "logins").read_text().split().count(sshd.hosts[3]) == 2

@@ -6,6 +6,9 @@ engine: sglang
 engine_version: 0.5.12
 model: amd/DeepSeek-R1-0528-MXFP4-v2
 image: lmsysorg/sglang-rocm:v0.5.12-rocm720-mi35x-20260519
+labels: {hardware: mi355x, model: dsr1, precision: fp4}
+
+eval: {task: gsm8k, threshold: 0.91}
 
 dispatch_dtype: auto
 

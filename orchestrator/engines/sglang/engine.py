@@ -52,6 +52,9 @@ class SGLang(Engine):
         "graph begin": "capturing graphs",
         "max_total_num_tokens=": "opening its port",
     }
+    api_key = Key("flag", "api-key")
+    flush_path = "/flush_cache"
+    info_path = "/server_info"
     health_path = "/health"
     # /readiness is satisfied by one worker of each role.
     router_workers_path = "/workers"

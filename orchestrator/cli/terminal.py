@@ -8,9 +8,9 @@ from rich import progress
 from rich.live import Live
 from rich.text import Text
 
-from orchestrator.cli.output import clock, err, say, table
-from orchestrator.control.startup import Phase, ShowPhases
-from orchestrator.control.sweep import ShowProgress
+from orchestrator.cli.output import clock, err, print_diagnostics, say, table
+from orchestrator.cli.signals import uninterrupted
+from orchestrator.control.display import Phase, ShowPhases, ShowProgress
 
 LOG_SECONDS = 30
 
@@ -71,3 +71,13 @@ def request_bar() -> Iterator[ShowProgress]:
 
     with bar:
         yield show
+
+
+class Terminal:
+    """The controller's Display."""
+
+    say = staticmethod(say)
+    report = staticmethod(print_diagnostics)
+    phases = staticmethod(phase_table)
+    progress = staticmethod(request_bar)
+    uninterrupted = staticmethod(uninterrupted)

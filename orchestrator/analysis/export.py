@@ -1,0 +1,116 @@
+"""A run's points in InferenceX's formats, and as a table for spreadsheets."""
+
+import csv
+import io
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from orchestrator.plan import Group, Plan
+from orchestrator.store.runs import Point, Run
+
+_STATISTICS = [
+    f"{statistic}_{metric}_ms"
+    for metric in ("ttft", "tpot", "itl", "e2el")
+    for statistic in ("mean", "median", "std", "p90", "p99", "p99.9")
+]
+_RAW_KEYS = (
+    "date", "backend", "model_id", "tokenizer_id", "best_of", "num_prompts", "request_rate",
+    "burstiness", "max_concurrency", "duration", "benchmark_start_time_unix",
+    "benchmark_end_time_unix", "completed", "total_input_tokens", "total_output_tokens",
+    "request_throughput", "request_goodput:", "output_throughput", "total_token_throughput",
+    "input_lens", "output_lens", *_STATISTICS,
+)  # fmt: skip
+_OWN_KEYS = ("simulated", "verdict", "reasons", "failed")
+_COLUMNS = (
+    "model_id", "simulated", "verdict", "isl", "osl", "max_concurrency", "repeat", "num_prompts",
+    "completed", "failed", "duration", "request_throughput", "output_throughput",
+    "total_token_throughput", *_STATISTICS,
+)  # fmt: skip
+
+
+def raw_result(point: Point) -> dict[str, Any]:
+    return {key: point[key] for key in (*_RAW_KEYS, *_OWN_KEYS)}
+
+
+def aggregated_result(point: Point, plan: Plan) -> dict[str, Any]:
+    """What InferenceX's process_result.py makes of the raw result. Labels come from the plan."""
+    is_disaggregated = len(plan.groups) > 1
+    result = {
+        "hw": "simulated" if point["simulated"] else plan.labels.hardware,
+        "conc": point["max_concurrency"],
+        "image": plan.image or "",
+        "model": point["model_id"],
+        "infmax_model_prefix": plan.labels.model,
+        "framework": plan.engine + ("-disagg" if is_disaggregated else ""),
+        "precision": plan.labels.precision,
+        "spec_decoding": "mtp" if plan.groups[-1].mtp else "none",
+        "disagg": is_disaggregated,
+        "recipe_fingerprint": "",
+        "isl": point["isl"],
+        "osl": point["osl"],
+        "is_multinode": is_disaggregated,
+    }
+    for group in plan.groups:
+        result |= _layout(group)
+    result |= per_gpu(point)
+    for key in _STATISTICS:
+        name, ms = key.removesuffix("_ms"), point[key]
+        result[name] = ms / 1000
+        if "tpot" in name:
+            result[name.replace("tpot", "intvty")] = 1000 / ms if ms else None
+    return result | {key: point[key] for key in _OWN_KEYS}
+
+
+def per_gpu(point: Point) -> dict[str, float | None]:
+    """The total is over all GPUs, the output over decode's, and the input over prefill's."""
+    gpus: Mapping[str, int] = point["gpus"]
+    total, output, every = (
+        point["total_token_throughput"],
+        point["output_throughput"],
+        sum(gpus.values()),
+    )
+    shares = {
+        "tput_per_gpu": (total, every),
+        "output_tput_per_gpu": (output, gpus.get("decode", every)),
+        "input_tput_per_gpu": (total - output, gpus.get("prefill", every)),
+    }
+    return {key: rate / count if count else None for key, (rate, count) in shares.items()}
+
+
+def _layout(group: Group) -> dict[str, Any]:
+    sizes = {
+        "tp": group.gpus,
+        "pp": 1,
+        "dcp_size": 1,
+        "pcp_size": 1,
+        "ep": group.gpus if group.expert_parallel else 1,
+        "dp_attention": str(group.dp_attention).lower(),
+    }
+    if group.role == "server":
+        return sizes
+    own = {
+        f"{group.role}_{key}": value
+        for key, value in (sizes | {"num_workers": group.workers}).items()
+    }
+    return own | {f"num_{group.role}_gpu": group.workers * group.gpus}
+
+
+def as_csv(run: Run, points: Sequence[Point]) -> bytes:
+    groups = run.plan.groups if run.plan else ()
+    head = {"name": run.name} | {g.role: f"{g.workers} x {g.parallel}" for g in groups}
+    rows = [
+        head
+        | {key: point[key] for key in _COLUMNS}
+        | per_gpu(point)
+        | {"reasons": "; ".join(point["reasons"])}
+        for point in points
+    ]
+    writer = csv.writer(text := io.StringIO())
+    writer.writerows([rows[0].keys(), *(map(_as_text, row.values()) for row in rows)])
+    return text.getvalue().encode("utf-8-sig")  # without the mark, Excel reads a legacy encoding
+
+
+def _as_text(cell: object) -> object:
+    """A spreadsheet would run a cell that starts like a formula."""
+    is_formula = isinstance(cell, str) and cell.lstrip()[:1] in tuple("=+-@")
+    return f"'{cell}" if is_formula else cell

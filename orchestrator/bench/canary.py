@@ -1,0 +1,129 @@
+"""Short questions with known answers, which show whether a server's text means anything."""
+
+import json
+import re
+import threading
+import unicodedata
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import requests
+
+from orchestrator.bench.messages import Target
+from orchestrator.bench.plain_http import request
+from orchestrator.config.sweep import QUESTIONS, Canary, Question
+
+Grade = Literal["right", "wrong", "garbled", "cut off", "failed"]
+
+_NO_CHAT = (400, 404, 405, 422, 501)  # a base model has no chat template
+
+
+@dataclass(frozen=True)
+class Answer:
+    question: str
+    grade: Grade
+    text: str
+
+
+@dataclass(frozen=True)
+class Round:
+    when: str
+    answers: list[Answer]
+    allowed_wrong: int
+
+    def _graded(self, *grades: Grade) -> list[Answer]:
+        return [answer for answer in self.answers if answer.grade in grades]
+
+    @property
+    def failure(self) -> str:
+        bad = self._graded("garbled") + self._graded("wrong", "failed")
+        if len(bad) <= self.allowed_wrong and not self._graded("garbled"):
+            return ""
+        return (
+            f"the canary failed {self.when}: {len(bad)} of {len(self.answers)} answers were bad. "
+            f'"{bad[0].question}" got {bad[0].text[:100]!r} ({bad[0].grade})'
+        )
+
+    @property
+    def doubt(self) -> str:
+        if len(self.answers) - len(self._graded("right")) <= self.allowed_wrong:
+            return ""
+        return "the canary's answers were cut off while reasoning: raise sweep.canary.max_tokens"
+
+
+def ask_round(canary: Canary, target: Target, when: str) -> Round:
+    """All the questions at once, so that a short point's load is still on for each."""
+    defaults = [Question(ask=ask, answer=answers) for ask, answers in QUESTIONS.items()]
+    questions = canary.questions or defaults
+    answers: dict[int, Answer] = {}
+
+    def ask(index: int) -> None:
+        answers[index] = _ask(questions[index], canary.max_tokens, target)
+
+    threads = [threading.Thread(target=ask, args=[n], daemon=True) for n in range(len(questions))]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    allowed = len(questions) // 5 if canary.allowed_wrong is None else canary.allowed_wrong
+    return Round(when, [answers[n] for n in sorted(answers)], min(allowed, len(questions) - 1))
+
+
+def grade(answers: Sequence[str], reasoning: str, content: str, *, was_cut: bool) -> Grade:
+    thought, closed, conclusion = content.rpartition("</think>")
+    if not closed and "<think>" in content:
+        thought, conclusion = content, ""
+    if _is_garbled(reasoning + content):
+        return "garbled"
+    # A model that has concluded is judged by its conclusion, and one that has not by its thoughts.
+    is_thinking = was_cut and bool(reasoning or thought) and not conclusion.strip()
+    judged = reasoning + thought if is_thinking else conclusion
+    # A whole word, and not a part of a longer number such as 0.42.
+    patterns = (rf"(?<!\w)(?<!\d\.){re.escape(answer)}(?!\w|\.\d*[1-9])" for answer in answers)
+    if re.search("|".join(patterns), judged, re.IGNORECASE):
+        return "right"
+    return "cut off" if is_thinking else "wrong"
+
+
+def _is_garbled(text: str) -> bool:
+    """A jumble of scripts, or one short piece over and over."""
+    letters = [character for character in text if character.isalpha()]
+    scripts = {unicodedata.name(letter, "?").split()[0] for letter in letters}
+    is_foreign = sum(not letter.isascii() for letter in letters) > 0.1 * len(letters)
+    is_loop = len(text) > 200 and len(zlib.compress(text.encode(errors="replace"))) < 0.05 * len(
+        text
+    )
+    return (is_foreign and len(scripts - {"HIRAGANA", "KATAKANA"}) > 2) or is_loop
+
+
+def _ask(question: Question, max_tokens: int, target: Target) -> Answer:
+    body: dict[str, Any] = {"model": target.model, "max_tokens": max_tokens, "temperature": 0}
+    attempts: dict[str, dict[str, Any]] = {
+        "chat/completions": {"messages": [{"role": "user", "content": question.ask}]},
+        "completions": {"prompt": f"Question: {question.ask}\nAnswer:", "stop": ["\nQuestion"]},
+    }
+    try:
+        for path, prompt in attempts.items():
+            url, patience = f"{target.url}/v1/{path}", 6 * target.stall_timeout
+            response = request("POST", url, patience, target.api_key, json=body | prompt)
+            if response.status_code not in _NO_CHAT:
+                break
+        if response.status_code != 200:
+            return Answer(question.ask, "failed", f"HTTP {response.status_code}: {response.text}")
+        reasoning, content, was_cut = _read(response.content.decode(errors="replace"))
+    except (requests.RequestException, ValueError, LookupError, TypeError, AttributeError) as error:
+        return Answer(question.ask, "failed", f"no usable answer: {error}")
+    graded = grade(question.answer, reasoning, content, was_cut=was_cut)
+    return Answer(question.ask, graded, (content or reasoning)[:500])
+
+
+def _read(body: str) -> tuple[str, str, bool]:
+    """Some servers stream even when they are not asked to."""
+    events = re.findall(r"^data: ?(\{.*\})\r?$", body, re.MULTILINE) or [body]
+    choices = [choice for event in events for choice in json.loads(event)["choices"][:1]]
+    parts = [choice.get("message") or choice.get("delta") or choice for choice in choices]
+    reasoning = "".join(p.get("reasoning_content") or p.get("reasoning") or "" for p in parts)
+    content = "".join(part.get("content") or part.get("text") or "" for part in parts)
+    return reasoning, content, any(choice.get("finish_reason") == "length" for choice in choices)

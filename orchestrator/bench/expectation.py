@@ -1,0 +1,74 @@
+"""Compares a point with published figures, as early as the shortfall is certain."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from orchestrator.config.sweep import Expected, Sweep
+
+_RATES = {"total_token_throughput": "total tok/s", "output_throughput": "output tok/s"}
+
+
+@dataclass(frozen=True)
+class Expectation:
+    """Each method returns a sentence that says by how much the point falls short, or ""."""
+
+    expected: Expected
+    sweep: Sweep
+
+    @classmethod
+    def of(cls, sweep: Sweep, concurrency: int) -> Self | None:
+        point = (concurrency, sweep.isl, sweep.osl)
+        stated = [
+            found for found in sweep.expected if (found.concurrency, found.isl, found.osl) == point
+        ]
+        return cls(stated[-1], sweep) if stated and not sweep.request_rate else None
+
+    @property
+    def seconds_per_request(self) -> float:
+        """By Little's law, from the throughput if it is given."""
+        expected, scale = self.expected, (1 + self.sweep.range_ratio) / 2
+        if rate := expected.total_token_throughput:
+            return expected.concurrency * (expected.isl + expected.osl) * scale / rate
+        if rate := expected.output_throughput:
+            return expected.concurrency * expected.osl * scale / rate
+        decoding = expected.osl * scale * (expected.median_tpot_ms or 0)
+        return (decoding + (expected.median_ttft_ms or decoding)) / 1000
+
+    def by_idle_tpot(self, seconds: float) -> str:
+        """Load only slows a server, so one request alone gives a bound on TPOT."""
+        mean_output = self.expected.osl * (1 + self.sweep.range_ratio) / 2
+        allowed_ms = self.expected.median_tpot_ms or self.seconds_per_request / mean_output * 1000
+        ms = seconds * 1000
+        return self._short(
+            ms / allowed_ms, f"TPOT is {ms:.1f} ms with no load", f"{allowed_ms:.4g}"
+        )
+
+    def by_progress(self, finished: int, seconds: float) -> str:
+        """It counts the requests in flight as finished, so it never stops a point too soon."""
+        concurrency, each = self.expected.concurrency, self.seconds_per_request
+        due = concurrency * seconds / each
+        if seconds < 10:  # too short to tell from a hiccup
+            return ""
+        found = f"{finished} requests finished in {seconds:.0f} s"
+        return self._short(due / (finished + concurrency), found, f"{due:.0f}", "at least ")
+
+    def by_figures(self, figures: Mapping[str, Any]) -> str:
+        for key, unit in _RATES.items():
+            wanted, found = getattr(self.expected, key), figures[key]
+            if (
+                wanted
+                and found
+                and (short := self._short(wanted / found, f"{found:.1f} {unit}", f"{wanted:g}"))
+            ):
+                return short
+        wanted, found = self.expected.median_tpot_ms, figures["median_tpot_ms"]
+        return (
+            self._short(found / wanted, f"TPOT is {found:.1f} ms", f"{wanted:g}") if wanted else ""
+        )
+
+    def _short(self, factor: float, found: str, wanted: str, bound: str = "") -> str:
+        if factor <= self.sweep.shortfall:
+            return ""
+        source = f" ({self.expected.source})" if self.expected.source else ""
+        return f"{bound}{factor:.1f} times too slow: {found}, against an expected {wanted}{source}"

@@ -1,0 +1,54 @@
+"""One topology file that compiles to a given plan, with no recipe and no override behind it."""
+
+from typing import Any
+
+import yaml
+
+from orchestrator.config.layers import LayeredTopology
+from orchestrator.plan import Plan, Setting, show_value
+from orchestrator.plan.secrets import is_secret
+
+_SECTIONS = {"flag": "flags", "env": "env", "limit": "limits"}
+
+
+class _Tagged(tuple[str, str]):
+    __slots__ = ()
+
+
+class _Dumper(yaml.SafeDumper):
+    pass
+
+
+_Dumper.add_representer(_Tagged, lambda dumper, tagged: dumper.represent_scalar(*tagged))
+
+
+def flatten(plan: Plan, topology: LayeredTopology, *, keep_secrets: bool) -> str:
+    """Formulas stay formulas. Without `keep_secrets`, each is to be read from the environment."""
+    plain = {"description", "engine", "model", "image", "mode", "packing", "startup_timeout"}
+    document: dict[str, Any] = {"name": plan.name, "engine_version": plan.engine_version}
+    document |= topology.spec.model_dump(
+        mode="json", include=plain | {"eval", "labels"}, exclude_unset=True
+    )
+    layers = (*topology.files, *topology.overrides)
+    document["waive"] = [code for layer in layers for code in layer.spec.waive]
+    document["sweep"] = plan.sweep.model_dump(mode="json", exclude_defaults=True)
+    for group in plan.groups:
+        document[group.role] = {key: getattr(group, key) for key in ("workers", "parallel", "mtp")}
+    for role, settings in plan.settings.items():
+        block = document.setdefault(role, {})
+        # The engine's defaults have no key. They follow from the layout and the cluster.
+        for setting in (found for found in settings if found.origin.key and not found.limit):
+            section = block.setdefault(_SECTIONS[setting.key.kind], {})
+            section[setting.key.name] = _written(setting, keep_secrets)
+    return yaml.dump(document, Dumper=_Dumper, sort_keys=False, width=1000)
+
+
+def _written(setting: Setting, keep_secrets: bool) -> object:
+    key, value = setting.key, setting.value
+    if value and not keep_secrets and is_secret(key, show_value(value)):
+        return _Tagged(("!env", key.name.upper().replace("-", "_")))
+    if setting.formula:
+        return _Tagged(("!expr", setting.formula))
+    if isinstance(value, tuple):
+        return value[0] if len(value) == 1 else list(value)
+    return value

@@ -1,0 +1,136 @@
+"""Accuracy, through lm-eval."""
+
+import contextlib
+import importlib.util
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from orchestrator.config.sweep import Eval
+from orchestrator.control.subject import Subject
+from orchestrator.diagnostics import InputError, Origin, RunError
+from orchestrator.plan import Plan
+from orchestrator.store.files import write_file
+from orchestrator.store.runs import RunFolder
+
+LONGEST_ANSWER = 16384
+PROMPT_ROOM = 4096
+REQUEST_SECONDS = 1800
+
+
+def lm_eval_command(settings: Eval) -> list[str]:
+    """Raises InputError for whatever can be known to be missing."""
+    if _is_file_name(settings.task) and not Path(settings.task).is_file():
+        remedy = "Give the path of an lm-eval task's YAML file, or the name of one of its tasks."
+        raise InputError.of("bad-value", f"{settings.task} is no file", remedy, Origin("eval.task"))
+    if importlib.util.find_spec("lm_eval"):
+        return [sys.executable, "-m", "lm_eval"]
+    if program := shutil.which("lm_eval"):
+        return [program]
+    remedy = "Install it with `pip install 'lm-eval[api]'`, or put its lm_eval on PATH."
+    raise InputError.of("no-lm-eval", "lm-eval is not installed", remedy)
+
+
+def refuse_benchmark_only(plan: Plan) -> None:
+    if plan.benchmark_only:
+        raise InputError.of(
+            "benchmark-only",
+            f"{plan.name} runs with {' and '.join(plan.benchmark_only)}, so its text means nothing",
+            "Run `orch up` with --set mode=accuracy, or `orch run --eval`, which launches both.",
+        )
+
+
+def evaluate(
+    subject: Subject, settings: Eval, concurrency: int, folder: RunFolder
+) -> dict[str, Any]:
+    work = folder.unused("lm-eval").absolute()
+    write_file(
+        work / "config.json", json.dumps(_config(subject, settings, concurrency, work)).encode()
+    )
+    command = [*lm_eval_command(settings), "run", "--config", str(work / "config.json")]
+    env = os.environ | {"OPENAI_API_KEY": subject.api_key or "EMPTY"}
+    # Its progress and its table go to the terminal, and stdout stays free for --json.
+    with subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, stdout=2) as process:
+        try:
+            while process.poll() is None and not subject.lost():
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(0.25)
+        finally:
+            process.kill()
+    if lost := subject.lost():
+        raise RunError.of(
+            "process-exited", f"the evaluation was stopped: {lost[0]}", "See its log."
+        )
+    results = sorted(work.glob("**/results_*.json"))
+    if process.returncode or not results:
+        message = f"lm-eval failed with exit status {process.returncode}"
+        remedy = "Its messages are above. Its own tasks need to download their data."
+        raise RunError.of("lm-eval", message, remedy)
+    return _judged(json.loads(results[-1].read_bytes()), settings) | {
+        "concurrency": concurrency,
+        "simulated": subject.simulated,
+    }
+
+
+def _is_file_name(task: str) -> bool:
+    return task.endswith((".yaml", ".yml"))
+
+
+def _config(subject: Subject, settings: Eval, concurrency: int, work: Path) -> dict[str, Any]:
+    context = subject.plan and subject.plan.context_length
+    room = (
+        (context - PROMPT_ROOM if context > PROMPT_ROOM else context // 2) if context else 1 << 30
+    )
+    generation: dict[str, Any] = {"max_gen_toks": settings.max_tokens or min(LONGEST_ANSWER, room)}
+    if settings.task == "gsm8k":
+        # The task also stops at "Question:", which a reasoning model writes while it thinks.
+        generation["until"] = ["</s>", "<|im_end|>"]
+    return {
+        "model": "local-chat-completions",
+        "model_args": {
+            "model": subject.model,
+            "base_url": f"{subject.url}/v1/chat/completions",
+            "num_concurrent": concurrency,
+            "max_retries": 5,
+            "timeout": REQUEST_SECONDS,
+            "tokenized_requests": False,
+        },
+        "tasks": [
+            os.path.abspath(settings.task) if _is_file_name(settings.task) else settings.task
+        ],
+        "apply_chat_template": True,
+        # A task's own file has the last word, unless the user has spoken.
+        "gen_kwargs": {}
+        if _is_file_name(settings.task) and not settings.max_tokens
+        else generation,
+        "limit": settings.limit,
+        "log_samples": True,
+        "output_path": str(work),
+    }
+
+
+def _judged(output: dict[str, Any], settings: Eval) -> dict[str, Any]:
+    name, row = next(iter(output["results"].items()))
+    scores = {
+        k: v for k, v in row.items() if "," in k and "_stderr" not in k and type(v) in (int, float)
+    }
+    # A chat model seldom keeps to the strict format, and the gate is about what it knows.
+    by_preference = sorted(scores, key=lambda metric: "flexible" not in metric)
+    metric = next((m for m in by_preference if (settings.metric or "") in m), None)
+    if metric is None:
+        message = f'lm-eval reported no "{settings.metric or "score"}" for {name}'
+        raise RunError.of("lm-eval", message, f"Set eval.metric to one of: {', '.join(scores)}.")
+    return {
+        "task": name,
+        "metric": metric,
+        "score": scores[metric],
+        "threshold": settings.threshold,
+        "passed": settings.threshold is None or scores[metric] >= settings.threshold,
+        "scores": scores,
+        "samples": output.get("n-samples", {}).get(name, {}).get("effective"),
+        "lm_eval": output.get("lm_eval_version"),
+    }

@@ -1,0 +1,144 @@
+"""What a sweep measures: one of orch's deployments, or any server at a URL."""
+
+import contextlib
+import os
+import re
+import socket
+import sys
+import threading
+from collections.abc import Iterator
+from urllib.parse import urlsplit
+
+import requests
+
+from orchestrator.bench import generator, plain_http
+from orchestrator.config.cluster import Cluster
+from orchestrator.config.sweep import Sweep
+from orchestrator.control.fleet import Fleet, in_background, in_parallel
+from orchestrator.control.probes import NOT_LISTENING, Probes
+from orchestrator.control.watch import Watcher, observe_all
+from orchestrator.diagnostics import InputError, Origin, RunError
+from orchestrator.plan import Plan
+from orchestrator.store.deployments import Deployment
+from orchestrator.transport import TRANSPORTS
+
+ROUTER_POLL_SECONDS = 1
+_FLUSH_PATHS = ("/flush_cache", "/reset_prefix_cache")  # SGLang's, and vLLM's
+
+
+class Subject:
+    """A server of which only the URL is known."""
+
+    plan: Plan | None = None
+    simulated = False
+
+    def __init__(self, name: str, url: str, model: str, api_key: str | None, site: Cluster) -> None:
+        self.name, self.url, self.model, self.api_key = name, url, model, api_key
+        self._site = site
+
+    def lost(self) -> list[str]:
+        """A sentence for each process that has died or been ejected."""
+        return []
+
+    def doubts(self) -> list[str]:
+        """A sentence for each thing that could not be watched."""
+        return []
+
+    def flush_caches(self) -> bool:
+        for path in _FLUSH_PATHS:
+            with contextlib.suppress(requests.RequestException):
+                url = self.url + path
+                with plain_http.request("POST", url, 10, self.api_key, stream=True) as response:
+                    if response.status_code == 200:
+                        return True
+        return False
+
+    def open_load(self, host: str | None) -> generator.Pipe:
+        """A load process on that host, or on this machine."""
+        transport = TRANSPORTS[self._site.transport if host else "local"](self._site)
+        python = (host and self._site.orch_python) or sys.executable
+        return transport.open(host or "localhost", [python, "-P", "-m", generator.MODULE])
+
+    def cores_for_load(self, host: str | None) -> int:
+        shares_this_machine = re.match(r"https?://(127\.|localhost|\[::1)", self.url) and not host
+        return min(len(os.sched_getaffinity(0)) - bool(shares_this_machine), 16)
+
+
+class DeployedSubject(Subject):
+    plan: Plan
+
+    def __init__(self, deployment: Deployment, watcher: Watcher) -> None:
+        self.plan = plan = deployment.plan
+        super().__init__(plan.name, plan.url, plan.served_as, plan.api_key, deployment.cluster)
+        self.simulated = deployment.simulated
+        self._watcher, self._probes = watcher, Probes(plan)
+        self._ejected = ""
+
+    def lost(self) -> list[str]:
+        exited = [
+            f"{p.name} on {p.host} {seen.ending}" for p, seen in self._watcher.in_state("exited")
+        ]
+        return exited or ([self._ejected] if self._ejected else [])
+
+    def doubts(self) -> list[str]:
+        hosts = dict.fromkeys(process.host for process, _ in self._watcher.in_state("unreachable"))
+        return [
+            f"{host} could not be watched, so a death there would not be seen" for host in hosts
+        ]
+
+    def flush_caches(self) -> bool:
+        leaders = {process.name: process for process in self.plan.ranks if process.rank == 0}
+        problems = in_parallel(lambda name: self._probes.flush(leaders[name]), leaders)
+        return not any(problems.values())
+
+    def watch_router(self, stopped: threading.Event) -> None:
+        while self.plan.router and not stopped.is_set():
+            if (problem := self._probes.routing()) and problem != NOT_LISTENING:
+                self._ejected = f"a worker was ejected: the router is {problem}"
+            stopped.wait(ROUTER_POLL_SECONDS)
+
+
+def foreign_subject(
+    url: str, model: str, api_key: str | None, site: Cluster, sweep: Sweep
+) -> Subject:
+    """`url` may be the server's root, its /v1, or the completions endpoint itself."""
+    if api_key and not re.fullmatch(r"[!-~]+", api_key):
+        raise InputError.of("bad-value", "the API key has a space or an odd character", "Check it.")
+    root = re.sub(r"(/v1(/chat)?(/completions)?)?/*$", "", url if "://" in url else f"http://{url}")
+    try:
+        parts = urlsplit(root)
+        if not re.fullmatch(r"https?://[\w.:\[\]-]+(/[\w./~%-]*)?", root, re.ASCII):
+            raise ValueError
+        port = parts.port or (443 if parts.scheme == "https" else 80)
+        if not sweep.client_host:
+            socket.create_connection((parts.hostname, port), timeout=15).close()
+    except ValueError:
+        message, remedy = f'"{url}" is not a server\'s URL', "Write it like http://node01:30000."
+        raise InputError.of("bad-value", message, remedy, Origin("--url")) from None
+    except OSError as error:
+        message = f"cannot connect to {root}: {error.strerror or error}"
+        raise RunError.of("unreachable", message, "Check --url, and that it is up.") from None
+    return Subject(model, root, model, api_key, site)
+
+
+def require_serving(deployment: Deployment, fleet: Fleet) -> None:
+    if not deployment.ready:
+        remedy = "Let `orch up` finish, or run it again."
+        raise RunError.of("not-ready", f"{deployment.plan.name} is not ready yet", remedy)
+    for name, seen in observe_all(deployment, fleet).items():
+        if seen.state in ("exited", "absent"):
+            remedy = f"{seen.last_lines}\nRun `orch down`, then `orch up` again.".strip()
+            raise RunError.of("process-exited", f"{name} {seen.ending}", remedy)
+
+
+@contextlib.contextmanager
+def watched(deployment: Deployment, fleet: Fleet) -> Iterator[Subject]:
+    require_serving(deployment, fleet)
+    stopped = threading.Event()
+    with Watcher(deployment, fleet) as watcher:
+        subject = DeployedSubject(deployment, watcher)
+        in_background(subject.watch_router, stopped)
+        try:
+            yield subject
+        finally:
+            stopped.set()

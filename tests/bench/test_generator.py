@@ -1,0 +1,178 @@
+"""The load generator, as real processes against a scripted server."""
+
+import datetime
+import ipaddress
+import ssl
+import sys
+import threading
+
+import pytest
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+
+from orchestrator.bench import generator
+from orchestrator.bench.messages import Batch, Report, Request, Target
+from orchestrator.diagnostics import RunError
+from orchestrator.transport.local import LocalChannel
+from tests.support.streams import (
+    CHUNKED,
+    DONE,
+    END,
+    PLAIN,
+    ScriptedServer,
+    chunk,
+    event,
+    token,
+    usage,
+)
+
+TWO = token() * 2
+
+
+@pytest.fixture(scope="module")
+def load():
+    with generator.LoadGenerator(
+        lambda: LocalChannel([sys.executable, "-m", generator.MODULE])
+    ) as made:
+        yield made
+
+
+@pytest.fixture
+def fresh_load():
+    with generator.LoadGenerator(
+        lambda: LocalChannel([sys.executable, "-m", generator.MODULE])
+    ) as made:
+        yield made
+
+
+def send(load, server, count=3, concurrency=1, processes=1, carry_on=lambda _: True, **target):
+    requests = [Request(0, 4, 2, 2)] * count
+    batch = Batch(
+        Target(server.url, 'a "model"', **target), b" a b", "<\n", ">", requests, concurrency
+    )
+    return load.run(batch, processes, carry_on)
+
+
+@pytest.mark.parametrize(
+    ("pieces", "cause"),
+    [
+        ([CHUNKED, chunk(TWO + usage(2) + DONE), END], ""),
+        ([CHUNKED, chunk(TWO + usage(2)), END], ""),
+        ([CHUNKED, chunk(TWO + usage(2) + DONE), END, None], ""),  # says keep-alive, and closes
+        ([PLAIN, TWO, usage(2), DONE, None], ""),
+        ([PLAIN, TWO, usage(2), DONE], ""),  # never closes
+        ([bytes([byte]) for byte in CHUNKED + chunk(TWO + usage(2) + DONE) + END], ""),
+        (
+            [CHUNKED, chunk(TWO + event(error={"message": "lost"}) + usage(2) + DONE), END],
+            "error event",
+        ),
+        ([CHUNKED, chunk(event(object="error", message="lost")), END], "error event"),
+        ([CHUNKED, chunk(TWO + usage(2)), None], "cut stream"),
+        ([PLAIN, token(), None], "cut stream"),
+        ([None], "cut stream"),
+        ([CHUNKED, chunk(TWO + DONE), END], "missing usage"),
+        ([CHUNKED, chunk(token() + usage(1) + DONE), END], "too few tokens"),
+        ([CHUNKED, chunk(usage(2) + DONE), END], "too few tokens"),
+        ([CHUNKED, chunk(b"data: {'a'}\n\n" + TWO + usage(2) + DONE), END], "bad event"),
+        ([b"HTTP/1.1 503 No\r\nContent-Length: 4\r\n\r\nbusy"], "HTTP 503"),
+        ([b"SSH-2.0-OpenSSH\r\n"], "bad response"),
+    ],
+)
+def test_each_ending_is_a_success_or_a_named_failure(load, pieces, cause):
+    with ScriptedServer(lambda body: pieces) as server:
+        measurement = send(load, server)
+    assert [outcome.failure for outcome in measurement.outcomes] == [cause] * 3
+    assert measurement.gaps.count == (0 if cause else 3)
+    assert len(server.seen) == 3
+
+
+def test_a_stream_that_only_pings_has_stalled(load):
+    def ping(body):
+        yield from (CHUNKED, chunk(token()))
+        while not server.closing.wait(0.01):
+            yield chunk(b": ping\n\n")
+
+    with ScriptedServer(ping) as server:
+        (outcome,) = send(load, server, count=1, stall_timeout=0.2).outcomes
+    assert outcome.failure == "stall"
+
+
+def test_streams_are_shared_among_processes_and_each_keeps_one_connection(load):
+    together = threading.Barrier(7)
+
+    def when_all_are_here(body):
+        together.wait(60)
+        return [CHUNKED, chunk(TWO + usage(2) + DONE), END]
+
+    with ScriptedServer(when_all_are_here) as server:
+        measurement = send(load, server, count=21, concurrency=7, processes=3)
+    assert [outcome.failure for outcome in measurement.outcomes] == [""] * 21
+    assert sorted(len(report.outcomes) for report in measurement.reports) == [6, 6, 9]
+    assert len({address for *_, address in server.seen}) == 7
+
+
+def test_an_abort_keeps_what_had_finished(load):
+    def only_the_first(body):
+        return [CHUNKED, chunk(TWO + usage(2) + DONE), END] if len(server.seen) == 1 else []
+
+    with ScriptedServer(only_the_first) as server:
+        measurement = send(load, server, carry_on=lambda finished: not finished)
+    assert [outcome.failure for outcome in measurement.outcomes] == ["", "stopped", "not sent"]
+
+
+def test_the_requests_of_both_endpoints(load):
+    with ScriptedServer() as server:
+        send(load, server, count=1)
+        send(load, server, count=1, is_chat=True)
+    (path, _, body, _), (chat_path, _, chat, _) = server.seen
+    assert (path, chat_path) == ("/v1/completions", "/v1/chat/completions")
+    assert body.pop("prompt") == "<\n a b>"
+    assert chat.pop("messages") == [{"role": "user", "content": " a b"}]
+    options = {"stream": True, "stream_options": {"include_usage": True}, "ignore_eos": True}
+    assert body == chat == {"model": 'a "model"', "max_tokens": 2, "temperature": 0, **options}
+
+
+def self_signed(path):
+    key, name = ec.generate_private_key(ec.SECP256R1()), x509.Name.from_rfc4514_string("CN=test")
+    now, day = datetime.datetime.now(datetime.UTC), datetime.timedelta(days=1)
+    address = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
+    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
+    certificate = builder.add_extension(address, critical=False).sign(key, hashes.SHA256())
+    pem, plain = serialization.Encoding.PEM, serialization.NoEncryption()
+    private = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, plain)
+    path.write_bytes(certificate.public_bytes(pem) + private)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(path)
+    return context
+
+
+def test_https_is_verified_and_carries_the_key(load, fresh_load, tmp_path, monkeypatch):
+    with ScriptedServer(tls=self_signed(tmp_path / "own.pem")) as server:
+        assert "verify failed" in send(load, server, api_key="key").examples["no connection"]
+        monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "own.pem"))
+        assert send(fresh_load, server, api_key="key").examples == {}
+    assert [headers["Authorization"] for _, headers, *_ in server.seen] == ["Bearer key"] * 3
+
+
+def test_a_load_process_that_cannot_start_says_why():
+    def missing():
+        return LocalChannel([sys.executable, "-m", "no_such_module"])
+
+    with (
+        ScriptedServer() as server,
+        generator.LoadGenerator(missing) as load,
+        pytest.raises(RunError, match="No module named no_such_module"),
+    ):
+        send(load, server)
+
+
+@pytest.mark.parametrize(
+    ("concurrency", "core_used", "cores", "processes"),
+    [(512, 0.3, 8, 1), (512, 0.9, 8, 2), (8192, 0.1, 8, 4), (8192, 0.9, 1, 1)],
+)
+def test_more_processes_are_used_for_many_streams_or_a_busy_warm_up(
+    concurrency, core_used, cores, processes
+):
+    warmup = generator.Measurement(None, [], reports=[Report([], {}, False, 0, core_used, 1, 0, 0)])
+    assert generator.processes_for(concurrency, warmup, cores) == processes

@@ -1,0 +1,99 @@
+"""The canary's grades, the verdict, and the comparison with expected figures."""
+
+import json
+
+import pytest
+
+from orchestrator.bench.canary import ask_round, grade
+from orchestrator.bench.expectation import Expectation
+from orchestrator.bench.messages import Target
+from orchestrator.bench.verdict import Evidence
+from orchestrator.config.sweep import Canary, Sweep
+from tests.support.streams import ScriptedServer
+
+
+@pytest.mark.parametrize(
+    ("reasoning", "content", "was_cut", "expected"),
+    [
+        ("", "17 + 25 = **42**.", False, "right"),
+        ("", "\\boxed{42.0}", False, "right"),
+        ("", "It is 32.", False, "wrong"),
+        ("", "It is 420, or 0.42, or 42.5", False, "wrong"),
+        ("", "", False, "wrong"),
+        ("", "Let me tell you a story about", True, "wrong"),
+        ("", "<think>42? No.</think>It is 32.", False, "wrong"),
+        ("", "It may be 32.</think>42", False, "right"),
+        ("17 plus 25 is 42, let me check", "", True, "right"),
+        ("", "<think>The user wants a sum, so", True, "cut off"),
+        ("The user wants a sum, so", "", True, "cut off"),
+        ("", "42 的ъ ค ال 었", False, "garbled"),
+        ("!" * 500, "", True, "garbled"),
+        ("", "答えは 42 です。Answer", False, "right"),
+    ],
+)
+def test_grades(reasoning, content, was_cut, expected):
+    assert grade(["42"], reasoning, content, was_cut=was_cut) == expected
+
+
+def test_a_base_model_is_asked_through_completions_and_one_slip_in_five_is_allowed():
+    def base_model(body):
+        status, text = (
+            (400, "{}") if "messages" in body else (200, json.dumps({"choices": [answer]}))
+        )
+        return [f"HTTP/1.1 {status} .\r\nContent-Length: {len(text)}\r\n\r\n{text}".encode()]
+
+    with ScriptedServer(base_model) as server:
+        answer = {"text": "Paris 42 Tuesday cold"}
+        assert ask_round(Canary(), Target(server.url, "m"), "now").failure == ""
+        answer = {"text": "Paris 42 Tuesday"}
+        assert "2 of 5 answers" in ask_round(Canary(), Target(server.url, "m"), "now").failure
+
+
+SOUND = {
+    "failed": 0, "failures": {}, "num_prompts": 1000, "request_rate": "inf",
+    "peak_concurrency": 100, "max_concurrency": 100, "mean_ttft_ms": 500, "duration": 60,
+    "client": {"mean_lag_ms": 1, "busiest_core": 0.5},
+    "requested": {"mean_input": 1000}, "achieved": {"mean_input": 1001},
+}  # fmt: skip
+LATE = {"client": {"mean_lag_ms": 80, "busiest_core": 0.5}}
+
+
+@pytest.mark.parametrize(
+    ("changes", "simulated", "verdict", "said"),
+    [
+        ({}, False, "valid", None),
+        ({"failed": 10, "failures": {"stall": 10}}, False, "valid", "10 x stall (why)"),
+        ({"failed": 11, "failures": {"stall": 11}}, False, "invalid", "11 of 1000"),
+        ({"peak_concurrency": 90}, False, "invalid", "never reached"),
+        ({"peak_concurrency": 9, "request_rate": 5}, False, "valid", None),
+        ({"request_rate": 5}, False, "valid", "held back"),
+        (LATE, False, "invalid", "saturated"),
+        (LATE, True, "valid", "saturated"),
+        ({"client": {"mean_lag_ms": 1, "busiest_core": 0.99}}, False, "invalid", "99% of a core"),
+        ({"achieved": {"mean_input": 512}}, False, "valid", "counted 512"),
+    ],
+)
+def test_verdicts(changes, simulated, verdict, said):
+    (evidence := Evidence()).weigh(SOUND | changes, {"stall": "why"}, simulated)
+    found = evidence.verdict()
+    sentences = found["reasons"] + found["notes"]
+    assert found["verdict"] == verdict
+    assert said in sentences[0] if said else sentences == []
+
+
+def test_the_published_shortfall_of_an_atom_server_shows_within_a_minute():
+    """github.com/ROCm/ATOM/issues/1302 took 22 minutes to learn this."""
+    published = {"concurrency": 4, "isl": 8192, "osl": 1024, "total_token_throughput": 1868.5}
+    sweep = Sweep(isl=8192, osl=1024, expected=[published | {"median_tpot_ms": 15.68}])
+    expectation = Expectation.of(sweep, 4)
+    assert expectation.by_idle_tpot(0.232).startswith("14.8 times too slow")
+    assert expectation.by_progress(finished=0, seconds=40).startswith("at least 2.3 times")
+    assert "13.5 times" in expectation.by_figures(
+        {"total_token_throughput": 138, "output_throughput": 1}
+    )
+
+    assert expectation.by_idle_tpot(0.02) == ""
+    assert not any(expectation.by_progress(4 * (second // 30), second) for second in range(600))
+    assert (
+        Expectation.of(sweep, 8) is Expectation.of(sweep.model_copy(update={"isl": 64}), 4) is None
+    )
