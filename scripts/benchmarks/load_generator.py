@@ -2,9 +2,9 @@
 
 usage: .venv/bin/python scripts/benchmarks/load_generator.py --tokenizer DIR [PEERS]
 
-The server has the first core and the client the others. TTFT error is the mean that a client reports
-minus the mean in the server's own log. CPU costs are differences between two runs, so that start-up
-is left out.
+The server has the first core and the client the others. TTFT error is the mean that a client
+reports minus the mean in the server's own log. CPU costs are differences between two runs, so that
+start-up is left out.
 """
 
 import argparse

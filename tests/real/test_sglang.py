@@ -11,6 +11,22 @@ from tests.support.system import ROOT, listening_on
 pytestmark = [pytest.mark.real, pytest.mark.timeout(1500)]
 
 TOPOLOGY = ROOT / "topologies" / "smollm2-cpu-disagg.yaml"
+# One is wrong, so that the score shows that answers are compared.
+CAPITALS = {"France": "Paris", "Italy": "Rome", "Spain": "Madrid", "Japan": "Oslo"}
+TASK = """
+task: capitals
+dataset_path: json
+dataset_kwargs: {data_files: {test: DATA}}
+test_split: test
+output_type: generate_until
+doc_to_text: "What is the capital of {{country}}?"
+doc_to_target: capital
+generation_kwargs: {until: ["\\n"], max_gen_toks: 12}
+filter_list:
+  - name: last-word
+    filter: [{function: regex, regex_pattern: 'is (\\w+)'}, {function: take_first}]
+metric_list: [{metric: exact_match, aggregation: mean, higher_is_better: true}]
+"""
 
 
 def metric(url, name):
@@ -22,10 +38,12 @@ def metric(url, name):
 def real(sshd, orch):
     installed = json.loads((ROOT / ".venv-sglang" / "cluster.yaml").read_text())
     orch.write_cluster(**installed | sshd.cluster)
+    orch.env["PATH"] = f"{orch.env['PATH']}:{ROOT}/.venv-sglang/lm-eval/bin"
+    orch.env |= {"HF_HOME": str(orch.folder / "hub"), "HF_HUB_OFFLINE": "1"}
     return orch
 
 
-def test_up_sweep_and_down(real, sshd):
+def test_up_sweep_eval_and_down(real, sshd):
     url = real("up", TOPOLOGY, "--json", timeout=900).json["url"]
     prefill = f"http://{sshd.hosts[0]}:8000"
     body = {"model": "any", "prompt": "The capital of France is", "max_tokens": 2, "temperature": 0}
@@ -37,13 +55,27 @@ def test_up_sweep_and_down(real, sshd):
     points = real("sweep", "--json", timeout=600).json["points"]
     megabytes, transfers = (metric(prefill, n) - b for n, b in zip(names, before, strict=True))
 
-    assert [(p["max_concurrency"], p["completed"], p["simulated"]) for p in points] == [
-        (1, 10, False),
-        (2, 20, False),
+    assert [(p["completed"], p["verdict"], p["simulated"]) for p in points] == [
+        (10, "valid", False),
+        (20, "valid", False),
     ]
+    assert all(p["achieved"] == p["requested"] and p["caches_flushed"] for p in points)
     assert transfers >= 30
     # 30 layers, keys and values, 3 heads of 64 float32s.
     assert megabytes >= sum(p["total_input_tokens"] for p in points) * 30 * 2 * 3 * 64 * 4 / 2**20
+
+    chat = ("--conc", "1", "--num-prompts", "3", "--warmups", "0", "--endpoint", "chat", "--json")
+    wrong = "sweep.canary.questions=[{ask: 'What is the capital of Spain?', answer: Lisbon}]"
+    assert "Madrid" in real("sweep", *chat, "--set", wrong, code=3).json["points"][0]["reasons"][0]
+    (point,) = real("sweep", *chat, "--no-canary").json["points"]
+    assert point["achieved"] == point["requested"]
+
+    rows = [{"country": country, "capital": capital} for country, capital in CAPITALS.items()]
+    data = real.write("capitals.jsonl", "\n".join(map(json.dumps, rows)))
+    task = ("--task", real.write("capitals.yaml", TASK.replace("DATA", str(data))), "--json")
+    accuracy = real("eval", *task, "--threshold", "0.7", timeout=600).json["eval"]
+    assert (accuracy["score"], accuracy["samples"], accuracy["concurrency"]) == (0.75, 4, 2)
+    assert not real("eval", *task, "--threshold", "0.8", code=3, timeout=600).json["eval"]["passed"]
 
     real("down")
     assert real.processes() == []
