@@ -12,10 +12,12 @@ import contextlib
 import ctypes
 import errno
 import fcntl
+import functools
 import hashlib
 import ipaddress
 import json
 import os
+import queue
 import re
 import resource
 import shutil
@@ -25,9 +27,10 @@ import stat
 import struct
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
-from typing import Any, Dict, NamedTuple
+from typing import Any, Callable, Dict, NamedTuple
 
 Json = Dict[str, Any]
 
@@ -38,6 +41,8 @@ KILL_SECONDS = 60  # releasing a lot of GPU memory is slow
 # A server inherits only these, so that a stray `export` cannot change a launch.
 INHERITED = {"PATH", "HOME", "USER", "LOGNAME", "LANG", "LC_ALL", "TZ", "TMPDIR", "LD_LIBRARY_PATH"}
 INHERITED |= {"HF_HOME", "HF_TOKEN", "HF_ENDPOINT", "SSL_CERT_FILE", "REQUESTS_CA_BUNDLE"}
+SLURM_GPUS = {"CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"}
+WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".gguf")
 
 PR_SET_CHILD_SUBREAPER = 36
 SIOCGIFADDR, SIOCGIFNETMASK = 0x8915, 0x891B
@@ -90,6 +95,13 @@ def has_marker(pid: int, process: str) -> bool:
         return False
 
 
+def is_file_system(pid: int) -> bool:
+    """Without root, Apptainer starts FUSE programs to mount an image."""
+    with contextlib.suppress(OSError):
+        return "fuse" in Path(f"/proc/{pid}/comm").read_text(errors="replace")
+    return False
+
+
 def with_descendants(roots: set[int], table: list[Entry]) -> list[Entry]:
     found = set(roots)
     while children := {entry.pid for entry in table if entry.parent in found} - found:
@@ -120,14 +132,37 @@ def write_atomically(path: Path, text: str) -> None:
     scratch.replace(path)
 
 
-def run(argv: list[str], timeout: float = 60) -> tuple[int, str]:
+def run(
+    argv: list[Any], seconds: float = 60, env: dict[bytes, bytes] | None = None
+) -> tuple[int, str]:
     """The exit status, and what it printed: its errors, if it failed."""
     try:
-        done = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, timeout=timeout)
-    except (OSError, subprocess.TimeoutExpired) as error:
-        return 127, str(error)
-    output = done.stderr if done.returncode else done.stdout
+        done = subprocess.run(
+            argv, env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=seconds
+        )
+    except OSError as error:
+        return 127, f"cannot run {os.fsdecode(argv[0])}: {error.strerror}"
+    except subprocess.TimeoutExpired:
+        return 124, f"no answer in {seconds:g} s"
+    output = (done.stderr or done.stdout) if done.returncode else done.stdout
     return done.returncode, output.decode(errors="replace").strip()
+
+
+def at_once(calls: dict[str, Callable[[], Any]]) -> Json:
+    results: Json = {}
+    threads = [
+        threading.Thread(target=lambda name=name, call=call: results.update({name: call()}))
+        for name, call in calls.items()
+    ]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    return results
+
+
+def run_all(commands: dict[str, list[str]]) -> Json:
+    return at_once({name: functools.partial(run, argv) for name, argv in commands.items()})
 
 
 def find_containers(container: Json) -> list[str]:
@@ -150,45 +185,52 @@ def remove_containers(container: Json) -> None:
 # ---- The supervisor
 
 
-def supervise(folder: Path) -> None:
+def supervise(folder: Path, in_foreground: bool) -> None:
     launch = json.load(sys.stdin)
-    if os.fork():
+    log = os.open(folder / "log", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+    os.dup2(log, sys.stderr.fileno())
+    if not in_foreground and os.fork():
         return
     # Engines' children leave the process group, and some launchers exit early. As a subreaper
     # this process stays the ancestor of them all.
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    for limit in (resource.RLIMIT_NOFILE, resource.RLIMIT_MEMLOCK):
+        resource.setrlimit(limit, (resource.getrlimit(limit)[1],) * 2)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # as when a job is cancelled
     record = {"supervisor": identity(os.getpid()), "started": time.time()}
-    server = None
+    # Without SPT_NOENV, setproctitle overwrites the marker.
+    launch["env"].update({MARKER: "/".join(folder.parts[-2:]), "SPT_NOENV": "1"})
+    status = 127
     try:
-        server = spawn(launch)
+        argv, env = command_of(launch)
+        server = subprocess.Popen(
+            argv, env=env, stdin=subprocess.DEVNULL, stdout=log, start_new_session=True
+        )
         record["main"] = identity(server.pid)
+        write_atomically(folder / "record.json", json.dumps(record))
+        os.dup2(log, sys.stdout.fileno())  # `start` waits for this pipe to close
+        status = wait_for(server.pid, launch["may_detach"])
     except OSError as error:
         print(f"cannot run {launch['argv'][0]}: {error.strerror}", file=sys.stderr, flush=True)
-    try:
-        write_atomically(folder / "record.json", json.dumps(record))
-        os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # `start` waits for this pipe to close
-        status = wait_for(server.pid, launch["may_detach"]) if server else 127
-        record.update(exit_status=status, ended=time.time())
-        write_atomically(folder / "record.json", json.dumps(record))
+    except KeyboardInterrupt:
+        status = -signal.SIGTERM
     finally:
-        kill_descendants()
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        record.update(exit_status=status, ended=time.time())
+        with contextlib.suppress(OSError):
+            write_atomically(folder / "record.json", json.dumps(record))
         if launch["container"]:
             with contextlib.suppress(RefusedError):  # `stop` tries again, and reports it
                 remove_containers(launch["container"])
+        kill_descendants()
 
 
-def spawn(launch: Json) -> subprocess.Popen[bytes]:
-    # A runtime's client needs the user's whole environment, and passes none of it on.
-    keep = os.environ.keys() if launch["container"] else INHERITED
-    env = {os.fsencode(k): os.fsencode(v) for k, v in os.environ.items() if k in keep}
-    # Without SPT_NOENV, setproctitle overwrites the marker.
-    own = {**launch["env"], MARKER: os.environ[MARKER], "SPT_NOENV": "1"}
-    env.update((name.encode(), value.encode()) for name, value in own.items())
-    argv = [word.encode() for word in launch["argv"]]
-    return subprocess.Popen(
-        argv, env=env, stdin=subprocess.DEVNULL, stdout=sys.stderr, start_new_session=True
-    )
+def command_of(launch: Json) -> tuple[list[bytes], dict[bytes, bytes]]:
+    keep = INHERITED | (SLURM_GPUS if "SLURM_STEP_ID" in os.environ else set())
+    inherited = {k: v for k, v in os.environ.items() if launch["is_client"] or k in keep}
+    env = {os.fsencode(name): os.fsencode(value) for name, value in inherited.items()}
+    env.update((name.encode(), value.encode()) for name, value in launch["env"].items())
+    return [word.encode() for word in launch["argv"]], env
 
 
 def wait_for(main: int, may_detach: bool) -> int:
@@ -221,20 +263,49 @@ class Agent:
     def __init__(self, work_dir: str, source: str) -> None:
         self._root = Path(work_dir, f"orch-{os.getuid()}")
         self._source = source
+        self._replies: dict[str, queue.SimpleQueue[Json]] = {}
 
-    def address(self, host: str, interface: str | None) -> str:
-        """The host's own address or, if that is not on the interface's network, the interface's."""
-        own = None
-        # The address that SSH came in on is right even when `host` is only an alias.
-        for name in [*os.environ.get("SSH_CONNECTION", "").split()[2:3], host]:
-            with contextlib.suppress(OSError, UnicodeError):
-                own = own or socket.gethostbyname(name)
-        if interface:
-            network = interface_address(interface)
-            return own if own and ipaddress.ip_address(own) in network.network else str(network.ip)
-        if not own:
-            raise RefusedError("has no IPv4 address by that name", "Set interface in the cluster.")
-        return own
+    def survey(self, host: str, interface: str | None, tools: dict[str, Json]) -> Json:
+        """All that can be asked before there is a plan."""
+        address, problem = "", []
+        try:
+            address = own_address(host, interface)
+        except RefusedError as refusal:
+            problem = list(refusal.args)
+        os.environ["PATH"] = os.environ.get("PATH", os.defpath) + ":/opt/rocm/bin:/usr/sbin"
+        tool = next(filter(shutil.which, tools), None)
+        nicctl = ["nicctl", "show", "qos"]
+        has_nicctl = bool(tools) and shutil.which("nicctl")
+        outputs = run_all({**tools.get(tool or "", {}), **({"qos": nicctl} if has_nicctl else {})})
+        limits = {"nofile": resource.RLIMIT_NOFILE, "memlock": resource.RLIMIT_MEMLOCK}
+        return {
+            "address": address,
+            "address_problem": problem,
+            "python": sys.version.split()[0],
+            "limits": {name: resource.getrlimit(limit)[1] for name, limit in limits.items()},
+            "free_bytes": shutil.disk_usage(self._folder("")).free,
+            "rdma": rdma_devices(),
+            "tool": tool,
+            "qos": outputs.pop("qos", (0, ""))[1],
+            "outputs": outputs,
+        }
+
+    def examine(
+        self,
+        address: str,
+        ports: list[int],
+        peers: dict[str, str],
+        peer_port: int,
+        model_folder: str | None,
+        commands: dict[str, list[str]],
+    ) -> Json:
+        knocks = at_once({k: functools.partial(knock, to, peer_port) for k, to in peers.items()})
+        return {
+            "busy_ports": [port for port in ports if is_busy(address, port)],
+            "unreached": {peer: why for peer, why in knocks.items() if why},
+            "model": model_folder and model_files(Path(model_folder)),
+            "commands": run_all(commands),
+        }
 
     def facts(self) -> Json:
         def first(path: str, pattern: str) -> str | None:
@@ -254,47 +325,68 @@ class Agent:
             "nvidia": first("/sys/module/nvidia/version", "(.+)"),
         }
 
-    def busy_ports(self, address: str, ports: list[int]) -> list[int]:
-        return [port for port in ports if is_busy(address, port)]
+    def run(self, argv: list[str], seconds: float = 60) -> tuple[int, str]:
+        return run(argv, seconds)
 
-    def which(self, program: str, path: str | None) -> str | None:
-        return shutil.which(program, path=path)
+    def try_launch(self, launch: Json, seconds: float) -> tuple[int, str]:
+        argv, env = command_of(launch)
+        result = run(argv, seconds, env)
+        if result[0] == 124 and launch["container"]:
+            remove_containers(launch["container"])
+        return result
 
-    def run(self, argv: list[str]) -> tuple[int, str]:
-        return run(argv)
+    def http(self, key: str, request: Json) -> Json | None:
+        """None until the reply has come. It never blocks, so that `status` is not held up."""
+        if key not in self._replies:
+            self._replies[key] = queue.SimpleQueue()
+            threading.Thread(
+                target=fetch, args=[self._replies[key]], kwargs=request, daemon=True
+            ).start()
+        with contextlib.suppress(queue.Empty):
+            reply = self._replies[key].get(timeout=0.01)
+            del self._replies[key]
+            return reply
+        return None
 
-    def start(self, process: str, launch: Json) -> None:
-        """Does nothing for a process that was started before, so it is safe to repeat."""
+    def prepare(self, process: str) -> list[str] | None:
+        """The command of its supervisor, or None if it was started before."""
         folder = self._folder(process)
         if read_record(folder):
-            return
+            return None
         folder.mkdir(parents=True, exist_ok=True)
         program = self._root / f"agent-{hashlib.sha256(self._source.encode()).hexdigest()[:16]}.py"
-        write_atomically(program, self._source)
-        with (folder / "log").open("ab") as log:
+        if not program.exists():
+            write_atomically(program, self._source)
+        return [sys.executable, "-I", "-S", str(program), str(folder)]
+
+    def start(self, process: str, launch: Json) -> None:
+        if supervisor := self.prepare(process):
             subprocess.run(
-                [sys.executable, "-I", "-S", str(program), str(folder)],
+                supervisor,
                 input=json.dumps(launch).encode(),
                 stdout=subprocess.PIPE,
-                stderr=log,
+                stderr=subprocess.DEVNULL,
                 env={**os.environ, MARKER: process},
                 start_new_session=True,
             )
-        if not read_record(folder):
+        if not read_record(self._folder(process)):
             message = f"could not start {process}: {self._tail(process)}"
             raise RefusedError(message, f"Check that {self._root} has free space.")
 
     def status(self, processes: list[str]) -> list[Json]:
         return [self._status(process) for process in processes]
 
-    def container_pid(self, container: Json) -> int | None:
-        """The pid on the host of the command that the container's init runs."""
-        ids = find_containers(container)
-        output = run(container["print_pid"] + ids[:1])[1] if ids else ""
-        if not output.isdigit() or output == "0":
-            return None
-        children = [entry for entry in process_table() if entry.parent == int(output)]
-        return min(children, key=lambda entry: entry.born).pid if children else int(output)
+    def engine_pid(self, pid: int, container: Json | None) -> int | None:
+        """The first child of the runtime's own process, or of a container's init."""
+        if container:
+            ids = find_containers(container)
+            output = run(container["print_pid"] + ids[:1])[1] if ids else ""
+            if not output.isdigit() or output == "0":
+                return None
+            pid = int(output)
+        children = [entry for entry in process_table() if entry.parent == pid]
+        engines = [entry for entry in children if not is_file_system(entry.pid)]
+        return min(engines, key=lambda entry: entry.born).pid if engines else pid
 
     def log(self, process: str, offset: int, limit: int) -> Json:
         return self.read(str(self._folder(process) / "log"), offset, limit)
@@ -375,6 +467,95 @@ class Agent:
         return base64.b64decode(self.log(process, -4096, 4096)["data"]).decode(errors="replace")
 
 
+# ---- The node
+
+
+def own_address(host: str, interface: str | None) -> str:
+    """The host's own address or, if that is not on the interface's network, the interface's."""
+    own = None
+    # The address that SSH came in on is right even when `host` is only an alias.
+    for name in [*os.environ.get("SSH_CONNECTION", "").split()[2:3], host]:
+        with contextlib.suppress(OSError, UnicodeError):
+            own = own or socket.gethostbyname(name)
+    if interface:
+        network = interface_address(interface)
+        return own if own and ipaddress.ip_address(own) in network.network else str(network.ip)
+    if not own:
+        raise RefusedError("has no IPv4 address by that name", "Set interface in the cluster.")
+    return own
+
+
+def knock(address: str, port: int) -> str:
+    """Why the address cannot be reached. A refusal is an answer, so nothing need be listening."""
+    try:
+        socket.create_connection((address, port), timeout=3).close()
+    except ConnectionRefusedError:
+        pass
+    except OSError as error:
+        return error.strerror or "timed out"
+    return ""
+
+
+def fetch(
+    replies: queue.SimpleQueue[Json], url: str, timeout: float, headers: Json, body: str | None
+) -> None:
+    import http.client  # only now, because most connections never need it
+
+    authority, _, path = url.partition("//")[2].partition("/")
+    try:
+        with contextlib.closing(http.client.HTTPConnection(authority, timeout=timeout)) as server:
+            server.request("GET" if body is None else "POST", f"/{path}", body, headers)
+            response = server.getresponse()
+            replies.put(
+                {"status": response.status, "text": response.read().decode(errors="replace")}
+            )
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        replies.put({"failure": str(error) or repr(error)})
+
+
+def rdma_devices() -> dict[str, bool]:
+    found = {}
+    for device in sorted(Path("/sys/class/infiniband").glob("*")):
+        with contextlib.suppress(OSError):
+            found[device.name] = any(
+                "ACTIVE" in p.read_text() for p in device.glob("ports/*/state")
+            )
+    return found
+
+
+def model_files(folder: Path) -> Json:
+    found: Json = {"missing": [], "short": [], "bytes": 0, "unreadable": ""}
+    try:
+        names = sorted(path.name for path in folder.iterdir())
+        indexes = [name for name in names if name.endswith(".index.json")]
+        index = max(indexes, key=lambda name: "safetensors" in name, default=None)
+        listed = json.loads((folder / index).read_bytes())["weight_map"].values() if index else ()
+        loose = [name for name in names if name.endswith(WEIGHT_SUFFIXES)]
+        for name in ["config.json", *(sorted(set(listed)) or loose or ["any weights"])]:
+            if not (path := folder / name).is_file():
+                found["missing"].append(name)
+                continue
+            found["bytes"] += path.stat().st_size
+            found["short"] += [name] if is_cut_short(path) else []
+    except FileNotFoundError:
+        found["missing"] = ["everything: it does not exist"]
+    except (OSError, ValueError, KeyError, AttributeError, TypeError) as error:
+        found["unreadable"] = repr(error)
+    return found
+
+
+def is_cut_short(path: Path) -> bool:
+    """A safetensors file starts with the length of a header that says where its data ends."""
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        start = file.read(8)
+        length = int.from_bytes(start, "little")
+        if path.suffix != ".safetensors" or length > min(size - 8, 1 << 27):
+            return size == 0 or start == b"version "  # which is how a Git LFS pointer starts
+        ends = re.findall(rb'"data_offsets":\s*\[\d+,\s*(\d+)', file.read(length))
+    return size < 8 + length + max(map(int, ends), default=0)
+
+
 def interface_address(name: str) -> ipaddress.IPv4Interface:
     with socket.socket() as probe:
         try:
@@ -420,4 +601,4 @@ def serve(work_dir: str, source: str) -> None:
 
 
 if __name__ == "__main__":
-    supervise(Path(sys.argv[1]))
+    supervise(Path(sys.argv[1]), in_foreground="--foreground" in sys.argv)

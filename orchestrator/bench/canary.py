@@ -9,10 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import requests
-
 from orchestrator.bench.messages import Target
-from orchestrator.bench.plain_http import request
+from orchestrator.bench.plain_http import Http, HttpError
 from orchestrator.config.sweep import QUESTIONS, Canary, Question
 
 Grade = Literal["right", "wrong", "garbled", "cut off", "failed"]
@@ -53,14 +51,14 @@ class Round:
         return "the canary's answers were cut off while reasoning: raise sweep.canary.max_tokens"
 
 
-def ask_round(canary: Canary, target: Target, when: str) -> Round:
+def ask_round(canary: Canary, target: Target, http: Http, when: str) -> Round:
     """All the questions at once, so that a short point's load is still on for each."""
     defaults = [Question(ask=ask, answer=answers) for ask, answers in QUESTIONS.items()]
     questions = canary.questions or defaults
     answers: dict[int, Answer] = {}
 
     def ask(index: int) -> None:
-        answers[index] = _ask(questions[index], canary.max_tokens, target)
+        answers[index] = _ask(questions[index], canary.max_tokens, target, http)
 
     threads = [threading.Thread(target=ask, args=[n], daemon=True) for n in range(len(questions))]
     for thread in threads:
@@ -98,7 +96,7 @@ def _is_garbled(text: str) -> bool:
     return (is_foreign and len(scripts - {"HIRAGANA", "KATAKANA"}) > 2) or is_loop
 
 
-def _ask(question: Question, max_tokens: int, target: Target) -> Answer:
+def _ask(question: Question, max_tokens: int, target: Target, http: Http) -> Answer:
     body: dict[str, Any] = {"model": target.model, "max_tokens": max_tokens, "temperature": 0}
     attempts: dict[str, dict[str, Any]] = {
         "chat/completions": {"messages": [{"role": "user", "content": question.ask}]},
@@ -107,13 +105,13 @@ def _ask(question: Question, max_tokens: int, target: Target) -> Answer:
     try:
         for path, prompt in attempts.items():
             url, patience = f"{target.url}/v1/{path}", 6 * target.stall_timeout
-            response = request("POST", url, patience, target.api_key, json=body | prompt)
-            if response.status_code not in _NO_CHAT:
+            response = http(url, patience, target.api_key, body | prompt)
+            if response.status not in _NO_CHAT:
                 break
-        if response.status_code != 200:
-            return Answer(question.ask, "failed", f"HTTP {response.status_code}: {response.text}")
-        reasoning, content, was_cut = _read(response.content.decode(errors="replace"))
-    except (requests.RequestException, ValueError, LookupError, TypeError, AttributeError) as error:
+        if response.status != 200:
+            return Answer(question.ask, "failed", f"HTTP {response.status}: {response.text}")
+        reasoning, content, was_cut = _read(response.text)
+    except (HttpError, ValueError, LookupError, TypeError, AttributeError) as error:
         return Answer(question.ask, "failed", f"no usable answer: {error}")
     graded = grade(question.answer, reasoning, content, was_cut=was_cut)
     return Answer(question.ask, graded, (content or reasoning)[:500])

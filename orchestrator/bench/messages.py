@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-GREETING = b"\0orch-load\0"  # login scripts may print before it
+GREETING = b"orch-load\n"  # login scripts may print before it
 _LENGTH = struct.Struct(">I")
 
 
@@ -83,7 +83,8 @@ class Report(Struct, tag=True):
 
 def frame(message: Struct) -> bytes:
     body = msgspec.msgpack.encode(message)
-    return _LENGTH.pack(len(body)) + body
+    # srun passes nothing on until a line ends.
+    return _LENGTH.pack(len(body) + 1) + body + b"\n"
 
 
 def unframed(receive: Callable[[], bytes], kinds: Any, buffer: bytearray) -> Iterator[Any]:
@@ -91,7 +92,7 @@ def unframed(receive: Callable[[], bytes], kinds: Any, buffer: bytearray) -> Ite
     while True:
         end = _LENGTH.size + _LENGTH.unpack_from(buffer)[0] if len(buffer) >= _LENGTH.size else -1
         if 0 <= end <= len(buffer):
-            message = msgspec.msgpack.decode(buffer[_LENGTH.size : end], type=kinds)
+            message = msgspec.msgpack.decode(buffer[_LENGTH.size : end - 1], type=kinds)
             del buffer[:end]
             yield message
         elif data := receive():

@@ -33,22 +33,19 @@ def up(
     from orchestrator.control.prepare import prepared
 
     layered, site = inputs.load(topology)
-    store, name = options.open_store(), layered.spec.name
+    store = options.open_store()
     with (
-        prepared(layered, site, store.home, simulated=launch.sim, strict=launch.strict) as (
-            wanted,
-            fleet,
-        ),
-        store.lock(name, "up"),
+        prepared(layered, site, store, simulated=launch.sim, strict=launch.strict) as wanted,
+        store.lock(wanted.deployment.key, "up"),
     ):
         try:
-            check, logs = not launch.no_preflight, store.logs(name)
-            deployment = bring_up(wanted, fleet, store, Terminal(), check=check, logs=logs)
+            check, logs = not launch.no_preflight, store.logs(wanted.deployment.key)
+            deployment = bring_up(wanted, store, Terminal(), check=check, logs=logs)
         except KeyboardInterrupt:
             say("Interrupted. What was started runs on: `orch up` resumes, `orch down` stops it.")
             raise
         if json:
-            _print_status(deployment, fleet, json)
+            _print_status(deployment, wanted.fleet, json)
         else:
             out.print(f"{deployment.title} is ready at {deployment.plan.url}")
             say("Next: `orch sweep`, `orch status`, `orch logs` or `orch down`.")
@@ -120,11 +117,11 @@ def down(
 ) -> None:
     """Stop a deployment's processes and containers, and nothing else."""
     from orchestrator.control.fleet import Fleet
-    from orchestrator.control.lifecycle import take_down
+    from orchestrator.control.lifecycle import choose_deployment, take_down
 
     store, stopped = options.open_store(), None
-    if chosen := store.choose(name):
-        name = chosen.plan.name
+    if chosen := choose_deployment(store, name):
+        name = chosen.key
         with store.lock(name, "down"):
             if stopped := store.get(name):  # read again, now that nobody else can change it
                 with Fleet(stopped.cluster, stopped.plan.hosts) as fleet:
@@ -133,6 +130,6 @@ def down(
     if json:
         print_json({"stopped": name if stopped else None})
     elif stopped:
-        out.print(f"{stopped.title} is down. Its logs are in {store.logs(stopped.plan.name)}")
+        out.print(f"{stopped.title} is down. Its logs are in {store.logs(stopped.key)}")
     else:
         out.print("Nothing is up.")

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from orchestrator.cli import deploy, explain, measure, results, topologies
+from orchestrator.cli import cluster, deploy, explain, measure, results, topologies
 from orchestrator.cli.groups import with_option_groups
 from orchestrator.cli.output import print_diagnostics, print_json
 from orchestrator.cli.signals import stop_like_ctrl_c
@@ -30,8 +30,8 @@ _COMMANDS: dict[str, list[Callable[..., None]]] = {
         topologies.init,
         topologies.schema,
     ],
-    "Deployments": [deploy.up, deploy.status, deploy.logs, deploy.down],
-    "Benchmarks": [measure.sweep, measure.eval_, measure.run, results.export],
+    "Deployments": [cluster.doctor, deploy.up, deploy.status, deploy.logs, deploy.down],
+    "Benchmarks": [measure.sweep, measure.eval_, measure.run, cluster.submit, results.export],
 }
 for panel, commands in _COMMANDS.items():
     for command in commands:

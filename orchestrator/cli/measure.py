@@ -102,9 +102,7 @@ def run(
     inputs: options.Inputs,
     launch: options.Launch,
     workload: options.Workload,
-    eval_: Annotated[
-        bool, Option("--eval", help="First launch it in accuracy mode, and evaluate that.")
-    ] = False,
+    eval_: options.Eval = False,
     resume: options.Resume = False,
     out: options.Out = None,
     json: options.Json = False,

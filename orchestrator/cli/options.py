@@ -27,6 +27,12 @@ Topology = Annotated[
 Cluster = Annotated[Path | None, Option("--cluster", metavar="FILE", help=_CLUSTER_HELP)]
 Conc = Annotated[str | None, Option("--conc", metavar="LIST", help="Such as 128,256,512.")]
 Set = Annotated[list[str] | None, Option("--set", metavar="KEY=YAML", help=_SET_HELP)]
+Sim = Annotated[
+    bool, Option("--sim", help="Rehearse with a simulated engine behind the real router.")
+]
+Eval = Annotated[
+    bool, Option("--eval", help="First launch it in accuracy mode, and evaluate that.")
+]
 Strict = Annotated[bool, Option("--strict", help="Fail on warnings too.")]
 Name = Annotated[str | None, Option("--name", help="Which deployment, if several are up.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON document on stdout.")]
@@ -44,12 +50,29 @@ class Inputs:
     hosts: Annotated[
         str | None, Option("--hosts", metavar="LIST", help="Hosts in place of the cluster file's.")
     ] = None
+    transport: Annotated[
+        str | None, Option(metavar="ssh|slurm|local", help="In place of the cluster file's.")
+    ] = None
     conc: Conc = None
     set_: Set = None
 
+    def load_cluster(self) -> "ClusterFile":
+        from orchestrator.config.cluster import find_cluster_file, load_cluster
+
+        path = find_cluster_file(self.cluster)
+        return load_cluster(path, hosts=self.hosts, transport=self.transport)
+
+    def for_a_job(self) -> list[str]:
+        """As options again, with the cluster file that was found and without its hosts."""
+        from orchestrator.config.cluster import find_cluster_file
+
+        path = find_cluster_file(self.cluster)
+        return words_of(
+            Inputs(path.absolute() if path else Path("none"), None, None, self.conc, self.set_)
+        )
+
     def load(self, topology: str, *more: "Node") -> tuple["LayeredTopology", "ClusterFile"]:
         """Reports the faults of both files at once."""
-        from orchestrator.config.cluster import find_cluster_file, load_cluster
         from orchestrator.config.layers import load_topology
 
         problems: list[Diagnostic] = []
@@ -60,7 +83,7 @@ class Inputs:
         except InputError as error:
             problems += error.diagnostics
         try:
-            site = load_cluster(find_cluster_file(self.cluster), self.hosts)
+            site = self.load_cluster()
         except InputError as error:
             problems += error.diagnostics
         if problems:
@@ -70,9 +93,7 @@ class Inputs:
 
 @dataclass(frozen=True)
 class Launch:
-    sim: Annotated[
-        bool, Option("--sim", help="Rehearse with a simulated engine behind the real router.")
-    ] = False
+    sim: Sim = False
     strict: Strict = False
     no_preflight: Annotated[bool, Option("--no-preflight", help="Skip the nodes' checks.")] = False
 
@@ -117,6 +138,20 @@ class Workload:
         return shorthands("sweep", **vars(self))
 
 
+def words_of(group: "Inputs | Launch | Workload") -> list[str]:
+    """The options that would give this group."""
+    words = []
+    for name, value in vars(group).items():
+        option = name.rstrip("_").replace("_", "-")
+        if isinstance(value, bool):
+            words += [f"--{option}"] if value else [f"--no-{option}"] * isinstance(group, Workload)
+        elif value is not None:
+            words += [
+                f"--{option}={each}" for each in (value if isinstance(value, list) else [value])
+            ]
+    return words
+
+
 def shorthands(section: str, **given: object) -> list["Node"]:
     from orchestrator.config.layers import option_override
 
@@ -141,7 +176,9 @@ def open_store() -> "DeploymentStore":
 
 
 def running_deployment(store: "DeploymentStore", name: str | None, also: str = "") -> "Deployment":
-    if deployment := store.choose(name):
+    from orchestrator.control.lifecycle import choose_deployment
+
+    if deployment := choose_deployment(store, name):
         return deployment
     remedy = f"Start a deployment with `orch up TOPOLOGY`. {also}".strip()
     raise InputError.of("no-deployment", "nothing is up", remedy)

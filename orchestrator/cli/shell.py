@@ -1,4 +1,4 @@
-"""Plans as shell text. This is the one place where a word is quoted for a script."""
+"""Plans as shell text."""
 
 import functools
 import itertools
@@ -6,11 +6,9 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from jinja2 import Environment, FileSystemLoader, StrictUndefined
-
-from orchestrator.assets import TEMPLATES
+from orchestrator.assets import render_template
 from orchestrator.config.cluster import Cluster
-from orchestrator.containers import RUNTIMES
+from orchestrator.containers import runtime_for
 from orchestrator.diagnostics import InputError, Origin
 from orchestrator.plan import Plan
 from orchestrator.store.files import write_file
@@ -33,21 +31,13 @@ def _line(words: tuple[str, ...], abbreviate: bool) -> str:
 
 
 def emit_scripts(plan: Plan, cluster: Cluster, folder: Path) -> list[Path]:
-    templates = Environment(
-        loader=FileSystemLoader(TEMPLATES),
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        keep_trailing_newline=True,
-    )
-    templates.filters |= {"quote": shlex.quote, "command": command_text}
     _remove_earlier_scripts(folder)
-    template, paths = templates.get_template("process.sh.j2"), []
+    runtime, paths = runtime_for(plan.container, cluster, plan.image), []
     for process in plan.processes:
-        launch = RUNTIMES[plan.container](process, plan, cluster, "script")
-        path = folder / f"{process.name}.sh"
-        write_file(
-            path, template.render(plan=plan, process=process, launch=launch, mark=_MARK).encode()
-        )
+        launch, path = runtime.launch(process, plan.model, "script"), folder / f"{process.name}.sh"
+        values = {"plan": plan, "process": process, "env": launch.env, "mark": _MARK}
+        script = render_template("process.sh.j2", command=command_text(launch.argv), **values)
+        write_file(path, script.encode())
         path.chmod(0o700)
         paths.append(path)
     return paths

@@ -14,7 +14,7 @@ from orchestrator.compiler.rules import judge
 from orchestrator.config.cluster import ClusterFile
 from orchestrator.config.layers import LayeredTopology
 from orchestrator.config.sweep import Sweep
-from orchestrator.containers import MODEL_MOUNT
+from orchestrator.containers import MODEL_MOUNT, runtime_for
 from orchestrator.diagnostics import Diagnostic, InputError, Level, suggest
 from orchestrator.engines import ENGINES, Engine, engine_for
 from orchestrator.plan import Group, Model, Plan, Process, Setting, show_value
@@ -100,6 +100,7 @@ def draft_plan(
         sized_for=max(spec.sweep.concurrency) if is_sized else None,
         context_length=min(filter(None, map(engine.context_length, groups)), default=None),
         benchmark_only=tuple(dict.fromkeys(map(_named, benchmark_only))),
+        uses_gpus=any(map(engine.uses_gpus, groups)),
         startup_timeout=spec.startup_timeout,
         diagnostics=tuple(dict.fromkeys(problems)),
     )
@@ -169,3 +170,6 @@ def _cluster_problems(
             'Add "image", or set "container: none" in the cluster file.',
             topology.node.origin("image"),
         )
+    elif remedy := runtime_for(container, cluster.spec, topology.spec.image).unsuitable():
+        message = f"{container} cannot run {topology.spec.image} as the cluster is set up"
+        yield Diagnostic("error", "bad-value", message, remedy, cluster.node.origin("container"))

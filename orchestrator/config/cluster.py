@@ -1,14 +1,16 @@
 """The cluster schema: where to run."""
 
 import os
+import re
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from orchestrator.config.hostlist import expand_hosts
 from orchestrator.config.node import Node
 from orchestrator.config.reader import read_file
-from orchestrator.config.schema import Schema, validate
+from orchestrator.config.schema import BadValueError, Schema, describe, validate
 from orchestrator.config.settings import Env
 from orchestrator.config.values import (
     AbsolutePath,
@@ -23,8 +25,8 @@ from orchestrator.config.values import (
 )
 from orchestrator.diagnostics import InputError
 
-TransportName = Literal["ssh", "local"]
-RuntimeName = Literal["docker", "none"]
+TransportName = Literal["ssh", "slurm", "local"]
+RuntimeName = Literal["docker", "podman", "apptainer", "pyxis", "none"]
 
 _Mount = Annotated[
     str,
@@ -39,6 +41,32 @@ _Interface = Annotated[
 ]
 
 
+_Word = Annotated[str, matching(r"[a-z]+", "a limit's name", "Write it like memlock.")]
+_OWN_DIRECTIVES = ("nodes", "ntasks", "ntasks-per-node", "output", "open-mode", "wait", "wrap")
+
+
+def _directives(value: object) -> dict[str, str | bool]:
+    """Any of sbatch's long options. It knows them better than a copy of its list would."""
+    if not isinstance(value, dict):
+        raise BadValueError(f"{describe(value)} does not fit here", "Give a map: {partition: gpu}.")
+    found: dict[str, str | bool] = {}
+    for key, given in value.items():
+        name, words = (
+            key.removeprefix("--").replace("_", "-"),
+            given if type(given) is list else [given],
+        )
+        if name in _OWN_DIRECTIVES:
+            raise BadValueError(f"orch sets {name} itself", "Remove it. The plan gives the nodes.")
+        text = ",".join(str(False if word is None else word) for word in words)
+        is_text = all(isinstance(word, str | bool | None) for word in words)
+        if not (re.fullmatch(r"[a-z][a-z-]+", name) and is_text and text.isprintable()):
+            raise BadValueError(
+                f"{describe(key)} is no directive", "Write name: value, on one line."
+            )
+        found[name] = {"true": True, "false": False}.get(text.lower(), text)
+    return found
+
+
 class Ssh(Schema):
     """What is not given here comes from the user's ssh_config."""
 
@@ -46,6 +74,7 @@ class Ssh(Schema):
     port: Port | None = None
     identity_file: Text | None = None
     known_hosts: Text | None = None
+    config: Text | None = None
 
 
 class Ports(Schema):
@@ -66,6 +95,12 @@ class Cluster(Schema):
     gpu_arch: GpuArch | None = None
     model_dir: AbsolutePath | None = None
     mounts: list[_Mount] = []
+    sudo: bool = False
+    privileged: bool | None = None
+    devices: list[Text] = []
+    ulimits: dict[_Word, Text] = {}
+    container_args: list[Text] = []
+    image_dir: AbsolutePath | None = None
     interface: _Interface | None = None
     rdma_devices: Words = []
     env: Env = {}
@@ -75,6 +110,12 @@ class Cluster(Schema):
     work_dir: AbsolutePath = "/tmp"
     ports: Ports = Ports()
     ssh: Ssh = Ssh()
+    slurm: Annotated[dict[str, Any], parsed_by(_directives, dict[str, Any])] = {}
+    slurm_job: Annotated[int, whole(1, 1 << 32)] | None = None
+
+    @property
+    def is_nvidia(self) -> bool:
+        return (self.gpu_arch or "").startswith("sm")
 
     def without_env(self) -> "Cluster":
         return self.model_copy(update={"env": {}})
@@ -87,6 +128,17 @@ class ClusterFile:
     spec: Cluster
     node: Node
 
+    def for_a_new_job(self, *, keep_hosts: bool) -> "ClusterFile":
+        """Hosts that were listed for SSH, or that belong to a job around us, do not bind it."""
+        spec = self.spec
+        keep_hosts = keep_hosts or (spec.transport == "slurm" and not spec.slurm_job)
+        changes = {
+            "transport": "slurm",
+            "slurm_job": None,
+            "hosts": spec.hosts if keep_hosts else [],
+        }
+        return ClusterFile(spec.model_copy(update=changes), self.node)
+
 
 def find_cluster_file(given: Path | None) -> Path | None:
     """`none` stands for no cluster, even where a file would be found."""
@@ -97,22 +149,40 @@ def find_cluster_file(given: Path | None) -> Path | None:
     return next((path for path in candidates if path.exists()), None)
 
 
-def load_cluster(path: Path | None, hosts: str | None = None) -> ClusterFile:
+def load_cluster(path: Path | None, **options: str | None) -> ClusterFile:
+    """`options` are keys from the command line."""
     node = read_file(path, str(path)) if path else Node({}, "the default cluster")
-    if hosts is not None:
-        node = node.overlaid(Node({"hosts": Node(hosts, "--hosts")}, node.file, node.line))
-    spec = validate(Cluster, node)
-    if path and not spec.hosts:
+    for key, value in options.items():
+        if value is not None:
+            node = node.overlaid(Node({key: Node(value, f"--{key}")}, node.file, node.line))
+    spec = _in_allocation(validate(Cluster, node), keep_hosts=bool(options.get("hosts")))
+    if path and not (
+        spec.hosts or spec.transport == "slurm" or node.has("slurm") or shutil.which("sbatch")
+    ):
         remedy = 'Add "hosts: node[01-04]", or pass --hosts.'
         raise InputError.of("missing-key", "is missing", remedy, node.origin("hosts"))
     return ClusterFile(_with_paths_from(path.parent, spec) if path else spec, node)
+
+
+def _in_allocation(spec: Cluster, *, keep_hosts: bool) -> Cluster:
+    """Inside a job, the defaults are its nodes and srun."""
+    job, nodes = os.environ.get("SLURM_JOB_ID", ""), os.environ.get("SLURM_JOB_NODELIST")
+    if not (job.isdecimal() and nodes) or spec.slurm_job:
+        return spec
+    allocated = validate(Cluster, Node({"hosts": Node(nodes, "$SLURM_JOB_NODELIST")}, "")).hosts
+    if spec.transport != "slurm" and "transport" in spec.model_fields_set:
+        return spec.model_copy(update={"hosts": spec.hosts or allocated})
+    # A file may list every node of the cluster, of which the job has only some.
+    keep_hosts = keep_hosts or set(spec.hosts) == set(allocated)
+    hosts = spec.hosts if keep_hosts else allocated
+    return spec.model_copy(update={"transport": "slurm", "slurm_job": int(job), "hosts": hosts})
 
 
 def _with_paths_from(folder: Path, spec: Cluster) -> Cluster:
     """Anchor the SSH files, so that a later `orch down` finds them from any directory."""
     files = {
         key: os.path.abspath(folder / os.path.expanduser(value))
-        for key in ("identity_file", "known_hosts")
+        for key in ("identity_file", "known_hosts", "config")
         if (value := getattr(spec.ssh, key))
     }
     return spec.model_copy(update={"ssh": spec.ssh.model_copy(update=files)})

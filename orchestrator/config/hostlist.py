@@ -22,7 +22,7 @@ def expand_hosts(value: object) -> list[str]:
             raise BadValueError(f"{describe(item)} is not a host", _REMEDY)
         for entry in _ENTRY.findall(item):
             hosts += _expand(entry, room=MAX_HOSTS - len(hosts))
-    if not hosts:
+    if not hosts and value != []:
         raise BadValueError("names no host", _REMEDY)
     if repeated := [host for host, count in Counter(hosts).items() if count > 1]:
         raise BadValueError(f"{repeated[0]} is listed twice", "List each host once.")

@@ -1,8 +1,21 @@
-"""How each container runtime wraps a process. To add one, write a `Runtime` and list it here."""
+"""How each container runtime wraps a process. To add one, extend `Runtime` and list it here."""
 
-from orchestrator.containers.base import MODEL_MOUNT, Launch, Runtime, run_directly
-from orchestrator.containers.docker import run_in_docker
+from orchestrator.config.cluster import Cluster
+from orchestrator.containers.apptainer import Apptainer
+from orchestrator.containers.base import MODEL_MOUNT, Launch, Runtime
+from orchestrator.containers.docker import Docker, Podman
+from orchestrator.containers.pyxis import Pyxis
 
-RUNTIMES: dict[str, Runtime] = {"docker": run_in_docker, "none": run_directly}
+__all__ = ["MODEL_MOUNT", "Launch", "Runtime", "runtime_for"]
 
-__all__ = ["MODEL_MOUNT", "RUNTIMES", "Launch"]
+RUNTIMES: dict[str, type[Runtime]] = {
+    "none": Runtime,
+    "docker": Docker,
+    "podman": Podman,
+    "apptainer": Apptainer,
+    "pyxis": Pyxis,
+}
+
+
+def runtime_for(name: str, cluster: Cluster, image: str | None) -> Runtime:
+    return RUNTIMES[name](cluster, image or "")

@@ -1,34 +1,84 @@
-"""A command as the node agent runs it."""
+"""A command as the node agent runs it, and the runtime that wraps nothing."""
 
-from collections.abc import Callable
+import csv
+import io
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from orchestrator.config.cluster import Cluster
-from orchestrator.plan import Plan, Process
+from orchestrator.plan import Model, Process
 
 MODEL_MOUNT = "/models"
+
+Command = tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class ContainerCommands:
     """How to reach a container whose processes belong to a daemon."""
 
-    find: tuple[str, ...]
-    print_pid: tuple[str, ...]  # this and the next take the id that `find` prints
-    remove: tuple[str, ...]
-    print_image_digest: tuple[str, ...]
+    find: Command
+    print_pid: Command  # this and the next take the id that `find` prints
+    remove: Command
 
 
 @dataclass(frozen=True)
 class Launch:
-    argv: tuple[str, ...]
+    argv: Command
     env: dict[str, str]
     container: ContainerCommands | None = None
+    # A runtime's client needs the user's whole environment, and passes none of it on.
+    is_client: bool = False
+    is_parent: bool = False  # of the engine, on this host
 
 
-# The last argument is the id of the deployment, by which its containers are found again.
-Runtime = Callable[[Process, Plan, Cluster, str], Launch]
+class Mount(NamedTuple):
+    source: str
+    target: str
+    is_readonly: bool = False
 
 
-def run_directly(process: Process, plan: Plan, cluster: Cluster, deployment_id: str) -> Launch:
-    return Launch(process.argv, process.env)
+class Runtime:
+    sets_limits = False  # on files and locked memory, so that the user's own do not matter
+    pulls_at_start = True  # if the image is missing
+    shares_images = False  # whether one node's pull may serve the others
+
+    def __init__(self, cluster: Cluster, image: str) -> None:
+        self.cluster, self.image = cluster, image
+
+    def launch(self, process: Process, model: Model | None, deployment_id: str) -> Launch:
+        """With no `model`, it gets neither that nor any device."""
+        return Launch(process.argv, process.env)
+
+    def unsuitable(self) -> str:
+        """What the cluster file lacks for this runtime, as a remedy."""
+        return ""
+
+    def check_access(self) -> Command | None:
+        return None
+
+    def inspect_image(self) -> Command | None:
+        """It fails if the image is not there, and prints its sha256 digest if one is known."""
+        return None
+
+    def pull_image(self, host: str) -> Command | None:
+        return None
+
+    def mounts(self, model: Model | None) -> list[Mount]:
+        found = []
+        if model and self.cluster.model_dir:
+            found.append(Mount(self.cluster.model_dir, MODEL_MOUNT))
+        if model and model.host_folder == model.path:
+            found.append(Mount(model.path, model.path))
+        for mount in self.cluster.mounts:
+            paths = [part for part in mount.split(":") if part.startswith("/")]
+            found.append(Mount(paths[0], paths[-1], mount.endswith(":ro")))
+        return found
+
+
+def bind_option(mount: Mount) -> str:
+    """The value of --mount, which is a CSV row. Unlike --volume, it creates no missing source."""
+    fields = ["type=bind", f"source={mount.source}", f"target={mount.target}"]
+    fields += ["readonly"] if mount.is_readonly else []
+    csv.writer(line := io.StringIO(), lineterminator="").writerow(fields)
+    return line.getvalue()

@@ -1,60 +1,114 @@
-"""Docker."""
+"""Docker, and Podman, which takes nearly the same commands."""
 
-import csv
-import io
+from orchestrator.containers.base import Command, ContainerCommands, Launch, Runtime, bind_option
+from orchestrator.plan import Key, Model, Process
+from orchestrator.plan.secrets import is_secret
 
-from orchestrator.config.cluster import Cluster
-from orchestrator.containers.base import MODEL_MOUNT, ContainerCommands, Launch
-from orchestrator.plan import Plan, Process
-
-_AMD = (
-    "--device=/dev/kfd",
-    "--device=/dev/dri",
-    "--group-add=video",
-    "--cap-add=SYS_PTRACE",
-    "--security-opt=seccomp=unconfined",
-    "--privileged",
-)
-_NVIDIA = ("--gpus=all", "--cap-add=IPC_LOCK")
+_ULIMITS = {"memlock": "-1", "stack": str(64 << 20), "nofile": "524288"}
 # An image that was built on the node has an id, and no registry's digest.
 _DIGEST = "{{if .RepoDigests}}{{index .RepoDigests 0}}{{else}}{{.Id}}{{end}}"
-_WORKER = ("--ipc=host", "--shm-size=128g", "--ulimit=memlock=-1", f"--ulimit=stack={64 << 20}")
 
 
-def run_in_docker(process: Process, plan: Plan, cluster: Cluster, deployment_id: str) -> Launch:
-    assert plan.image, "the compiler refuses a container without an image"
-    labels = [f"orch.deployment={deployment_id}", f"orch.process={process.name}"]
-    argv = ["docker", "run", "--rm", "--init", "--network=host", "--ulimit=nofile=524288"]
-    argv += ["--name", f"orch-{deployment_id}-{process.name}"]
-    argv += [word for label in labels for word in ("--label", label)]
-    if process.gpus:
-        argv += _NVIDIA if (cluster.gpu_arch or "").startswith("sm") else _AMD
-        argv += _WORKER
-        argv += ["--device=/dev/infiniband"] if cluster.rdma_devices else []
-    argv += [word for mount in _mounts(plan, cluster) for word in ("--mount", mount)]
-    argv += [word for name, value in process.env.items() for word in ("--env", f"{name}={value}")]
-    filters = [word for label in labels for word in ("--filter", f"label={label}")]
-    commands = ContainerCommands(
-        find=("docker", "ps", "--all", "--quiet", *filters),
-        print_pid=("docker", "inspect", "--format", "{{.State.Pid}}"),
-        remove=("docker", "rm", "--force"),
-        print_image_digest=("docker", "image", "inspect", "--format", _DIGEST, plan.image),
-    )
-    return Launch((*argv, plan.image, *process.argv), {}, commands)
+class Docker(Runtime):
+    sets_limits = True
+    program = "docker"
+    nvidia_option = "--gpus=all"
+
+    def launch(self, process: Process, model: Model | None, deployment_id: str) -> Launch:
+        labels = [f"orch.deployment={deployment_id}", f"orch.process={process.name}"]
+        # A secret goes by name, from the client's environment, since anyone can read a command.
+        secrets = {k: v for k, v in process.env.items() if is_secret(Key("env", k), v)}
+        variables = [k if k in secrets else f"{k}={v}" for k, v in process.env.items()]
+        argv = [
+            *self._command("run", "--rm", "--init", "--network=host", keep=list(secrets)),
+            *("--name", f"orch-{deployment_id}-{process.name}"),
+            *_repeated("--label", labels),
+            *_repeated("--ulimit", [f"{name}={value}" for name, value in self._ulimits().items()]),
+            *(self._worker_options() if process.gpus and model else ()),
+            *_repeated("--mount", list(map(bind_option, self.mounts(model)))),
+            *_repeated("--env", variables),
+            *self.cluster.container_args,
+        ]
+        filters = _repeated("--filter", [f"label={label}" for label in labels])
+        commands = ContainerCommands(
+            find=self._command("ps", "--all", "--quiet", *filters),
+            print_pid=self._command("inspect", "--format", "{{.State.Pid}}"),
+            remove=self._command("rm", "--force"),
+        )
+        return Launch((*argv, self._image(), *process.argv), secrets, commands, is_client=True)
+
+    def check_access(self) -> Command:
+        return self._command("ps", "--quiet", "--filter", "label=orch.deployment")
+
+    def inspect_image(self) -> Command:
+        return self._command("image", "inspect", "--format", _DIGEST, self._image())
+
+    def pull_image(self, host: str) -> Command:
+        return self._command("pull", "--quiet", self._image())
+
+    def _command(self, *words: str, keep: list[str] | None = None) -> Command:
+        sudo = ["sudo", "-n", *([f"--preserve-env={','.join(keep)}"] if keep else [])]
+        return (*(sudo if self.cluster.sudo else []), self.program, *words)
+
+    def _image(self) -> str:
+        return self.image
+
+    def _ulimits(self) -> dict[str, str]:
+        return _ULIMITS | self.cluster.ulimits
+
+    def _worker_options(self) -> list[str]:
+        cluster = self.cluster
+        if cluster.is_nvidia:
+            options, devices = [self.nvidia_option, "--cap-add=IPC_LOCK"], []
+        else:
+            options = [
+                "--group-add=video",
+                "--cap-add=SYS_PTRACE",
+                "--security-opt=seccomp=unconfined",
+            ]
+            devices = ["/dev/kfd", "/dev/dri"]
+        devices += ["/dev/infiniband"] if cluster.rdma_devices else []
+        is_privileged = not cluster.is_nvidia if cluster.privileged is None else cluster.privileged
+        return [
+            *options,
+            *(f"--device={device}" for device in cluster.devices or devices),
+            *(["--privileged"] if is_privileged else []),
+            *self._memory_options(),
+        ]
+
+    def _memory_options(self) -> list[str]:
+        return ["--ipc=host", "--shm-size=128g"]
 
 
-def _mounts(plan: Plan, cluster: Cluster) -> list[str]:
-    mounts = [_bind(cluster.model_dir, MODEL_MOUNT)] if cluster.model_dir else []
-    if plan.model.host_folder == plan.model.path:
-        mounts.append(_bind(plan.model.path, plan.model.path))
-    for mount in cluster.mounts:
-        paths = [part for part in mount.split(":") if part.startswith("/")]
-        mounts.append(_bind(paths[0], paths[-1], readonly=mount.endswith(":ro")))
-    return mounts
+class Podman(Docker):
+    program = "podman"
+    nvidia_option = "--device=nvidia.com/gpu=all"
+
+    @property
+    def sets_limits(self) -> bool:  # type: ignore[override]
+        return self.cluster.sudo
+
+    def _image(self) -> str:
+        """Given a short name, Podman would ask which registry is meant."""
+        first, slash, _ = self.image.partition("/")
+        has_registry = slash and ("." in first or ":" in first or first == "localhost")
+        return self.image if has_registry else f"docker.io/{self.image}"
+
+    def _ulimits(self) -> dict[str, str]:
+        # Without root it cannot raise a limit, and a container gets the user's own.
+        return super()._ulimits() if self.cluster.sudo else self.cluster.ulimits
+
+    def _worker_options(self) -> list[str]:
+        # Without root, the user's own membership of video and render is what opens the devices.
+        keep = "--group-add=video" if self.cluster.sudo else "--group-add=keep-groups"
+        return [
+            keep if option == "--group-add=video" else option
+            for option in super()._worker_options()
+        ]
+
+    def _memory_options(self) -> list[str]:
+        return ["--ipc=host"]  # it refuses a size for the host's shared memory
 
 
-def _bind(source: str, target: str, readonly: bool = False) -> str:
-    # Unlike --volume, --mount refuses a missing source instead of creating it as root.
-    fields = ["type=bind", f"source={source}", f"target={target}", *["readonly"] * readonly]
-    csv.writer(line := io.StringIO(), lineterminator="").writerow(fields)
-    return line.getvalue()
+def _repeated(option: str, values: list[str]) -> list[str]:
+    return [word for value in values for word in (option, value)]

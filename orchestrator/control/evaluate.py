@@ -47,6 +47,9 @@ def refuse_benchmark_only(plan: Plan) -> None:
 def evaluate(
     subject: Subject, settings: Eval, concurrency: int, folder: RunFolder
 ) -> dict[str, Any]:
+    if subject.nearest_host:
+        message = f"lm-eval runs on this machine, which cannot reach {subject.url}"
+        raise RunError.of("unreachable", message, f"Run orch on {subject.nearest_host}.")
     work = folder.unused("lm-eval").absolute()
     write_file(
         work / "config.json", json.dumps(_config(subject, settings, concurrency, work)).encode()

@@ -3,14 +3,17 @@
 import base64
 import contextlib
 import json
+import os
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from orchestrator.agent import agent
+from orchestrator.bench.plain_http import HttpError, Reply
 from orchestrator.config.cluster import Cluster
 from orchestrator.diagnostics import RunError
 from orchestrator.transport import TRANSPORTS, Channel, Transport, UnreachableError
@@ -19,6 +22,7 @@ T = TypeVar("T")
 Item = TypeVar("Item")
 
 CALL_SECONDS = 90
+POLL_SECONDS = 0.05
 
 # One line with no quotes of the shell's own, so that any login shell passes it through.
 _BOOTSTRAP = (
@@ -36,6 +40,7 @@ class Node:
         self._transport = transport
         self._argv = [python, "-I", "-S", "-c", _BOOTSTRAP, work_dir]
         self._channel: Channel | None = None
+        self._is_retired = False
         self._turn = threading.Lock()
 
     def call(self, method: str, timeout: float = CALL_SECONDS, **arguments: object) -> Any:
@@ -46,6 +51,8 @@ class Node:
             if self._channel:
                 with contextlib.suppress(UnreachableError):
                     reply = self._exchange(self._channel, request, timeout)
+            if reply is None and self._is_retired:
+                raise UnreachableError.of("unreachable", f"{self.host}: the connection is closed")
             if reply is None:
                 self._channel = self._transport.open(self.host, self._argv)
                 reply = self._exchange(self._channel, _SOURCE + request, timeout)
@@ -53,10 +60,49 @@ class Node:
             raise RunError.of("node", f"{self.host}: {reply['error']}", reply["remedy"])
         return reply["result"]
 
+    @property
+    def network_name(self) -> str:
+        return self._transport.network_name(self.host)
+
+    def start(self, process: str, launch: dict[str, Any]) -> None:
+        """Does nothing for a process that was started before."""
+        if not self._transport.kills_leftovers:
+            self.call("start", process=process, launch=launch)
+        elif supervisor := self.call("prepare", process=process):
+            self._transport.hold(
+                self.host, [*supervisor, "--foreground"], json.dumps(launch).encode()
+            )
+            deadline = time.monotonic() + CALL_SECONDS
+            while self.call("status", processes=[process])[0]["state"] == "absent":
+                if time.monotonic() > deadline:
+                    message = f"{self.host}: {process} did not start in {CALL_SECONDS} s"
+                    raise RunError.of("node", message, "Check that the job may start more steps.")
+                time.sleep(POLL_SECONDS)
+
+    def http(self, url: str, timeout: float, api_key: str | None, body: Any) -> Reply:
+        """A request that is made from this node."""
+        headers = {"Content-Type": "application/json"}
+        headers |= {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        text, key = None if body is None else json.dumps(body), os.urandom(8).hex()
+        request = {"url": url, "timeout": timeout, "headers": headers, "body": text}
+        try:
+            while not (reply := self.call("http", key=key, request=request)):
+                time.sleep(POLL_SECONDS)
+        except RunError as error:
+            raise HttpError(error) from None
+        if "failure" in reply:
+            raise HttpError(reply["failure"])
+        return Reply(**reply)
+
     def read(self, method: str, offset: int, limit: int, **which: str) -> tuple[bytes, int]:
         """Part of a file or a log, and the offset at which that part ends."""
         part = self.call(method, CALL_SECONDS, offset=offset, limit=limit, **which)
         return base64.b64decode(part["data"]), part["end"]
+
+    def retire(self) -> None:
+        """For good, so that a probe that is still running does not connect again."""
+        self._is_retired = True
+        self.close()
 
     def close(self) -> None:
         channel, self._channel = self._channel, None
@@ -89,7 +135,7 @@ class Node:
 
 class Fleet:
     def __init__(self, cluster: Cluster, hosts: Iterable[str]) -> None:
-        transport = TRANSPORTS[cluster.transport](cluster)
+        self.transport = transport = TRANSPORTS[cluster.transport](cluster)
         is_local = cluster.transport == "local"
         python = cluster.agent_python or (sys.executable if is_local else "python3")
         self._nodes = {host: Node(host, transport, python, cluster.work_dir) for host in hosts}
@@ -101,8 +147,7 @@ class Fleet:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for node in self._nodes.values():
-            node.close()
+        self.each(Node.retire)
 
     def attempt(self, action: Callable[[Node], T]) -> dict[str, T | RunError]:
         """Each host's result or failure. It waits for them all."""

@@ -16,7 +16,7 @@ from orchestrator.control.display import Display
 from orchestrator.control.evaluate import evaluate, lm_eval_command, refuse_benchmark_only
 from orchestrator.control.fleet import Fleet
 from orchestrator.control.lifecycle import bring_up, save_logs, take_down
-from orchestrator.control.prepare import prepared
+from orchestrator.control.prepare import Prepared, prepared
 from orchestrator.control.record import own_versions, record, run_of
 from orchestrator.control.subject import Subject, watched
 from orchestrator.control.sweep import missing_points, refuse_other_run, refuse_unfit, run_sweep
@@ -55,7 +55,7 @@ def sweep_deployment(
 ) -> None:
     refuse_other_run(folder, run_of(deployment, sweep))
     with (
-        store.load_lock(deployment.plan.name),
+        store.load_lock(deployment.key),
         Fleet(deployment.cluster, deployment.plan.hosts) as fleet,
         watched(deployment, fleet) as subject,
     ):
@@ -79,15 +79,17 @@ def resized(
     topology = layered([read_text(deployment.topology, plan.name)], [change], plan.name)
     cluster = ClusterFile(deployment.cluster, Node({}, "its cluster"))
     with (
-        prepared(topology, cluster, store.home, simulated=deployment.simulated) as (wanted, fleet),
-        store.lock(plan.name, "sweep --resize"),
-        store.load_lock(plan.name),
+        prepared(topology, cluster, store, simulated=deployment.simulated) as wanted,
+        store.lock(deployment.key, "sweep --resize"),
+        store.load_lock(deployment.key),
     ):
-        refuse_unfit(sweep, wanted.plan)
+        refuse_unfit(sweep, wanted.deployment.plan)
         display.say(f"Relaunching {plan.name} for concurrency {highest}")
+        logs = store.logs(deployment.key)
         with display.uninterrupted():
-            display.report(take_down(deployment, fleet, store, store.logs(plan.name)))
-        return bring_up(wanted, fleet, store, display, check=True, logs=store.logs(plan.name))
+            display.report(take_down(deployment, wanted.fleet, store, logs))
+        # Its preflight has passed once, and the survey saw the old servers' memory in use.
+        return bring_up(wanted, store, display, check=False, logs=logs)
 
 
 def eval_deployment(
@@ -103,7 +105,7 @@ def eval_deployment(
     concurrency = concurrency or max(plan.sweep.concurrency, default=DEFAULT_EVAL_CONCURRENCY)
     refuse_unfit(plan.sweep.model_copy(update={"concurrency": [concurrency]}), plan)
     with (
-        store.load_lock(plan.name),
+        store.load_lock(deployment.key),
         Fleet(deployment.cluster, plan.hosts) as fleet,
         watched(deployment, fleet) as subject,
     ):
@@ -121,16 +123,15 @@ def run_topology(
     display: Display,
 ) -> None:
     """With `for_accuracy`, that is launched and evaluated first, and a failed gate ends the run."""
-    name, options = (
-        topology.spec.name,
-        {"simulated": launching.simulated, "strict": launching.strict},
-    )
+    options = {"simulated": launching.simulated, "strict": launching.strict}
     with (
-        prepared(topology, cluster, store.home, **options) as (wanted, fleet),
-        store.lock(name, "run"),
-        store.load_lock(name),
+        prepared(topology, cluster, store, **options) as ready,
+        ExitStack() as held,
         ExitStack() as running,
     ):
+        wanted, fleet, name = ready.deployment, ready.fleet, ready.deployment.key
+        held.enter_context(store.lock(name, "run"))
+        held.enter_context(store.load_lock(name))
         if store.get(name):
             remedy = "Measure it with `orch sweep`, or stop it first with `orch down`."
             raise InputError.of("already-up", f"{name} is already up", remedy)
@@ -142,13 +143,15 @@ def run_topology(
         refuse_unbuildable(sweep, vocabulary)
 
         def launch(deployment: Deployment, logs: str) -> Deployment:
-            launched = _launched(deployment, fleet, store, launching, folder.unused(logs), display)
+            chosen = replace(ready, deployment=deployment)
+            launched = _launched(chosen, store, launching, folder.unused(logs), display)
             return running.enter_context(launched)
 
         deployment = None
         if for_accuracy and not (folder.read_eval() or {}).get("passed"):
             lm_eval_command(wanted.plan.eval)
-            with prepared(for_accuracy, cluster, store.home, **options) as (accurate, _):
+            with prepared(for_accuracy, cluster, store, **options) as other:
+                accurate = other.deployment
                 differences = diff_plans(masked(accurate.plan), masked(wanted.plan))
             is_same = accurate.plan.processes == wanted.plan.processes
             deployment = launch(
@@ -177,17 +180,17 @@ def run_topology(
 
 @contextmanager
 def _launched(
-    wanted: Deployment,
-    fleet: Fleet,
+    ready: Prepared,
     store: DeploymentStore,
     launching: Launching,
     logs: Path,
     display: Display,
 ) -> Iterator[Deployment]:
+    wanted, fleet = ready.deployment, ready.fleet
     try:
-        yield bring_up(wanted, fleet, store, display, check=launching.preflight, logs=logs)
+        yield bring_up(ready, store, display, check=launching.preflight, logs=logs)
     finally:
         with display.uninterrupted():
-            if store.get(wanted.plan.name):
+            if store.get(wanted.key):
                 display.say(f"Taking {wanted.plan.name} down")
                 display.report(take_down(wanted, fleet, store, logs))

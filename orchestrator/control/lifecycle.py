@@ -1,5 +1,8 @@
 """Brings a deployment up and takes it down, keeping its record true at every moment."""
 
+import contextlib
+import os
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -7,13 +10,15 @@ from orchestrator.control.display import Display
 from orchestrator.control.fleet import Fleet, Node
 from orchestrator.control.launches import agent_launch, process_id
 from orchestrator.control.preflight import preflight
+from orchestrator.control.prepare import Prepared
 from orchestrator.control.startup import Startup
 from orchestrator.control.watch import observe_all
-from orchestrator.diagnostics import Diagnostic, InputError, RunError
-from orchestrator.plan import Plan
+from orchestrator.diagnostics import Diagnostic, InputError, RunError, suggest
+from orchestrator.plan import Plan, Process
 from orchestrator.plan.secrets import mask, secrets_of
 from orchestrator.store.deployments import Deployment, DeploymentStore
 from orchestrator.store.files import write_file
+from orchestrator.transport import TRANSPORTS
 
 GRACE_SECONDS = 10  # SGLang looks for SIGTERM every 5
 FAILURE_GRACE_SECONDS = 1  # there are no requests to drain
@@ -22,21 +27,16 @@ KEPT_LOG_BYTES = 16 << 20
 
 
 def bring_up(
-    wanted: Deployment,
-    fleet: Fleet,
-    store: DeploymentStore,
-    display: Display,
-    *,
-    check: bool,
-    logs: Path,
+    prepared: Prepared, store: DeploymentStore, display: Display, *, check: bool, logs: Path
 ) -> Deployment:
     """On failure, takes down what it started. The caller holds the deployment's lock."""
+    wanted, fleet = prepared.deployment, prepared.fleet
     display.report([*wanted.plan.diagnostics, *_benchmark_only_note(wanted.plan)])
-    if existing := store.get(wanted.plan.name):
+    if existing := store.get(wanted.key):
         _refuse_unless_same(existing, wanted, fleet)
         wanted = replace(wanted, id=existing.id, ready=existing.ready)
-    elif check:
-        preflight(wanted, fleet)
+    else:
+        preflight(prepared, display, check=check)
     display.say(f"{'Waiting for' if existing else 'Starting'} {wanted.title}")
     # Recorded before anything starts, so that `down` finds it all whenever this process is killed.
     store.save(wanted)
@@ -93,33 +93,75 @@ def take_down(
         processes = {process_id(deployment, p): p for p in deployment.plan.on_host[node.host]}
         containers = {key: agent_launch(deployment, p)["container"] for key, p in processes.items()}
         node.call("stop", STOP_SECONDS, containers=containers, grace=grace)
-        warnings = _save_logs(deployment, node, logs)
+        warnings = _save_logs(deployment, node, list(processes.values()), logs)
         node.call("forget", processes=list(processes))
         return warnings
 
     try:
+        if fleet.transport.has_ended():
+            return _close_ended(deployment, store, logs)
         warnings = [warning for found in fleet.each(clear).values() for warning in found]
     except RunError as error:
+        if fleet.transport.has_ended():
+            return _close_ended(deployment, store, logs)
         if not forget:
             message = f"{deployment.plan.name} is still on record"
             remedy = "Run `orch down` again later. If those hosts are gone for good, add --forget."
             kept = Diagnostic("note", "record-kept", message, remedy)
             raise RunError(*error.diagnostics, kept) from None
         warnings = [replace(found, level="warning") for found in error.diagnostics]
-    store.remove(deployment.plan.name)
+    store.remove(deployment.key)
     return warnings
+
+
+def _close_ended(deployment: Deployment, store: DeploymentStore, logs: Path) -> list[Diagnostic]:
+    """Its job is over, so nothing runs. What the nodes left on a shared disk is seen from here."""
+    here = deployment.cluster.model_copy(update={"transport": "local", "agent_python": None})
+    warnings = []
+    with Fleet(here, ["localhost"]) as fleet, contextlib.suppress(RunError):
+        processes = deployment.plan.processes
+        warnings = _save_logs(deployment, fleet["localhost"], processes, logs)
+        fleet["localhost"].call("forget", processes=[process_id(deployment, p) for p in processes])
+    store.remove(deployment.key)
+    return warnings
+
+
+def choose_deployment(store: DeploymentStore, name: str | None) -> Deployment | None:
+    """The named one, else this job's, else the only one. None if there are none at all."""
+    if name and (named := store.get(name)) and not named.cluster.slurm_job:
+        return named
+    found = []
+    for deployment in store.all():
+        if deployment.cluster.slurm_job and TRANSPORTS["slurm"](deployment.cluster).has_ended():
+            _close_ended(deployment, store, store.logs(deployment.key))
+        else:
+            found.append(deployment)
+    fitting = [each for each in found if name in (None, each.key, each.plan.name)]
+    if job := os.environ.get("SLURM_JOB_ID"):  # a job never picks another job's by default
+        fitting = [d for d in fitting if d.key == name or str(d.cluster.slurm_job or job) == job]
+    keys = [deployment.key for deployment in fitting or found]
+    if name and found and not fitting:
+        raise InputError.of("no-deployment", f'"{name}" is not up', suggest(name, keys))
+    if len(fitting) > 1:
+        message = f"{len(fitting)} deployments are up: {', '.join(keys)}"
+        raise InputError.of("several-deployments", message, "Pick one with --name.")
+    return fitting[0] if fitting else None
 
 
 def save_logs(deployment: Deployment, fleet: Fleet, folder: Path) -> list[Diagnostic]:
     """Returns warnings: a log that cannot be kept is no reason to fail."""
-    by_host = fleet.each(lambda node: _save_logs(deployment, node, folder))
+    by_host = fleet.each(
+        lambda node: _save_logs(deployment, node, deployment.plan.on_host[node.host], folder)
+    )
     return [warning for warnings in by_host.values() for warning in warnings]
 
 
-def _save_logs(deployment: Deployment, node: Node, folder: Path) -> list[Diagnostic]:
+def _save_logs(
+    deployment: Deployment, node: Node, processes: Sequence[Process], folder: Path
+) -> list[Diagnostic]:
     secrets = secrets_of(deployment.plan)
     try:
-        for process in deployment.plan.on_host[node.host]:
+        for process in processes:
             key = process_id(deployment, process)
             if log := node.read("log", -KEPT_LOG_BYTES, KEPT_LOG_BYTES, process=key)[0]:
                 write_file(folder / f"{process.name}.log", mask(log, secrets))

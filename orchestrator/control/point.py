@@ -57,15 +57,16 @@ class PointRun:
         """The point, and a record of each of its requests."""
         sweep, subject, label = self._sweep, self._subject, f"concurrency {concurrency}"
         workload = build_workload(sweep, concurrency, self._vocabulary, self._target, repeat)
+        host = sweep.client_host or subject.nearest_host
         self._expectation = Expectation.of(sweep, concurrency)
         if is_first and self._has_canary:
             self._start_round("before the sweep")
             self.reasons_to_stop += [found.failure for found in self._answers() if found.failure]
-        with LoadGenerator(lambda: subject.open_load(sweep.client_host)) as generator:
+        with LoadGenerator(lambda: subject.open_load(host)) as generator:
             self._check_idle_speed(generator)
             flushed = subject.flush_caches()
             cores, is_full = (
-                subject.cores_for_load(sweep.client_host),
+                subject.cores_for_load(host),
                 sweep.warmup_count(concurrency) >= concurrency,
             )
             processes = sweep.processes or processes_for(concurrency, None, cores)
@@ -110,7 +111,9 @@ class PointRun:
 
     def _start_round(self, when: str) -> None:
         if all(asked.done() for asked in self._rounds):
-            self._rounds.append(in_background(ask_round, self._sweep.canary, self._target, when))
+            self._rounds.append(
+                in_background(ask_round, self._sweep.canary, self._target, self._subject.http, when)
+            )
 
     def _answers(self) -> list[Round]:
         """Waits for them, but not on a dead worker, whose requests may hang for an hour."""

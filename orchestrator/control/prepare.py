@@ -1,60 +1,81 @@
 """From files to a deployment that is ready to start."""
 
-import ipaddress
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
+from dataclasses import dataclass, replace
 
 from orchestrator.compiler import compile_plan
 from orchestrator.compiler.flatten import flatten
 from orchestrator.config.cluster import ClusterFile
 from orchestrator.config.layers import LayeredTopology
+from orchestrator.control.doctor.survey import Survey, filled, survey
 from orchestrator.control.fleet import Fleet
 from orchestrator.control.simulation import check_faults, on_loopback
-from orchestrator.diagnostics import InputError, RunError
-from orchestrator.store.deployments import Deployment
+from orchestrator.diagnostics import Diagnostic, InputError, RunError
+from orchestrator.store.deployments import Deployment, DeploymentStore
+
+NO_CLUSTER = InputError.of(
+    "no-cluster",
+    "there is no cluster to run on",
+    "Write a cluster.yaml (`orch init` starts one), or pass --cluster or --hosts.\n"
+    "Under SLURM, use `orch submit`, or run this inside sbatch or salloc.\n"
+    "To rehearse on this machine with no GPU, pass --sim.",
+)
+
+
+@dataclass(frozen=True)
+class Prepared:
+    deployment: Deployment
+    fleet: Fleet
+    surveys: Mapping[str, Survey | RunError]
 
 
 @contextmanager
 def prepared(
     topology: LayeredTopology,
     cluster: ClusterFile,
-    home: Path,
+    store: DeploymentStore,
     *,
     simulated: bool,
     strict: bool = False,
-) -> Iterator[tuple[Deployment, Fleet]]:
-    """Compiles before it contacts a host, and again once the hosts have told their addresses."""
+    tolerant: bool = False,
+) -> Iterator[Prepared]:
+    """Compiles before it contacts a host, and again with what the hosts have said.
+
+    Unless it is `tolerant`, a host that gives no address is an error.
+    """
     plan = compile_plan(topology, cluster, strict=strict)
     if simulated:
         check_faults(plan)
     if not cluster.spec.hosts:
-        if not simulated:
-            raise InputError.of(
-                "no-cluster",
-                "there is no cluster to run on",
-                "Write a cluster.yaml (`orch init` starts one), or pass --cluster or --hosts.\n"
-                "To rehearse on this machine with no GPU, pass --sim.",
-            )
-        cluster = on_loopback(cluster, plan, home)
+        if not simulated or cluster.spec.transport == "slurm":
+            raise NO_CLUSTER
+        cluster = on_loopback(cluster, plan, store.home)
+    if cluster.spec.slurm_job and "work_dir" not in cluster.spec.model_fields_set:
+        # When a job is cancelled its nodes are gone, and logs on a shared disk are not.
+        shared = cluster.spec.model_copy(update={"work_dir": str(store.home / "nodes")})
+        cluster = replace(cluster, spec=shared)
+    hardware = plan.uses_gpus and not simulated
     with Fleet(cluster.spec, cluster.spec.hosts[: len(plan.hosts)]) as fleet:
         interface = cluster.spec.interface
-        addresses = fleet.each(
-            lambda node: node.call("address", host=node.host, interface=interface)
-        )
-        _refuse_stray_loopback(addresses)
-        plan = compile_plan(topology, cluster, addresses)
+        surveys = fleet.attempt(lambda node: survey(node, interface, hardware=hardware))
+        if not tolerant and (problems := list(_problems(surveys))):
+            raise RunError(*problems)
+        answered = {host: found for host, found in surveys.items() if isinstance(found, Survey)}
+        cluster = filled(cluster, answered, plan) if hardware and answered else cluster
+        addresses = {host: found.address for host, found in answered.items() if found.address}
+        plan = compile_plan(topology, cluster, addresses, strict=strict)
         site, flat = cluster.spec.without_env(), flatten(plan, topology, keep_secrets=True)
-        yield Deployment(secrets.token_hex(6), plan, site, flat, simulated), fleet
-
-
-def _refuse_stray_loopback(addresses: dict[str, str]) -> None:
-    """Debian maps a machine's own name to 127.0.1.1, which its peers cannot use."""
-    local = [host for host, found in addresses.items() if ipaddress.ip_address(found).is_loopback]
-    if 0 < len(local) < len(addresses):
-        raise RunError.of(
-            "loopback-address",
-            f"{local[0]} resolves to {addresses[local[0]]}, which the other hosts cannot reach",
-            "Set interface in the cluster file.",
+        yield Prepared(
+            Deployment(secrets.token_hex(6), plan, site, flat, simulated), fleet, surveys
         )
+
+
+def _problems(surveys: Mapping[str, Survey | RunError]) -> Iterator[Diagnostic]:
+    for host, found in surveys.items():
+        if isinstance(found, RunError):
+            yield from found.diagnostics
+        elif not found.address:
+            message, remedy = found.address_problem
+            yield Diagnostic("error", "node-address", f"{host}: {message}", remedy)

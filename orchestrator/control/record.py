@@ -11,8 +11,9 @@ from orchestrator.compiler.flatten import flatten
 from orchestrator.config.layers import layered
 from orchestrator.config.reader import read_text
 from orchestrator.config.sweep import Sweep
+from orchestrator.control.doctor.checks import digest_in
 from orchestrator.control.fleet import Fleet, Node
-from orchestrator.control.launches import launch_of
+from orchestrator.control.launches import runtime_of
 from orchestrator.control.probes import Probes
 from orchestrator.diagnostics import RunError
 from orchestrator.plan.secrets import secrets_of
@@ -35,16 +36,15 @@ def record(deployment: Deployment, fleet: Fleet, sweep: Sweep, folder: RunFolder
 
     def facts(node: Node) -> dict[str, Any]:
         found: dict[str, Any] = node.call("facts")
-        if container := launch_of(deployment, plan.on_host[node.host][0]).container:
-            status, output = node.call("run", argv=container.print_image_digest)
-            found["image_digest"] = None if status else output
+        if inspect := runtime_of(deployment).inspect_image():
+            found["image_digest"] = digest_in(node.call("run", argv=inspect)[1])
         return found
 
     nodes = {
         host: {"error": str(found)} if isinstance(found, RunError) else found
         for host, found in fleet.attempt(facts).items()
     }
-    versions = own_versions() | {plan.engine: Probes(plan).reported_version()}
+    versions = own_versions() | {plan.engine: Probes(plan, fleet).reported_version()}
     folder.write_run(replace(run_of(deployment, sweep), versions=versions, nodes=nodes))
 
     # A sweep below the servers' size must not shrink them when the folder is run again.
@@ -52,7 +52,8 @@ def record(deployment: Deployment, fleet: Fleet, sweep: Sweep, folder: RunFolder
     again = sweep.model_copy(update={"concurrency": _covering(sweep.concurrency, plan.sized_for)})
     text = flatten(replace(plan, sweep=again), topology, keep_secrets=False)
     folder.write("topology.yaml", text.encode())
-    site = deployment.cluster.model_dump(mode="json", exclude_defaults=True)
+    of_the_job = {"slurm_job", "hosts", "work_dir"} if deployment.cluster.slurm_job else set()
+    site = deployment.cluster.model_dump(mode="json", exclude_defaults=True, exclude=of_the_job)
     folder.write("cluster.yaml", yaml.safe_dump(site, sort_keys=False).encode())
 
 

@@ -6,8 +6,7 @@ import zlib
 from dataclasses import replace
 from pathlib import Path
 
-from orchestrator.config.cluster import ClusterFile, Ports
-from orchestrator.containers import Launch
+from orchestrator.config.cluster import Cluster, ClusterFile, Ports
 from orchestrator.diagnostics import InputError
 from orchestrator.plan import Plan, Process
 from orchestrator.simulator.faults import FAULTS, Behaviour
@@ -18,10 +17,17 @@ PYTHON = (sys.executable, "-E", "-P")
 MAX_LOOPBACK_HOSTS = 250
 
 
-def simulated_launch(process: Process, engine: str) -> Launch:
+def simulated_process(process: Process, engine: str) -> Process:
     if process.role == "router":
-        return Launch((*PYTHON, *process.argv[1:]), process.env)
-    return Launch((*PYTHON, "-m", "orchestrator.simulator", engine, *process.argv), process.env)
+        return replace(process, argv=(*PYTHON, *process.argv[1:]))
+    return replace(process, argv=(*PYTHON, "-m", "orchestrator.simulator", engine, *process.argv))
+
+
+def with_interpreter_mounted(cluster: Cluster) -> Cluster:
+    folders = {sys.prefix, sys.base_prefix, str(Path(__file__).parents[2])}
+    # A system's own /usr would hide the image's, which must then have this Python itself.
+    own = [f"{folder}:ro" for folder in sorted(folders - {"/", "/usr"})]
+    return cluster.model_copy(update={"mounts": [*cluster.mounts, *own]})
 
 
 def on_loopback(cluster: ClusterFile, plan: Plan, home: Path) -> ClusterFile:
@@ -34,6 +40,7 @@ def on_loopback(cluster: ClusterFile, plan: Plan, home: Path) -> ClusterFile:
     changes = {
         "hosts": [f"{prefix}.{number + 1}" for number in range(len(plan.hosts))],
         "transport": "local",
+        "work_dir": str(home / "nodes"),
         # A server on 0.0.0.0 takes its port on every loopback address, and 8000 is popular.
         "ports": Ports(worker=18000, bootstrap=18998, router=30800, router_metrics=29800),
     }

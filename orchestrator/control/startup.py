@@ -26,7 +26,7 @@ class Startup:
     def __init__(self, deployment: Deployment, fleet: Fleet, show: ShowPhases) -> None:
         self._deployment, self._plan, self._fleet = deployment, deployment.plan, fleet
         self._show = show
-        self._probes = Probes(self._plan)
+        self._probes = Probes(self._plan, fleet)
         self._watcher = Watcher(deployment, fleet)
         self._markers = engine_for(self._plan.engine, self._plan.engine_version).phases
         self._probed: dict[str, str] = {}  # the phase that HTTP shows, once a port is open
@@ -43,7 +43,7 @@ class Startup:
                 # Started sooner, the router would back off and find its workers seconds late.
                 if plan.router:
                     self._start([plan.router], lambda _: self._probes.routing(), ROUTER_SECONDS)
-                self._pass_a_request(plan.router or plan.ranks[0])
+                self._pass_a_request(plan.entry)
         finally:
             self._over.set()
 
@@ -56,7 +56,7 @@ class Startup:
             for process in self._plan.on_host[node.host]:
                 if process.name in names:
                     launch = agent_launch(self._deployment, process)
-                    node.call("start", process=process_id(self._deployment, process), launch=launch)
+                    node.start(process_id(self._deployment, process), launch)
 
         self._fleet.each(start)
         waits = [in_background(self._until_healthy, process, probe) for process in processes]

@@ -30,19 +30,17 @@ class ProcessStatus:
 
 
 def deployment_status(deployment: Deployment, fleet: Fleet) -> list[ProcessStatus]:
-    observations, probes = observe_all(deployment, fleet), Probes(deployment.plan)
+    observations, probes = observe_all(deployment, fleet), Probes(deployment.plan, fleet)
     processes = {process.name: process for process in deployment.plan.processes}
 
     def status(name: str) -> ProcessStatus:
         process, seen = processes[name], observations[name]
         state, problem = _state(deployment, process, seen, probes)
-        pid = seen.pid
-        if seen.state == "running" and (
-            container := agent_launch(deployment, process)["container"]
-        ):
-            pid = None
+        pid, launch = seen.pid, agent_launch(deployment, process)
+        if seen.state == "running" and (launch["container"] or launch["is_parent"]):
+            pid, node = None, fleet[process.host]
             with contextlib.suppress(RunError):
-                pid = fleet[process.host].call("container_pid", container=container)
+                pid = node.call("engine_pid", pid=seen.pid, container=launch["container"])
         return ProcessStatus(
             name, process.role, process.host, pid, state, seen.seconds, seen.exit_status, problem
         )

@@ -9,9 +9,8 @@ import threading
 from collections.abc import Iterator
 from urllib.parse import urlsplit
 
-import requests
-
-from orchestrator.bench import generator, plain_http
+from orchestrator.bench import generator
+from orchestrator.bench.plain_http import Http, HttpError, from_here
 from orchestrator.config.cluster import Cluster
 from orchestrator.config.sweep import Sweep
 from orchestrator.control.fleet import Fleet, in_background, in_parallel
@@ -35,6 +34,8 @@ class Subject:
     def __init__(self, name: str, url: str, model: str, api_key: str | None, site: Cluster) -> None:
         self.name, self.url, self.model, self.api_key = name, url, model, api_key
         self._site = site
+        self.http: Http = from_here
+        self.nearest_host: str | None = None  # set if this machine cannot reach the server
 
     def lost(self) -> list[str]:
         """A sentence for each process that has died or been ejected."""
@@ -46,11 +47,9 @@ class Subject:
 
     def flush_caches(self) -> bool:
         for path in _FLUSH_PATHS:
-            with contextlib.suppress(requests.RequestException):
-                url = self.url + path
-                with plain_http.request("POST", url, 10, self.api_key, stream=True) as response:
-                    if response.status_code == 200:
-                        return True
+            with contextlib.suppress(HttpError):
+                if self.http(self.url + path, 10, self.api_key, {}).status == 200:
+                    return True
         return False
 
     def open_load(self, host: str | None) -> generator.Pipe:
@@ -67,12 +66,16 @@ class Subject:
 class DeployedSubject(Subject):
     plan: Plan
 
-    def __init__(self, deployment: Deployment, watcher: Watcher) -> None:
+    def __init__(self, deployment: Deployment, fleet: Fleet, watcher: Watcher) -> None:
         self.plan = plan = deployment.plan
         super().__init__(plan.name, plan.url, plan.served_as, plan.api_key, deployment.cluster)
         self.simulated = deployment.simulated
-        self._watcher, self._probes = watcher, Probes(plan)
+        self._watcher, self._probes = watcher, Probes(plan, fleet)
         self._ejected = ""
+        try:
+            from_here(f"{plan.url}/v1/models", 5, plan.api_key, None)
+        except HttpError:
+            self.http, self.nearest_host = fleet[plan.entry.host].http, plan.entry.host
 
     def lost(self) -> list[str]:
         exited = [
@@ -136,7 +139,7 @@ def watched(deployment: Deployment, fleet: Fleet) -> Iterator[Subject]:
     require_serving(deployment, fleet)
     stopped = threading.Event()
     with Watcher(deployment, fleet) as watcher:
-        subject = DeployedSubject(deployment, watcher)
+        subject = DeployedSubject(deployment, fleet, watcher)
         in_background(subject.watch_router, stopped)
         try:
             yield subject

@@ -17,8 +17,8 @@ _SPARE_FILES = 64
 _FREE_ON_RESUME = {"concurrency", "repeat", "processes", "client_host", "stall_timeout"}
 
 
-def refuse_unfit(sweep: Sweep, plan: Plan | None) -> None:
-    """All that can be known to spoil the sweep before it starts."""
+def refuse_unfit(sweep: Sweep, plan: Plan | None, *, here: bool = True) -> None:
+    """All that is known to spoil the sweep. `here` says that this machine will run it."""
     if not sweep.concurrency:
         remedy = "Pass --conc, such as --conc 128,256,512. With a request rate, it is the cap."
         raise InputError.of("missing-key", "no concurrency is given", remedy, Origin("sweep"))
@@ -40,7 +40,7 @@ def refuse_unfit(sweep: Sweep, plan: Plan | None) -> None:
         )
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     needed = -(-highest // (sweep.processes or 1)) + _SPARE_FILES
-    if hard < needed and not sweep.client_host:
+    if hard < needed and here and not sweep.client_host:
         raise RunError.of(
             "file-limit",
             f"concurrency {highest} needs {needed} open files, and the hard limit is {hard}",
@@ -91,6 +91,10 @@ def run_sweep(
     if sweep.num_prompts and sweep.num_prompts < max(sweep.concurrency) and not sweep.request_rate:
         message = f"{sweep.num_prompts} requests cannot reach concurrency {max(sweep.concurrency)}"
         display.report([Diagnostic("warning", "too-few-prompts", message, "Raise --num-prompts.")])
+    if subject.nearest_host and not sweep.client_host:
+        display.say(
+            f"This machine cannot reach {subject.url}, so {subject.nearest_host} makes the load"
+        )
     missing = missing_points(sweep, folder)
     try:
         with display.progress() as show:

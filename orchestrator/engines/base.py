@@ -77,6 +77,13 @@ class Engine(ABC):
     def rules(self) -> list[Rule]: ...
 
     @abstractmethod
+    def uses_gpus(self, group: Group) -> bool: ...
+
+    @abstractmethod
+    def parse_only(self, process: Process) -> tuple[str, tuple[str, ...]]:
+        """The package that the process runs, and a command that only parses its flags with it."""
+
+    @abstractmethod
     def served_name(self, group: Group) -> str | None: ...
 
     @abstractmethod

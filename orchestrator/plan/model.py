@@ -106,6 +106,7 @@ class Plan:
     sized_for: int | None  # the concurrency that a launch line was derived from, if one was
     context_length: int | None  # the shortest that any worker was given
     benchmark_only: tuple[str, ...]  # settings in force that make the text meaningless
+    uses_gpus: bool
     startup_timeout: float
     diagnostics: tuple[Diagnostic, ...] = ()
 
@@ -135,6 +136,10 @@ class Plan:
         return [process for process in self.processes if process.role != "router"]
 
     @property
-    def url(self) -> str:
+    def entry(self) -> Process:
         """Where requests go. A lone aggregated server has no router."""
-        return (self.router or self.processes[0]).url
+        return self.router or self.processes[0]
+
+    @property
+    def url(self) -> str:
+        return self.entry.url

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from orchestrator.config.cluster import Cluster
-from orchestrator.diagnostics import InputError, suggest
 from orchestrator.plan import Plan
 from orchestrator.store.files import file_name, read_document, write_document, writing
 from orchestrator.store.lock import locked
@@ -22,6 +21,12 @@ class Deployment:
     ready: bool = False
 
     @property
+    def key(self) -> str:
+        """Several jobs may each run the same topology."""
+        job = self.cluster.slurm_job
+        return f"{self.plan.name}@{job}" if job else self.plan.name
+
+    @property
     def title(self) -> str:
         return self.plan.name + (" (simulated)" if self.simulated else "")
 
@@ -32,7 +37,7 @@ def default_home() -> Path:
 
 
 class DeploymentStore:
-    """Owns every file name under the home folder."""
+    """Owns every file name under the home folder. A `name` here is a deployment's key."""
 
     def __init__(self, home: Path) -> None:
         self.home = home
@@ -50,7 +55,7 @@ class DeploymentStore:
         return self._folder("logs") / file_name(name)
 
     def save(self, deployment: Deployment) -> None:
-        write_document(self._path(deployment.plan.name), deployment)
+        write_document(self._path(deployment.key), deployment)
 
     def remove(self, name: str) -> None:
         with writing(self._path(name)):
@@ -59,18 +64,8 @@ class DeploymentStore:
     def get(self, name: str) -> Deployment | None:
         return self._read(self._path(name)) if self._path(name).exists() else None
 
-    def choose(self, name: str | None) -> Deployment | None:
-        """The named deployment, else the only one. None if there are none at all."""
-        if name and (named := self.get(name)):
-            return named
-        found = [self._read(path) for path in sorted(self._folder("deployments").glob("*.json"))]
-        names = [deployment.plan.name for deployment in found]
-        if name and found:
-            raise InputError.of("no-deployment", f'"{name}" is not up', suggest(name, names))
-        if len(found) > 1:
-            message = f"{len(found)} deployments are up: {', '.join(names)}"
-            raise InputError.of("several-deployments", message, "Pick one with --name.")
-        return found[0] if found else None
+    def all(self) -> list[Deployment]:
+        return [self._read(path) for path in sorted(self._folder("deployments").glob("*.json"))]
 
     def _read(self, path: Path) -> Deployment:
         remedy = "Stop its servers by hand (docs/running.md says how to find them), then remove it."

@@ -50,10 +50,14 @@ class RunFolder:
             raise InputError.of("bad-out", f"{out} already holds results", remedy, Origin("--out"))
         try:
             (out or _RESULTS).mkdir(parents=True, exist_ok=True)
-            return cls(out or _new_folder(f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}"))
+            return cls(out or _new_folder(cls.new_name(name).name))
         except OSError as error:
             message = f"cannot create {error.filename}: {error.strerror}"
             raise InputError.of("bad-out", message, "Name another folder with --out.") from None
+
+    @staticmethod
+    def new_name(name: str) -> Path:
+        return _RESULTS / f"{file_name(name)}-{time.strftime('%Y%m%d-%H%M%S')}"
 
     @property
     def has_run(self) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from orchestrator.config.cluster import Cluster
 from orchestrator.transport.base import Channel, Transport, UnreachableError
 from orchestrator.transport.local import LocalTransport
+from orchestrator.transport.slurm import SlurmTransport
 
 __all__ = ["TRANSPORTS", "Channel", "Transport", "UnreachableError"]
 
@@ -17,5 +18,6 @@ def _ssh(cluster: Cluster) -> Transport:
 
 TRANSPORTS: dict[str, Callable[[Cluster], Transport]] = {
     "ssh": _ssh,
+    "slurm": SlurmTransport,
     "local": lambda cluster: LocalTransport(),
 }

@@ -1,5 +1,6 @@
 """What the controller needs from a way of reaching hosts."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -21,6 +22,21 @@ class Channel(Protocol):
     def close(self) -> None: ...
 
 
-class Transport(Protocol):
+class Transport(ABC):
+    # Whether all that a command started dies with it, so that a server needs `hold`.
+    kills_leftovers = False
+
+    @abstractmethod
     def open(self, host: str, argv: Sequence[str]) -> Channel:
         """Raises UnreachableError."""
+
+    def hold(self, host: str, argv: Sequence[str], stdin: bytes) -> None:
+        """Start a command that stays in the foreground there, and outlives the controller."""
+        raise NotImplementedError
+
+    def network_name(self, host: str) -> str:
+        return host
+
+    def has_ended(self) -> bool:
+        """Whether the hosts are known to have been taken away, with all that ran on them."""
+        return False

@@ -4,7 +4,9 @@ Fabric's own reader ignores Include and fails on common Match lines, and Paramik
 wildcards in known_hosts.
 """
 
+import contextlib
 import os
+import pwd
 import shlex
 import subprocess
 from collections import defaultdict
@@ -20,52 +22,76 @@ class Destination:
     port: int
     user: str
     identity_files: list[str]
-    proxy_command: str | None
+    is_direct: bool  # with no jump host or proxy
     key_name: str  # what the host is called in known_hosts
     known_hosts: list[str]
-    login: str  # the ssh command that reaches it in the same way
+    login: list[str]  # the ssh command that reaches it in the same way
 
 
 def resolve(host: str, ssh: Ssh) -> Destination:
-    options = [
-        *(["-l", ssh.user] if ssh.user else []),
-        *(["-p", str(ssh.port)] if ssh.port else []),
-    ]
+    given = {
+        "-F": ssh.config or _config_in_other_home(),
+        "-l": ssh.user,
+        "-p": ssh.port,
+        "-i": ssh.identity_file,
+    }
+    options = [word for option, value in given.items() if value for word in (option, str(value))]
+    options += ["-o", f'UserKnownHostsFile="{ssh.known_hosts}"'] if ssh.known_hosts else []
     config: dict[str, list[str]] = defaultdict(list)
     for line in _run(host, ["ssh", "-G", *options, "--", host], ok=(0,)).splitlines():
         key, _, value = line.partition(" ")
         config[key].append(value)
-    hostname, port, user = config["hostname"][0], int(config["port"][0]), config["user"][0]
-
-    def expand(text: str) -> str:
-        tokens = {"h": hostname, "p": port, "r": user, "n": host, "d": os.path.expanduser("~")}
-        for token, value in tokens.items():
-            text = text.replace(f"%{token}", str(value))
-        return os.path.expanduser(text)
-
-    proxy = next(map(expand, config["proxycommand"]), None)
-    if jumps := config["proxyjump"]:
-        *earlier, last = jumps[0].split(",")
-        through = ["-J", ",".join(earlier)] if earlier else []
-        proxy = shlex.join(["ssh", *through, "-W", f"{hostname}:{port}", f"ssh://{last}"])
-
-    identities = [path for path in map(expand, config["identityfile"]) if os.path.exists(path)]
+    hostname, port = config["hostname"][0], int(config["port"][0])
+    identities = filter(os.path.exists, map(os.path.expanduser, config["identityfile"]))
     known_hosts = " ".join(config["userknownhostsfile"] + config["globalknownhostsfile"]).split()
-    if ssh.identity_file:
-        identities = [ssh.identity_file]
-        options += ["-i", ssh.identity_file]
-    if ssh.known_hosts:
-        options += ["-o", f'UserKnownHostsFile="{ssh.known_hosts}"']
     return Destination(
         hostname=hostname,
         port=port,
-        user=user,
-        identity_files=identities,
-        proxy_command=proxy,
+        user=config["user"][0],
+        identity_files=[ssh.identity_file] if ssh.identity_file else list(identities),
+        is_direct=not (config["proxycommand"] or config["proxyjump"]),
         key_name=next(iter(config["hostkeyalias"]), key_name(hostname, port)),
-        known_hosts=[ssh.known_hosts] if ssh.known_hosts else list(map(expand, known_hosts)),
-        login=shlex.join(["ssh", *options, host]),
+        known_hosts=[ssh.known_hosts]
+        if ssh.known_hosts
+        else list(map(os.path.expanduser, known_hosts)),
+        login=["ssh", *options, host],
     )
+
+
+def _config_in_other_home() -> str | None:
+    """OpenSSH looks in the account's home, and people who set $HOME mean the other."""
+    path = os.path.expanduser("~/.ssh/config")
+    with contextlib.suppress(KeyError):
+        if os.path.expanduser("~") == pwd.getpwuid(os.getuid()).pw_dir:
+            return None
+    return path if os.path.exists(path) else None
+
+
+def unattended(destination: Destination, *, strict: bool) -> list[str]:
+    """The ssh command that never prompts. With `strict`, it accepts no new host key either."""
+    options = ["BatchMode=yes", "ConnectTimeout=15", "ServerAliveInterval=30", "RemoteCommand=none"]
+    options += ["ClearAllForwardings=yes", *(["StrictHostKeyChecking=yes"] if strict else [])]
+    return [
+        "ssh",
+        "-T",
+        *(word for option in options for word in ("-o", option)),
+        *destination.login[1:],
+    ]
+
+
+def refusal(command: list[str]) -> str:
+    """What ssh says if it cannot log in, or ""."""
+    try:
+        done = subprocess.run(
+            [*command, "true"],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="replace",
+            timeout=60,
+        )
+    except subprocess.TimeoutExpired:
+        return "timed out"
+    return (done.stderr.strip() or f"exit status {done.returncode}") if done.returncode else ""
 
 
 def key_name(hostname: str, port: int) -> str:

@@ -1,4 +1,7 @@
-"""SSH through Fabric, with host keys verified."""
+"""SSH through Fabric, with host keys verified.
+
+What Fabric cannot do, the OpenSSH client does: jump hosts, certificates, Kerberos, hardware keys.
+"""
 
 import base64
 import contextlib
@@ -11,8 +14,16 @@ import fabric
 import paramiko
 
 from orchestrator.config.cluster import Ssh
-from orchestrator.transport.base import UnreachableError
-from orchestrator.transport.openssh import Destination, key_name, known_keys, resolve
+from orchestrator.transport.base import Channel, Transport, UnreachableError
+from orchestrator.transport.local import local_channel
+from orchestrator.transport.openssh import (
+    Destination,
+    key_name,
+    known_keys,
+    refusal,
+    resolve,
+    unattended,
+)
 
 CONNECT_SECONDS = 15
 
@@ -20,30 +31,29 @@ CONNECT_SECONDS = 15
 logging.getLogger("paramiko").addHandler(logging.NullHandler())
 
 
-class _UnknownHostKeyError(paramiko.SSHException):
-    pass
-
-
-class _OnlyKnownKeys(paramiko.MissingHostKeyPolicy):
-    def missing_host_key(
-        self, client: paramiko.SSHClient, hostname: str, key: paramiko.PKey
-    ) -> None:
-        raise _UnknownHostKeyError
-
-
-class SshTransport:
+class SshTransport(Transport):
     def __init__(self, settings: Ssh) -> None:
         self._settings = settings
 
-    def open(self, host: str, argv: Sequence[str]) -> "SshChannel":
-        destination = resolve(host, self._settings)
-        connection = _connection(destination)
-        try:
-            connection.open()
-            return SshChannel(connection, argv)
-        except (paramiko.SSHException, OSError, EOFError, ValueError) as error:
-            connection.client.close()
-            raise _explained(host, destination, error) from None
+    def open(self, host: str, argv: Sequence[str]) -> Channel:
+        destination, failure = resolve(host, self._settings), None
+        if destination.is_direct:
+            connection = _connection(destination)
+            try:
+                connection.open()
+                return SshChannel(connection, argv)
+            except (paramiko.SSHException, OSError, EOFError, ValueError) as error:
+                connection.client.close()
+                failure = error
+        if isinstance(failure, OSError):
+            raise _explained(host, destination, str(failure.strerror or failure))
+        strict = isinstance(failure, paramiko.BadHostKeyException) or bool(
+            self._settings.known_hosts
+        )
+        command = unattended(destination, strict=strict)
+        if said := refusal(command):
+            raise _explained(host, destination, said)
+        return local_channel(host, [*command, shlex.join(argv)])
 
 
 class SshChannel:
@@ -79,13 +89,12 @@ def _connection(destination: Destination) -> fabric.Connection:
         destination.hostname,
         user=destination.user,
         port=destination.port,
-        gateway=destination.proxy_command,
         config=fabric.Config(ssh_config=paramiko.SSHConfig(), lazy=True),
         connect_timeout=CONNECT_SECONDS,
         connect_kwargs={"key_filename": destination.identity_files, "look_for_keys": False},
     )
     # Fabric's default is to accept any host key.
-    connection.client.set_missing_host_key_policy(_OnlyKnownKeys())
+    connection.client.set_missing_host_key_policy(paramiko.RejectPolicy())
     name = key_name(destination.hostname, destination.port)
     for kind, text in known_keys(destination):
         with contextlib.suppress(paramiko.pkey.UnknownKeyType, paramiko.SSHException, ValueError):
@@ -94,29 +103,19 @@ def _connection(destination: Destination) -> fabric.Connection:
     return connection
 
 
-def _explained(host: str, destination: Destination, error: Exception) -> UnreachableError:
-    login = f"{destination.login} true"
-    if isinstance(error, paramiko.BadHostKeyException):
+def _explained(host: str, destination: Destination, said: str) -> UnreachableError:
+    login, last = shlex.join([*destination.login, "true"]), said.splitlines()[-1]
+    if "IDENTIFICATION HAS CHANGED" in said:
         forget = ["ssh-keygen", "-R", destination.key_name, "-f", destination.known_hosts[0]]
-        return UnreachableError.of(
-            "host-key-changed",
-            f"{host}: its host key has changed, to {error.key.fingerprint}, so orch did not log in",
-            f"If the node was reinstalled, run: {shlex.join(forget)} && {login}",
-        )
-    if isinstance(error, _UnknownHostKeyError):
-        return UnreachableError.of(
-            "host-key-unknown",
-            f"{host}: its host key is not known, so orch did not log in",
-            f"Check the fingerprint and accept it: {login}",
-        )
-    if isinstance(error, paramiko.SSHException | ValueError) and "banner" not in str(error):
-        return UnreachableError.of(
-            "ssh-login",
-            f"{host}: cannot log in as {destination.user}: {error}",
-            f"Check that this works with no prompt (ssh-add loads a locked key): {login}",
-        )
-    return UnreachableError.of(
-        "unreachable",
-        f"{host}: cannot connect over SSH: {getattr(error, 'strerror', None) or error}",
-        f"Check that this works: {login}",
-    )
+        code, message = "host-key-changed", "its host key has changed, so orch did not log in"
+        remedy = f"If the node was reinstalled, run: {shlex.join(forget)} && {login}"
+    elif "Host key verification failed" in said:
+        code, message = "host-key-unknown", "its host key is not known, so orch did not log in"
+        remedy = f"Check the fingerprint and accept it: {login}"
+    elif "Permission denied" in said:
+        code, message = "ssh-login", f"cannot log in as {destination.user}: {last}"
+        remedy = f"Check that this works with no prompt (ssh-add loads a locked key): {login}"
+    else:
+        code, message = "unreachable", f"cannot connect over SSH: {last}"
+        remedy = f"Check that this works: {login}"
+    return UnreachableError.of(code, f"{host}: {message}", remedy)

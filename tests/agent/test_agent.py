@@ -25,7 +25,7 @@ class Server:
         self.folder = work_dir / f"orch-{os.getuid()}" / self.id
 
     def start(self, script, may_detach=False):
-        launch = {"argv": ["sh", "-c", script], "env": {}, "container": None}
+        launch = {"argv": ["sh", "-c", script], "env": {}, "container": None, "is_client": False}
         self.node.call("start", process=self.id, launch=launch | {"may_detach": may_detach})
 
     @property
@@ -122,9 +122,8 @@ def test_a_folder_that_others_can_write_to_is_refused(server):
 
 def test_the_hosts_own_address_is_used_where_it_lies_on_the_interface(server):
     def address(host, interface):
-        return server.node.call("address", host=host, interface=interface)
+        return server.node.call("survey", host=host, interface=interface, tools={})
 
-    assert address("127.0.3.4", "lo") == "127.0.3.4"
-    assert address("192.0.2.1", "lo") == "127.0.0.1"
-    with pytest.raises(RunError, match="one of: lo"):
-        address("127.0.3.4", "nothing0")
+    assert address("127.0.3.4", "lo")["address"] == "127.0.3.4"
+    assert address("192.0.2.1", "lo")["address"] == "127.0.0.1"
+    assert "one of: lo" in address("127.0.3.4", "nothing0")["address_problem"][1]

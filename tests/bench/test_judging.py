@@ -7,6 +7,7 @@ import pytest
 from orchestrator.bench.canary import ask_round, grade
 from orchestrator.bench.expectation import Expectation
 from orchestrator.bench.messages import Target
+from orchestrator.bench.plain_http import from_here
 from orchestrator.bench.verdict import Evidence
 from orchestrator.config.sweep import Canary, Sweep
 from tests.support.streams import ScriptedServer
@@ -44,9 +45,12 @@ def test_a_base_model_is_asked_through_completions_and_one_slip_in_five_is_allow
 
     with ScriptedServer(base_model) as server:
         answer = {"text": "Paris 42 Tuesday cold"}
-        assert ask_round(Canary(), Target(server.url, "m"), "now").failure == ""
+        assert ask_round(Canary(), Target(server.url, "m"), from_here, "now").failure == ""
         answer = {"text": "Paris 42 Tuesday"}
-        assert "2 of 5 answers" in ask_round(Canary(), Target(server.url, "m"), "now").failure
+        assert (
+            "2 of 5 answers"
+            in ask_round(Canary(), Target(server.url, "m"), from_here, "now").failure
+        )
 
 
 SOUND = {

@@ -22,7 +22,7 @@ def test_host_lists(written, hosts):
 def test_the_example_loads_and_hosts_can_be_replaced():
     example = TOPOLOGIES / "clusters" / "example.yaml"
     assert len(load_cluster(example).spec.hosts) == 4
-    assert load_cluster(example, "a,b").spec.hosts == ["a", "b"]
+    assert load_cluster(example, hosts="a,b").spec.hosts == ["a", "b"]
 
 
 def test_ssh_files_are_relative_to_the_cluster_file(tmp_path):

@@ -83,7 +83,8 @@ def test_overrides(text):
 @pytest.mark.parametrize(
     ("text", "key", "said"),
     [
-        ("gpu_arch: gfx950", "hosts", "--hosts"),
+        ("hosts: a\nslurm: {nodes: 2}", "slurm", "itself"),
+        ('hosts: a\nslurm: {comment: "a\\nb"}', "slurm", "one line"),
         ("hosts: [a, a]", "hosts", "twice"),
         ("hosts: n[4-1]", "hosts", "bad range"),
         ("hosts: n[1-4", "hosts", "not a host name"),

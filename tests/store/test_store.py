@@ -17,7 +17,7 @@ from tests.support.plans import plan_of
 def test_a_deployment_reads_back_as_it_was_saved(tmp_path):
     deployment = Deployment("id", plan_of("decode.mtp=1"), Cluster(hosts="a,b"), "", simulated=True)
     DeploymentStore(tmp_path).save(deployment)
-    assert DeploymentStore(tmp_path).choose(None) == deployment
+    assert DeploymentStore(tmp_path).all() == [deployment]
 
 
 @pytest.mark.parametrize(
@@ -27,7 +27,7 @@ def test_a_record_that_cannot_be_read_is_reported_and_kept(tmp_path, text, said)
     (tmp_path / "deployments").mkdir()
     (path := tmp_path / "deployments" / "x.json").write_text(text)
     with pytest.raises(RunError, match=said):
-        DeploymentStore(tmp_path).choose(None)
+        DeploymentStore(tmp_path).all()
     assert path.read_text() == text
 
 

@@ -31,9 +31,11 @@ class Orch:
         self.folder = folder
         self.program = str(Path(sys.executable).with_name("orch"))
         self.home = folder / "home"
-        self.env = {k: v for k, v in os.environ.items() if not k.startswith(("ORCH_", "SSH_"))}
+        self.env = {
+            k: v for k, v in os.environ.items() if not k.startswith(("ORCH_", "SSH_", "SLURM_"))
+        }
         self.env |= {"ORCH_HOME": str(self.home), "XDG_CONFIG_HOME": str(folder / "config")}
-        self.hosts = []
+        self.hosts, self.prefix = [], []
         self._started = []
 
     def __call__(self, *arguments, code=0, timeout=150):
@@ -41,7 +43,7 @@ class Orch:
 
     def start(self, *arguments):
         process = subprocess.Popen(
-            [self.program, *map(str, arguments)],
+            [*self.prefix, self.program, *map(str, arguments)],
             cwd=self.folder,
             env=self.env,
             stdin=subprocess.DEVNULL,

@@ -14,6 +14,7 @@ from urllib.parse import parse_qs, urlsplit
 
 import psutil
 
+DIGEST = "sha256:" + "d1" * 32
 INIT = '"$@" & trap "kill $!" TERM; wait $!'
 
 
@@ -51,7 +52,7 @@ class Handler(BaseHTTPRequestHandler):
         if path in (["_ping"], ["containers", "create"], ["containers", "json"]):
             return {"_ping": self.reply, "create": self.create, "json": self.list}[path[-1]]()
         if path[0] == "images":
-            return self.reply({"Id": "sha256:1d", "RepoDigests": ["image@sha256:d19e57"]})
+            return self.image(pull=path[1] == "create")
         self.id = next((key for key in list(containers) if key.startswith(path[1])), None)
         if not (container := containers.get(self.id)):
             return self.reply({"message": "No such container"}, 404)
@@ -69,7 +70,14 @@ class Handler(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(body)
 
+    def image(self, pull):
+        self.server.events += ["pull"] * pull
+        if "pull" not in self.server.events:
+            return self.reply({"message": "No such image"}, 404)
+        return self.reply({} if pull else {"Id": "sha256:1d", "RepoDigests": [f"image@{DIGEST}"]})
+
     def create(self):
+        self.server.events.append("create")
         key, config = secrets.token_hex(32), json.loads(self.body)
         self.server.containers[key] = Container(config)
         self.server.created.append(config)
@@ -127,7 +135,7 @@ class DockerDaemon(socketserver.ThreadingUnixStreamServer):
 
     def __init__(self, path):
         super().__init__(str(path), Handler)
-        self.containers, self.created = {}, []
+        self.containers, self.created, self.events = {}, [], []
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def server_close(self):

@@ -1,17 +1,15 @@
 """A real sshd with throwaway keys."""
 
-import contextlib
 import os
 import socket
 import subprocess
-
-import psutil
 
 from tests.support.system import eventually, listening_on, loopback_hosts, require
 
 
 class Sshd:
-    def __init__(self, folder, count=4):
+    def __init__(self, folder, count=4, prefix=()):
+        self.prefix, self.settings, self.config = prefix, [], folder / "sshd_config"
         self.program = require("sshd")
         self.folder = folder
         self.hosts = loopback_hosts(count)
@@ -42,6 +40,7 @@ class Sshd:
         if os.geteuid() == 0:
             os.makedirs("/run/sshd", exist_ok=True)
         lines = [
+            *self.settings,  # the first value of a key wins
             *(f"ListenAddress {host}:{self.port}" for host in self.hosts),
             f"HostKey {self.host_key}",
             f"AuthorizedKeysFile {self.identity}.pub",
@@ -50,20 +49,15 @@ class Sshd:
             *("StrictModes no", "UsePAM no", "PidFile none", "MaxStartups 200"),
             *("PasswordAuthentication no", "KbdInteractiveAuthentication no"),
         ]
-        (config := self.folder / "sshd_config").write_text("\n".join(lines))
-        with (self.folder / "log").open("a") as log:
-            self.process = subprocess.Popen([self.program, "-D", "-e", "-f", config], stderr=log)
-        eventually(lambda: self.listeners == [(host, self.port) for host in sorted(self.hosts)])
+        self.config.write_text("\n".join(lines))
+        with (log := self.folder / "log").open("w") as file:
+            command = [*self.prefix, self.program, "-D", "-e", "-f", self.config]
+            self.process = subprocess.Popen(command, stderr=file)
+        eventually(lambda: log.read_text().count("Server listening") == len(self.hosts))
 
     @property
     def listeners(self):
         return [pair for pair in listening_on(self.hosts) if pair[1] == self.port]
-
-    def drop_connections(self):
-        for session in psutil.Process(self.process.pid).children():
-            with contextlib.suppress(psutil.Error):
-                for process in [session, *session.children()]:
-                    process.kill()
 
     def stop(self):
         self.process.terminate()

@@ -16,8 +16,22 @@ def require(program):
     """The program's path. A user without it gets a skip, and CI gets a failure."""
     path = shutil.which(program, path=f"{os.environ['PATH']}:/usr/sbin:/sbin")
     if not path:
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"needs {program}")
+        _lacks(program)
     return path
+
+
+def own_network():
+    """A command prefix that makes a network namespace with nothing but loopback."""
+    if os.geteuid() != 0:
+        _lacks("root, to make namespaces")
+    # With only 127.0.0.1, getaddrinfo takes the machine to have no IPv4.
+    ip = require("ip")
+    up = f'{ip} link set lo up && {ip} address add 192.0.2.1 dev lo && exec "$@"'
+    return [require("unshare"), "--net", "sh", "-c", up, "sh"]
+
+
+def _lacks(what):
+    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"needs {what}")
 
 
 def eventually(condition, timeout=60):

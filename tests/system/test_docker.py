@@ -1,7 +1,6 @@
 """The real docker client, against a stand-in for the daemon."""
 
 import json
-import sys
 import tempfile
 from pathlib import Path
 
@@ -9,16 +8,10 @@ import psutil
 import pytest
 
 from tests.support.cli import SHORT
-from tests.support.docker import Container, DockerDaemon
+from tests.support.docker import DIGEST, Container, DockerDaemon
+from tests.support.node import PYTHON, write_model, write_program
 from tests.support.plans import HEADLINE
 from tests.support.system import require
-from tests.support.tokenizer import write_tokenizer
-
-# What `python` is inside the stand-in's "image".
-PYTHON = f"""#!/bin/sh
-[ "$2" = sglang.launch_server ] && exec {sys.executable} -m orchestrator.simulator sglang "$0" "$@"
-exec {sys.executable} "$@"
-"""
 
 
 @pytest.fixture
@@ -27,11 +20,9 @@ def daemon(orch):
     # A socket's path is limited to 108 bytes, which pytest's folders can pass.
     with tempfile.TemporaryDirectory() as folder, DockerDaemon(Path(folder, "socket")) as server:
         orch.env |= {"DOCKER_HOST": f"unix://{folder}/socket", "DOCKER_CONFIG": folder}
-        python = orch.write("python", PYTHON)
-        python.chmod(0o755)
-        orch.write_cluster(
-            container="docker", python=str(python), model_dir="/data/a,b", rdma_devices=["rdma0"]
-        )
+        python = write_program(orch, "engine", PYTHON)
+        write_model(models := orch.folder / "a,b")
+        orch.write_cluster(container="docker", python=str(python), model_dir=str(models))
         yield server
         orch.clean_up()
 
@@ -49,19 +40,21 @@ def test_a_deployment_runs_in_labelled_containers_and_down_removes_only_those(or
         assert dict(entry.split("=", 1) for entry in config["Env"]) == process["env"]
     host = created["decode-0"]["HostConfig"]
     assert (host["NetworkMode"], host["IpcMode"], host["Init"]) == ("host", "host", True)
-    assert [d["PathOnHost"] for d in host["Devices"]] == ["/dev/kfd", "/dev/dri", "/dev/infiniband"]
-    assert host["Mounts"] == [{"Type": "bind", "Source": "/data/a,b", "Target": "/models"}]
+    assert [d["PathOnHost"] for d in host["Devices"]] == ["/dev/kfd", "/dev/dri"]
+    assert host["Mounts"] == [
+        {"Type": "bind", "Source": str(orch.folder / "a,b"), "Target": "/models"}
+    ]
     assert not created["router"]["HostConfig"]["Privileged"]
 
     engine = psutil.Process(orch.status()["decode-0"]["pid"])
     assert "orchestrator.simulator" in engine.cmdline()
 
-    tokenizer = write_tokenizer(orch.folder / "tokenizer")
-    orch("sweep", "--conc", "1", *SHORT, "--tokenizer", tokenizer, "--out", "run")
+    orch("sweep", "--conc", "1", *SHORT, "--out", "run")
     nodes = json.loads((orch.folder / "run" / "run.json").read_text())["nodes"]
-    assert [facts["image_digest"] for facts in nodes.values()] == ["image@sha256:d19e57"] * 2
+    assert [facts["image_digest"] for facts in nodes.values()] == [DIGEST] * 2
 
     orch("down")
+    assert daemon.events[0] == "pull"
     assert list(daemon.containers) == ["stranger"]
     assert orch.processes() == []
 

@@ -1,11 +1,11 @@
 # Where to run. orch looks for this file as ./cluster.yaml or ~/.config/orch/cluster.yaml.
-# Only `hosts` is required.
+# Only `hosts` is required, and under SLURM not even that. `orch doctor` checks the rest.
 
 # Prefill workers take the first hosts, decode workers the next. The router runs on the first.
 hosts: node[01-04]
 
-transport: ssh              # ssh, or local for this machine
-container: docker           # docker, or none for an engine that is installed on the nodes
+# transport: ssh            # ssh, slurm or local. Inside a SLURM job the default is slurm.
+container: docker           # docker, podman, apptainer, pyxis, or none for an installed engine
 gpus_per_node: 8
 gpu_arch: gfx950            # MI355X. Write NVIDIA's like sm90.
 
@@ -24,6 +24,10 @@ env:
 # What is left out here comes from your ssh_config. Host keys are always verified.
 # ssh: {user: me, port: 22, identity_file: ~/.ssh/id_ed25519, known_hosts: ~/.ssh/known_hosts}
 
+# For `orch submit`: any of sbatch's long options.
+# slurm: {partition: compute, account: me, gres: "gpu:8", time: "08:00:00"}
+
+# sudo: true
 # mounts: [/scratch, "/data/hub:/root/.cache/huggingface"]
 # python: /opt/sglang/bin/python
 # ports: {worker: 8000, bootstrap: 8998, rendezvous: 20000, router: 30000, router_metrics: 29000}

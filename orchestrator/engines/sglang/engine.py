@@ -22,6 +22,11 @@ _DP_PORTS = 7
 _DP_HANDSHAKE_OFFSET = 13
 _DP_OFFSET_FROM_HTTP = 233
 
+_PARSE = (
+    "import argparse; from {} as Arguments; "
+    "Arguments.add_cli_args(parser := argparse.ArgumentParser()); parser.parse_args()"
+)
+
 
 class SGLang(Engine):
     default_version = "0.5.12"
@@ -90,6 +95,18 @@ class SGLang(Engine):
 
     def rules(self) -> list[Rule]:
         return RULES
+
+    def uses_gpus(self, group: Group) -> bool:
+        return group.text(Key("flag", "device")) != "cpu"
+
+    def parse_only(self, process: Process) -> tuple[str, tuple[str, ...]]:
+        python, _, module, *flags = process.argv
+        source = (
+            "sglang_router.router_args import RouterArgs"
+            if process.role == "router"
+            else "sglang.srt.server_args import ServerArgs"
+        )
+        return module.partition(".")[0], (python, "-c", _PARSE.format(source), *flags)
 
     def served_name(self, group: Group) -> str | None:
         return group.text(names.SERVED_NAME)

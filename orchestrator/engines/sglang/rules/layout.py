@@ -120,8 +120,8 @@ def ignored_flag(worker: Effective) -> Iterator[Finding]:
 @rule("wrong-vendor", "error", "github.com/ROCm/mori, github.com/ROCm/aiter", each_sound_group)
 def wrong_vendor(worker: Effective) -> Iterator[Finding]:
     """MoRI and AITER run only on AMD GPUs."""
-    arch = worker.draft.cluster.spec.gpu_arch or ""
+    cluster = worker.draft.cluster.spec
     for key in (Key("flag", "attention-backend"), names.A2A_BACKEND, names.TRANSFER_BACKEND):
-        if arch.startswith("sm") and worker.text(key) in ("mori", "aiter"):
-            message = f"{key} {worker.text(key)} needs an AMD GPU, and the cluster's are {arch}"
+        if cluster.is_nvidia and worker.text(key) in ("mori", "aiter"):
+            message = f"{key} {worker.text(key)} needs an AMD GPU, not {cluster.gpu_arch}"
             yield Finding(message, "Use a recipe for NVIDIA, or fix gpu_arch.", worker.origin(key))

@@ -1,0 +1,51 @@
+"""Apptainer. Its containers are ordinary child processes, and see the host's devices."""
+
+import re
+
+from orchestrator.containers.base import Command, Launch, Runtime, bind_option
+from orchestrator.plan import Model, Process
+
+# Renamed only when it is whole, so that a pull that was cut short is not taken for an image.
+_PULL = 'part="$1.$(uname -n).$$"; apptainer --silent pull "$part" "$2" && mv -f "$part" "$1"'
+
+
+class Apptainer(Runtime):
+    pulls_at_start = False
+    shares_images = True
+
+    def launch(self, process: Process, model: Model | None, deployment_id: str) -> Launch:
+        # Without --no-eval, a shell would expand the $ and the quotes in every value.
+        argv = ["apptainer", "exec", "--cleanenv", "--no-eval"]
+        # --rocm would put the host's ROCm over the image's, and /dev is there without it.
+        argv += ["--nv"] if process.gpus and model and self.cluster.is_nvidia else []
+        argv += [word for mount in self.mounts(model) for word in ("--mount", bind_option(mount))]
+        # The home folder is mounted, and its Python packages would shadow the image's.
+        inside = {"PYTHONNOUSERSITE": "1", **process.env}
+        env = {f"APPTAINERENV_{name}": value for name, value in inside.items()}
+        return Launch(
+            (*argv, *self.cluster.container_args, self._path, *process.argv),
+            env,
+            is_client=True,
+            is_parent=True,
+        )
+
+    def unsuitable(self) -> str:
+        if self.image.startswith("/") or self.cluster.image_dir:
+            return ""
+        return "Set image_dir in the cluster file, to pull into; or give image as a SIF's path."
+
+    def check_access(self) -> Command:
+        return ("apptainer", "--version")
+
+    def inspect_image(self) -> Command:
+        script = 'test -e "$1" && { apptainer inspect --labels "$1" | grep base.digest; true; }'
+        return ("sh", "-c", script, "sh", self._path)
+
+    def pull_image(self, host: str) -> Command | None:
+        source = self.image if "://" in self.image else f"docker://{self.image}"
+        return None if self.image.startswith("/") else ("sh", "-c", _PULL, "sh", self._path, source)
+
+    @property
+    def _path(self) -> str:
+        file = re.sub(r"[^\w.-]", "+", self.image)
+        return self.image if self.image.startswith("/") else f"{self.cluster.image_dir}/{file}.sif"

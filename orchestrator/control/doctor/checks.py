@@ -1,0 +1,134 @@
+"""Judges one node. Nothing here does I/O."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from orchestrator.config.cluster import Cluster
+from orchestrator.control.doctor.survey import Survey
+
+Status = Literal["ok", "warning", "failed", "not run"]
+
+GIB = 1 << 30
+IDLE_GPU_MIB = 2048
+IDLE_GPU_FRACTION = 0.03
+LEAST_DISK, COMFORTABLE_DISK = 64 << 20, 2 * GIB
+
+
+class Result(NamedTuple):
+    check: str
+    status: Status
+    detail: str
+    remedy: str = ""
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a node must offer. With no topology, that is what the cluster file says it has."""
+
+    gpus: tuple[int, ...]
+    rdma_devices: list[str]
+    open_files: int
+    has_own_limits: bool  # whether the runtime sets them
+
+
+def judge_survey(found: Survey, needs: Needs, cluster: Cluster) -> Iterator[Result]:
+    yield Result("python", "ok", found.python)
+    if found.address:
+        yield Result("address", "ok", found.address)
+    else:
+        yield Result("address", "failed", *found.address_problem)
+    if needs.gpus:
+        yield _gpus(found, needs.gpus, cluster.gpu_arch)
+    if needs.rdma_devices:
+        yield _rdma(found.rdma, needs.rdma_devices)
+    yield _limits(found.limits, needs)
+    free = f"{found.free_bytes / GIB:.1f} GiB free in {cluster.work_dir}"
+    if found.free_bytes >= COMFORTABLE_DISK:
+        yield Result("disk", "ok", free)
+    else:
+        status: Status = "failed" if found.free_bytes < LEAST_DISK else "warning"
+        yield Result("disk", status, f"only {free}", "Free some, or set work_dir for the logs.")
+
+
+def _gpus(found: Survey, wanted: tuple[int, ...], arch: str | None) -> Result:
+    if isinstance(found.gpus, str):
+        return Result("gpus", "not run", found.gpus, "So their count and free memory are unknown.")
+    gpus = found.gpus.each
+    if len(gpus) <= max(wanted):
+        remedy = "Fix gpus_per_node. Under SLURM, ask for them with gres."
+        return Result("gpus", "failed", f"it shows {len(gpus)} GPUs, not {max(wanted) + 1}", remedy)
+    if arch and found.arch and arch.replace("_", "") != found.arch:
+        return Result("gpus", "failed", f"its GPUs are {found.arch}, not {arch}", "Fix gpu_arch.")
+    busy = [
+        n
+        for n in wanted
+        if gpus[n].used_mib > max(IDLE_GPU_MIB, IDLE_GPU_FRACTION * gpus[n].total_mib)
+    ]
+    if busy:
+        gib = sum(gpus[n].used_mib for n in busy) / 1024
+        held = f"{gib:.0f} GiB of GPU {', '.join(map(str, busy))}"
+        holders = ", ".join(found.gpus.holders[:8]) or "a process that is hidden from you"
+        remedy = "Have its owner stop it, or use another host. orch stops only what it started."
+        return Result("gpus", "failed", f"{held} is held, by {holders}", remedy)
+    return Result("gpus", "ok", f"{len(gpus)} x {found.arch or 'unknown architecture'}")
+
+
+def _rdma(present: Mapping[str, bool], wanted: list[str]) -> Result:
+    if missing := [name for name in wanted if name not in present]:
+        remedy = f"Fix rdma_devices. It has: {', '.join(present) or 'none'}."
+        return Result("rdma", "failed", f"it has no RDMA device {', '.join(missing)}", remedy)
+    if down := [name for name in wanted if not present[name]]:
+        remedy = "See `rdma link` there, or use another host."
+        return Result("rdma", "failed", f"{', '.join(down)} has no active port", remedy)
+    return Result("rdma", "ok", f"{len(wanted)} active")
+
+
+def _limits(limits: Mapping[str, int], needs: Needs) -> Result:
+    remedy = "Have it raised in /etc/security/limits.conf or, under SLURM, for slurmd."
+    if needs.has_own_limits:
+        return Result("limits", "ok", "set by the container runtime")
+    if 0 <= limits["nofile"] < needs.open_files:
+        message = f"it allows {limits['nofile']} open files, and the sweep needs {needs.open_files}"
+        return Result("limits", "failed", message, remedy)
+    if needs.rdma_devices and 0 <= limits["memlock"] < 16 * GIB:
+        message = f"it allows {limits['memlock'] >> 20} MiB of locked memory, too little for RDMA"
+        return Result("limits", "failed", message, remedy)
+    return Result("limits", "ok", f"{limits['nofile']} files")
+
+
+def judge_model(folder: str, found: Mapping[str, Any]) -> Result:
+    remedy = "Download it again, or fix model_dir."
+    if found["unreadable"]:
+        return Result("model", "not run", f"cannot read {folder}: {found['unreadable']}")
+    for names, fault in ((found["missing"], "lacks"), (found["short"], "has only a part of")):
+        if names:
+            more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+            return Result(
+                "model", "failed", f"{folder} {fault} {', '.join(names[:3])}{more}", remedy
+            )
+    return Result("model", "ok", f"{found['bytes'] / GIB:.1f} GiB")
+
+
+def judge_engine(name: str, status: int, output: str, package: str) -> Result:
+    """`status` and `output` are those of the engine's own parser, given the process's flags."""
+    last = output.splitlines()[-1][-400:] if output else f"exit status {status}"
+    if status == 0:
+        return Result("engine", "ok", "accepts the flags")
+    if status == 2 and "error:" in last:
+        remedy = "Make engine_version that of the installed engine, or remove the flag."
+        return Result("engine", "failed", f"it refuses {name}'s flags: {last}", remedy)
+    if (
+        f"No module named '{package}'" in last
+        or "executable file not found" in output
+        or status == 127
+    ):
+        remedy = "Check image, or set python in the cluster file to the interpreter that has it."
+        return Result("engine", "failed", f"{name} cannot start: {last}", remedy)
+    return Result("engine", "not run", f"{name}'s flags were not parsed: {last}")
+
+
+def digest_in(output: str) -> str | None:
+    found = re.search(r"(sha256:)?([0-9a-f]{64})", output)
+    return f"sha256:{found[2]}" if found else None

@@ -1,0 +1,226 @@
+"""Puts the checks to every node at once."""
+
+import ipaddress
+import sys
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, replace
+from typing import Any
+
+from orchestrator.config.cluster import Cluster
+from orchestrator.containers import Runtime, runtime_for
+from orchestrator.control.doctor.checks import (
+    Needs,
+    Result,
+    digest_in,
+    judge_engine,
+    judge_model,
+    judge_survey,
+)
+from orchestrator.control.doctor.survey import Survey
+from orchestrator.control.fleet import Fleet, Node
+from orchestrator.control.launches import runtime_of
+from orchestrator.control.simulation import PYTHON
+from orchestrator.diagnostics import Diagnostic, Level, RunError
+from orchestrator.engines import engine_for
+from orchestrator.store.deployments import Deployment
+
+ENGINE_SECONDS = 300
+FILES_TO_A_STREAM = 3  # the router has a socket to the client, to prefill and to decode
+
+Findings = dict[str, list[Result]]  # by host
+
+
+class Examination:
+    """Without a deployment, it checks only what the cluster file claims."""
+
+    def __init__(
+        self,
+        cluster: Cluster,
+        fleet: Fleet,
+        surveys: Mapping[str, Survey | RunError],
+        deployment: Deployment | None,
+    ) -> None:
+        self._cluster, self._fleet, self._deployment = cluster, fleet, deployment
+        self._surveys = surveys
+        self._addresses = {
+            h: s.address for h, s in surveys.items() if isinstance(s, Survey) and s.address
+        }
+        order = list(self._addresses)
+        # A ring and a star, so that the cost grows with the hosts and not with their pairs.
+        self._peers = {h: {order[0], order[n - 1]} - {h} for n, h in enumerate(order)}
+        self._runtime: Runtime = (
+            runtime_of(deployment)
+            if deployment
+            else runtime_for(cluster.container or "none", cluster, None)
+        )
+
+    def of_nodes(self) -> Findings:
+        return self._each(self._node)
+
+    def of_software(self) -> Findings:
+        """The image and the engine, which take longer and may need a pull first."""
+        if not self._deployment:
+            return {}
+        findings = self._each(self._software)
+        digests = {
+            h: r.detail for h, rs in findings.items() for r in rs if r[:2] == ("image", "ok")
+        }
+        if len(counts := Counter(digests.values())) > 1:
+            usual = counts.most_common(1)[0][0]
+            for host in (host for host, digest in digests.items() if digest != usual):
+                message = f"its image is {digests[host]}, and other hosts have {usual}"
+                findings[host][0] = Result("image", "failed", message, "Pull it again on each.")
+        return findings
+
+    def _each(self, examine: Any) -> Findings:
+        def results(node: Node) -> list[Result]:
+            if isinstance(found := self._surveys[node.host], RunError):
+                raise found
+            return list(examine(node, found))
+
+        return {
+            host: [_unreachable(host, found)] if isinstance(found, RunError) else found
+            for host, found in self._fleet.attempt(results).items()
+        }
+
+    def _node(self, node: Node, survey: Survey) -> Iterator[Result]:
+        deployment, host = self._deployment, node.host
+        processes = deployment.plan.on_host[host] if deployment else []
+        owners = (
+            {port: p.name for p in processes for port in p.ports.values()} if survey.address else {}
+        )
+        is_real = deployment and not deployment.simulated
+        folder = deployment.plan.model.host_folder if deployment and is_real else None
+        commands = {"runtime": self._runtime.check_access()}
+        if deployment and deployment.simulated:
+            commands["simulator"] = (*PYTHON, "-c", "import orchestrator")
+        found = node.call(
+            "examine",
+            address=survey.address,
+            ports=list(owners),
+            peers={peer: self._addresses[peer] for peer in self._peers.get(host, ())},
+            peer_port=self._cluster.ports.worker,
+            model_folder=folder,
+            commands={name: command for name, command in commands.items() if command},
+        )
+        yield Result("reach", "ok", f"over {self._cluster.transport}")
+        yield from judge_survey(survey, self._needs(host), self._cluster)
+        yield from self._network(host, survey, found["unreached"])
+        yield from _ports(owners, found["busy_ports"])
+        yield from self._commands(found["commands"])
+        if folder:
+            yield judge_model(folder, found["model"])
+
+    def _needs(self, host: str) -> Needs:
+        cluster, deployment, sets_limits = (
+            self._cluster,
+            self._deployment,
+            self._runtime.sets_limits,
+        )
+        if not deployment:
+            return Needs(
+                tuple(range(cluster.gpus_per_node)), cluster.rdma_devices, 4096, sets_limits
+            )
+        plan = deployment.plan
+        files = FILES_TO_A_STREAM * max(plan.sweep.concurrency, default=0) + 256
+        if deployment.simulated or not plan.uses_gpus:
+            return Needs((), [], files, sets_limits)
+        gpus = tuple(gpu for process in plan.on_host[host] for gpu in process.gpus)
+        return Needs(gpus, cluster.rdma_devices, files, sets_limits)
+
+    def _network(self, host: str, survey: Survey, unreached: Mapping[str, str]) -> Iterator[Result]:
+        remedy = "Set interface in the cluster file to a network that the nodes share."
+        peers = self._peers.get(host, set())
+        # Debian maps a machine's own name to 127.0.1.1, which its peers cannot use.
+        if (
+            peers
+            and _is_loopback(survey.address)
+            and not all(map(_is_loopback, self._addresses.values()))
+        ):
+            yield Result(
+                "peers", "failed", f"its address is {survey.address}, a loopback one", remedy
+            )
+        elif unreached:
+            listed = (
+                f"{peer} at {self._addresses[peer]} ({why})" for peer, why in unreached.items()
+            )
+            yield Result("peers", "failed", f"it cannot reach {', '.join(listed)}", remedy)
+        elif peers:
+            yield Result("peers", "ok", f"reaches {', '.join(sorted(peers))}")
+
+    def _commands(self, outputs: Mapping[str, tuple[int, str]]) -> Iterator[Result]:
+        for name, (status, output) in outputs.items():
+            what = self._deployment.plan.container if self._deployment else self._cluster.container
+            remedy = 'Get access to it, set "sudo: true", or choose another container.'
+            if name == "simulator":
+                what = f"the simulator with {sys.executable}"
+                remedy = "Install orch at a path that every node shares, or pass --cluster none."
+            if status:
+                yield Result(name, "failed", f"cannot use {what}: {output[-300:]}", remedy)
+            else:
+                yield Result(name, "ok", str(what))
+
+    def _software(self, node: Node, survey: Survey) -> Iterator[Result]:
+        assert self._deployment
+        deployment, plan = self._deployment, self._deployment.plan
+        if inspect := self._runtime.inspect_image():
+            status, output = node.call("run", argv=inspect)
+            if status and not self._runtime.pull_image(node.host):
+                yield Result("image", "failed", f"there is no {plan.image}", "Check image.")
+                return
+            if status:
+                yield Result("image", "not run", "it is not there yet", "`orch up` pulls it.")
+                yield Result("engine", "not run", "there is no image to parse the flags with")
+                return
+            digest = digest_in(output)
+            yield Result(
+                "image", "ok" if digest else "not run", digest or "it has no digest to compare"
+            )
+        if deployment.simulated:
+            return
+        engine, results = engine_for(plan.engine, plan.engine_version), []
+        for process in {p.role: p for p in plan.on_host[node.host]}.values():
+            package, argv = engine.parse_only(process)
+            parsing = replace(process, name=f"{process.name}-check", argv=argv)
+            launch = asdict(self._runtime.launch(parsing, plan.model, deployment.id))
+            status, output = node.call(
+                "try_launch", ENGINE_SECONDS + 90, launch=launch, seconds=ENGINE_SECONDS
+            )
+            results.append(judge_engine(process.name, status, output, package))
+        yield max(results, key=lambda result: ("ok", "not run", "failed").index(result.status))
+
+
+def _ports(owners: Mapping[int, str], busy: list[int]) -> Iterator[Result]:
+    if busy:
+        listed = "; ".join(f"port {port}, which {owners[port]} needs, is in use" for port in busy)
+        remedy = "See `orch status` and `ss -ltnp` there, or change ports in the cluster file."
+        yield Result("ports", "failed", listed, remedy)
+    elif owners:
+        yield Result("ports", "ok", f"{len(owners)} free")
+
+
+def _is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(address).is_loopback
+
+
+def _unreachable(host: str, error: RunError) -> Result:
+    first = error.diagnostics[0]
+    return Result("reach", "failed", first.message.removeprefix(f"{host}: "), first.remedy)
+
+
+def as_diagnostics(findings: Findings) -> list[Diagnostic]:
+    """One for each distinct problem, with the hosts that have it."""
+    hosts: dict[Result, list[str]] = {}
+    for host, results in findings.items():
+        for result in dict.fromkeys(results):
+            if result.status != "ok":
+                hosts.setdefault(result, []).append(host)
+    diagnostics = []
+    for result, named in hosts.items():
+        level: Level = "error" if result.status == "failed" else "warning"
+        where = ", ".join(named[:8]) + (f" and {len(named) - 8} more" if len(named) > 8 else "")
+        what = f"{result.check} not checked: " if result.status == "not run" else ""
+        message = f"{where}: {what}{result.detail}"
+        diagnostics.append(Diagnostic(level, f"node-{result.check}", message, result.remedy))
+    return diagnostics

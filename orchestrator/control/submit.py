@@ -1,0 +1,108 @@
+"""A SLURM job that runs `orch run`."""
+
+import re
+import shlex
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from orchestrator.assets import render_template
+from orchestrator.config.cluster import Cluster
+from orchestrator.control.display import Display
+from orchestrator.diagnostics import RunError
+from orchestrator.plan import Plan
+from orchestrator.store.files import file_name
+from orchestrator.transport.slurm import ask_slurm, has_finished, job_facts
+
+POLL_SECONDS = (0.5, 10)  # it slows from the one to the other, to spare the scheduler
+WARNING_SECONDS = 120
+_GPU_DIRECTIVES = re.compile("gres|gpus|.*-per-gpu")
+
+
+def job_script(
+    plan: Plan, cluster: Cluster, arguments: Sequence[str], out: Path, *, simulated: bool
+) -> str:
+    """`arguments` are those of `orch run`."""
+    directives: dict[str, str | bool] = {"job-name": file_name(plan.name), "exclusive": True}
+    if not any(name.startswith("mem") for name in cluster.slurm):
+        directives["mem"] = "0"  # all of it, which `exclusive` does not imply
+    # SLURM may signal a minute early, which would end a short job as it starts.
+    if _minutes(str(cluster.slurm.get("time", "60"))) >= 15:
+        directives["signal"] = f"B:TERM@{WARNING_SECONDS}"
+    if cluster.transport == "slurm" and cluster.hosts:
+        directives["nodelist"] = ",".join(plan.hosts)
+    directives |= {
+        k: v for k, v in cluster.slurm.items() if not (simulated and _GPU_DIRECTIVES.match(k))
+    }
+    directives |= {
+        "nodes": str(len(plan.hosts)),
+        "ntasks-per-node": "1",
+        "output": f"{str(out).replace('%', '%%')}/{log_name('%j')}",
+        "open-mode": "append",
+    }
+    command = [sys.executable, "-P", "-m", "orchestrator", "run", *arguments]
+    # With --resume, a job that is requeued or submitted again carries on.
+    command += ["--transport", "slurm", "--out", str(out), "--resume"]
+    lines = [_directive(name, value) for name, value in directives.items() if value is not False]
+    return render_template(
+        "job.sbatch.j2", directives=lines, folder=Path.cwd(), command=shlex.join(command)
+    )
+
+
+def log_name(job: object) -> str:
+    return f"slurm-{job}.log"
+
+
+def _directive(name: str, value: str | bool) -> str:
+    if isinstance(value, bool):
+        return f"--{name}"
+    # sbatch splits these lines itself: it knows quotes and backslashes, and expands nothing.
+    is_plain = re.fullmatch(r"[\w@%+=:,./\[\]-]+", value)
+    return (
+        f"--{name}={value}"
+        if is_plain
+        else '--{}="{}"'.format(name, re.sub(r'(["\\])', r"\\\1", value))
+    )
+
+
+def _minutes(limit: str) -> float:
+    """Of M, M:S, H:M:S, or anything with days."""
+    parts = limit.split(":")
+    if "-" in limit or not all(part.isdecimal() for part in parts):
+        return float("inf")
+    return int(parts[0]) * 60 + int(parts[1]) if len(parts) == 3 else int(parts[0])
+
+
+def submit(script: str) -> int:
+    return int(re.findall(r"^\d+", ask_slurm(["sbatch", "--parsable"], script), re.MULTILINE)[-1])
+
+
+def follow(job: int, out: Path, display: Display) -> int:
+    """Shows the job's output as it comes, and returns the run's exit code."""
+    shown, state, pause = 0, "", POLL_SECONDS[0]
+    while True:
+        facts = job_facts(job)
+        if (now := facts.get("JobState", "gone").lower()) != state:
+            reason = facts.get("Reason", "None").replace("None", "just submitted")
+            display.say(
+                f"Job {job} is {(state := now)}" + (f" ({reason})" if now == "pending" else "")
+            )
+        if (log := out / log_name(job)).exists():
+            with log.open("rb") as file:
+                file.seek(shown)
+                lines = file.read().rpartition(b"\n")
+            shown += len(lines[0] + lines[1])
+            if lines[1]:
+                display.say(lines[0].decode(errors="replace"))
+        if has_finished(facts):
+            break
+        time.sleep(pause)
+        pause = min(pause * 1.05, POLL_SECONDS[1])
+    code = int(facts.get("ExitCode", "1:0").partition(":")[0])
+    if state not in ("completed", "failed") or (state == "failed" and not code):
+        remedy = (
+            f"Finished points are kept. To measure the rest, submit it with --out {out} --resume."
+        )
+        raise RunError.of("job-ended", f"job {job} ended early: {state}", remedy)
+    return code

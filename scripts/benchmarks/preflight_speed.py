@@ -1,0 +1,85 @@
+"""How long the preflight takes on many SSH hosts, beside only connecting to them.
+
+usage: .venv/bin/python scripts/benchmarks/preflight_speed.py
+
+The hosts are loopback addresses of real sshd servers, so one machine does the work of both ends.
+"""
+
+import contextlib
+import importlib
+import json
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from orchestrator.config.cluster import ClusterFile, load_cluster
+from orchestrator.config.layers import load_topology, parse_override
+from orchestrator.control.fleet import in_parallel
+from orchestrator.control.preflight import doctor
+from orchestrator.store.deployments import DeploymentStore
+from orchestrator.transport import TRANSPORTS
+
+HOST_COUNTS = (16, 32, 64)
+ADDRESSES_TO_AN_SSHD = 16
+ROUNDS = 3
+
+
+def connect(cluster: ClusterFile, store: DeploymentStore) -> None:
+    transport = TRANSPORTS["ssh"](cluster.spec)
+
+    def run_one_command(host: str) -> None:
+        with contextlib.closing(transport.open(host, ["echo"])) as channel:
+            assert channel.receive(60)
+
+    assert not any(in_parallel(run_one_command, cluster.spec.hosts).values())
+
+
+def preflight(cluster: ClusterFile, store: DeploymentStore) -> None:
+    workers = parse_override(f"decode.workers={len(cluster.spec.hosts) - 1}")
+    findings = doctor(load_topology("dsr1-fp4-disagg", [workers]), cluster, store, simulated=True)
+    assert not [
+        result for found in findings.values() for result in found if result.status == "failed"
+    ]
+
+
+def seconds(
+    action: Callable[[ClusterFile, DeploymentStore], None], cluster: ClusterFile, home: Path
+) -> float:
+    start = time.perf_counter()
+    action(cluster, DeploymentStore(home))
+    return time.perf_counter() - start
+
+
+def main() -> None:
+    sys.path.insert(0, str(Path(__file__).parents[2]))
+    sshd = importlib.import_module("tests.support.sshd").Sshd
+    with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as running:
+        folder, hosts, config = Path(name), [], ""
+        for number in range(max(HOST_COUNTS) // ADDRESSES_TO_AN_SSHD):
+            server = running.enter_context(sshd(folder / str(number), ADDRESSES_TO_AN_SSHD))
+            hosts += server.hosts
+            (known := folder / f"known{number}").write_text(server.known_hosts.read_text())
+            config += f"Host {' '.join(server.hosts)}\nPort {server.port}\n"
+            config += f"IdentityFile {server.identity}\nUserKnownHostsFile {known}\n"
+        (folder / "config").write_text(config)
+        site = {"ssh": {"config": "config"}, "work_dir": name, "agent_python": sys.executable}
+        for count in HOST_COUNTS:
+            (path := folder / "cluster.yaml").write_text(
+                json.dumps(site | {"hosts": hosts[:count]})
+            )
+            cluster = load_cluster(path)
+            rounds = [
+                [seconds(each, cluster, folder) for each in (connect, preflight)]
+                for _ in range(ROUNDS)
+            ]
+            bare, full = map(statistics.median, zip(*rounds, strict=True))
+            print(
+                f"{count} hosts: connect {bare:.2f} s, preflight {full:.2f} s, {full / bare:.1f} times"
+            )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,13 @@
+#!/bin/sh
+# A job of your own. Inside an allocation, orch finds the nodes and reaches them with srun.
+# usage: sbatch scripts/example.sbatch [OPTIONS OF orch up]
+#SBATCH --job-name=dsr1
+#SBATCH --nodes=2
+#SBATCH --exclusive
+#SBATCH --time=04:00:00
+set -eu
+
+trap 'orch down' EXIT
+orch up dsr1-fp4-disagg "$@"
+orch status
+orch sweep --out "results/dsr1-$SLURM_JOB_ID"

@@ -1,0 +1,92 @@
+"""Jobs on real SLURM, which leave no process behind."""
+
+import json
+
+import pytest
+
+from tests.support.cli import SHORT
+from tests.support.plans import HEADLINE
+from tests.support.slurm import NODES, Slurm
+from tests.support.system import ROOT, eventually
+
+pytestmark = pytest.mark.xdist_group("slurm")
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    made = Slurm(tmp_path_factory.mktemp("slurm"))
+    yield made
+    made.stop()
+
+
+@pytest.fixture
+def slurm(cluster, orch):
+    orch.prefix = cluster.enter
+    orch.env |= cluster.env
+    orch.env["PATH"] = f"{orch.program.rpartition('/')[0]}:{orch.env['PATH']}"
+    slurm = {"partition": "compute", "time": "8:00:00", "gres": "gpu:8", "comment": AWKWARD}
+    orch.write("cluster.yaml", json.dumps({"slurm": slurm, "env": {"ORCH_SIM_LOAD_SECONDS": 0.1}}))
+    yield cluster
+    cluster.cancel_all()
+
+
+AWKWARD = 'it\'s a "#1" $job \\ `id`'
+
+
+def assert_nothing_left(orch, slurm):
+    slurm.wait_until_idle()
+    eventually(lambda: slurm.strangers() == [])
+    assert list(orch.home.glob("deployments/*")) == []
+    assert list(orch.home.glob("nodes/*/*/")) == []
+
+
+def test_submit_takes_its_nodes_from_the_plan_and_wait_returns_the_runs_code(orch, slurm):
+    options = ("--sim", "--set", "decode.workers=2", "--conc", "8", *SHORT, "--client-host", "gpu3")
+    result = orch("submit", HEADLINE, *options, "--wait", "--json", "--out", "100% a run")
+    assert [point["completed"] for point in result.json["points"]] == [80]
+    assert "concurrency 8:" in result.err
+    job = slurm.run("scontrol", "show", "job", str(result.json["job"]))
+    assert "NumNodes=3" in job
+    assert f"Comment={AWKWARD} \n" in job
+    processes = json.loads((orch.folder / "100% a run" / "run.json").read_text())["plan"][
+        "processes"
+    ]
+    assert {process["host"]: process["address"] for process in processes} == NODES
+    assert_nothing_left(orch, slurm)
+
+    garbage = ("--set", "env.ORCH_SIM_FAULT=garbage", "--set", "mode=accuracy")
+    orch("submit", HEADLINE, "--sim", *garbage, "--wait", code=3)
+    assert_nothing_left(orch, slurm)
+
+
+def test_the_hand_written_job(orch, slurm):
+    sweep = "sweep={concurrency: 8, isl: 32, osl: 8}"
+    script = (ROOT / "scripts" / "example.sbatch", "--sim", "--set", sweep)
+    job = slurm.run("sbatch", "--parsable", *script, env=orch.env, cwd=orch.folder).strip()
+    slurm.wait_until_idle()
+    log = (orch.folder / f"slurm-{job}.out").read_text()
+    assert "ExitCode=0:0" in slurm.run("scontrol", "show", "job", job), log
+    assert "80/80" in log
+    assert "is down" in log
+    assert_nothing_left(orch, slurm)
+
+
+@pytest.mark.parametrize(
+    "cancel", [[], ["--batch", "--signal=TERM"]], ids=["scancel", "time limit"]
+)
+def test_a_job_that_is_ended_in_mid_sweep_keeps_its_points_and_another_resumes(orch, slurm, cancel):
+    sweep = ("--isl", "8", "--osl", "600", "--num-prompts", "64", "--warmups", "0", "--out", "run")
+    job = orch("submit", HEADLINE, "--sim", "--conc", "64,1", *sweep, "--json").json["job"]
+    (finished,) = eventually(lambda: list(orch.folder.glob("run/points/*.json")))
+    kept = finished.read_bytes()
+    assert {process["state"] for process in orch.status().values()} == {"ready"}
+    slurm.run("scancel", *cancel, str(job))
+    assert_nothing_left(orch, slurm)
+    assert (orch.folder / "run" / "logs" / "decode-0.log").exists()
+
+    if not cancel:
+        again = orch(
+            "submit", HEADLINE, "--sim", "--conc", "64,32", *sweep, "--resume", "--wait", "--json"
+        )
+        assert [point["max_concurrency"] for point in again.json["points"]] == [32, 64]
+    assert finished.read_bytes() == kept
