@@ -9,11 +9,9 @@ from __future__ import annotations
 
 import base64
 import contextlib
-import ctypes
 import errno
 import fcntl
 import functools
-import hashlib
 import ipaddress
 import json
 import os
@@ -186,6 +184,8 @@ def remove_containers(container: Json) -> None:
 
 
 def supervise(folder: Path, in_foreground: bool) -> None:
+    import ctypes  # slow imports are put off, because every connection runs this file
+
     launch = json.load(sys.stdin)
     log = os.open(folder / "log", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
     os.dup2(log, sys.stderr.fileno())
@@ -350,6 +350,8 @@ class Agent:
 
     def prepare(self, process: str) -> list[str] | None:
         """The command of its supervisor, or None if it was started before."""
+        import hashlib
+
         folder = self._folder(process)
         if read_record(folder):
             return None
@@ -499,7 +501,7 @@ def knock(address: str, port: int) -> str:
 def fetch(
     replies: queue.SimpleQueue[Json], url: str, timeout: float, headers: Json, body: str | None
 ) -> None:
-    import http.client  # only now, because most connections never need it
+    import http.client
 
     authority, _, path = url.partition("//")[2].partition("/")
     try:

@@ -76,9 +76,8 @@ def main() -> None:
                 for _ in range(ROUNDS)
             ]
             bare, full = map(statistics.median, zip(*rounds, strict=True))
-            print(
-                f"{count} hosts: connect {bare:.2f} s, preflight {full:.2f} s, {full / bare:.1f} times"
-            )
+            times = f"connect {bare:.2f} s, preflight {full:.2f} s"
+            print(f"{count} hosts: {times}, {full / bare:.1f} times as long")
 
 
 if __name__ == "__main__":
