@@ -33,6 +33,10 @@ SILENCE_SECONDS = 3600
 _Reply = Connected | Progress | Report
 
 
+class LoadLostError(RunError):
+    """A load process ended, or its connection did."""
+
+
 class Pipe(Protocol):
     """To a process that runs MODULE, here or on a node."""
 
@@ -133,7 +137,7 @@ class LoadGenerator:
     def _next_reply(self) -> tuple[int, _Reply]:
         number, reply = self._replies.get()
         if isinstance(reply, str):
-            raise RunError.of(
+            raise LoadLostError.of(
                 "load-generator",
                 f"a load process ended: {reply or 'it said nothing'}",
                 "Check the free memory there. A node needs orch too: see orch_python in the docs.",

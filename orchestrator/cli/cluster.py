@@ -21,7 +21,7 @@ def doctor(
     json: options.Json = False,
 ) -> None:
     """Check every node. It starts no server and pulls no image."""
-    from orchestrator.control import preflight
+    from orchestrator.control.deploy import preflight
     from orchestrator.control.doctor.examine import as_diagnostics
 
     layered, site = inputs.load(topology) if topology else (None, inputs.load_cluster())
@@ -63,7 +63,7 @@ def submit(
     from orchestrator.cli.terminal import Terminal
     from orchestrator.compiler import compile_plan
     from orchestrator.control import submit as jobs
-    from orchestrator.control.sweep import refuse_unfit
+    from orchestrator.control.measure.sweep import refuse_unfit
     from orchestrator.store.runs import RunFolder
 
     layered, site = inputs.load(topology, *workload.overrides())
@@ -77,17 +77,19 @@ def submit(
         *options.words_of(launch),
         *options.words_of(workload),
     ]
-    arguments += ["--eval"] if eval_ else []
+    arguments, secrets = jobs.without_secrets([*arguments, *(["--eval"] if eval_ else [])], plan)
 
     def script_for(folder: Path) -> str:
         return jobs.job_script(plan, site.spec, arguments, folder.absolute(), simulated=launch.sim)
 
     if print_:
+        if secrets:
+            say(f"Export {', '.join(secrets)} before you submit this.")
         script = script_for(to or RunFolder.new_name(plan.name))
         return print_json({"script": script}) if json else print(script, end="")
     with RunFolder.for_writing(to, plan.name, resume=resume) as folder:
         folder.write("job.sbatch", (script := script_for(folder.path)).encode())
-        job = jobs.submit(script)
+        job = jobs.submit(script, secrets)
     submitted = f"Submitted job {job}, on {len(plan.hosts)} nodes. Results will be in {folder.path}"
     (say if json else out.print)(submitted)
     try:

@@ -25,27 +25,30 @@ def up(
     topology: options.Topology,
     inputs: options.Inputs,
     launch: options.Launch,
+    cold: Annotated[bool, Option("--cold", help="Restart everything, changed or not.")] = False,
+    forget: Annotated[
+        bool, Option("--forget", help="Give up on unreachable hosts that the plan has left.")
+    ] = False,
     json: options.Json = False,
 ) -> None:
-    """Start a deployment, wait until a request has passed through it, and leave it running."""
+    """Start a deployment and leave it running. If it is up, restart only what changed or died."""
     from orchestrator.cli.terminal import Terminal
-    from orchestrator.control.lifecycle import bring_up
-    from orchestrator.control.prepare import prepared
+    from orchestrator.control.deploy.lifecycle import Manner, bring_up, remarks_on
+    from orchestrator.control.deploy.prepare import prepared
 
     layered, site = inputs.load(topology)
     store = options.open_store()
-    with (
-        prepared(layered, site, store, simulated=launch.sim, strict=launch.strict) as wanted,
-        store.lock(wanted.deployment.key, "up"),
-    ):
+    manner = Manner(not launch.no_preflight, cold, launch.keep, forget)
+    with prepared(layered, site, store, simulated=launch.sim, strict=launch.strict) as wanted:
+        print_diagnostics(remarks_on(wanted.deployment.plan))
         try:
-            check, logs = not launch.no_preflight, store.logs(wanted.deployment.key)
-            deployment = bring_up(wanted, store, Terminal(), check=check, logs=logs)
+            logs = store.logs(wanted.deployment.key)
+            deployment = bring_up(wanted, store, Terminal(), manner, logs)
         except KeyboardInterrupt:
             say("Interrupted. What was started runs on: `orch up` resumes, `orch down` stops it.")
             raise
         if json:
-            _print_status(deployment, wanted.fleet, json)
+            _print_status(deployment, wanted.fleet, json, probe=False)
         else:
             out.print(f"{deployment.title} is ready at {deployment.plan.url}")
             say("Next: `orch sweep`, `orch status`, `orch logs` or `orch down`.")
@@ -57,17 +60,17 @@ def status(name: options.Name = None, json: options.Json = False) -> None:
 
     deployment = options.running_deployment(options.open_store(), name)
     with Fleet(deployment.cluster, deployment.plan.hosts) as fleet:
-        _print_status(deployment, fleet, json)
+        _print_status(deployment, fleet, json, probe=True)
 
 
-def _print_status(deployment: "Deployment", fleet: "Fleet", json: bool) -> None:
+def _print_status(deployment: "Deployment", fleet: "Fleet", json: bool, *, probe: bool) -> None:
     from orchestrator.cli.terminal import STYLES
-    from orchestrator.control.status import deployment_status
+    from orchestrator.control.deploy.status import deployment_status
 
-    plan, processes = deployment.plan, deployment_status(deployment, fleet)
+    plan, processes = deployment.plan, deployment_status(deployment, fleet, probe=probe)
     if json:
         ready = deployment.ready and not any(process.problem for process in processes)
-        head = {"name": plan.name, "url": plan.url, "model": plan.served_as, "ready": ready}
+        head = {"name": deployment.name, "url": plan.url, "model": plan.served_as, "ready": ready}
         print_json(head | {"simulated": deployment.simulated, "processes": processes})
         return
     out.print(f"{deployment.title} at {plan.url}, serving {plan.served_as}", style="bold")
@@ -94,8 +97,8 @@ def logs(
     name: options.Name = None,
 ) -> None:
     """Print the servers' logs."""
+    from orchestrator.control.deploy.logs import read_logs, select_processes
     from orchestrator.control.fleet import Fleet
-    from orchestrator.control.logs import read_logs, select_processes
 
     store = options.open_store()
     also = f"The logs of earlier ones are in {store.home / 'logs'}."
@@ -116,13 +119,14 @@ def down(
     json: options.Json = False,
 ) -> None:
     """Stop a deployment's processes and containers, and nothing else."""
+    from orchestrator.control.deploy.selection import choose_deployment
+    from orchestrator.control.deploy.teardown import take_down
     from orchestrator.control.fleet import Fleet
-    from orchestrator.control.lifecycle import choose_deployment, take_down
 
     store, stopped = options.open_store(), None
     if chosen := choose_deployment(store, name):
         name = chosen.key
-        with store.lock(name, "down"):
+        with store.lock(name, "down", even_if_full=True):
             if stopped := store.get(name):  # read again, now that nobody else can change it
                 with Fleet(stopped.cluster, stopped.plan.hosts) as fleet:
                     warnings = take_down(stopped, fleet, store, store.logs(name), forget=forget)

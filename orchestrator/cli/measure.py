@@ -35,9 +35,9 @@ def sweep(
     from orchestrator.config.cluster import find_cluster_file, load_cluster
     from orchestrator.config.layers import changed_section
     from orchestrator.config.sweep import Sweep
-    from orchestrator.control import jobs
-    from orchestrator.control.subject import foreign_subject
-    from orchestrator.control.sweep import refuse_unfit
+    from orchestrator.control.measure import jobs
+    from orchestrator.control.measure.subject import foreign_subject
+    from orchestrator.control.measure.sweep import refuse_unfit
     from orchestrator.store.runs import RunFolder
 
     if bool(url) != bool(model) or (url and (name or resize)):
@@ -82,7 +82,7 @@ def eval_(
 ) -> None:
     """Measure the running deployment's accuracy with lm-eval, at its peak concurrency."""
     from orchestrator.config.layers import changed_section
-    from orchestrator.control import jobs
+    from orchestrator.control.measure import jobs
     from orchestrator.store.runs import RunFolder
 
     store = options.open_store()
@@ -109,17 +109,17 @@ def run(
 ) -> None:
     """Start a deployment, sweep it and take it down, also after a failure or Ctrl-C."""
     from orchestrator.cli.terminal import Terminal
-    from orchestrator.config.layers import option_override
-    from orchestrator.control import jobs
+    from orchestrator.control.deploy.lifecycle import Manner
+    from orchestrator.control.run import Runner, Running
     from orchestrator.store.runs import RunFolder
 
     layered, site = inputs.load(topology, *workload.overrides())
-    accuracy = option_override("--eval", "mode", "accuracy")
-    accurate = inputs.load(topology, *workload.overrides(), accuracy)[0] if eval_ else None
-    launching = jobs.Launching(launch.sim, launch.strict, preflight=not launch.no_preflight)
+    manner = Manner(check=not launch.no_preflight, keep=launch.keep)
+    how = Running(launch.sim, launch.strict, eval_, resume, manner)
     with RunFolder.for_writing(out, layered.spec.name, resume=resume) as folder:
-        store = options.open_store()
-        jobs.run_topology(layered, accurate, site, store, launching, folder, Terminal())
+        runner = Runner(layered.spec.name, site, options.open_store(), how, Terminal())
+        with runner.owning(Terminal()):
+            runner.run(layered, folder)
     _conclude(layered.spec.name, folder, json)
 
 
@@ -138,5 +138,5 @@ def _conclude(name: str, folder: "RunFolder", json: bool) -> None:
         if accuracy:
             print_eval(accuracy)
         out.print(f"Results are in {folder.path}")
-    if any(p["verdict"] == "invalid" for p in points) or (accuracy and not accuracy["passed"]):
+    if folder.has_failed:
         raise typer.Exit(EXIT_INVALID)

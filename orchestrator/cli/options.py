@@ -96,6 +96,7 @@ class Launch:
     sim: Sim = False
     strict: Strict = False
     no_preflight: Annotated[bool, Option("--no-preflight", help="Skip the nodes' checks.")] = False
+    keep: Annotated[bool, Option("--keep", help="After a failure, leave the rest up.")] = False
 
 
 def _load(metavar: str, help: str, *names: str) -> Any:
@@ -131,6 +132,7 @@ class Workload:
     canary: Annotated[bool | None, _load("", "Check the text.", "--canary/--no-canary")] = None
     goodput: Annotated[_Text, _load("SLOS", "In ms, such as ttft:2000,tpot:50.")] = None
     stall_timeout: Annotated[_Text, _load("SECONDS", "Between chunks. Default: 300.")] = None
+    retries: Annotated[_Text, _load("N", "Restart a lost worker and go on, N times.")] = None
     processes: Annotated[_Text, _load("N", "That make the load. Default: as needed.")] = None
     client_host: Annotated[_Text, _load("HOST", "Make the load on this node.")] = None
 
@@ -176,7 +178,7 @@ def open_store() -> "DeploymentStore":
 
 
 def running_deployment(store: "DeploymentStore", name: str | None, also: str = "") -> "Deployment":
-    from orchestrator.control.lifecycle import choose_deployment
+    from orchestrator.control.deploy.selection import choose_deployment
 
     if deployment := choose_deployment(store, name):
         return deployment

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from orchestrator.assets import render_template
@@ -11,6 +11,7 @@ from orchestrator.config.cluster import Cluster
 from orchestrator.containers import runtime_for
 from orchestrator.diagnostics import InputError, Origin
 from orchestrator.plan import Plan
+from orchestrator.plan.secrets import secrets_of, with_secrets_in_env
 from orchestrator.store.files import write_file
 
 _MARK = "# Written by `orch plan --emit`, which will replace or remove it."
@@ -33,14 +34,25 @@ def _line(words: tuple[str, ...], abbreviate: bool) -> str:
 def emit_scripts(plan: Plan, cluster: Cluster, folder: Path) -> list[Path]:
     _remove_earlier_scripts(folder)
     runtime, paths = runtime_for(plan.container, cluster, plan.image), []
+    secrets = secrets_of(plan)
     for process in plan.processes:
-        launch, path = runtime.launch(process, plan.model, "script"), folder / f"{process.name}.sh"
-        values = {"plan": plan, "process": process, "env": launch.env, "mark": _MARK}
+        launch = runtime.launch(with_secrets_in_env(process, secrets), plan.model, "script")
+        env = {name: _reading_secrets(value, secrets) for name, value in launch.env.items()}
+        values = {"plan": plan, "process": process, "env": env, "mark": _MARK}
         script = render_template("process.sh.j2", command=command_text(launch.argv), **values)
-        write_file(path, script.encode())
-        path.chmod(0o700)
+        write_file(path := folder / f"{process.name}.sh", script.encode(), mode=0o700)
         paths.append(path)
     return paths
+
+
+def _reading_secrets(text: str, secrets: Mapping[str, str]) -> str:
+    """One word of shell, which takes any secret in the text from the script's environment."""
+    for secret in sorted(secrets, key=len, reverse=True):
+        before, found, after = text.partition(secret)
+        if found:
+            sides = [_reading_secrets(side, secrets) if side else "" for side in (before, after)]
+            return f'"${{{secrets[secret]}:?is a secret, so export it first}}"'.join(sides)
+    return shlex.quote(text)
 
 
 def _remove_earlier_scripts(folder: Path) -> None:

@@ -102,6 +102,7 @@ def draft_plan(
         benchmark_only=tuple(dict.fromkeys(map(_named, benchmark_only))),
         uses_gpus=any(map(engine.uses_gpus, groups)),
         startup_timeout=spec.startup_timeout,
+        hang_timeout=spec.hang_timeout,
         diagnostics=tuple(dict.fromkeys(problems)),
     )
 

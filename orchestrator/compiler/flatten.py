@@ -6,7 +6,7 @@ import yaml
 
 from orchestrator.config.layers import LayeredTopology
 from orchestrator.plan import Plan, Setting, show_value
-from orchestrator.plan.secrets import is_secret
+from orchestrator.plan.secrets import is_secret, variable_for
 
 _SECTIONS = {"flag": "flags", "env": "env", "limit": "limits"}
 
@@ -24,11 +24,10 @@ _Dumper.add_representer(_Tagged, lambda dumper, tagged: dumper.represent_scalar(
 
 def flatten(plan: Plan, topology: LayeredTopology, *, keep_secrets: bool) -> str:
     """Formulas stay formulas. Without `keep_secrets`, each is to be read from the environment."""
-    plain = {"description", "engine", "model", "image", "mode", "packing", "startup_timeout"}
+    plain = {"description", "engine", "model", "image", "mode", "packing"}
+    plain |= {"startup_timeout", "hang_timeout", "eval", "labels"}
     document: dict[str, Any] = {"name": plan.name, "engine_version": plan.engine_version}
-    document |= topology.spec.model_dump(
-        mode="json", include=plain | {"eval", "labels"}, exclude_unset=True
-    )
+    document |= topology.spec.model_dump(mode="json", include=plain, exclude_unset=True)
     layers = (*topology.files, *topology.overrides)
     document["waive"] = [code for layer in layers for code in layer.spec.waive]
     document["sweep"] = plan.sweep.model_dump(mode="json", exclude_defaults=True)
@@ -46,7 +45,7 @@ def flatten(plan: Plan, topology: LayeredTopology, *, keep_secrets: bool) -> str
 def _written(setting: Setting, keep_secrets: bool) -> object:
     key, value = setting.key, setting.value
     if value and not keep_secrets and is_secret(key, show_value(value)):
-        return _Tagged(("!env", key.name.upper().replace("-", "_")))
+        return _Tagged(("!env", variable_for(key)))
     if setting.formula:
         return _Tagged(("!expr", setting.formula))
     if isinstance(value, tuple):

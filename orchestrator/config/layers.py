@@ -40,6 +40,10 @@ class LayeredTopology:
     overrides: tuple[Layer, ...]
     problems: tuple[Diagnostic, ...]  # settings that were left out, for the compiler to report
 
+    def overridden(self, override: Node) -> "LayeredTopology":
+        overrides = [*(layer.node for layer in self.overrides), override]
+        return layered([layer.node for layer in self.files], overrides, self.spec.name)
+
 
 def load_topology(name_or_path: str, overrides: Sequence[Node] = ()) -> LayeredTopology:
     """`name_or_path` may also be the folder of a run."""

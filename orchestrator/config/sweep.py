@@ -90,6 +90,7 @@ class Sweep(Schema):
     num_prompts: Annotated[int, whole(1, MAX_REQUESTS)] | None = None
     warmups: Annotated[int, whole(0, MAX_REQUESTS)] | None = None
     repeat: Annotated[int, whole(1, 1000)] = 1
+    retries: Annotated[int, whole(0, 100)] = 0
     seed: Annotated[int, whole(0, (1 << 32) - 1)] = 0
     request_rate: Annotated[float, Field(ge=0.001)] | None = None
     endpoint: Annotated[Endpoint, one_of(Endpoint, "an endpoint")] = "completions"

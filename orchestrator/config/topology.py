@@ -99,3 +99,4 @@ class Topology(WorkerSettings):
     sweep: Sweep = Sweep()
     eval: Eval = Eval()
     startup_timeout: Seconds = 3600
+    hang_timeout: Seconds = 600

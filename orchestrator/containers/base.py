@@ -41,6 +41,7 @@ class Mount(NamedTuple):
 class Runtime:
     sets_limits = False  # on files and locked memory, so that the user's own do not matter
     pulls_at_start = True  # if the image is missing
+    shows_processes = True  # to the agent on the node, which judges their progress and ports
     shares_images = False  # whether one node's pull may serve the others
 
     def __init__(self, cluster: Cluster, image: str) -> None:

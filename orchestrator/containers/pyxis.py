@@ -7,6 +7,8 @@ from orchestrator.plan import Model, Process
 
 
 class Pyxis(Runtime):
+    shows_processes = False  # they are slurmstepd's children
+
     def launch(self, process: Process, model: Model | None, deployment_id: str) -> Launch:
         mounts = [
             f"{m.source}:{m.target}{':ro' if m.is_readonly else ''}" for m in self.mounts(model)

@@ -7,12 +7,12 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from concurrent.futures import Future
-from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from orchestrator.agent import agent
+from orchestrator.agent import REPLY_PREFIX
+from orchestrator.agent.bundle import bundle
 from orchestrator.bench.plain_http import HttpError, Reply
 from orchestrator.config.cluster import Cluster
 from orchestrator.diagnostics import RunError
@@ -22,14 +22,15 @@ T = TypeVar("T")
 Item = TypeVar("Item")
 
 CALL_SECONDS = 90
-POLL_SECONDS = 0.05
+RECONNECTIONS = 3
+POLL_SECONDS = 0.03
 
 # One line with no quotes of the shell's own, so that any login shell passes it through.
 _BOOTSTRAP = (
     'import json, sys; text = json.loads(sys.stdin.readline()); scope = {"__name__": "agent"}; '
     'exec(text, scope); scope["serve"](sys.argv[1], text)'
 )
-_SOURCE = json.dumps(Path(agent.__file__).read_text(encoding="utf-8")).encode() + b"\n"
+_SOURCE = json.dumps(bundle()).encode() + b"\n"
 
 
 class Node:
@@ -47,15 +48,7 @@ class Node:
         """Call a method of the agent. Every one of them is safe to repeat."""
         request = json.dumps({"method": method, "arguments": arguments}).encode() + b"\n"
         with self._turn:
-            reply = None
-            if self._channel:
-                with contextlib.suppress(UnreachableError):
-                    reply = self._exchange(self._channel, request, timeout)
-            if reply is None and self._is_retired:
-                raise UnreachableError.of("unreachable", f"{self.host}: the connection is closed")
-            if reply is None:
-                self._channel = self._transport.open(self.host, self._argv)
-                reply = self._exchange(self._channel, _SOURCE + request, timeout)
+            reply = self._ask(request, timeout, RECONNECTIONS)
         if "error" in reply:
             raise RunError.of("node", f"{self.host}: {reply['error']}", reply["remedy"])
         return reply["result"]
@@ -66,28 +59,34 @@ class Node:
 
     def start(self, process: str, launch: dict[str, Any]) -> None:
         """Does nothing for a process that was started before."""
-        if not self._transport.kills_leftovers:
-            self.call("start", process=process, launch=launch)
-        elif supervisor := self.call("prepare", process=process):
+        supervisor = self.call("prepare", process=process)
+        if supervisor and self._transport.kills_leftovers:
             self._transport.hold(
                 self.host, [*supervisor, "--foreground"], json.dumps(launch).encode()
             )
-            deadline = time.monotonic() + CALL_SECONDS
-            while self.call("status", processes=[process])[0]["state"] == "absent":
-                if time.monotonic() > deadline:
-                    message = f"{self.host}: {process} did not start in {CALL_SECONDS} s"
-                    raise RunError.of("node", message, "Check that the job may start more steps.")
-                time.sleep(POLL_SECONDS)
+        elif supervisor:
+            self.call("start", process=process, supervisor=supervisor, launch=launch)
+        deadline = time.monotonic() + CALL_SECONDS
+        while self.call("status", processes=[process])[0]["state"] == "absent":
+            if time.monotonic() > deadline:
+                message = f"{self.host}: {process} did not start in {CALL_SECONDS} s"
+                raise RunError.of("node", message, "Check that the job may start more steps.")
+            time.sleep(POLL_SECONDS)
+
+    def wait_for(self, task: str, **request: object) -> dict[str, Any]:
+        """The result of a slow task, during which the agent answers other calls."""
+        key = os.urandom(8).hex()
+        while not (results := self.call("later", key=key, task=task, request=request)):
+            time.sleep(POLL_SECONDS)
+        return dict(results[0])
 
     def http(self, url: str, timeout: float, api_key: str | None, body: Any) -> Reply:
         """A request that is made from this node."""
         headers = {"Content-Type": "application/json"}
         headers |= {"Authorization": f"Bearer {api_key}"} if api_key else {}
-        text, key = None if body is None else json.dumps(body), os.urandom(8).hex()
-        request = {"url": url, "timeout": timeout, "headers": headers, "body": text}
+        text = None if body is None else json.dumps(body)
         try:
-            while not (reply := self.call("http", key=key, request=request)):
-                time.sleep(POLL_SECONDS)
+            reply = self.wait_for("fetch", url=url, timeout=timeout, headers=headers, body=text)
         except RunError as error:
             raise HttpError(error) from None
         if "failure" in reply:
@@ -109,8 +108,23 @@ class Node:
         if channel:
             channel.close()
 
+    def _ask(self, request: bytes, timeout: float, reconnections: int) -> dict[str, Any]:
+        if self._is_retired:
+            raise UnreachableError.of("unreachable", f"{self.host}: the connection is closed")
+        began, channel, source = time.monotonic(), self._channel, b""
+        if not channel:
+            channel = self._channel = self._transport.open(self.host, self._argv)
+            source = _SOURCE
+        try:
+            return self._exchange(channel, source + request, timeout)
+        except UnreachableError:
+            # A new connection that gave no answer in all that time will not do better next time.
+            if not reconnections or (source and time.monotonic() - began > timeout):
+                raise
+        return self._ask(request, timeout, reconnections - 1)
+
     def _exchange(self, channel: Channel, request: bytes, timeout: float) -> dict[str, Any]:
-        received, prefix, reason = bytearray(), agent.REPLY_PREFIX.encode(), "its agent ended"
+        received, prefix, reason = bytearray(), REPLY_PREFIX.encode(), "its agent ended"
         try:
             # If the agent could not start, what it printed says more than the broken pipe.
             with contextlib.suppress(OSError):
@@ -149,13 +163,16 @@ class Fleet:
     def __exit__(self, *_: object) -> None:
         self.each(Node.retire)
 
-    def attempt(self, action: Callable[[Node], T]) -> dict[str, T | RunError]:
+    def attempt(
+        self, action: Callable[[Node], T], only: Container[str] | None = None
+    ) -> dict[str, T | RunError]:
         """Each host's result or failure. It waits for them all."""
-        return in_parallel(lambda host: action(self[host]), self._nodes)
+        hosts = [host for host in self._nodes if only is None or host in only]
+        return in_parallel(lambda host: action(self[host]), hosts)
 
-    def each(self, action: Callable[[Node], T]) -> dict[str, T]:
+    def each(self, action: Callable[[Node], T], only: Container[str] | None = None) -> dict[str, T]:
         """Each host's result. If any failed, one error reports them all."""
-        results = self.attempt(action)
+        results = self.attempt(action, only)
         if failures := [found for found in results.values() if isinstance(found, RunError)]:
             raise RunError(*(diagnostic for found in failures for diagnostic in found.diagnostics))
         return {host: found for host, found in results.items() if not isinstance(found, RunError)}

@@ -4,14 +4,15 @@ import re
 import shlex
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from orchestrator.assets import render_template
 from orchestrator.config.cluster import Cluster
 from orchestrator.control.display import Display
-from orchestrator.diagnostics import RunError
+from orchestrator.diagnostics import InputError, RunError
 from orchestrator.plan import Plan
+from orchestrator.plan.secrets import mask, secrets_of
 from orchestrator.store.files import file_name
 from orchestrator.transport.slurm import ask_slurm, has_finished, job_facts
 
@@ -50,6 +51,23 @@ def job_script(
     )
 
 
+def without_secrets(arguments: Sequence[str], plan: Plan) -> tuple[list[str], dict[str, str]]:
+    """The arguments, reading each secret from the job's environment, and what that must hold."""
+    secrets, words, env = secrets_of(plan), [], {}
+    for word in arguments:
+        setting, _, value = word.removeprefix("--set=").partition("=")
+        if word.startswith("--set=") and (secret := value.strip("\"' ")) in secrets:
+            env[variable := secrets[secret]] = secret
+            word = f"--set={setting}=!env {variable}"
+        if mask(word, secrets) != word:
+            message = f"{mask(word, secrets)} would put a secret in the job's script"
+            raise InputError.of(
+                "bad-value", message, "Export it, and write !env NAME in its place."
+            )
+        words.append(word)
+    return words, env
+
+
 def log_name(job: object) -> str:
     return f"slurm-{job}.log"
 
@@ -74,8 +92,9 @@ def _minutes(limit: str) -> float:
     return int(parts[0]) * 60 + int(parts[1]) if len(parts) == 3 else int(parts[0])
 
 
-def submit(script: str) -> int:
-    return int(re.findall(r"^\d+", ask_slurm(["sbatch", "--parsable"], script), re.MULTILINE)[-1])
+def submit(script: str, env: Mapping[str, str]) -> int:
+    answer = ask_slurm(["sbatch", "--parsable"], script, env)
+    return int(re.findall(r"^\d+", answer, re.MULTILINE)[-1])
 
 
 def follow(job: int, out: Path, display: Display) -> int:

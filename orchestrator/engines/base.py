@@ -1,11 +1,13 @@
 """What the compiler and the controller need from an engine. Nothing here does I/O."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
 
 from orchestrator.config.cluster import Cluster, Ports
+from orchestrator.diagnostics import Level
 from orchestrator.engines.catalog import Catalog
 from orchestrator.plan import Group, Key, Model, Process, Value, Worker
 from orchestrator.plan.rules import Rule
@@ -39,6 +41,12 @@ class Wiring:
     trailing: tuple[str, ...] = ()  # words that are not one flag with one value
 
 
+class Disagreement(NamedTuple):
+    level: Level  # an error if results would be filed under a wrong layout
+    what: str  # follows the worker's name
+    remedy: str
+
+
 class Engine(ABC):
     default_version: ClassVar[str]
     # Where the topology's typed keys, such as combine_dtype, go.
@@ -48,6 +56,7 @@ class Engine(ABC):
     managed_router_flags: ClassVar[Mapping[str, str]]
     # Log text that marks the start of each phase of loading, in order.
     phases: ClassVar[Mapping[str, str]]
+    signatures: ClassVar[Path]  # log lines that explain its failures: see signatures.py
     api_key: ClassVar[Key]
     flush_path: ClassVar[str]  # empties a worker's prefix cache
     info_path: ClassVar[str]  # what a worker says of itself, with its "version"
@@ -116,3 +125,7 @@ class Engine(ABC):
     @abstractmethod
     def healthy_at_router(self, listing: Any) -> set[str]:
         """The URLs of the healthy workers in the router's answer to `router_workers_path`."""
+
+    @abstractmethod
+    def disagreements(self, group: Group, report: Mapping[str, Any]) -> Iterable[Disagreement]:
+        """Compares the group's settings with a worker's answer to `info_path`."""

@@ -1,5 +1,6 @@
 """A plan: every process of a deployment, exactly as it will run."""
 
+import itertools
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
@@ -109,6 +110,7 @@ class Plan:
     uses_gpus: bool
     startup_timeout: float
     diagnostics: tuple[Diagnostic, ...] = ()
+    hang_timeout: float = 600
 
     @cached_property
     def on_host(self) -> dict[str, list[Process]]:
@@ -116,6 +118,12 @@ class Plan:
         for process in self.processes:
             found.setdefault(process.host, []).append(process)
         return found
+
+    @cached_property
+    def workers(self) -> list[Worker]:
+        groups: dict[str, Group] = {group.role: group for group in self.groups}
+        ranks = itertools.groupby(self.ranks, lambda process: (process.role, process.worker))
+        return [Worker(groups[role], tuple(found)) for (role, _), found in ranks]
 
     @property
     def settings(self) -> dict[str, tuple[Setting, ...]]:

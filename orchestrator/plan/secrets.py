@@ -1,10 +1,12 @@
-"""Tokens and keys, which reach the servers and nothing that orch prints or files."""
+"""Tokens and keys, which reach the servers and nothing that orch prints, files or runs."""
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+from typing import AnyStr
 
-from orchestrator.plan.model import Plan
+from orchestrator.plan.model import Plan, Process
 from orchestrator.plan.settings import Key, show_value
 
 MASK = "<secret>"
@@ -12,29 +14,63 @@ MASK = "<secret>"
 _SECRET_NAME = re.compile(
     r"SECRET|PASSWORD|PASSWD|CREDENTIAL|(^|_)(?<!PER_)(TOKEN|API_?KEYS?|KEY|AUTH|PAT)$"
 )
+# Tokens of Hugging Face, OpenAI and GitHub, and a URL with a password.
+_SECRET_VALUE = re.compile(
+    r"\b(hf_|sk-|gh[pousr]_)[A-Za-z0-9]{20}|://[^/\s:@]{0,99}:[^/\s@]{1,999}@"
+)
 _SHORTEST = 6  # anything shorter is a switch, and masking it would garble other text
+
+_CARRIER = "ORCH_SECRET_"
+# `python -m`, but that it takes some of its arguments from the environment.
+_RUN_MODULE = (
+    "import os, runpy, sys; "
+    f'sys.argv = [os.environ[w] if w.startswith("{_CARRIER}") else w for w in sys.argv[1:]]; '
+    'runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)'
+)
 
 
 def is_secret(key: Key, text: str) -> bool:
-    is_named_so = _SECRET_NAME.search(key.name.upper().replace("-", "_"))
-    return bool(is_named_so) and len(text) >= _SHORTEST
+    is_named_so = _SECRET_NAME.search(variable_for(key))
+    return bool(is_named_so or _SECRET_VALUE.search(text)) and len(text) >= _SHORTEST
 
 
-def secrets_of(plan: Plan) -> set[str]:
+def variable_for(key: Key) -> str:
+    """Where a file that must not hold this secret looks for it."""
+    return re.sub(r"\W", "_", key.name.upper())
+
+
+def secrets_of(plan: Plan) -> dict[str, str]:
+    """Each secret, with its `variable_for`."""
     return {
-        text
+        text: variable_for(setting.key)
         for settings in plan.settings.values()
         for setting in settings
         for text in (
-            *([show_value(setting.value)] if setting.value else []),
+            *(setting.value if isinstance(setting.value, tuple) else [str(setting.value or "")]),
             *(old.written for old in setting.overrode),
         )
-        if is_secret(setting.key, text)
-    } - {show_value(None)}
+        if is_secret(setting.key, text) and text != show_value(None)
+    }
 
 
-def mask(data: bytes, secrets: Iterable[str]) -> bytes:
+def mask(data: AnyStr, secrets: Iterable[str]) -> AnyStr:
     for secret in sorted(secrets, key=len, reverse=True):
         for spelling in (json.dumps(secret, ensure_ascii=False)[1:-1], secret):
-            data = data.replace(spelling.encode(), MASK.encode())
+            if isinstance(data, str):
+                data = data.replace(spelling, MASK)
+            else:
+                data = data.replace(spelling.encode(), MASK.encode())
     return data
+
+
+def with_secrets_in_env(process: Process, secrets: Collection[str]) -> Process:
+    """Every user of a node can read a command line, and engines take some keys only as flags."""
+    if "-m" not in process.argv:
+        return process
+    python, module = process.argv[: (at := process.argv.index("-m"))], process.argv[at + 1]
+    words = process.argv[at + 2 :]
+    hidden = dict.fromkeys(word for word in words if any(secret in word for secret in secrets))
+    if not (carriers := {word: f"{_CARRIER}{n}" for n, word in enumerate(hidden, 1)}):
+        return process
+    argv = (*python, "-c", _RUN_MODULE, module, *(carriers.get(word, word) for word in words))
+    return replace(process, argv=argv, env=process.env | {v: k for k, v in carriers.items()})

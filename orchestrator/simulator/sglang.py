@@ -6,7 +6,6 @@ import contextlib
 import logging
 import os
 import signal
-import sys
 import time
 from collections.abc import Mapping, Sequence
 
@@ -15,7 +14,9 @@ from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
 
 from orchestrator.simulator.faults import Behaviour
-from orchestrator.simulator.sglang_server import Server
+from orchestrator.simulator.sglang_server import Server, die
+
+Link = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 log = logging.getLogger("simulator")
 
@@ -25,6 +26,7 @@ def main(argv: Sequence[str], env: Mapping[str, str]) -> None:
     logging.basicConfig(format="[%(asctime)s simulated] %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
     log.setLevel(arguments.log_level.upper())
     log.warning("This is orch's simulator. No model is loaded.")
+    log.info("server_args=%s", arguments)  # as SGLang does, with the key
     if "ignore-sigterm" in behaviour.faults:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
     _start_child()
@@ -39,6 +41,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
         "model-path": None, "served-model-name": None, "host": "127.0.0.1", "log-level": "info",
         "disaggregation-mode": "null", "dist-init-addr": None, "kv-cache-dtype": "auto",
         "ep-dispatch-algorithm": None, "moe-a2a-backend": "none", "load-balance-method": "auto",
+        "api-key": None,
     }  # fmt: skip
     numbers = {
         "port": 30000, "disaggregation-bootstrap-port": 8998, "tp-size": 1, "dp-size": 1,
@@ -61,8 +64,22 @@ def _start_child() -> None:
 
 async def _run(arguments: argparse.Namespace, behaviour: Behaviour, env: Mapping[str, str]) -> None:
     log.info("Init torch distributed begin.")
-    if arguments.nnodes > 1:
-        await _rendezvous(arguments)
+    peers = await _rendezvous(arguments) if arguments.nnodes > 1 else []
+    async with asyncio.TaskGroup() as tasks:
+        for reader, _ in peers:
+            tasks.create_task(_die_with_peer(reader))
+        await _serve(arguments, behaviour, env)
+
+
+async def _die_with_peer(reader: asyncio.StreamReader) -> None:
+    with contextlib.suppress(OSError):
+        await reader.read()
+    die("Scheduler hit an exception: RuntimeError: Connection closed by peer")
+
+
+async def _serve(
+    arguments: argparse.Namespace, behaviour: Behaviour, env: Mapping[str, str]
+) -> None:
     await _load_weights(behaviour)
     server = Server(arguments, behaviour, env)
     if server.rooms and arguments.node_rank == 0:
@@ -74,42 +91,48 @@ async def _run(arguments: argparse.Namespace, behaviour: Behaviour, env: Mapping
     try:
         await _listen(server.application(), arguments.host, arguments.port)
     except OSError as error:
-        sys.exit(f"error while attempting to bind on {arguments.host}:{arguments.port}: {error}")
-    await asyncio.sleep(behaviour.load_seconds * 0.3)
+        log.error("%s", error)
+        os._exit(1)
+    await behaviour.spend(0.3, "warm-up")
+    if "hang-on-warm-up" in behaviour.faults:
+        await asyncio.Event().wait()
     server.is_warm = True
     log.info("The server is fired up and ready to roll!")
     await asyncio.Event().wait()
 
 
-async def _rendezvous(arguments: argparse.Namespace) -> None:
+async def _rendezvous(arguments: argparse.Namespace) -> list[Link]:
     """No rank loads until all have met at the leader's address."""
     host, _, port = arguments.dist_init_addr.rpartition(":")
     if arguments.node_rank == 0:
-        arrivals: asyncio.Queue[asyncio.StreamWriter] = asyncio.Queue()
-        await asyncio.start_server(lambda _, writer: arrivals.put_nowait(writer), host, int(port))
-        for writer in [await arrivals.get() for _ in range(arguments.nnodes - 1)]:
-            writer.close()
-        return
+        arrivals: asyncio.Queue[Link] = asyncio.Queue()
+        await asyncio.start_server(lambda *link: arrivals.put_nowait(link), host, int(port))
+        links = [await arrivals.get() for _ in range(arguments.nnodes - 1)]
+        for _, writer in links:
+            writer.write(b"\n")
+        return links
     while True:
         with contextlib.suppress(OSError):
             reader, writer = await asyncio.open_connection(host, int(port))
-            await reader.read()
-            writer.close()
-            return
+            await reader.readline()
+            return [(reader, writer)]
         await asyncio.sleep(0.1)
 
 
 async def _load_weights(behaviour: Behaviour) -> None:
     log.info("Load weight begin.")
-    await asyncio.sleep(behaviour.load_seconds * 0.5)
+    await behaviour.spend(0.5, "load")
+    while "spin-on-load" in behaviour.faults:
+        pass
     if "hang-on-load" in behaviour.faults:
         await asyncio.Event().wait()
     if "crash-on-load" in behaviour.faults:
         log.error("Scheduler hit an exception: Traceback (most recent call last):")
-        sys.exit("RuntimeError: Not enough memory. Please try to increase --mem-fraction-static.")
+        log.error("RuntimeError: Not enough memory. Please try to increase --mem-fraction-static.")
+        os._exit(1)
     log.info("Load weight end.")
     log.info("Capture cuda graph begin.")
-    await asyncio.sleep(behaviour.load_seconds * 0.2)
+    await behaviour.spend(0.2)
     log.info("max_total_num_tokens=1048576")
 
 

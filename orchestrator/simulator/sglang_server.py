@@ -9,6 +9,7 @@ from collections.abc import Mapping
 
 import aiohttp
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from orchestrator.simulator.bootstrap import Rooms, TransferError, claim_room
 from orchestrator.simulator.faults import Behaviour
@@ -29,7 +30,7 @@ class Server:
         self, arguments: argparse.Namespace, behaviour: Behaviour, env: Mapping[str, str]
     ) -> None:
         self.is_warm = False
-        self._arguments, self._faults = arguments, behaviour.faults
+        self._arguments, self._behaviour, self._faults = arguments, behaviour, behaviour.faults
         self._mode = arguments.disaggregation_mode
         self._model = arguments.served_model_name or arguments.model_path
         self._layout = {
@@ -43,9 +44,10 @@ class Server:
         )
         self._slots = asyncio.Semaphore(arguments.max_running_requests)
         self._in_flight = 0
+        self._health_generates = env.get("SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION") != "0"
 
     def application(self) -> web.Application:
-        application = web.Application(client_max_size=1 << 28)
+        application = web.Application(client_max_size=1 << 28, middlewares=[self._authorise])
         routes = [web.get(path, self._health) for path in ("/health", "/health_generate")]
         if self._arguments.node_rank == 0:
             info = ("/model_info", "/get_model_info", "/server_info", "/get_server_info")
@@ -59,16 +61,28 @@ class Server:
         application.add_routes(routes)
         return application
 
+    @web.middleware
+    async def _authorise(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        key, given = self._arguments.api_key, request.headers.get("Authorization")
+        if key and given != f"Bearer {key}" and not request.path.startswith("/health"):
+            raise web.HTTPUnauthorized
+        return await handler(request)
+
     async def _health(self, request: web.Request) -> web.Response:
         if self._arguments.node_rank > 0:
             return web.Response()
         if not self.is_warm:
             return web.Response(status=503)
-        await asyncio.sleep(1)  # SGLang looks for its probe's token once a second
+        if self._health_generates:
+            await asyncio.sleep(1)  # SGLang looks for its probe's token once a second
         return web.Response()
 
     async def _info(self, request: web.Request) -> web.Response:
         extra = {"served_model_name": self._model, "is_generation": True, "version": "simulated"}
+        if "other-layout" in self._faults:
+            extra["tp_size"] = self._arguments.tp_size // 2
+        if "small-cache" in self._faults:
+            extra["internal_states"] = [{"effective_max_running_requests_per_dp": 1}]
         # Given a model_path, the router would try to download its tokenizer.
         return web.json_response(vars(self._arguments) | extra | {"model_path": None})
 
@@ -92,16 +106,18 @@ class Server:
         reply = Reply(request, completion)
         if self._mode != "null" and completion.body.get("bootstrap_room") is None:
             if self.rooms and self._follows_rooms():
-                _die("AssertionError: req.bootstrap_room should not be None")
+                die("AssertionError: req.bootstrap_room should not be None")
             return await reply.error(
                 "Disaggregated request received without bootstrap room id", 400
             )
         self._in_flight += 1
         try:
             if "crash-under-load" in self._faults and self._in_flight >= 8:
-                _die("Scheduler hit an exception: Memory access fault by GPU node-2")
+                die("Scheduler hit an exception: Memory access fault by GPU node-2")
             if "unhealthy-under-load" in self._faults and self._in_flight >= 8:
                 self.is_warm = False
+            if self._in_flight >= 8:
+                await self._behaviour.spend(0, "sweep")
             await self._prefill(completion)
             return await self._decode(completion, reply)
         except TransferError as error:
@@ -144,7 +160,7 @@ class Server:
             return await reply.tokens(tokens, step, arguments.stream_interval)
 
 
-def _die(message: str) -> None:
+def die(message: str) -> None:
     """After a child fails, SGLang kills its own process tree."""
     log.error("%s", message)
     os.kill(os.getpid(), signal.SIGKILL)

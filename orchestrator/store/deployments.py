@@ -1,14 +1,25 @@
 """The record of each deployment, under $ORCH_HOME. The nodes say what of it is alive."""
 
 import os
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
+import shlex
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from orchestrator.config.cluster import Cluster
-from orchestrator.plan import Plan
-from orchestrator.store.files import file_name, read_document, write_document, writing
+from orchestrator.diagnostics import RunError
+from orchestrator.plan import Plan, Process
+from orchestrator.store.files import encode_document, file_name, read_document, write_file, writing
 from orchestrator.store.lock import locked
+
+
+@dataclass(frozen=True)
+class Instance:
+    """One start of a process. It keeps its id if a later plan gives it another name."""
+
+    id: str
+    has_served: bool = False  # as a part of a deployment that became ready
 
 
 @dataclass(frozen=True)
@@ -19,16 +30,30 @@ class Deployment:
     topology: str  # flattened, with its secrets
     simulated: bool
     ready: bool = False
+    revision: int = 0  # how often processes have been replaced
+    instances: dict[str, Instance] = field(default_factory=dict)  # by process name
+    alias: str = ""  # for a deployment that carries one plan after another
+
+    @property
+    def name(self) -> str:
+        return self.alias or self.plan.name
 
     @property
     def key(self) -> str:
-        """Several jobs may each run the same topology."""
-        job = self.cluster.slurm_job
-        return f"{self.plan.name}@{job}" if job else self.plan.name
+        return key_of(self.name, self.cluster)
 
     @property
     def title(self) -> str:
         return self.plan.name + (" (simulated)" if self.simulated else "")
+
+    def instance(self, process: Process) -> Instance:
+        new = f"{process.name}_{self.revision}" if self.revision else process.name
+        return self.instances.get(process.name) or Instance(new)
+
+
+def key_of(name: str, cluster: Cluster) -> str:
+    """Several jobs may each run the same topology."""
+    return f"{name}@{cluster.slurm_job}" if cluster.slurm_job else name
 
 
 def default_home() -> Path:
@@ -41,38 +66,65 @@ class DeploymentStore:
 
     def __init__(self, home: Path) -> None:
         self.home = home
+        self._held: set[str] = set()
 
-    def lock(self, name: str, purpose: str) -> AbstractContextManager[None]:
+    def lock(
+        self, name: str, purpose: str, *, even_if_full: bool = False
+    ) -> AbstractContextManager[None]:
         """Held while processes are started or stopped."""
-        return locked(self._folder("locks") / f"{file_name(name)}.change", purpose)
+        return self._locked(f"{file_name(name)}.change", purpose, even_if_full)
 
-    def load_lock(self, name: str) -> AbstractContextManager[None]:
-        """Held during a sweep, because two at once would spoil each other's figures."""
-        return locked(self._folder("locks") / f"{file_name(name)}.load", "sweep")
+    def load_lock(self, name: str, purpose: str) -> AbstractContextManager[None]:
+        """Held during a sweep, which a second one or a restart would spoil."""
+        return self._locked(f"{file_name(name)}.load", purpose, even_if_full=False)
+
+    @contextmanager
+    def _locked(self, file: str, purpose: str, even_if_full: bool) -> Iterator[None]:
+        with ExitStack() as stack:
+            if file not in self._held:  # a command may take a lock that it already has
+                stack.enter_context(locked(self._folder("locks") / file, purpose, even_if_full))
+                self._held.add(file)
+                stack.callback(self._held.remove, file)
+            yield
 
     def logs(self, name: str) -> Path:
         """Where the logs of the last deployment of this name are kept once it is down."""
-        return self._folder("logs") / file_name(name)
+        return self.home / "logs" / file_name(name)
 
     def save(self, deployment: Deployment) -> None:
-        write_document(self._path(deployment.key), deployment)
+        """Twice, because without its record nothing can find a deployment's processes."""
+        for path in (self._spare(self._path(deployment.key)), self._path(deployment.key)):
+            write_file(path, encode_document(deployment), mode=0o600)
 
     def remove(self, name: str) -> None:
-        with writing(self._path(name)):
-            self._path(name).unlink(missing_ok=True)
+        for path in (self._path(name), self._spare(self._path(name))):
+            with writing(path):
+                path.unlink(missing_ok=True)
 
     def get(self, name: str) -> Deployment | None:
-        return self._read(self._path(name)) if self._path(name).exists() else None
+        return self._read(self._path(name))
 
     def all(self) -> list[Deployment]:
-        return [self._read(path) for path in sorted(self._folder("deployments").glob("*.json"))]
+        paths = sorted(self._folder("deployments").glob("*.json"))
+        return [found for path in paths if (found := self._read(path))]
 
-    def _read(self, path: Path) -> Deployment:
+    def _read(self, path: Path) -> Deployment | None:
         remedy = "Stop its servers by hand (docs/running.md says how to find them), then remove it."
-        return read_document(path, Deployment, remedy)
+        if (spare := self._spare(path)).exists():
+            restore = shlex.join(["cp", str(spare), str(path)])
+            remedy = f"Its servers are untouched. Restore it from its spare copy: {restore}"
+        try:
+            return read_document(path, Deployment, remedy)
+        except RunError:
+            if path.exists():
+                raise
+        return None
 
     def _path(self, name: str) -> Path:
         return self._folder("deployments") / f"{file_name(name)}.json"
+
+    def _spare(self, path: Path) -> Path:
+        return path.with_suffix(".spare")
 
     def _folder(self, name: str) -> Path:
         # Private, because env blocks may hold tokens.

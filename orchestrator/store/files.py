@@ -1,6 +1,7 @@
 """JSON documents that are either whole or absent, whenever the writer is killed."""
 
 import contextlib
+import errno
 import os
 import re
 import zlib
@@ -18,6 +19,10 @@ from orchestrator.plan.secrets import mask, secrets_of
 FORMAT = 1
 
 T = TypeVar("T")
+
+
+class DiskFullError(RunError):
+    """Or a quota is used up."""
 
 
 class _Header(msgspec.Struct):
@@ -55,16 +60,16 @@ def read_document(path: Path, kind: type[T], remedy: str) -> T:
             message = f"{path} has format {found}, and this orch reads up to {FORMAT}"
             raise RunError.of("newer-format", message, "Upgrade orch.")
         return msgspec.json.decode(raw, type=kind, dec_hook=_to_schema)
-    except (OSError, msgspec.DecodeError) as error:
+    except (OSError, msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise RunError.of("damaged-file", f"{path} cannot be read: {error}", remedy) from None
 
 
-def write_file(path: Path, data: bytes) -> None:
+def write_file(path: Path, data: bytes, mode: int = 0o666) -> None:
     scratch = path.with_name(f".{os.urandom(8).hex()}.tmp")
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            with scratch.open("wb") as file:
+            with open(os.open(scratch, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
                 file.write(data)
                 file.flush()
                 os.fsync(file.fileno())
@@ -79,8 +84,9 @@ def writing(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         message = f"cannot write {path}: {error.strerror}"
-        remedy = "Check the path, its permissions and the free space."
-        raise RunError.of("cannot-write", message, remedy) from None
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise DiskFullError.of("disk-full", message, "Free some space there.") from None
+        raise RunError.of("cannot-write", message, "Check the path and its permissions.") from None
 
 
 def file_name(name: str) -> str:

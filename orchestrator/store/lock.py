@@ -8,6 +8,7 @@ import os
 import secrets
 import shutil
 import socket
+import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,12 +17,19 @@ from typing import Any
 import psutil
 
 from orchestrator.diagnostics import RunError
-from orchestrator.store.files import write_document, writing
+from orchestrator.store.files import DiskFullError, write_document, writing
+
+# An owner on another machine cannot be looked up, so it shows that it lives.
+HEARTBEAT_SECONDS = 10
+ABANDONED_SECONDS = 120
 
 
 @contextlib.contextmanager
-def locked(path: Path, purpose: str) -> Iterator[None]:
-    """Fails at once, naming the owner, if a living process holds the lock."""
+def locked(path: Path, purpose: str, even_if_full: bool = False) -> Iterator[None]:
+    """Fails at once, naming the owner, if a living process holds the lock.
+
+    With `even_if_full`, a disk that has no room for the lock does not stop the caller.
+    """
     token = secrets.token_hex(8)
     # The folder is filled and then renamed, which succeeds only onto nothing or an empty folder.
     # So a held lock always names its owner, and removing that one record releases it.
@@ -34,17 +42,32 @@ def locked(path: Path, purpose: str) -> Iterator[None]:
         "born": _born(os.getpid()),
         "since": time.strftime("%Y-%m-%d %H:%M:%S"),
     }
+    released = threading.Event()
     try:
-        write_document(claim / token, owner)
-        with writing(path):
-            while not _renamed(claim, path):
-                _clear_if_abandoned(path)
+        try:
+            write_document(claim / token, owner)
+            with writing(path):
+                while not _renamed(claim, path):
+                    # The file server's clock, which also stamps the owner's heartbeat.
+                    _clear_if_abandoned(path, now=claim.stat().st_mtime)
+        except DiskFullError:
+            if not even_if_full:
+                raise
+            _clear_if_abandoned(path, now=time.time())
+        threading.Thread(target=_beat, args=[path / token, released], daemon=True).start()
         yield
     finally:
+        released.set()
         shutil.rmtree(claim, ignore_errors=True)
         with contextlib.suppress(OSError):
             (path / token).unlink()
             path.rmdir()
+
+
+def _beat(record: Path, released: threading.Event) -> None:
+    while not released.wait(HEARTBEAT_SECONDS):
+        with contextlib.suppress(OSError):
+            os.utime(record)
 
 
 def _renamed(claim: Path, path: Path) -> bool:
@@ -57,23 +80,24 @@ def _renamed(claim: Path, path: Path) -> bool:
     return True
 
 
-def _clear_if_abandoned(path: Path) -> None:
+def _clear_if_abandoned(path: Path, now: float) -> None:
     with contextlib.suppress(FileNotFoundError):
         for record in path.iterdir():
-            with contextlib.suppress(ValueError, KeyError):
-                _refuse_if_held(json.loads(record.read_text()), path)
+            with contextlib.suppress(ValueError, KeyError, TypeError):
+                _refuse_if_held(json.loads(record.read_text()), now - record.stat().st_mtime)
             record.unlink()
 
 
-def _refuse_if_held(owner: dict[str, Any], path: Path) -> None:
+def _refuse_if_held(owner: dict[str, Any], silent_seconds: float) -> None:
     is_here = owner["host"] == socket.gethostname()
-    if is_here and _born(owner["pid"]) != owner["born"]:
+    if _born(owner["pid"]) != owner["born"] if is_here else silent_seconds > ABANDONED_SECONDS:
         return
+    lapse = f" If it is gone, its lock lapses within {ABANDONED_SECONDS} s."
     raise RunError.of(
         "locked",
         f"`orch {owner['purpose']}` has been at work on this deployment since {owner['since']} "
         f"(pid {owner['pid']}, {owner['user']}@{owner['host']})",
-        "Wait for it, or stop it." + ("" if is_here else f" If it is gone, remove {path}."),
+        "Wait for it, or stop it." + ("" if is_here else lapse),
     )
 
 

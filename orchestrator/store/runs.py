@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import tempfile
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -9,7 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from orchestrator.config.sweep import Sweep
-from orchestrator.diagnostics import InputError, Origin
+from orchestrator.diagnostics import Diagnostic, InputError, Origin, RunError
 from orchestrator.plan import Plan
 from orchestrator.plan.secrets import mask
 from orchestrator.store.files import encode_document, file_name, read_document, write_file
@@ -29,6 +30,7 @@ class Run:
     plan: Plan | None = None  # None for a server that orch did not start
     versions: dict[str, str] = field(default_factory=dict)
     nodes: dict[str, dict[str, Any]] = field(default_factory=dict)
+    disagreements: list[str] = field(default_factory=list)  # of the workers' reports with the plan
 
 
 class RunFolder:
@@ -37,6 +39,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.secrets: set[str] = set()
+        self.logs = self.unused("logs")
 
     @classmethod
     def for_writing(cls, out: Path | None, name: str, *, resume: bool = False) -> Self:
@@ -63,6 +66,12 @@ class RunFolder:
     def has_run(self) -> bool:
         return (self.path / "run.json").exists()
 
+    @property
+    def has_failed(self) -> bool:
+        """Whether a point is invalid, or the accuracy gate was not passed."""
+        is_invalid = any(point["verdict"] == "invalid" for point in self.read_points())
+        return is_invalid or not (self.read_eval() or {"passed": True})["passed"]
+
     def read_run(self) -> Run:
         if not self.has_run:
             remedy = "Name the folder that `orch sweep` or `orch run` printed."
@@ -85,8 +94,22 @@ class RunFolder:
     def write_point(self, point: Point, requests: Iterable[Mapping[str, Any]]) -> None:
         """The point goes last, so that one that exists is whole."""
         name = f"{point_name(point)}.json"
-        self.write(f"requests/{name}", encode_document({"requests": list(requests)}, indent=-1))
-        self.write(f"points/{name}", encode_document(point))
+        try:
+            self.write(f"requests/{name}", encode_document({"requests": list(requests)}, indent=-1))
+            self.write(f"points/{name}", encode_document(point))
+        except RunError as error:
+            raise RunError(*error.diagnostics, self._rescue(point, name)) from None
+
+    def _rescue(self, point: Point, name: str) -> Diagnostic:
+        """The point may have taken an hour, so it goes wherever there is room."""
+        data = mask(encode_document(point, indent=-1), self.secrets)
+        try:
+            write_file(path := Path(tempfile.mkdtemp(prefix="orch-"), name), data)
+            where = f"the last point is safe in {path}"
+        except (OSError, RunError):
+            where = f"the last point, to be saved as {name}, is {data.decode().strip()}"
+        remedy = f"Put it in {self.path / 'points'}, and go on with --resume --out {self.path}"
+        return Diagnostic("note", "point-rescued", where, remedy)
 
     def write_eval(self, result: Mapping[str, Any]) -> None:
         self.write("eval.json", encode_document(result))
@@ -97,6 +120,9 @@ class RunFolder:
     def unused(self, name: str) -> Path:
         """A path for logs that leaves those of an earlier launch alone."""
         return next(path for path in _numbered(self.path, name) if not path.exists())
+
+    def begin_new_logs(self, name: str = "logs") -> None:
+        self.logs = self.unused(name)
 
     def __enter__(self) -> Self:
         return self

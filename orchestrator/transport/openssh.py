@@ -69,7 +69,7 @@ def _config_in_other_home() -> str | None:
 
 def unattended(destination: Destination, *, strict: bool) -> list[str]:
     """The ssh command that never prompts. With `strict`, it accepts no new host key either."""
-    options = ["BatchMode=yes", "ConnectTimeout=15", "ServerAliveInterval=30", "RemoteCommand=none"]
+    options = ["BatchMode=yes", "ConnectTimeout=15", "ServerAliveInterval=5", "RemoteCommand=none"]
     options += ["ClearAllForwardings=yes", *(["StrictHostKeyChecking=yes"] if strict else [])]
     return [
         "ssh",

@@ -81,9 +81,12 @@ def has_finished(facts: Mapping[str, str]) -> bool:
     return facts.get("JobState") not in (*_LIVE_STATES, "COMPLETING")
 
 
-def ask_slurm(argv: list[str], stdin: str = "") -> str:
+def ask_slurm(argv: list[str], stdin: str = "", more_env: Mapping[str, str] | None = None) -> str:
+    env = {**os.environ, **(more_env or {})}
     try:
-        done = subprocess.run(argv, input=stdin, capture_output=True, errors="replace", timeout=120)
+        done = subprocess.run(
+            argv, env=env, input=stdin, capture_output=True, errors="replace", timeout=120
+        )
     except (OSError, subprocess.TimeoutExpired) as error:
         remedy = "Run this on a machine that can submit SLURM jobs."
         raise RunError.of("slurm", f"cannot run {argv[0]}: {error}", remedy) from None

@@ -26,6 +26,7 @@ from orchestrator.transport.openssh import (
 )
 
 CONNECT_SECONDS = 15
+SILENCE_MS = 6000
 
 # Paramiko logs a traceback for each failure that it also raises.
 logging.getLogger("paramiko").addHandler(logging.NullHandler())
@@ -60,10 +61,12 @@ class SshChannel:
     def __init__(self, connection: fabric.Connection, argv: Sequence[str]) -> None:
         self._connection = connection
         transport = connection.transport
-        transport.set_keepalive(30)
+        transport.set_keepalive(2)
         if isinstance(transport.sock, socket.socket):
             # Without this, each small request waits 40 ms for a delayed ACK.
             transport.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            # With the keep-alives, this ends a link that has gone silent, whatever call is waiting.
+            transport.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, SILENCE_MS)
         self._channel: paramiko.Channel = transport.open_session(timeout=CONNECT_SECONDS)
         self._channel.set_combine_stderr(True)
         self._channel.exec_command(shlex.join(argv))

@@ -17,8 +17,8 @@ from pathlib import Path
 
 from orchestrator.config.cluster import ClusterFile, load_cluster
 from orchestrator.config.layers import load_topology, parse_override
+from orchestrator.control.deploy.preflight import doctor
 from orchestrator.control.fleet import in_parallel
-from orchestrator.control.preflight import doctor
 from orchestrator.store.deployments import DeploymentStore
 from orchestrator.transport import TRANSPORTS
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from orchestrator.agent import agent
+from orchestrator.agent import bundle, processes
 from orchestrator.config.cluster import Cluster
 from orchestrator.control.fleet import Fleet
 from orchestrator.diagnostics import RunError
@@ -26,7 +26,7 @@ class Server:
 
     def start(self, script, may_detach=False):
         launch = {"argv": ["sh", "-c", script], "env": {}, "container": None, "is_client": False}
-        self.node.call("start", process=self.id, launch=launch | {"may_detach": may_detach})
+        self.node.start(self.id, launch | {"may_detach": may_detach})
 
     @property
     def status(self):
@@ -54,7 +54,8 @@ def server(tmp_path):
 
 
 def test_it_is_python_3_8():
-    assert ast.parse(Path(agent.__file__).read_text(), feature_version=(3, 8)).body
+    for path in Path(bundle.__file__).parent.glob("*.py"):
+        assert ast.parse(path.read_text(), feature_version=(3, 8)).body
 
 
 def test_the_exit_status_is_kept_and_what_was_left_behind_is_killed(server):
@@ -94,7 +95,7 @@ def test_orphans_are_found_after_the_supervisor_is_killed(server):
 @pytest.mark.parametrize("differs", ["born", "boot"])
 def test_a_reused_pid_is_never_signalled(server, differs):
     with subprocess.Popen(["sleep", "600"]) as stranger:
-        pid, born, boot = agent.identity(stranger.pid)
+        pid, born, boot = processes.identity(stranger.pid)
         stale = [pid, born - 1, boot] if differs == "born" else [pid, born, "an earlier boot"]
         server.folder.mkdir(parents=True)
         server.folder.parents[1].chmod(0o700)
@@ -118,6 +119,24 @@ def test_a_folder_that_others_can_write_to_is_refused(server):
     server.folder.parents[1].chmod(0o777)
     with pytest.raises(RunError, match="only you can write to"):
         server.start("sleep 600")
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to give a folder away")
+def test_a_folder_that_belongs_to_somebody_else_is_refused(server):
+    (root := server.folder.parents[1]).mkdir(mode=0o700)
+    os.chown(root, 65534, 65534)
+    with pytest.raises(RunError, match="only you can write to"):
+        server.start("sleep 600")
+    assert list(root.iterdir()) == []
+    root.rmdir()
+
+
+def test_a_start_that_arrives_after_the_teardown_starts_nothing(server):
+    supervisor = server.node.call("prepare", process=server.id)
+    server.node.call("forget", containers={server.id: None})
+    launch = {"argv": ["sleep", "600"], "env": {}, "container": None, "is_client": False}
+    with pytest.raises(RunError, match="could not start"):
+        server.node.call("start", process=server.id, supervisor=supervisor, launch=launch)
 
 
 def test_the_hosts_own_address_is_used_where_it_lies_on_the_interface(server):

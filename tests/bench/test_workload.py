@@ -8,7 +8,7 @@ from orchestrator.bench.messages import Target
 from orchestrator.bench.vocabulary import simulated_vocabulary
 from orchestrator.bench.workload import build_workload
 from orchestrator.config.sweep import Sweep
-from orchestrator.control.tokenizer import named_vocabulary
+from orchestrator.control.measure.tokenizer import named_vocabulary
 from orchestrator.diagnostics import InputError
 from tests.support.system import ROOT
 from tests.support.tokenizer import WORDS, write_tokenizer

@@ -1,12 +1,14 @@
 """Real SGLang on the CPU, with real KV transfer, over real SSH."""
 
 import json
+import os
 import re
+import signal
 
 import pytest
 import requests
 
-from tests.support.system import ROOT, listening_on
+from tests.support.system import ROOT, eventually, listening_on
 
 pytestmark = [pytest.mark.real, pytest.mark.timeout(1500)]
 
@@ -37,14 +39,18 @@ def metric(url, name):
 @pytest.fixture
 def real(sshd, orch):
     installed = json.loads((ROOT / ".venv-sglang" / "cluster.yaml").read_text())
-    orch.write_cluster(**installed | sshd.cluster)
+    orch.write_cluster(
+        **installed | sshd.cluster, env={"SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": None}
+    )
     orch.env["PATH"] = f"{orch.env['PATH']}:{ROOT}/.venv-sglang/lm-eval/bin"
     orch.env |= {"HF_HOME": str(orch.folder / "hub"), "HF_HUB_OFFLINE": "1"}
     return orch
 
 
-def test_up_sweep_eval_and_down(real, sshd):
-    url = real("up", TOPOLOGY, "--json", timeout=900).json["url"]
+def test_up_sweep_eval_restart_and_down(real, sshd):
+    up = real("up", TOPOLOGY, "--json", timeout=900)
+    assert "plan" not in up.err  # what it reports of itself agrees
+    url = up.json["url"]
     prefill = f"http://{sshd.hosts[0]}:8000"
     body = {"model": "any", "prompt": "The capital of France is", "max_tokens": 2, "temperature": 0}
     answer = requests.post(f"{url}/v1/completions", json=body, timeout=120).json()
@@ -77,6 +83,34 @@ def test_up_sweep_eval_and_down(real, sshd):
     assert (accuracy["score"], accuracy["samples"], accuracy["concurrency"]) == (0.75, 4, 2)
     assert not real("eval", *task, "--threshold", "0.8", code=3, timeout=600).json["eval"]["passed"]
 
+    for role in ("decode", "prefill"):
+        before = {name: process["pid"] for name, process in real.status().items()}
+        os.kill(before[f"{role}-0"], signal.SIGKILL)
+        eventually(lambda role=role: real.status()[f"{role}-0"]["state"] == "exited")
+        after = real("up", TOPOLOGY, "--json", timeout=900).json["processes"]
+        assert [p["name"] for p in after if p["pid"] != before[p["name"]]] == [
+            f"{role}-0",
+            "router",
+        ]
+        transfers = metric(prefill, names[1])
+        answer = requests.post(f"{url}/v1/completions", json=body, timeout=120).json()
+        assert "Paris" in answer["choices"][0]["text"]
+        eventually(lambda transfers=transfers: metric(prefill, names[1]) > transfers)
+
     real("down")
     assert real.processes() == []
     assert listening_on(sshd.hosts) == sshd.listeners
+
+
+def test_a_key_stays_off_the_command_line_and_a_real_failure_is_explained(real, sshd):
+    real.env["API_KEY"] = "a-hidden-key"
+    alone = ("prefill=null", "decode=null", "server={parallel: TP1}", "flags.api-key=!env API_KEY")
+    up = ("up", TOPOLOGY, *(word for change in alone for word in ("--set", change)))
+    url = real(*up, "--json", timeout=900).json["url"]
+    assert requests.get(f"{url}/v1/models", timeout=30).status_code == 401
+    assert not any("hidden" in " ".join(process.cmdline()) for process in real.processes())
+    assert "api_key='<secret>'" in real("logs", "-n", "1000").out
+
+    said = real(*up, "--set", "flags.load-format=pt", code=1, timeout=900).err
+    assert "Likely cause: the model's folder has no weights" in said
+    assert real.processes() == []

@@ -1,6 +1,8 @@
+import json
 import os
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -56,6 +58,17 @@ def test_exactly_one_of_many_takes_over_a_dead_owners_lock(tmp_path):
     with ThreadPoolExecutor(8) as pool:
         attempts = [pool.submit(lock.__enter__) for lock in locks]
     assert [attempt.exception() for attempt in attempts].count(None) == 1
+
+
+def test_a_lock_from_another_machine_holds_until_its_heartbeat_stops(tmp_path):
+    owner = {"purpose": "up", "user": "u", "host": "other", "pid": 1, "born": 1, "since": "noon"}
+    (tmp_path / "lock").mkdir()
+    (record := tmp_path / "lock" / "token").write_text(json.dumps(owner))
+    with pytest.raises(RunError, match="u@other"):
+        locked(tmp_path / "lock", "down").__enter__()
+    os.utime(record, (time.time() - 121,) * 2)
+    with locked(tmp_path / "lock", "down"):
+        assert not record.exists()
 
 
 def test_results_are_never_overwritten(tmp_path, monkeypatch):

@@ -73,6 +73,7 @@ class Orch:
         cluster = {"hosts": loopback_hosts(4), "transport": "local"} | keys
         cluster["work_dir"] = str(self.folder / "nodes")
         cluster["env"] = {"TEST_FOLDER": str(self.folder), "ORCH_SIM_LOAD_SECONDS": 0.1}
+        cluster["env"]["SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION"] = 0  # saves 2 s a launch
         cluster["env"] |= keys.get("env", {})
         self.hosts = cluster["hosts"]
         return self.write("cluster.yaml", json.dumps(cluster))
@@ -95,9 +96,7 @@ class Orch:
         for process in self._started:
             with process:
                 process.kill()
-        for record in self.home.glob("deployments/*.json"):
-            with contextlib.suppress(ValueError, KeyError):
-                self("down", "--name", json.loads(record.read_text())["plan"]["name"], code=None)
-        for process in self.processes():
-            with contextlib.suppress(psutil.Error):
-                process.kill()
+        while found := self.processes():
+            for process in found:
+                with contextlib.suppress(psutil.Error):
+                    process.kill()

@@ -1,5 +1,6 @@
 """A real sshd with throwaway keys."""
 
+import copy
 import os
 import socket
 import subprocess
@@ -24,6 +25,14 @@ class Sshd:
     def cluster(self):
         files = {"identity_file": str(self.identity), "known_hosts": str(self.known_hosts)}
         return {"hosts": self.hosts, "transport": "ssh", "ssh": {"port": self.port, **files}}
+
+    def for_host(self, address, prefix):
+        """Another server with the same keys."""
+        other = copy.copy(self)
+        other.hosts, other.prefix, other.folder = [address], prefix, self.folder / address
+        other.config = other.folder / "sshd_config"
+        other.folder.mkdir()
+        return other
 
     def new_key(self, name):
         path = self.folder / name

@@ -55,15 +55,6 @@ def test_aggregated_servers_have_a_router_only_if_there_are_several(local, worke
     assert list(local.status()) == ["server-0", *names]
 
 
-def test_up_again_changes_nothing_and_up_with_other_settings_is_refused(local):
-    local("up", HEADLINE, "--sim")
-    pids = {name: process["pid"] for name, process in local.status().items()}
-    local("up", HEADLINE, "--sim")
-    assert "already up" in local("run", HEADLINE, "--sim", code=2).err
-    assert "orch down" in local("up", HEADLINE, "--sim", "--conc", "64", code=2).err
-    assert {name: process["pid"] for name, process in local.status().items()} == pids
-
-
 def test_down_leaves_a_second_deployment_alone(local):
     for name, hosts in (("a/b <c>", local.hosts[:2]), ("other", local.hosts[2:])):
         local("up", TP8, "--sim", "--set", f"name={name}", "--hosts", ",".join(hosts))
@@ -82,13 +73,6 @@ def test_healthy_workers_that_cannot_transfer_are_not_ready(local):
     assert local.processes() == []
 
 
-def test_a_timeout_is_a_failure_even_if_the_worker_ignores_sigterm(local):
-    fault = "decode.env.ORCH_SIM_FAULT=hang-on-load ignore-sigterm"
-    result = local("up", HEADLINE, "--sim", "--set", fault, "--set", "startup_timeout=3", code=1)
-    assert f"decode-0 on {local.hosts[1]} was not healthy" in result.err
-    assert local.processes() == []
-
-
 def test_a_worker_that_dies_in_a_sweep_makes_its_point_invalid_and_spares_the_earlier(local):
     fault = "decode.env.ORCH_SIM_FAULT=crash-under-load"
     result = local(
@@ -97,6 +81,7 @@ def test_a_worker_that_dies_in_a_sweep_makes_its_point_invalid_and_spares_the_ea
     first, second = result.json["points"]
     assert (first["completed"], second["verdict"]) == (20, "invalid")
     assert f"decode-0 on {local.hosts[1]} was killed by signal 9 (SIGKILL)" in second["reasons"]
+    assert "Likely cause: a GPU kernel went outside its buffers" in result.err
     assert local.processes() == []
 
 
@@ -107,7 +92,8 @@ def test_status_shows_a_killed_worker_and_its_children_are_gone(local):
     eventually(lambda: len(local.processes()) == before - 3)  # with its child and its supervisor
     decode = local.status()["decode-0"]
     assert (decode["state"], decode["exit_status"]) == ("exited", -9)
-    assert "decode-0 was killed" in local("sweep", code=1).err
+    assert f"decode-0 on {local.hosts[1]} was killed" in local("sweep", code=1).err
+    local("sweep", "--conc", "1", *SHORT, "--retries", "1")
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

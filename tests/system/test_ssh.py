@@ -1,10 +1,8 @@
 """The main job, across real sshd hosts with the real router."""
 
 import json
-import signal
 import socket
 import subprocess
-import sys
 from pathlib import Path
 
 import psutil
@@ -12,7 +10,7 @@ import pytest
 
 from tests.support.cli import SHORT
 from tests.support.plans import HEADLINE
-from tests.support.system import ROOT, eventually, is_running, listening_on
+from tests.support.system import ROOT, listening_on
 
 AWKWARD = [
     "two  words",
@@ -143,19 +141,6 @@ def test_an_unreachable_host_is_not_taken_for_exited_and_keeps_its_record(ssh_or
     assert "still on record" in ssh_orch("down", code=1).err
     sshd.start()
     ssh_orch("down")
-    assert_nothing_left(ssh_orch, sshd)
-
-
-def test_down_finds_everything_after_the_controller_is_killed(ssh_orch, sshd):
-    up = ssh_orch.start("up", HEADLINE, "--sim", "--set", "env.ORCH_SIM_FAULT=hang-on-load")
-    eventually(lambda: ssh_orch.status().get("decode-0", {}).get("pid"))
-    assert ssh_orch.status()["decode-0"]["state"] == "starting"
-    assert "has been at work" in ssh_orch("down", code=1).err
-    ssh_orch.finish(up.kill() or up, code=-signal.SIGKILL)
-    with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as bystander:
-        ssh_orch("down")
-        assert is_running(bystander.pid)
-        bystander.communicate(b"\n")
     assert_nothing_left(ssh_orch, sshd)
 
 

@@ -31,6 +31,7 @@ class Needs:
     rdma_devices: list[str]
     open_files: int
     has_own_limits: bool  # whether the runtime sets them
+    own_gpus: tuple[int, ...] = ()  # held by the deployment itself
 
 
 def judge_survey(found: Survey, needs: Needs, cluster: Cluster) -> Iterator[Result]:
@@ -40,7 +41,7 @@ def judge_survey(found: Survey, needs: Needs, cluster: Cluster) -> Iterator[Resu
     else:
         yield Result("address", "failed", *found.address_problem)
     if needs.gpus:
-        yield _gpus(found, needs.gpus, cluster.gpu_arch)
+        yield _gpus(found, needs, cluster.gpu_arch)
     if needs.rdma_devices:
         yield _rdma(found.rdma, needs.rdma_devices)
     yield _limits(found.limits, needs)
@@ -52,10 +53,10 @@ def judge_survey(found: Survey, needs: Needs, cluster: Cluster) -> Iterator[Resu
         yield Result("disk", status, f"only {free}", "Free some, or set work_dir for the logs.")
 
 
-def _gpus(found: Survey, wanted: tuple[int, ...], arch: str | None) -> Result:
+def _gpus(found: Survey, needs: Needs, arch: str | None) -> Result:
     if isinstance(found.gpus, str):
         return Result("gpus", "not run", found.gpus, "So their count and free memory are unknown.")
-    gpus = found.gpus.each
+    gpus, wanted = found.gpus.each, needs.gpus
     if len(gpus) <= max(wanted):
         remedy = "Fix gpus_per_node. Under SLURM, ask for them with gres."
         return Result("gpus", "failed", f"it shows {len(gpus)} GPUs, not {max(wanted) + 1}", remedy)
@@ -64,7 +65,8 @@ def _gpus(found: Survey, wanted: tuple[int, ...], arch: str | None) -> Result:
     busy = [
         n
         for n in wanted
-        if gpus[n].used_mib > max(IDLE_GPU_MIB, IDLE_GPU_FRACTION * gpus[n].total_mib)
+        if n not in needs.own_gpus
+        and gpus[n].used_mib > max(IDLE_GPU_MIB, IDLE_GPU_FRACTION * gpus[n].total_mib)
     ]
     if busy:
         gib = sum(gpus[n].used_mib for n in busy) / 1024

@@ -2,13 +2,15 @@
 
 import ipaddress
 import sys
-from collections import Counter
-from collections.abc import Iterator, Mapping
-from dataclasses import asdict, replace
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from orchestrator.config.cluster import Cluster
 from orchestrator.containers import Runtime, runtime_for
+from orchestrator.control.deploy.launches import runtime_of
+from orchestrator.control.deploy.simulation import PYTHON
 from orchestrator.control.doctor.checks import (
     Needs,
     Result,
@@ -19,16 +21,23 @@ from orchestrator.control.doctor.checks import (
 )
 from orchestrator.control.doctor.survey import Survey
 from orchestrator.control.fleet import Fleet, Node
-from orchestrator.control.launches import runtime_of
-from orchestrator.control.simulation import PYTHON
 from orchestrator.diagnostics import Diagnostic, Level, RunError
 from orchestrator.engines import engine_for
+from orchestrator.plan import Process
+from orchestrator.plan.secrets import mask, secrets_of
 from orchestrator.store.deployments import Deployment
 
 ENGINE_SECONDS = 300
 FILES_TO_A_STREAM = 3  # the router has a socket to the client, to prefill and to decode
 
 Findings = dict[str, list[Result]]  # by host
+
+
+@dataclass(frozen=True)
+class Scope:
+    starting: Sequence[Process]
+    # The deployment's own, whose GPUs and ports are either kept or about to be freed.
+    running: Sequence[Process] = ()
 
 
 class Examination:
@@ -40,7 +49,10 @@ class Examination:
         fleet: Fleet,
         surveys: Mapping[str, Survey | RunError],
         deployment: Deployment | None,
+        scope: Scope | None = None,
     ) -> None:
+        scope = scope or Scope(deployment.plan.processes if deployment else ())
+        self._starting, self._running = _by_host(scope.starting), _by_host(scope.running)
         self._cluster, self._fleet, self._deployment = cluster, fleet, deployment
         self._surveys = surveys
         self._addresses = {
@@ -86,21 +98,22 @@ class Examination:
 
     def _node(self, node: Node, survey: Survey) -> Iterator[Result]:
         deployment, host = self._deployment, node.host
-        processes = deployment.plan.on_host[host] if deployment else []
-        owners = (
-            {port: p.name for p in processes for port in p.ports.values()} if survey.address else {}
-        )
+        ours = {port for process in self._running[host] for port in process.ports.values()}
+        wanted = {port: p.name for p in self._starting[host] for port in p.ports.values()}
+        owners = {
+            port: name for port, name in wanted.items() if survey.address and port not in ours
+        }
         is_real = deployment and not deployment.simulated
         folder = deployment.plan.model.host_folder if deployment and is_real else None
         commands = {"runtime": self._runtime.check_access()}
         if deployment and deployment.simulated:
             commands["simulator"] = (*PYTHON, "-c", "import orchestrator")
+        port = self._cluster.ports.worker
         found = node.call(
             "examine",
             address=survey.address,
             ports=list(owners),
-            peers={peer: self._addresses[peer] for peer in self._peers.get(host, ())},
-            peer_port=self._cluster.ports.worker,
+            peers={peer: [self._addresses[peer], port] for peer in self._peers.get(host, ())},
             model_folder=folder,
             commands={name: command for name, command in commands.items() if command},
         )
@@ -126,8 +139,11 @@ class Examination:
         files = FILES_TO_A_STREAM * max(plan.sweep.concurrency, default=0) + 256
         if deployment.simulated or not plan.uses_gpus:
             return Needs((), [], files, sets_limits)
-        gpus = tuple(gpu for process in plan.on_host[host] for gpu in process.gpus)
-        return Needs(gpus, cluster.rdma_devices, files, sets_limits)
+        gpus, ours = (
+            tuple(gpu for process in processes[host] for gpu in process.gpus)
+            for processes in (self._starting, self._running)
+        )
+        return Needs(gpus, cluster.rdma_devices, files, sets_limits, ours)
 
     def _network(self, host: str, survey: Survey, unreached: Mapping[str, str]) -> Iterator[Result]:
         remedy = "Set interface in the cluster file to a network that the nodes share."
@@ -180,15 +196,25 @@ class Examination:
         if deployment.simulated:
             return
         engine, results = engine_for(plan.engine, plan.engine_version), []
-        for process in {p.role: p for p in plan.on_host[node.host]}.values():
+        secrets = secrets_of(plan)
+        for process in {p.role: p for p in self._starting[node.host]}.values():
             package, argv = engine.parse_only(process)
+            argv = tuple(mask(word, secrets) for word in argv)
             parsing = replace(process, name=f"{process.name}-check", argv=argv)
             launch = asdict(self._runtime.launch(parsing, plan.model, deployment.id))
             status, output = node.call(
                 "try_launch", ENGINE_SECONDS + 90, launch=launch, seconds=ENGINE_SECONDS
             )
-            results.append(judge_engine(process.name, status, output, package))
-        yield max(results, key=lambda result: ("ok", "not run", "failed").index(result.status))
+            results.append(judge_engine(process.name, status, mask(output, secrets), package))
+        results.sort(key=lambda result: ("ok", "not run", "failed").index(result.status))
+        yield from results[-1:]
+
+
+def _by_host(processes: Sequence[Process]) -> Mapping[str, list[Process]]:
+    found = defaultdict(list)
+    for process in processes:
+        found[process.host].append(process)
+    return found
 
 
 def _ports(owners: Mapping[int, str], busy: list[int]) -> Iterator[Result]:

@@ -1,17 +1,19 @@
 """How a plan is spelt for SGLang and sglang-router."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any, ClassVar
 
 from orchestrator.config.cluster import Cluster, Ports
 from orchestrator.config.values import version_key
-from orchestrator.engines.base import Engine, Flags, LimitTarget, PortBlock, Wiring
+from orchestrator.engines.base import Disagreement, Engine, Flags, LimitTarget, PortBlock, Wiring
 from orchestrator.engines.catalog import Catalog
 from orchestrator.engines.flag_checks import read_int, tidied_words
 from orchestrator.engines.sglang import names
 from orchestrator.engines.sglang.catalog import server_catalog
+from orchestrator.engines.sglang.report import compare_report
 from orchestrator.engines.sglang.rules import RULES
 from orchestrator.plan import Group, Key, Model, Process, Value, Worker, show_value
 from orchestrator.plan.rules import Rule
@@ -57,6 +59,7 @@ class SGLang(Engine):
         "graph begin": "capturing graphs",
         "max_total_num_tokens=": "opening its port",
     }
+    signatures = Path(__file__).with_name("signatures.yaml")
     api_key = Key("flag", "api-key")
     flush_path = "/flush_cache"
     info_path = "/server_info"
@@ -207,3 +210,6 @@ class SGLang(Engine):
     def healthy_at_router(self, listing: Any) -> set[str]:
         # With --dp-aware the router lists each DP rank, as URL@rank.
         return {row["url"].partition("@")[0] for row in listing["workers"] if row["is_healthy"]}
+
+    def disagreements(self, group: Group, report: Mapping[str, Any]) -> Iterable[Disagreement]:
+        return compare_report(group, report)

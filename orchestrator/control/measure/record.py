@@ -11,10 +11,10 @@ from orchestrator.compiler.flatten import flatten
 from orchestrator.config.layers import layered
 from orchestrator.config.reader import read_text
 from orchestrator.config.sweep import Sweep
+from orchestrator.control.deploy.launches import runtime_of
+from orchestrator.control.deploy.probes import Probes
 from orchestrator.control.doctor.checks import digest_in
 from orchestrator.control.fleet import Fleet, Node
-from orchestrator.control.launches import runtime_of
-from orchestrator.control.probes import Probes
 from orchestrator.diagnostics import RunError
 from orchestrator.plan.secrets import secrets_of
 from orchestrator.store.deployments import Deployment
@@ -32,7 +32,7 @@ def run_of(deployment: Deployment, sweep: Sweep) -> Run:
 
 def record(deployment: Deployment, fleet: Fleet, sweep: Sweep, folder: RunFolder) -> None:
     plan = deployment.plan
-    folder.secrets |= secrets_of(plan)
+    folder.secrets.update(secrets_of(plan))
 
     def facts(node: Node) -> dict[str, Any]:
         found: dict[str, Any] = node.call("facts")
@@ -44,8 +44,11 @@ def record(deployment: Deployment, fleet: Fleet, sweep: Sweep, folder: RunFolder
         host: {"error": str(found)} if isinstance(found, RunError) else found
         for host, found in fleet.attempt(facts).items()
     }
-    versions = own_versions() | {plan.engine: Probes(plan, fleet).reported_version()}
-    folder.write_run(replace(run_of(deployment, sweep), versions=versions, nodes=nodes))
+    probes = Probes(plan, fleet)
+    versions = own_versions() | {plan.engine: probes.reported_version()}
+    differs = [found.message for found in probes.disagreements()]
+    run = replace(run_of(deployment, sweep), versions=versions, nodes=nodes, disagreements=differs)
+    folder.write_run(run)
 
     # A sweep below the servers' size must not shrink them when the folder is run again.
     topology = layered([read_text(deployment.topology, "topology.yaml")], (), plan.name)

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.config.sweep import Eval
-from orchestrator.control.subject import Subject
-from orchestrator.diagnostics import InputError, Origin, RunError
+from orchestrator.control.measure.subject import Subject
+from orchestrator.diagnostics import Diagnostic, InputError, Origin, RunError
 from orchestrator.plan import Plan
 from orchestrator.store.files import write_file
 from orchestrator.store.runs import RunFolder
@@ -64,10 +64,9 @@ def evaluate(
                     process.wait(0.25)
         finally:
             process.kill()
-    if lost := subject.lost():
-        raise RunError.of(
-            "process-exited", f"the evaluation was stopped: {lost[0]}", "See its log."
-        )
+    if subject.lost():
+        stopped = Diagnostic("note", "eval-stopped", "the evaluation was stopped")
+        raise RunError(*subject.explain(), stopped)
     results = sorted(work.glob("**/results_*.json"))
     if process.returncode or not results:
         message = f"lm-eval failed with exit status {process.returncode}"

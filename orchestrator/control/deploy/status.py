@@ -4,10 +4,10 @@ import contextlib
 from dataclasses import dataclass
 from typing import Literal
 
+from orchestrator.control.deploy.launches import agent_launch
+from orchestrator.control.deploy.probes import Probes
+from orchestrator.control.deploy.watch import Observation, observe_all
 from orchestrator.control.fleet import Fleet, in_parallel
-from orchestrator.control.launches import agent_launch
-from orchestrator.control.probes import Probes
-from orchestrator.control.watch import Observation, observe_all
 from orchestrator.diagnostics import RunError
 from orchestrator.plan import Process
 from orchestrator.store.deployments import Deployment
@@ -29,8 +29,11 @@ class ProcessStatus:
     problem: str  # empty when all is well
 
 
-def deployment_status(deployment: Deployment, fleet: Fleet) -> list[ProcessStatus]:
-    observations, probes = observe_all(deployment, fleet), Probes(deployment.plan, fleet)
+def deployment_status(
+    deployment: Deployment, fleet: Fleet, *, probe: bool = True
+) -> list[ProcessStatus]:
+    observations = observe_all(deployment, fleet)
+    probes = Probes(deployment.plan, fleet) if probe else None
     processes = {process.name: process for process in deployment.plan.processes}
 
     def status(name: str) -> ProcessStatus:
@@ -53,16 +56,18 @@ def deployment_status(deployment: Deployment, fleet: Fleet) -> list[ProcessStatu
 
 
 def _state(
-    deployment: Deployment, process: Process, seen: Observation, probes: Probes
+    deployment: Deployment, process: Process, seen: Observation, probes: Probes | None
 ) -> tuple[State, str]:
     if seen.state == "unreachable":
         return "unreachable", seen.tail
-    if seen.state == "absent" and not deployment.ready:
-        return "starting", "not started yet"
+    if seen.state == "absent":
+        return "starting", "`orch up` has not started it"
     if seen.state != "running":
         return "exited", seen.ending
-    is_router = process.role == "router"
+    if not probes:
+        return "ready", ""
+    is_router, has_served = process.role == "router", deployment.instance(process).has_served
     problem = (
         probes.routing(HEALTH_SECONDS) if is_router else probes.health(process, HEALTH_SECONDS)
     )
-    return "ready" if deployment.ready or not (problem or is_router) else "starting", problem
+    return "ready" if has_served or not (problem or is_router) else "starting", problem

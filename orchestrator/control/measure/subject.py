@@ -13,15 +13,17 @@ from orchestrator.bench import generator
 from orchestrator.bench.plain_http import Http, HttpError, from_here
 from orchestrator.config.cluster import Cluster
 from orchestrator.config.sweep import Sweep
+from orchestrator.control.deploy.diagnosis import clues, diagnose
+from orchestrator.control.deploy.probes import NOT_LISTENING, Probes
+from orchestrator.control.deploy.watch import Watcher, observe_all
 from orchestrator.control.fleet import Fleet, in_background, in_parallel
-from orchestrator.control.probes import NOT_LISTENING, Probes
-from orchestrator.control.watch import Watcher, observe_all
-from orchestrator.diagnostics import InputError, Origin, RunError
+from orchestrator.diagnostics import Diagnostic, InputError, Origin, RunError
 from orchestrator.plan import Plan
 from orchestrator.store.deployments import Deployment
 from orchestrator.transport import TRANSPORTS
 
 ROUTER_POLL_SECONDS = 1
+CUT_OFF_SECONDS = 5
 _FLUSH_PATHS = ("/flush_cache", "/reset_prefix_cache")  # SGLang's, and vLLM's
 
 
@@ -38,7 +40,11 @@ class Subject:
         self.nearest_host: str | None = None  # set if this machine cannot reach the server
 
     def lost(self) -> list[str]:
-        """A sentence for each process that has died or been ejected."""
+        """A sentence for each process that has died, been cut off or been ejected."""
+        return []
+
+    def explain(self) -> list[Diagnostic]:
+        """What its processes and their logs say about a failure."""
         return []
 
     def doubts(self) -> list[str]:
@@ -70,18 +76,24 @@ class DeployedSubject(Subject):
         self.plan = plan = deployment.plan
         super().__init__(plan.name, plan.url, plan.served_as, plan.api_key, deployment.cluster)
         self.simulated = deployment.simulated
+        self._deployment, self._fleet = deployment, fleet
         self._watcher, self._probes = watcher, Probes(plan, fleet)
-        self._ejected = ""
+        self._ejected: list[str] = []
         try:
             from_here(f"{plan.url}/v1/models", 5, plan.api_key, None)
         except HttpError:
             self.http, self.nearest_host = fleet[plan.entry.host].http, plan.entry.host
 
     def lost(self) -> list[str]:
-        exited = [
-            f"{p.name} on {p.host} {seen.ending}" for p, seen in self._watcher.in_state("exited")
-        ]
-        return exited or ([self._ejected] if self._ejected else [])
+        dead = sorted(self._watcher.in_state("exited"), key=lambda pair: pair[1].ended_at or 0)
+        exited = [f"{process.name} on {process.host} {seen.ending}" for process, seen in dead]
+        return exited or self._watcher.cut_off(CUT_OFF_SECONDS) or self._ejected
+
+    def explain(self) -> list[Diagnostic]:
+        evidence = (self._deployment, self._fleet, self._watcher.latest)
+        if self._watcher.in_state("exited"):
+            return diagnose(*evidence)
+        return [*(Diagnostic("error", "worker-lost", x) for x in self.lost()), *clues(*evidence)]
 
     def doubts(self) -> list[str]:
         hosts = dict.fromkeys(process.host for process, _ in self._watcher.in_state("unreachable"))
@@ -97,7 +109,7 @@ class DeployedSubject(Subject):
     def watch_router(self, stopped: threading.Event) -> None:
         while self.plan.router and not stopped.is_set():
             if (problem := self._probes.routing()) and problem != NOT_LISTENING:
-                self._ejected = f"a worker was ejected: the router is {problem}"
+                self._ejected = [f"a worker was ejected: the router is {problem}"]
             stopped.wait(ROUTER_POLL_SECONDS)
 
 
@@ -127,16 +139,15 @@ def foreign_subject(
 def require_serving(deployment: Deployment, fleet: Fleet) -> None:
     if not deployment.ready:
         remedy = "Let `orch up` finish, or run it again."
-        raise RunError.of("not-ready", f"{deployment.plan.name} is not ready yet", remedy)
-    for name, seen in observe_all(deployment, fleet).items():
-        if seen.state in ("exited", "absent"):
-            remedy = f"{seen.last_lines}\nRun `orch down`, then `orch up` again.".strip()
-            raise RunError.of("process-exited", f"{name} {seen.ending}", remedy)
+        raise RunError.of("not-ready", f"{deployment.name} is not ready yet", remedy)
+    seen = observe_all(deployment, fleet)
+    if any(found.state == "exited" for found in seen.values()):
+        advice = "`orch up` or --retries restarts it, and the other workers keep their weights"
+        raise RunError(*diagnose(deployment, fleet, seen), Diagnostic("note", "restart", advice))
 
 
 @contextlib.contextmanager
 def watched(deployment: Deployment, fleet: Fleet) -> Iterator[Subject]:
-    require_serving(deployment, fleet)
     stopped = threading.Event()
     with Watcher(deployment, fleet) as watcher:
         subject = DeployedSubject(deployment, fleet, watcher)

@@ -3,10 +3,11 @@
 import time
 from collections.abc import Iterator, Sequence
 
+from orchestrator.control.deploy.launches import process_id
 from orchestrator.control.fleet import Fleet, in_parallel
-from orchestrator.control.launches import process_id
 from orchestrator.diagnostics import Diagnostic, InputError, RunError, suggest
 from orchestrator.plan import Plan, Process
+from orchestrator.plan.secrets import mask, secrets_of
 from orchestrator.store.deployments import Deployment
 
 FOLLOW_SECONDS = 0.5
@@ -28,6 +29,7 @@ def read_logs(
     """Each process's name with each of its last `lines` lines and, with `follow`, its new ones."""
     by_name = {process.name: process for process in processes}
     offsets = dict.fromkeys(by_name, -min(READ_BYTES, lines * 4096 + 1))
+    secrets = secrets_of(deployment.plan)
     unfinished = dict.fromkeys(by_name, b"")
 
     def read(name: str) -> list[bytes]:
@@ -46,7 +48,8 @@ def read_logs(
             if isinstance(found, RunError):
                 failures += found.diagnostics
             else:
-                yield from ((name, line.decode(errors="replace").rstrip("\r\n")) for line in found)
+                texts = (mask(line, secrets).decode(errors="replace") for line in found)
+                yield from ((name, text.rstrip("\r\n")) for text in texts)
         if failures:
             raise RunError(*dict.fromkeys(failures))
         if not follow:

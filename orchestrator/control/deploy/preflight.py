@@ -1,38 +1,58 @@
 """What happens on the nodes before anything starts, and `orch doctor`, which only looks."""
 
+import contextlib
+import shlex
+from collections.abc import Iterator
+
 from orchestrator.config.cluster import ClusterFile
 from orchestrator.config.layers import LayeredTopology
+from orchestrator.control.deploy.launches import runtime_of
+from orchestrator.control.deploy.prepare import NO_CLUSTER, Prepared, prepared
 from orchestrator.control.display import Display
-from orchestrator.control.doctor.examine import Examination, Findings, as_diagnostics
+from orchestrator.control.doctor.examine import Examination, Findings, Scope, as_diagnostics
 from orchestrator.control.doctor.survey import survey
 from orchestrator.control.fleet import Fleet, Node
-from orchestrator.control.launches import runtime_of
-from orchestrator.control.prepare import NO_CLUSTER, Prepared, prepared
-from orchestrator.diagnostics import RunError
-from orchestrator.store.deployments import DeploymentStore
+from orchestrator.diagnostics import Diagnostic, RunError
+from orchestrator.store.deployments import Deployment, DeploymentStore
 
 PULL_SECONDS = 2 * 3600
 
 
-def preflight(ready: Prepared, display: Display, *, check: bool) -> None:
-    runtime = runtime_of(ready.deployment)
+def preflight(
+    ready: Prepared,
+    store: DeploymentStore,
+    display: Display,
+    *,
+    check: bool,
+    scope: Scope | None = None,
+) -> None:
+    wanted = ready.deployment
     if not check:
-        return None if runtime.pulls_at_start else _pull(ready, display)
-    examination = Examination(
-        ready.deployment.cluster, ready.fleet, ready.surveys, ready.deployment
-    )
-    _raise_or_report(examination.of_nodes(), display)
+        return None if runtime_of(wanted).pulls_at_start else _pull(ready, display)
+    examination = Examination(wanted.cluster, ready.fleet, ready.surveys, wanted, scope)
+
+    def raise_or_report(findings: Findings) -> None:
+        diagnostics = as_diagnostics(findings)
+        if errors := {found.code for found in diagnostics if found.level == "error"}:
+            is_taken = errors & {"node-ports", "node-gpus"}
+            raise RunError(*diagnostics, *(_neighbours(wanted, store) if is_taken else ()))
+        display.report(diagnostics)
+
+    raise_or_report(examination.of_nodes())
     _pull(ready, display)
-    if not ready.deployment.simulated:
+    if not wanted.simulated:
         display.say("Checking that the engine accepts the flags")
-    return _raise_or_report(examination.of_software(), display)
+    return raise_or_report(examination.of_software())
 
 
-def _raise_or_report(findings: Findings, display: Display) -> None:
-    diagnostics = as_diagnostics(findings)
-    if any(diagnostic.level == "error" for diagnostic in diagnostics):
-        raise RunError(*diagnostics)
-    display.report(diagnostics)
+def _neighbours(wanted: Deployment, store: DeploymentStore) -> Iterator[Diagnostic]:
+    with contextlib.suppress(RunError):
+        for other in store.all():
+            shared = [host for host in other.plan.hosts if host in wanted.plan.on_host]
+            if shared and other.key != wanted.key:
+                message = f"your deployment {other.key} is also on {', '.join(shared[:8])}"
+                remedy = f"To stop it: orch down --name {shlex.quote(other.key)}"
+                yield Diagnostic("note", "other-deployment", message, remedy)
 
 
 def _pull(ready: Prepared, display: Display) -> None:
@@ -65,9 +85,10 @@ def doctor(
 ) -> Findings:
     if topology:
         with prepared(topology, cluster, store, simulated=simulated, tolerant=True) as ready:
-            examination = Examination(
-                ready.deployment.cluster, ready.fleet, ready.surveys, ready.deployment
-            )
+            wanted = ready.deployment
+            up = store.get(wanted.key)
+            scope = Scope(wanted.plan.processes, up.plan.processes if up else ())
+            examination = Examination(wanted.cluster, ready.fleet, ready.surveys, wanted, scope)
             nodes, software = examination.of_nodes(), examination.of_software()
         return {host: list(dict.fromkeys(nodes[host] + software[host])) for host in nodes}
     if not cluster.spec.hosts:

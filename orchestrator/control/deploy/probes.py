@@ -9,20 +9,27 @@ import time
 from typing import Any
 
 from orchestrator.bench.plain_http import HttpError, Reply
-from orchestrator.control.fleet import Fleet
+from orchestrator.control.fleet import Fleet, in_parallel
+from orchestrator.diagnostics import Diagnostic
 from orchestrator.engines import engine_for
+from orchestrator.engines.base import Disagreement
 from orchestrator.plan import Plan, Process
+from orchestrator.plan.secrets import mask, secrets_of
 
 HEALTH_SECONDS = 25  # SGLang allows its own probe 20
 REQUEST_SECONDS = 600  # the first request may compile kernels
 FLUSH_ATTEMPTS = 25
 
 NOT_LISTENING = "not listening"
+_NO_REPORT = Disagreement(
+    "note", "did not describe itself, so it was not compared with the plan", ""
+)
 
 
 class Probes:
     def __init__(self, plan: Plan, fleet: Fleet) -> None:
         self._plan, self._fleet = plan, fleet
+        self._secrets = secrets_of(plan)
         self._engine = engine_for(plan.engine, plan.engine_version)
 
     def health(self, process: Process, timeout: float = HEALTH_SECONDS) -> str:
@@ -70,11 +77,32 @@ class Probes:
         return f"HTTP {status}"
 
     def reported_version(self) -> str:
+        return str(self._report(self._plan.ranks[0]).get("version", "unknown"))
+
+    def disagreements(self) -> list[Diagnostic]:
+        """Where what the workers say of themselves differs from the plan."""
+        workers = {worker.leader.name: worker for worker in self._plan.workers}
+        reports = in_parallel(lambda name: self._report(workers[name].leader), workers)
+        return [
+            Diagnostic(level, "differs-from-plan", f"{name} on {worker.leader.host} {what}", remedy)
+            for name, worker in workers.items()
+            if isinstance(report := reports[name], dict)
+            for level, what, remedy in (
+                self._engine.disagreements(worker.group, report) if report else [_NO_REPORT]
+            )
+        ]
+
+    def _report(self, leader: Process) -> dict[str, Any]:
         try:
-            reply = self._ask(self._plan.ranks[0], self._engine.info_path, HEALTH_SECONDS)
-            return str(json.loads(reply.text)["version"])
-        except (HttpError, ValueError, LookupError, TypeError):
-            return "unknown"
+            reply = self._ask(leader, self._engine.info_path, HEALTH_SECONDS)
+            return dict(json.loads(reply.text)) if reply.status == 200 else {}
+        except (HttpError, ValueError, TypeError):
+            return {}
 
     def _ask(self, process: Process, path: str, timeout: float, body: Any = None) -> Reply:
-        return self._fleet[process.host].http(process.url + path, timeout, self._plan.api_key, body)
+        reply = self._fleet[process.host].http(
+            process.url + path, timeout, self._plan.api_key, body
+        )
+        return (
+            reply if reply.status == 200 else Reply(reply.status, mask(reply.text, self._secrets))
+        )

@@ -9,9 +9,9 @@ from orchestrator.compiler import compile_plan
 from orchestrator.compiler.flatten import flatten
 from orchestrator.config.cluster import ClusterFile
 from orchestrator.config.layers import LayeredTopology
+from orchestrator.control.deploy.simulation import check_faults, on_loopback
 from orchestrator.control.doctor.survey import Survey, filled, survey
 from orchestrator.control.fleet import Fleet
-from orchestrator.control.simulation import check_faults, on_loopback
 from orchestrator.diagnostics import Diagnostic, InputError, RunError
 from orchestrator.store.deployments import Deployment, DeploymentStore
 

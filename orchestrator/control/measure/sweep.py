@@ -2,11 +2,12 @@
 
 import resource
 
+from orchestrator.bench.generator import LoadLostError
 from orchestrator.bench.vocabulary import Vocabulary
 from orchestrator.config.sweep import Canary, Sweep
 from orchestrator.control.display import Display
-from orchestrator.control.point import PointRun
-from orchestrator.control.subject import Subject
+from orchestrator.control.measure.point import PointRun
+from orchestrator.control.measure.subject import Subject
 from orchestrator.diagnostics import Diagnostic, InputError, Origin, RunError
 from orchestrator.plan import Plan
 from orchestrator.store.files import masked
@@ -14,7 +15,7 @@ from orchestrator.store.runs import Point, Run, RunFolder
 
 _SPARE_FILES = 64
 # What may change when a run is resumed, since it changes no finished point.
-_FREE_ON_RESUME = {"concurrency", "repeat", "processes", "client_host", "stall_timeout"}
+_FREE_ON_RESUME = {"concurrency", "repeat", "processes", "client_host", "stall_timeout", "retries"}
 
 
 def refuse_unfit(sweep: Sweep, plan: Plan | None, *, here: bool = True) -> None:
@@ -95,12 +96,18 @@ def run_sweep(
         display.say(
             f"This machine cannot reach {subject.url}, so {subject.nearest_host} makes the load"
         )
-    missing = missing_points(sweep, folder)
     try:
         with display.progress() as show:
-            for index, (concurrency, repeat) in enumerate(missing):
-                measuring = PointRun(subject, sweep, vocabulary, show)
-                point, requests = measuring.measure(concurrency, repeat, is_first=index == 0)
+            for index, (concurrency, repeat) in enumerate(missing_points(sweep, folder)):
+                for is_last_try in (not (sweep.client_host or subject.nearest_host), True):
+                    measuring = PointRun(subject, sweep, vocabulary, show)
+                    try:
+                        point, requests = measuring.measure(concurrency, repeat, is_first=not index)
+                        break
+                    except LoadLostError:  # on a node, it goes with a dropped connection
+                        if is_last_try:
+                            raise
+                        display.say("The load's node dropped its connection: measuring again")
                 folder.write_point(point, requests)
                 display.say(_one_line(point))
                 if measuring.reasons_to_stop:

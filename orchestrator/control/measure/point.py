@@ -18,12 +18,13 @@ from orchestrator.bench.workload import build_workload
 from orchestrator.config.sweep import Sweep
 from orchestrator.control.display import ShowProgress
 from orchestrator.control.fleet import in_background
-from orchestrator.control.subject import Subject
+from orchestrator.control.measure.subject import Subject
 from orchestrator.store.runs import Point
 
 # Below this concurrency the canary's requests would shift the figures, so it rides on the warm-up.
 CANARY_IS_NOISE_FROM = 32
 CANARY_SECONDS = 60
+SETTLE_SECONDS = 1.5
 
 _PROBE = {
     "isl": 128,
@@ -64,7 +65,7 @@ class PointRun:
             self.reasons_to_stop += [found.failure for found in self._answers() if found.failure]
         with LoadGenerator(lambda: subject.open_load(host)) as generator:
             self._check_idle_speed(generator)
-            flushed = subject.flush_caches()
+            flushed = self._flush()
             cores, is_full = (
                 subject.cores_for_load(host),
                 sweep.warmup_count(concurrency) >= concurrency,
@@ -78,6 +79,12 @@ class PointRun:
             measurement = self._send(generator, workload.measured, processes, label, with_canary)
         point = self._judged(measurement) | {"repeat": repeat, "caches_flushed": flushed}
         return point, request_records(measurement)
+
+    def _flush(self) -> bool:
+        flushing = in_background(self._subject.flush_caches)
+        while wait([flushing], timeout=0.1).not_done and not self._must_stop():
+            self._show("flushing caches", 0, 0)
+        return flushing.done() and flushing.result()
 
     def _why_unjudged(self) -> list[str]:
         if (plan := self._subject.plan) and plan.benchmark_only:
@@ -147,6 +154,10 @@ class PointRun:
         figures = compute_figures(measurement, sweep, self._vocabulary.name)
         simulated = subject.simulated or any(report.simulated for report in measurement.reports)
         rounds = self._answers()
+        # Requests fail a moment before the death that caused it can be seen.
+        deadline = time.monotonic() + (SETTLE_SECONDS if figures["failed"] and subject.plan else 0)
+        while time.monotonic() < deadline and not self._must_stop():
+            time.sleep(0.05)
         if not self._must_stop():
             evidence.weigh(figures, measurement.examples, simulated)
             evidence.invalid += [found.failure for found in rounds if found.failure][:1]

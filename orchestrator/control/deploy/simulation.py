@@ -24,7 +24,7 @@ def simulated_process(process: Process, engine: str) -> Process:
 
 
 def with_interpreter_mounted(cluster: Cluster) -> Cluster:
-    folders = {sys.prefix, sys.base_prefix, str(Path(__file__).parents[2])}
+    folders = {sys.prefix, sys.base_prefix, str(Path(__file__).parents[3])}
     # A system's own /usr would hide the image's, which must then have this Python itself.
     own = [f"{folder}:ro" for folder in sorted(folders - {"/", "/usr"})]
     return cluster.model_copy(update={"mounts": [*cluster.mounts, *own]})

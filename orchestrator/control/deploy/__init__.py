@@ -1,0 +1,1 @@
+"""Starts a deployment, watches it, says why it failed, and stops it."""

@@ -1,0 +1,1 @@
+"""Sweeps and evaluates a server that is up, and records what it was."""

@@ -1,0 +1,135 @@
+"""`orch run`: a deployment that lasts as long as the command, and carries one plan or several."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from orchestrator.analysis.diff import diff_plans
+from orchestrator.bench.workload import refuse_unbuildable
+from orchestrator.config.cluster import ClusterFile
+from orchestrator.config.layers import LayeredTopology, option_override
+from orchestrator.control.deploy.lifecycle import Manner, bring_up, left_up, remarks_on
+from orchestrator.control.deploy.prepare import Prepared, prepared
+from orchestrator.control.deploy.teardown import save_logs, take_down
+from orchestrator.control.display import Display
+from orchestrator.control.fleet import Fleet
+from orchestrator.control.measure.evaluate import evaluate, lm_eval_command
+from orchestrator.control.measure.jobs import measure
+from orchestrator.control.measure.record import record, run_of
+from orchestrator.control.measure.subject import watched
+from orchestrator.control.measure.sweep import missing_points, refuse_other_run, refuse_unfit
+from orchestrator.control.measure.tokenizer import vocabulary_of
+from orchestrator.diagnostics import InputError, RunError
+from orchestrator.store.deployments import DeploymentStore, key_of
+from orchestrator.store.files import masked
+from orchestrator.store.runs import RunFolder
+
+_FOR_ACCURACY = option_override("--eval", "mode", "accuracy")
+
+
+@dataclass(frozen=True)
+class Running:
+    simulated: bool
+    strict: bool
+    with_eval: bool
+    resume: bool
+    manner: Manner
+
+
+class Runner:
+    """Owns the deployment of this name, from entering `owning` until leaving it."""
+
+    def __init__(
+        self,
+        name: str,
+        cluster: ClusterFile,
+        store: DeploymentStore,
+        how: Running,
+        display: Display,
+    ) -> None:
+        self._name, self._cluster, self._store, self._how = name, cluster, store, how
+        self._display, self._key = display, key_of(name, cluster.spec)
+        self._folder: RunFolder | None = None
+        self.has_failed = False
+
+    @contextmanager
+    def owning(self, display: Display) -> Iterator[None]:
+        with self._store.lock(self._key, "run"), self._store.load_lock(self._key, "run"):
+            # A run that was killed has left its workers loaded, for the one that resumes it.
+            if self._store.get(self._key) and not self._how.resume:
+                remedy = "Measure it with `orch sweep`, stop it with `orch down`, or add --resume."
+                raise InputError.of("already-up", f"{self._key} is already up", remedy)
+            try:
+                yield
+            finally:
+                with display.uninterrupted():
+                    self._finish(display)
+
+    def run(self, topology: LayeredTopology, folder: RunFolder, passes: int | None = None) -> None:
+        """Measures what the folder lacks of the first `passes` repeats, and leaves it all up."""
+        try:
+            with self._prepared(topology) as ready:
+                self._run(ready, topology, folder, passes)
+        except RunError:
+            self.has_failed = True
+            raise
+        self.has_failed = folder.has_failed
+
+    def _run(
+        self, ready: Prepared, topology: LayeredTopology, folder: RunFolder, passes: int | None
+    ) -> None:
+        wanted, fleet, sweep = ready.deployment, ready.fleet, ready.deployment.plan.sweep
+        sweep = sweep.model_copy(update={"repeat": passes or sweep.repeat})
+        # All that could refuse the sweep comes before the weights load.
+        refuse_unfit(sweep, wanted.plan)
+        refuse_other_run(folder, run_of(wanted, sweep))
+        vocabulary = vocabulary_of(wanted, fleet, sweep)
+        refuse_unbuildable(sweep, vocabulary)
+        self._folder = folder
+        if self._how.with_eval and not self._passes_eval(ready, topology, folder):
+            return
+        if missing_points(sweep, folder):
+            folder.begin_new_logs()
+            self._display.report(remarks_on(wanted.plan))
+            deployment = bring_up(ready, self._store, self._display, self._how.manner, folder.logs)
+            measure(deployment, fleet, self._store, sweep, vocabulary, folder, self._display)
+
+    def _passes_eval(self, ready: Prepared, topology: LayeredTopology, folder: RunFolder) -> bool:
+        if (folder.read_eval() or {}).get("passed"):
+            return True
+        plan, fleet = ready.deployment.plan, ready.fleet
+        lm_eval_command(plan.eval)
+        folder.begin_new_logs("logs-accuracy")
+        with self._prepared(topology.overridden(_FOR_ACCURACY)) as accurate:
+            self._display.report(accurate.deployment.plan.diagnostics)
+            deployment = bring_up(
+                accurate, self._store, self._display, self._how.manner, folder.logs
+            )
+        try:
+            as_planned = replace(deployment, plan=plan, topology=ready.deployment.topology)
+            record(as_planned, fleet, plan.sweep, folder)
+            with watched(deployment, fleet) as subject:
+                result = evaluate(subject, plan.eval, max(plan.sweep.concurrency), folder)
+        finally:
+            self._display.report(save_logs(deployment, fleet, folder.logs))
+        folder.write_eval(
+            result | {"differences": diff_plans(masked(deployment.plan), masked(plan))}
+        )
+        return bool(result["passed"])
+
+    @contextmanager
+    def _prepared(self, topology: LayeredTopology) -> Iterator[Prepared]:
+        how = {"simulated": self._how.simulated, "strict": self._how.strict}
+        with prepared(topology, self._cluster, self._store, **how) as ready:
+            yield replace(ready, deployment=replace(ready.deployment, alias=self._name))
+
+    def _finish(self, display: Display) -> None:
+        if not (deployment := self._store.get(self._key)):
+            return
+        logs = self._folder.logs if self._folder else self._store.logs(self._key)
+        if self.has_failed and self._how.manner.keep:
+            display.report([left_up(f"{self._key} is", logs)])
+            return
+        display.say(f"Taking {self._name} down")
+        with Fleet(deployment.cluster, deployment.plan.hosts) as fleet:
+            display.report(take_down(deployment, fleet, self._store, logs))
