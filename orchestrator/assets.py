@@ -17,7 +17,7 @@ TEMPLATES = _ROOT / "templates"
 
 
 def render_template(name: str, **values: object) -> str:
-    """For shell scripts, in which the `quote` filter makes a word of any text."""
+    """HTML is escaped. In a shell script, the `quote` filter makes a word of any text."""
     return _template(name).render(values)
 
 
@@ -26,7 +26,10 @@ def _template(name: str) -> "jinja2.Template":
     import jinja2
 
     templates = jinja2.Environment(
-        undefined=jinja2.StrictUndefined, trim_blocks=True, keep_trailing_newline=True
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+        autoescape=".html" in name,
     )
     templates.filters["quote"] = lambda value: shlex.quote(str(value))
     return templates.from_string((TEMPLATES / name).read_text(encoding="utf-8"))

@@ -7,6 +7,8 @@ from typing import ClassVar, Literal, Self
 
 Level = Literal["error", "warning", "note"]
 
+EXIT_INVALID = 3  # it ran, but a result is invalid or a gate failed
+
 
 @dataclass(frozen=True)
 class Origin:

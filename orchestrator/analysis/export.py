@@ -2,11 +2,14 @@
 
 import csv
 import io
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from orchestrator.analysis.results import Result
 from orchestrator.plan import Group, Plan
-from orchestrator.store.runs import Point, Run
+from orchestrator.store.files import file_name
+from orchestrator.store.runs import Point, point_name
 
 _STATISTICS = [
     f"{statistic}_{metric}_ms"
@@ -95,18 +98,31 @@ def _layout(group: Group) -> dict[str, Any]:
     return own | {f"num_{group.role}_gpu": group.workers * group.gpus}
 
 
-def as_csv(run: Run, points: Sequence[Point]) -> bytes:
-    groups = run.plan.groups if run.plan else ()
-    head = {"name": run.name} | {g.role: f"{g.workers} x {g.parallel}" for g in groups}
+def exported_files(results: Sequence[Result]) -> dict[str, bytes]:
+    files = {"points.csv": _as_csv(results)}
+    for result in results:
+        for point in (point for point in result.points if point["verdict"] != "invalid"):
+            name = f"{file_name(result.entry or result.run.name)}-{point_name(point)}.json"
+            files[name] = json.dumps(raw_result(point)).encode()
+            if plan := result.run.plan:
+                files[f"agg_{name}"] = json.dumps(aggregated_result(point, plan), indent=2).encode()
+    return files
+
+
+def _as_csv(results: Sequence[Result]) -> bytes:
     rows = [
-        head
+        {"name": result.run.name}
+        | {g.role: f"{g.workers} x {g.parallel}" for g in (plan.groups if plan else ())}
         | {key: point[key] for key in _COLUMNS}
         | per_gpu(point)
         | {"reasons": "; ".join(point["reasons"])}
-        for point in points
+        for result in results
+        for plan in [result.run.plan]
+        for point in result.points
     ]
-    writer = csv.writer(text := io.StringIO())
-    writer.writerows([rows[0].keys(), *(map(_as_text, row.values()) for row in rows)])
+    writer = csv.DictWriter(text := io.StringIO(), list(dict.fromkeys(k for r in rows for k in r)))
+    writer.writeheader()
+    writer.writerows({key: _as_text(cell) for key, cell in row.items()} for row in rows)
     return text.getvalue().encode("utf-8-sig")  # without the mark, Excel reads a legacy encoding
 
 

@@ -51,6 +51,9 @@ def submit(
     launch: options.Launch,
     workload: options.Workload,
     eval_: options.Eval = False,
+    nodes: Annotated[
+        int | None, Option(min=1, max=16384, help="Up to this many, to run entries side by side.")
+    ] = None,
     print_: Annotated[bool, Option("--print", help="Show the job script, and stop.")] = False,
     wait: Annotated[
         bool, Option("--wait", help="Follow the job, and exit as its run does.")
@@ -60,37 +63,45 @@ def submit(
     json: options.Json = False,
 ) -> None:
     """Submit a SLURM job that runs `orch run`, on as many nodes as the plan needs."""
+    from orchestrator.cli.results_view import Summary
     from orchestrator.cli.terminal import Terminal
-    from orchestrator.compiler import compile_plan
+    from orchestrator.compiler.schedule import schedule
     from orchestrator.control import submit as jobs
-    from orchestrator.control.measure.sweep import refuse_unfit
+    from orchestrator.control.campaign import refuse_unfit_entries
+    from orchestrator.plan.secrets import secrets_of
     from orchestrator.store.runs import RunFolder
 
-    layered, site = inputs.load(topology, *workload.overrides())
+    suite, site = inputs.load_suite(topology, *workload.overrides())
     site = site.for_a_new_job(keep_hosts=bool(inputs.hosts))
-    plan = compile_plan(layered, site, strict=launch.strict)
-    refuse_unfit(plan.sweep, plan, here=False)
-    print_diagnostics(plan.diagnostics)
+    offered = site.spec.hosts[:nodes] or [f"node-{n}" for n in range(nodes or 0)]
+    planned = schedule(suite, site.on(offered), strict=launch.strict)
+    refuse_unfit_entries(planned, simulated=launch.sim, here=False)
+    print_diagnostics(planned.diagnostics)
+    # Lanes start at fixed places, so the job needs every node up to the last that is used.
+    hosts = offered[: max(map(offered.index, planned.hosts)) + 1] if offered else planned.hosts
+    known = {k: v for visit in planned.visits for k, v in secrets_of(visit.plan).items()}
     arguments = [
         topology,
         *inputs.for_a_job(),
         *options.words_of(launch),
         *options.words_of(workload),
     ]
-    arguments, secrets = jobs.without_secrets([*arguments, *(["--eval"] if eval_ else [])], plan)
+    arguments, secrets = jobs.without_secrets([*arguments, *(["--eval"] if eval_ else [])], known)
 
     def script_for(folder: Path) -> str:
-        return jobs.job_script(plan, site.spec, arguments, folder.absolute(), simulated=launch.sim)
+        return jobs.job_script(
+            suite.name, hosts, site.spec, arguments, folder.absolute(), simulated=launch.sim
+        )
 
     if print_:
         if secrets:
             say(f"Export {', '.join(secrets)} before you submit this.")
-        script = script_for(to or RunFolder.new_name(plan.name))
+        script = script_for(to or RunFolder.new_name(suite.name))
         return print_json({"script": script}) if json else print(script, end="")
-    with RunFolder.for_writing(to, plan.name, resume=resume) as folder:
+    with RunFolder.for_writing(to, suite.name, resume=resume) as folder:
         folder.write("job.sbatch", (script := script_for(folder.path)).encode())
         job = jobs.submit(script, secrets)
-    submitted = f"Submitted job {job}, on {len(plan.hosts)} nodes. Results will be in {folder.path}"
+    submitted = f"Submitted job {job}, on {len(hosts)} nodes. Results will be in {folder.path}"
     (say if json else out.print)(submitted)
     try:
         code = jobs.follow(job, folder.path, Terminal()) if wait else 0
@@ -98,6 +109,6 @@ def submit(
         say(f"Job {job} runs on. To stop it: scancel {job}")
         raise
     if json:
-        results = {"points": folder.read_points(), "eval": folder.read_eval()} if wait else {}
+        results = Summary(suite.name, folder).document() if wait else {}
         print_json({"job": job, "out": str(folder.path.absolute()), **results})
     raise typer.Exit(code)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from orchestrator.config.cluster import Cluster
+from orchestrator.config.suite import SuiteKeys
 from orchestrator.config.topology import Topology
 from orchestrator.engines import ENGINES
 
@@ -12,6 +13,7 @@ def editor_schema(kind: str) -> dict[str, Any]:
     schema["$schema"] = "https://json-schema.org/draft/2020-12/schema"
     if kind == "topology":
         _add_engine_names(schema)
+        schema["properties"] |= SuiteKeys.model_json_schema()["properties"]
     return schema
 
 

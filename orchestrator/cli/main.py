@@ -31,7 +31,8 @@ _COMMANDS: dict[str, list[Callable[..., None]]] = {
         topologies.schema,
     ],
     "Deployments": [cluster.doctor, deploy.up, deploy.status, deploy.logs, deploy.down],
-    "Benchmarks": [measure.sweep, measure.eval_, measure.run, cluster.submit, results.export],
+    "Benchmarks": [measure.sweep, measure.eval_, measure.run, cluster.submit],
+    "Results": [results.compare, results.report, results.export],
 }
 for panel, commands in _COMMANDS.items():
     for command in commands:

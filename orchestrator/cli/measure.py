@@ -1,17 +1,19 @@
 """Commands that measure."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Option
 
-from orchestrator.cli import options
+from orchestrator.cli import options, output
+from orchestrator.cli.output import print_json, say
 from orchestrator.diagnostics import InputError
 
 if TYPE_CHECKING:
     from orchestrator.store.runs import RunFolder
-
-EXIT_INVALID = 3
 
 _API_KEY = Option(envvar="OPENAI_API_KEY", metavar="KEY", help="With --url. Prefer the variable.")
 
@@ -38,7 +40,6 @@ def sweep(
     from orchestrator.control.measure import jobs
     from orchestrator.control.measure.subject import foreign_subject
     from orchestrator.control.measure.sweep import refuse_unfit
-    from orchestrator.store.runs import RunFolder
 
     if bool(url) != bool(model) or (url and (name or resize)):
         message = "--url needs --model, and goes with neither --name nor --resize"
@@ -49,7 +50,7 @@ def sweep(
     wanted = changed_section("sweep", deployment.plan.sweep if deployment else Sweep(), changes)
 
     title = deployment.plan.name if deployment else str(model)
-    with RunFolder.for_writing(out, title, resume=resume) as folder:
+    with _results(out, title, resume) as folder:
         if resume and folder.has_run:
             wanted = changed_section("sweep", folder.read_run().sweep, changes)
         if deployment:
@@ -107,36 +108,50 @@ def run(
     out: options.Out = None,
     json: options.Json = False,
 ) -> None:
-    """Start a deployment, sweep it and take it down, also after a failure or Ctrl-C."""
+    """Start, sweep, report and take down a topology or a whole suite, also after a failure."""
     from orchestrator.cli.terminal import Terminal
+    from orchestrator.control.campaign import Campaign
     from orchestrator.control.deploy.lifecycle import Manner
     from orchestrator.control.run import Runner, Running
+
+    suite, site = inputs.load_suite(topology, *workload.overrides())
+    manner = Manner(check=not launch.no_preflight, keep=launch.keep)
+    how, store = Running(launch.sim, launch.strict, eval_, resume, manner), options.open_store()
+    with _results(out, suite.name, resume) as folder:
+        if folder.read_suite() if suite.is_plain else folder.has_run:
+            message = f"{folder.path} holds another kind of run"
+            raise InputError.of("other-run", message, "Name a new folder.")
+        if suite.is_plain:
+            runner = Runner(suite.name, site, store, how, Terminal())
+            with runner.owning(Terminal()):
+                runner.run(suite.only(), folder)
+        else:
+            Campaign(suite, store, how, folder, Terminal()).run(site)
+    _conclude(suite.name, folder, json, with_report=True)
+
+
+@contextmanager
+def _results(out: Path | None, name: str, resume: bool) -> Iterator["RunFolder"]:
     from orchestrator.store.runs import RunFolder
 
-    layered, site = inputs.load(topology, *workload.overrides())
-    manner = Manner(check=not launch.no_preflight, keep=launch.keep)
-    how = Running(launch.sim, launch.strict, eval_, resume, manner)
-    with RunFolder.for_writing(out, layered.spec.name, resume=resume) as folder:
-        runner = Runner(layered.spec.name, site, options.open_store(), how, Terminal())
-        with runner.owning(Terminal()):
-            runner.run(layered, folder)
-    _conclude(layered.spec.name, folder, json)
+    with RunFolder.for_writing(out, name, resume=resume) as folder:
+        try:
+            yield folder
+        except KeyboardInterrupt:
+            say(f"Interrupted. Finished points are kept: add --resume --out {folder.path}")
+            raise
 
 
-def _conclude(name: str, folder: "RunFolder", json: bool) -> None:
-    from orchestrator.cli.output import out, print_json
-    from orchestrator.cli.results_view import print_eval, print_points
+def _conclude(name: str, folder: "RunFolder", json: bool, *, with_report: bool = False) -> None:
+    from orchestrator.cli.results import write_report
+    from orchestrator.cli.results_view import Summary
 
-    points, accuracy = folder.read_points(), folder.read_eval()
+    summary = Summary(name, folder)
+    report = write_report([folder.path], folder.report) if with_report and summary.results else None
     if json:
-        simulated = any(found["simulated"] for found in (*points, *filter(None, [accuracy])))
-        head = {"name": name, "out": str(folder.path.absolute()), "simulated": simulated}
-        print_json(head | {"eval": accuracy, "points": points})
+        print_json(summary.document() | {"report": report and str(report.absolute())})
     else:
-        if points:
-            print_points(name, points)
-        if accuracy:
-            print_eval(accuracy)
-        out.print(f"Results are in {folder.path}")
-    if folder.has_failed:
-        raise typer.Exit(EXIT_INVALID)
+        summary.show()
+        if report:
+            output.out.print(f"The report is {report}")
+    raise typer.Exit(summary.exit_code)

@@ -1,7 +1,7 @@
 """Arguments that several commands share, and the files that they name."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from orchestrator.config.cluster import ClusterFile
     from orchestrator.config.layers import LayeredTopology
     from orchestrator.config.node import Node
+    from orchestrator.config.suite import Suite
     from orchestrator.store.deployments import Deployment, DeploymentStore
 
 _CLUSTER_HELP = (
@@ -22,7 +23,10 @@ _SET_HELP = "Override a key, such as decode.workers=2 or sweep.seed=1. Repeatabl
 
 Topology = Annotated[
     str,
-    Argument(help="A topology file, a shipped one's name, or a run's folder.", show_default=False),
+    Argument(
+        help="A topology or suite file, a shipped one's name, or a run's folder.",
+        show_default=False,
+    ),
 ]
 Cluster = Annotated[Path | None, Option("--cluster", metavar="FILE", help=_CLUSTER_HELP)]
 Conc = Annotated[str | None, Option("--conc", metavar="LIST", help="Such as 128,256,512.")]
@@ -55,6 +59,9 @@ class Inputs:
     ] = None
     conc: Conc = None
     set_: Set = None
+    entry: Annotated[
+        str | None, Option(metavar="NAME", help="Only a suite's entries with this in their name.")
+    ] = None
 
     def load_cluster(self) -> "ClusterFile":
         from orchestrator.config.cluster import find_cluster_file, load_cluster
@@ -67,19 +74,23 @@ class Inputs:
         from orchestrator.config.cluster import find_cluster_file
 
         path = find_cluster_file(self.cluster)
-        return words_of(
-            Inputs(path.absolute() if path else Path("none"), None, None, self.conc, self.set_)
-        )
+        cluster = path.absolute() if path else Path("none")
+        return words_of(replace(self, cluster=cluster, hosts=None, transport=None))
 
     def load(self, topology: str, *more: "Node") -> tuple["LayeredTopology", "ClusterFile"]:
+        suite, site = self.load_suite(topology, *more)
+        return suite.only(), site
+
+    def load_suite(self, topology: str, *more: "Node") -> tuple["Suite", "ClusterFile"]:
         """Reports the faults of both files at once."""
-        from orchestrator.config.layers import load_topology
+        from orchestrator.config.suite import load_suite
 
         problems: list[Diagnostic] = []
         left_out: Sequence[Diagnostic] = ()
         try:
-            layered = load_topology(topology, [*overrides(self.set_, self.conc), *more])
-            left_out = layered.problems
+            suite = load_suite(topology, [*overrides(self.set_, self.conc), *more])
+            suite = suite.narrowed(self.entry)
+            left_out = suite.entries[0].topology.problems
         except InputError as error:
             problems += error.diagnostics
         try:
@@ -88,7 +99,7 @@ class Inputs:
             problems += error.diagnostics
         if problems:
             raise InputError(*left_out, *problems)
-        return layered, site
+        return suite, site
 
 
 @dataclass(frozen=True)
@@ -131,6 +142,9 @@ class Workload:
     ] = None
     canary: Annotated[bool | None, _load("", "Check the text.", "--canary/--no-canary")] = None
     goodput: Annotated[_Text, _load("SLOS", "In ms, such as ttft:2000,tpot:50.")] = None
+    find: Annotated[
+        _Text, _load("LIMITS", "Search up to --conc for the most that meets ttft:2000,tpot:50.")
+    ] = None
     stall_timeout: Annotated[_Text, _load("SECONDS", "Between chunks. Default: 300.")] = None
     retries: Annotated[_Text, _load("N", "Restart a lost worker and go on, N times.")] = None
     processes: Annotated[_Text, _load("N", "That make the load. Default: as needed.")] = None

@@ -1,22 +1,19 @@
 """A plan, for a reader and for a script."""
 
-import shlex
 from typing import Any
 
 from rich.text import Text
 
 from orchestrator.cli.output import out, print_table, table
-from orchestrator.cli.shell import command_text
 from orchestrator.plan import Group, Key, Plan, Process, Setting
+from orchestrator.plan.commands import process_text
 
 
 def print_plan(plan: Plan) -> None:
     """The summary comes last, where it stays on the screen."""
     for process in plan.processes:
         out.print(f"# {process.name} on {process.host}", style="bold")
-        for name, value in process.env.items():
-            print(f"export {name}={shlex.quote(value)}")
-        print(command_text(process.argv, abbreviate=True), end="\n\n")
+        print(process_text(process), end="\n\n")
 
     place = (
         f"in {plan.container} image {plan.image}" if plan.container != "none" else "no container"

@@ -1,48 +1,155 @@
 """Commands that read the folders of runs."""
 
-from json import dumps
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
+import typer
+from rich.text import Text
 from typer import Argument, Option
 
 from orchestrator.cli import options
-from orchestrator.cli.output import out, print_json, say
-from orchestrator.diagnostics import InputError
+from orchestrator.cli.output import out, print_json, print_table, say, table
+from orchestrator.diagnostics import EXIT_INVALID, InputError, Origin, suggest
+
+if TYPE_CHECKING:
+    from orchestrator.analysis.compare import Criteria, Outcome
+
+_STYLES = {"better": "green", "worse": "bold red", "inconclusive": "yellow"}
+_NOISE_HELP = "One repeat's known deviation, such as 1% or median_tpot_ms=1.7%. Repeatable."
 
 
-def export(
-    folder: Annotated[Path, Argument(help="A run's folder.", show_default=False)],
+@dataclass(frozen=True)
+class Judging:
+    metric: Annotated[
+        list[str] | None, Option(metavar="KEY", help="Such as p99_ttft_ms. Repeatable.")
+    ] = None
+    band: Annotated[str, Option(metavar="PERCENT", help="What counts as the same.")] = "3%"
+    noise: Annotated[list[str] | None, Option(metavar="PERCENT", help=_NOISE_HELP)] = None
+
+    def criteria(self) -> "Criteria":
+        from orchestrator.analysis.compare import METRICS, Criteria
+
+        pairs = [each.rpartition("=") for given in self.noise or () for each in given.split(",")]
+        noise = {metric.strip(): _fraction(text, "--noise") for metric, _, text in pairs}
+        metrics = list(dict.fromkeys(re.findall(r"[^\s,]+", " ".join(self.metric or ()))))
+        for option, name in (*(("--metric", m) for m in metrics), *(("--noise", m) for m in noise)):
+            if name and name not in METRICS:
+                remedy = suggest(name, METRICS)
+                raise InputError.of("bad-value", f'"{name}" is no metric', remedy, Origin(option))
+        return Criteria(metrics, _fraction(self.band, "--band"), noise)
+
+
+def _fraction(text: str, option: str) -> float:
+    if found := re.fullmatch(r"(\d{1,2}(\.\d+)?|\.\d+) ?%", text.strip(), re.ASCII):
+        return float(found[1]) / 100
+    message = f'"{text}" is not a percentage below 100'
+    raise InputError.of("bad-value", message, "Write it with its sign: 1.5%.", Origin(option))
+
+
+def compare(
+    a: Annotated[Path, Argument(help="The baseline: a run's folder, or a folder of runs.")],
+    judging: Judging,
+    b: Annotated[
+        Path | None, Argument(help="Leave it out if A is a suite of two variants.")
+    ] = None,
+    markdown: Annotated[bool, Option("--markdown", help="Print it for a pull request.")] = False,
+    fail_on_regression: Annotated[
+        bool, Option("--fail-on-regression", help="Exit 3 if anything is worse.")
+    ] = False,
+    json: options.Json = False,
+) -> None:
+    """Say whether B is better than A, worse or the same, against their noise."""
+    from orchestrator.analysis.compare import compare
+    from orchestrator.analysis.comparison_text import as_markdown
+    from orchestrator.analysis.results import read_side, two_sides
+
+    criteria = judging.criteria()
+    if not (sides := two_sides([a, b] if b else [a])):
+        message = f"{a} is not the folder of a suite with two variants"
+        raise InputError.of("not-a-run", message, "Name both sides: orch compare A B.")
+    outcome = compare(read_side(sides[0]), read_side(sides[1]), criteria)
+    if json:
+        print_json(vars(outcome) | ({"markdown": as_markdown(outcome)} if markdown else {}))
+    elif markdown:
+        print(as_markdown(outcome), end="")
+    else:
+        _print_outcome(outcome)
+    judged = [c.verdict for c in outcome.comparisons if c.low is not None]
+    if fail_on_regression and not (judged or outcome.refused):
+        say("Nothing could be judged, so the gate does not pass. Use --repeat, or --noise.")
+    if outcome.refused or (fail_on_regression and ("worse" in judged or not judged)):
+        raise typer.Exit(EXIT_INVALID)
+
+
+def _print_outcome(outcome: "Outcome") -> None:
+    from orchestrator.analysis.comparison_text import SIMULATED, grids, remarks
+
+    out.print(f"A: {outcome.a}\nB: {outcome.b}")
+    if outcome.simulated:
+        out.print(SIMULATED, style="yellow")
+    for title, headers, rows in grids(outcome):
+        out.print(f"\n{title}", style="bold")
+        print_table(table(headers, ([Text(x, _STYLES.get(x, "")) for x in row] for row in rows)))
+    out.print("\n".join(["", *remarks(outcome)]))
+
+
+def report(
+    folders: Annotated[list[Path], Argument(help="Runs or suites. Two are also compared.")],
+    judging: Judging,
     to: Annotated[
-        Path | None, Option("--out", metavar="DIR", help="Default: export, in the run's folder.")
+        Path | None,
+        Option("--out", metavar="FILE", help="Default: report.html, in the folder if it is one."),
     ] = None,
     json: options.Json = False,
 ) -> None:
-    """Write a run's points as InferenceX's raw and aggregated JSON, and as CSV."""
-    from orchestrator.analysis.export import aggregated_result, as_csv, raw_result
-    from orchestrator.store.files import file_name, write_file
-    from orchestrator.store.runs import RunFolder, point_name
+    """Write one HTML file with the charts, verdicts and commands. It needs no network."""
+    beside = to if to and (to.is_dir() or not to.suffix) else None
+    path = (
+        to
+        if to and not beside
+        else (beside or (Path() if folders[1:] else folders[0])) / "report.html"
+    )
+    write_report(folders, path, judging.criteria())
+    print_json({"report": str(path.absolute())}) if json else out.print(str(path))
 
-    run, points = RunFolder(folder).read_run(), RunFolder(folder).read_points()
-    if not points:
+
+def write_report(folders: Sequence[Path], path: Path, criteria: "Criteria | None" = None) -> Path:
+    from orchestrator.analysis.compare import Criteria
+    from orchestrator.analysis.report.page import render_report
+    from orchestrator.store.files import write_file
+
+    write_file(path, render_report(folders, criteria or Criteria()).encode(errors="replace"))
+    return path
+
+
+def export(
+    folder: Annotated[Path, Argument(help="A run's or a suite's folder.", show_default=False)],
+    to: Annotated[
+        Path | None, Option("--out", metavar="DIR", help="Default: export, in that folder.")
+    ] = None,
+    json: options.Json = False,
+) -> None:
+    """Write the points as InferenceX's raw and aggregated JSON, and as CSV."""
+    from orchestrator.analysis.export import exported_files
+    from orchestrator.analysis.results import read_side
+    from orchestrator.store.files import write_file
+
+    results = read_side(folder).results
+    if not (points := [point for result in results for point in result.points]):
         raise InputError.of("no-points", f"{folder} has no points", "Finish it with --resume.")
-    files = {"points.csv": as_csv(run, points)}
-    for point in points:
-        name = f"{file_name(run.name)}-{point_name(point)}.json"
-        if point["verdict"] == "invalid":
-            say(f"{point_name(point)} is invalid, so it is only in the CSV.")
-            continue
-        files[name] = dumps(raw_result(point)).encode()
-        if run.plan:
-            files[f"agg_{name}"] = dumps(aggregated_result(point, run.plan), indent=2).encode()
-    if not run.plan:
-        say(
-            "There are no aggregates: orch did not start that server, and does not know its layout."
-        )
-    paths = [(to or folder / "export") / name for name in files]
-    for path, data in zip(paths, files.values(), strict=True):
+    if invalid := sum(point["verdict"] == "invalid" for point in points):
+        say(f"{invalid} of {len(points)} points are invalid, and so are only in the CSV.")
+    if not all(result.run.plan for result in results):
+        say("There is no aggregate for a server that orch did not start: its layout is not known.")
+    files = {
+        (to or folder / "export") / name: data for name, data in exported_files(results).items()
+    }
+    for path, data in files.items():
         write_file(path, data)
     if json:
-        print_json({"files": [str(path.absolute()) for path in paths]})
+        print_json({"files": [str(path.absolute()) for path in files]})
     else:
-        out.print("\n".join(map(str, paths)))
+        out.print("\n".join(map(str, files)))

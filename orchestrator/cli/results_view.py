@@ -1,17 +1,96 @@
-"""The summary of a sweep."""
+"""The summary of a sweep, a run or a suite."""
 
+import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rich.text import Text
 
+from orchestrator.analysis.results import Result, results_in, two_sides
+from orchestrator.bench.search import Search, search
 from orchestrator.cli.output import out, print_table, table
+from orchestrator.config.sweep import Limits
+from orchestrator.diagnostics import EXIT_INVALID, RunError
+from orchestrator.store.runs import RunFolder
 
 _STYLES = {"valid": "green", "unverified": "yellow", "invalid": "bold red", "note": "bold"}
 _HEADERS = (
     "conc", "done", "output\ntok/s", "total\ntok/s", "total\n/GPU", "tok/s\n/user",
     "TTFT\np50 ms", "TPOT\np50 ms", "verdict",
 )  # fmt: skip
+
+
+class Summary:
+    def __init__(self, name: str, folder: RunFolder) -> None:
+        self._name, self._folder = name, folder
+        self._suite = folder.read_suite()
+        self.results = results_in(folder.path) if self._suite or folder.has_run else []
+        self._searches = {
+            r.entry: search(sweep.find, sweep.concurrency, r.points)
+            for r in self.results
+            if (sweep := r.run.sweep).find and r.points
+        }
+
+    @property
+    def exit_code(self) -> int:
+        if self._suite and self._suite.failures:
+            return RunError.exit_code
+        is_unmet = any(found.highest_met is None for found in self._searches.values())
+        has_failed = any(RunFolder(result.folder).has_failed for result in self.results)
+        return EXIT_INVALID if is_unmet or has_failed else 0
+
+    def document(self) -> dict[str, Any]:
+        def own(result: Result) -> dict[str, Any]:
+            found = self._searches.get(result.entry)
+            return {"eval": result.accuracy, "found": found and found.highest_met}
+
+        simulated = any(p["simulated"] for r in self.results for p in r.points) or any(
+            result.run.simulated for result in self.results
+        )
+        head = {
+            "name": self._name,
+            "out": str(self._folder.path.absolute()),
+            "simulated": simulated,
+        }
+        if not self._suite:
+            alone = self.results[0] if self.results else None
+            return head | (
+                own(alone) | {"points": alone.points} if alone else {"eval": None, "points": []}
+            )
+        return head | {
+            "runs": [
+                {"name": r.run.name, "out": str(r.folder.absolute())} | own(r) for r in self.results
+            ],
+            "failures": self._suite.failures,
+            "points": [{"entry": r.run.name} | point for r in self.results for point in r.points],
+        }
+
+    def show(self) -> None:
+        for result in self.results:
+            if result.points:
+                print_points(result.run.name, result.points)
+            if result.accuracy:
+                print_eval(result.accuracy)
+            if (found := self._searches.get(result.entry)) and result.run.sweep.find:
+                _print_search(found, result.run.sweep.find)
+        for entry, why in self._suite.failures.items() if self._suite else ():
+            out.print(Text.assemble((f"\n{entry} failed: ", "bold red"), why))
+        if two_sides([self._folder.path]):
+            out.print(f"\nTo compare the two: orch compare {shlex.quote(str(self._folder.path))}")
+        out.print(f"Results are in {self._folder.path}")
+
+
+def _print_search(found: Search, limits: Limits) -> None:
+    given = limits.model_dump(exclude={"at"}, exclude_none=True)
+    said = " and ".join(
+        f"{limits.at} {name.upper()} within {ms:g} ms" for name, ms in given.items()
+    )
+    if not found.highest_met:
+        out.print(f"No concurrency down to {found.lowest_missed} has {said}.", style="bold red")
+        return
+    bound = f"{found.lowest_missed} does not" if found.lowest_missed else "a higher one may too"
+    cut = "" if found.is_finished else " The search was cut short."
+    out.print(f"Concurrency {found.highest_met} has {said}; {bound}.{cut}", style="bold")
 
 
 def print_points(name: str, points: Sequence[Mapping[str, Any]]) -> None:

@@ -1,9 +1,7 @@
-"""Plans as shell text."""
+"""A runnable script for each process of a plan."""
 
-import functools
-import itertools
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 from orchestrator.assets import render_template
@@ -11,24 +9,11 @@ from orchestrator.config.cluster import Cluster
 from orchestrator.containers import runtime_for
 from orchestrator.diagnostics import InputError, Origin
 from orchestrator.plan import Plan
+from orchestrator.plan.commands import command_text
 from orchestrator.plan.secrets import secrets_of, with_secrets_in_env
 from orchestrator.store.files import write_file
 
 _MARK = "# Written by `orch plan --emit`, which will replace or remove it."
-
-
-def command_text(argv: Sequence[str], *, abbreviate: bool = False) -> str:
-    """One flag to a line. `abbreviate` writes 1 2 ... 512 as $(seq 1 512)."""
-    starts = [n for n, word in enumerate(argv) if n == 0 or word[:2] == "--"]
-    lines = (tuple(argv[start:end]) for start, end in itertools.pairwise([*starts, len(argv)]))
-    return " \\\n  ".join(_line(words, abbreviate) for words in lines)
-
-
-@functools.lru_cache(maxsize=256)  # the workers of a group share nearly all their lines
-def _line(words: tuple[str, ...], abbreviate: bool) -> str:
-    if abbreviate and len(words) > 9 and words[1:] == tuple(map(str, range(1, len(words)))):
-        return f"{shlex.quote(words[0])} $(seq 1 {len(words) - 1})"
-    return shlex.join(words)
 
 
 def emit_scripts(plan: Plan, cluster: Cluster, folder: Path) -> list[Path]:

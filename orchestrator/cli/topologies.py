@@ -21,14 +21,23 @@ def plan(
     ] = None,
     json: options.Json = False,
 ) -> None:
-    """Compile a topology, and show each node's env block and command."""
+    """Compile a topology, and show each node's env block and command, or a suite's order."""
     from orchestrator.cli.plan_view import plan_document, print_plan
     from orchestrator.cli.shell import emit_scripts
     from orchestrator.compiler import compile_plan
     from orchestrator.store.files import masked
 
-    layered, site = inputs.load(topology)
-    compiled = compile_plan(layered, site, strict=strict)
+    suite, site = inputs.load_suite(topology)
+    if not suite.is_plain and not emit and not (inputs.entry and len(suite.entries) == 1):
+        from orchestrator.cli.suite_view import show_schedule
+        from orchestrator.compiler.schedule import schedule
+        from orchestrator.control.campaign import refuse_unfit_entries
+
+        planned = schedule(suite, site, strict=strict)
+        refuse_unfit_entries(planned, simulated=False, here=False)
+        show_schedule(suite, planned, json)
+        return
+    compiled = compile_plan(suite.only(), site, strict=strict)
     scripts = emit_scripts(compiled, site.spec, emit) if emit else []
     if json:
         print_json(plan_document(masked(compiled)))
@@ -43,9 +52,10 @@ def plan(
 
 def list_(json: options.Json = False) -> None:
     """List the shipped topologies."""
-    from orchestrator.config.layers import load_topology, shipped_topologies
+    from orchestrator.config.layers import shipped_topologies
+    from orchestrator.config.suite import load_suite
 
-    specs = [load_topology(str(TOPOLOGIES / f"{name}.yaml")).spec for name in shipped_topologies()]
+    specs = [load_suite(str(TOPOLOGIES / f"{name}.yaml")) for name in shipped_topologies()]
     if json:
         print_json({"topologies": [{"name": s.name, "description": s.description} for s in specs]})
     else:

@@ -128,6 +128,9 @@ class ClusterFile:
     spec: Cluster
     node: Node
 
+    def on(self, hosts: list[str]) -> "ClusterFile":
+        return ClusterFile(self.spec.model_copy(update={"hosts": hosts}), self.node)
+
     def for_a_new_job(self, *, keep_hosts: bool) -> "ClusterFile":
         """Hosts that were listed for SSH, or that belong to a job around us, do not bind it."""
         spec = self.spec

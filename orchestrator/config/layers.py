@@ -46,10 +46,14 @@ class LayeredTopology:
 
 
 def load_topology(name_or_path: str, overrides: Sequence[Node] = ()) -> LayeredTopology:
+    path = locate(name_or_path)
+    return layered(read_with_parents(path), overrides, path.stem)
+
+
+def locate(name_or_path: str) -> Path:
     """`name_or_path` may also be the folder of a run."""
     in_run = os.path.join(name_or_path, "topology.yaml")
-    path = _find(in_run if os.path.isfile(in_run) else name_or_path, Path(), None)
-    return layered(_read_with_parents(path, (), {}), overrides, path.stem)
+    return _find(in_run if os.path.isfile(in_run) else name_or_path, Path(), None)
 
 
 def layered(read: Sequence[Node], overrides: Sequence[Node], name: str) -> LayeredTopology:
@@ -80,12 +84,12 @@ def parse_override(text: str) -> Node:
         remedy = "Write a file that extends the other one."
         raise InputError.of("bad-override", "cannot change extends", remedy, Origin("--set"))
     parsed = read_text(value, f"--set {key}", numbered=False)
-    return _nested(path, _relabelled(parsed, "--set"))
+    return nested(path, _relabelled(parsed, "--set"))
 
 
 def option_override(option: str, key: str, value: object) -> Node:
     """The layer for an option such as --conc, which is shorthand for one key."""
-    return _nested(key.split("."), Node(Bare(value), option))
+    return nested(key.split("."), Node(Bare(value), option))
 
 
 def changed_section(key: str, section: S, overrides: Sequence[Node]) -> S:
@@ -105,9 +109,9 @@ def shipped_topologies() -> list[str]:
     return sorted(path.stem for path in TOPOLOGIES.glob("*.yaml"))
 
 
-def _nested(path: Sequence[str], node: Node) -> Node:
+def nested(path: Sequence[str], node: Node) -> Node:
     for key in reversed(path):
-        node = Node({key: node}, node.file)
+        node = Node({key: node}, node.file, node.line)
     return node
 
 
@@ -145,12 +149,15 @@ def _find(name: str, beside: Path, origin: Origin | None) -> Path:
     raise InputError.of("no-such-topology", message, suggest(name, known), origin)
 
 
-def _read_with_parents(
-    path: Path, children: tuple[Path, ...], seen: dict[Path, Node]
+def read_with_parents(
+    path: Path,
+    node: Node | None = None,
+    children: tuple[Path, ...] = (),
+    seen: set[Path] | None = None,
 ) -> list[Node]:
-    """`path` and all that it extends, parents first. A shared parent applies once."""
-    real = path.resolve()
-    node = seen[real] = read_file(path, _label(path))
+    """The file, or this `node` of it, and all that it extends, parents first and each once."""
+    real, node, seen = path.resolve(), node or read_file(path, _label(path)), seen or set()
+    seen.add(real)
     assert isinstance(node.value, dict)
     extends = Node({key: node.value[key] for key in node.value.keys() & {"extends"}}, node.file)
     origin, nodes = node.origin("extends"), []
@@ -164,7 +171,7 @@ def _read_with_parents(
         if len(seen) >= MAX_FILES:
             message = f"passes the limit of {MAX_FILES} files in one topology"
             raise InputError.of("input-too-large", message, "Merge some of them.", origin)
-        nodes += _read_with_parents(parent, (*children, real), seen)
+        nodes += read_with_parents(parent, None, (*children, real), seen)
     return [*nodes, node]
 
 

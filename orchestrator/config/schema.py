@@ -3,7 +3,7 @@
 import types
 import typing
 from collections.abc import Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from pydantic_core import ErrorDetails
@@ -15,6 +15,8 @@ MAX_REPORTED = 50
 
 
 class Schema(BaseModel):
+    read_elsewhere: ClassVar[tuple[str, ...]] = ()  # keys that are taken out before it is checked
+
     model_config = ConfigDict(
         extra="forbid",
         frozen=True,
@@ -110,7 +112,7 @@ def _unknown_key_remedy(schema: type[Schema], path: list[str | int]) -> str:
     for name, field in schema.model_fields.items():
         if any(key in inner.model_fields for inner in _schemas_in(field.annotation)):
             return f'"{key}" belongs in a section, such as "{name}". Check the indentation.'
-    return suggest(key, schema.model_fields)
+    return suggest(key, [*schema.model_fields, *schema.read_elsewhere])
 
 
 def _schemas_in(annotation: Any) -> Iterator[type[Schema]]:

@@ -20,6 +20,7 @@ MAX_TOKENS = 1 << 22
 MAX_REQUESTS = 1 << 21
 
 Endpoint = Literal["completions", "chat"]
+Statistic = Literal["mean", "median", "p90", "p99", "p99.9"]
 PromptMethod = Literal["words", "inferencex"]
 
 _Tokens = Annotated[int, whole(1, MAX_TOKENS)]
@@ -62,6 +63,18 @@ class Goodput(Schema):
     e2el: _Positive | None = None
 
 
+class Limits(Goodput):
+    """What `--find` holds each point to."""
+
+    at: Annotated[Statistic, one_of(Statistic, "a statistic")] = "p90"
+
+    @model_validator(mode="after")
+    def _has_a_limit(self) -> Self:
+        if not (self.ttft or self.tpot or self.e2el):
+            raise BadValueError("sets no limit", "Write it in ms, like ttft:2000,tpot:50.")
+        return self
+
+
 class Expected(Schema):
     """Published figures for one point."""
 
@@ -98,6 +111,7 @@ class Sweep(Schema):
     tokenizer: Text | None = None
     chat_template: bool | None = None  # None until the compiler has seen whether there is MTP
     goodput: Annotated[Goodput, BeforeValidator(_slos)] | None = None
+    find: Annotated[Limits, BeforeValidator(_slos)] | None = None
     stall_timeout: Seconds = 300
     processes: Annotated[int, whole(1, 256)] | None = None
     client_host: Text | None = None

@@ -27,7 +27,7 @@ from orchestrator.config.values import (
 MAX_WORKERS = 4096
 
 _Mode = Annotated[Mode, one_of(Mode, "a mode")]
-_Name = Annotated[
+Name = Annotated[
     str, matching(r"[^\x00-\x1f\x7f]{1,100}", "a name", "Give up to 100 characters on one line.")
 ]
 _Model = Annotated[
@@ -80,7 +80,9 @@ class Labels(Schema):
 
 
 class Topology(WorkerSettings):
-    name: _Name = ""
+    read_elsewhere = ("variants", "matrix", "interleave")
+
+    name: Name = ""
     description: Text | None = None
     extends: Annotated[list[Text], several(str)] = []
     engine: Annotated[Text, AfterValidator(str.lower)] = "sglang"

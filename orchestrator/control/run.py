@@ -1,6 +1,6 @@
 """`orch run`: a deployment that lasts as long as the command, and carries one plan or several."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
@@ -19,7 +19,7 @@ from orchestrator.control.measure.record import record, run_of
 from orchestrator.control.measure.subject import watched
 from orchestrator.control.measure.sweep import missing_points, refuse_other_run, refuse_unfit
 from orchestrator.control.measure.tokenizer import vocabulary_of
-from orchestrator.diagnostics import InputError, RunError
+from orchestrator.diagnostics import Diagnostic, InputError, RunError
 from orchestrator.store.deployments import DeploymentStore, key_of
 from orchestrator.store.files import masked
 from orchestrator.store.runs import RunFolder
@@ -50,6 +50,7 @@ class Runner:
         self._name, self._cluster, self._store, self._how = name, cluster, store, how
         self._display, self._key = display, key_of(name, cluster.spec)
         self._folder: RunFolder | None = None
+        self._remarked: set[str] = set()  # codes, so that a suite's warnings come once
         self.has_failed = False
 
     @contextmanager
@@ -90,7 +91,7 @@ class Runner:
             return
         if missing_points(sweep, folder):
             folder.begin_new_logs()
-            self._display.report(remarks_on(wanted.plan))
+            self._remark(remarks_on(wanted.plan))
             deployment = bring_up(ready, self._store, self._display, self._how.manner, folder.logs)
             measure(deployment, fleet, self._store, sweep, vocabulary, folder, self._display)
 
@@ -101,7 +102,7 @@ class Runner:
         lm_eval_command(plan.eval)
         folder.begin_new_logs("logs-accuracy")
         with self._prepared(topology.overridden(_FOR_ACCURACY)) as accurate:
-            self._display.report(accurate.deployment.plan.diagnostics)
+            self._remark(accurate.deployment.plan.diagnostics)
             deployment = bring_up(
                 accurate, self._store, self._display, self._how.manner, folder.logs
             )
@@ -116,6 +117,10 @@ class Runner:
             result | {"differences": diff_plans(masked(deployment.plan), masked(plan))}
         )
         return bool(result["passed"])
+
+    def _remark(self, diagnostics: Sequence[Diagnostic]) -> None:
+        self._display.report([found for found in diagnostics if found.code not in self._remarked])
+        self._remarked.update(found.code for found in diagnostics)
 
     @contextmanager
     def _prepared(self, topology: LayeredTopology) -> Iterator[Prepared]:

@@ -11,8 +11,7 @@ from orchestrator.assets import render_template
 from orchestrator.config.cluster import Cluster
 from orchestrator.control.display import Display
 from orchestrator.diagnostics import InputError, RunError
-from orchestrator.plan import Plan
-from orchestrator.plan.secrets import mask, secrets_of
+from orchestrator.plan.secrets import mask
 from orchestrator.store.files import file_name
 from orchestrator.transport.slurm import ask_slurm, has_finished, job_facts
 
@@ -22,22 +21,28 @@ _GPU_DIRECTIVES = re.compile("gres|gpus|.*-per-gpu")
 
 
 def job_script(
-    plan: Plan, cluster: Cluster, arguments: Sequence[str], out: Path, *, simulated: bool
+    name: str,
+    hosts: Sequence[str],
+    cluster: Cluster,
+    arguments: Sequence[str],
+    out: Path,
+    *,
+    simulated: bool,
 ) -> str:
     """`arguments` are those of `orch run`."""
-    directives: dict[str, str | bool] = {"job-name": file_name(plan.name), "exclusive": True}
-    if not any(name.startswith("mem") for name in cluster.slurm):
+    directives: dict[str, str | bool] = {"job-name": file_name(name), "exclusive": True}
+    if not any(key.startswith("mem") for key in cluster.slurm):
         directives["mem"] = "0"  # all of it, which `exclusive` does not imply
     # SLURM may signal a minute early, which would end a short job as it starts.
     if _minutes(str(cluster.slurm.get("time", "60"))) >= 15:
         directives["signal"] = f"B:TERM@{WARNING_SECONDS}"
     if cluster.transport == "slurm" and cluster.hosts:
-        directives["nodelist"] = ",".join(plan.hosts)
+        directives["nodelist"] = ",".join(hosts)
     directives |= {
         k: v for k, v in cluster.slurm.items() if not (simulated and _GPU_DIRECTIVES.match(k))
     }
     directives |= {
-        "nodes": str(len(plan.hosts)),
+        "nodes": str(len(hosts)),
         "ntasks-per-node": "1",
         "output": f"{str(out).replace('%', '%%')}/{log_name('%j')}",
         "open-mode": "append",
@@ -45,15 +50,17 @@ def job_script(
     command = [sys.executable, "-P", "-m", "orchestrator", "run", *arguments]
     # With --resume, a job that is requeued or submitted again carries on.
     command += ["--transport", "slurm", "--out", str(out), "--resume"]
-    lines = [_directive(name, value) for name, value in directives.items() if value is not False]
+    lines = [_directive(key, value) for key, value in directives.items() if value is not False]
     return render_template(
         "job.sbatch.j2", directives=lines, folder=Path.cwd(), command=shlex.join(command)
     )
 
 
-def without_secrets(arguments: Sequence[str], plan: Plan) -> tuple[list[str], dict[str, str]]:
+def without_secrets(
+    arguments: Sequence[str], secrets: Mapping[str, str]
+) -> tuple[list[str], dict[str, str]]:
     """The arguments, reading each secret from the job's environment, and what that must hold."""
-    secrets, words, env = secrets_of(plan), [], {}
+    words, env = [], {}
     for word in arguments:
         setting, _, value = word.removeprefix("--set=").partition("=")
         if word.startswith("--set=") and (secret := value.strip("\"' ")) in secrets:

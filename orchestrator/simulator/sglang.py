@@ -25,7 +25,7 @@ def main(argv: Sequence[str], env: Mapping[str, str]) -> None:
     arguments, behaviour = _parse(argv), Behaviour.from_env(env)
     logging.basicConfig(format="[%(asctime)s simulated] %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
     log.setLevel(arguments.log_level.upper())
-    log.warning("This is orch's simulator. No model is loaded.")
+    log.warning("This is orch's simulator, as pid %d. No model is loaded.", os.getpid())
     log.info("server_args=%s", arguments)  # as SGLang does, with the key
     if "ignore-sigterm" in behaviour.faults:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)

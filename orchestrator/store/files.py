@@ -91,5 +91,5 @@ def writing(path: Path) -> Iterator[None]:
 
 def file_name(name: str) -> str:
     """A safe file name that differs for different names."""
-    safe = re.sub(r"^[.-]|[^A-Za-z0-9._@-]", "_", name)
+    safe = re.sub(r"^[.-]|[^A-Za-z0-9._@=+-]", "_", name)
     return safe if safe == name else f"{safe}-{zlib.crc32(name.encode(errors='replace')):08x}"

@@ -2,9 +2,10 @@
 
 import contextlib
 import itertools
+import os
 import tempfile
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -18,6 +19,8 @@ from orchestrator.store.files import encode_document, file_name, read_document, 
 Point = dict[str, Any]
 
 _RESULTS = Path("results")
+_SUITE = "suite.json"
+_DEEPEST_ENTRY = 16
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,17 @@ class Run:
     disagreements: list[str] = field(default_factory=list)  # of the workers' reports with the plan
 
 
+@dataclass(frozen=True)
+class SuiteRecord:
+    name: str
+    entries: list[list[str]]  # the parts of each one's name, in the order of the suite's file
+    failures: dict[str, str] = field(default_factory=dict)  # by entry
+
+    @property
+    def heads(self) -> list[str]:
+        return [path[0] for path in self.entries]
+
+
 class RunFolder:
     """Owns every file name in the folder, and masks `secrets` in whatever it writes."""
 
@@ -46,9 +60,9 @@ class RunFolder:
         """`out`, else a folder under ./results. Only `resume` may add to earlier results."""
         stem = file_name(name)
         if resume and not out:
-            earlier = _RESULTS.glob(f"{stem}-{'[0-9]' * 8}-*/run.json")
-            out = max((path.parent for path in earlier), default=None)
-        if out and not resume and any([*out.glob("points/*.json"), *out.glob("eval.json")]):
+            earlier = map(cls, _RESULTS.glob(f"{stem}-{'[0-9]' * 8}-*"))
+            out = max((each.path for each in earlier if each.runs()), default=None)
+        if out and not resume and cls(out).has_results:
             remedy = "Name a new folder, or add --resume to measure what is missing."
             raise InputError.of("bad-out", f"{out} already holds results", remedy, Origin("--out"))
         try:
@@ -64,7 +78,34 @@ class RunFolder:
 
     @property
     def has_run(self) -> bool:
-        return (self.path / "run.json").exists()
+        return os.path.exists(self.path / "run.json")
+
+    @property
+    def has_results(self) -> bool:
+        found = self.runs() if (self.path / _SUITE).exists() else [self]
+        return any(any(f.path.glob(name)) for f in found for name in ("points/*.json", "eval.json"))
+
+    @property
+    def report(self) -> Path:
+        return self.path / "report.html"
+
+    def entry(self, path: Sequence[str]) -> "RunFolder":
+        """The folder of a suite's entry, which is a run's folder like any other."""
+        return RunFolder(self.path.joinpath(*map(file_name, path)))
+
+    def runs(self, depth: int = _DEEPEST_ENTRY) -> list["RunFolder"]:
+        """Itself if it is a run's, or else those of the runs below it."""
+        if self.has_run or not depth:
+            return [self] if self.has_run else []
+        below = sorted(path for path in self.path.glob("[!.]*") if os.path.isdir(path))
+        return [run for path in below for run in RunFolder(path).runs(depth - 1)]
+
+    def read_suite(self) -> SuiteRecord | None:
+        path = self.path / _SUITE
+        return read_document(path, SuiteRecord, "Remove it.") if path.exists() else None
+
+    def write_suite(self, record: SuiteRecord) -> None:
+        self.write(_SUITE, encode_document(record))
 
     @property
     def has_failed(self) -> bool:

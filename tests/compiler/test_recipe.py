@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 from orchestrator.config.layers import shipped_topologies
-from tests.support.plans import flags, plan_of, process
+from orchestrator.config.suite import load_suite
+from tests.support.plans import flags, plan_of, process, schedule_of
 from tests.support.system import ROOT
 
 PARITY = ROOT.parent / "shared" / "tools" / "check_parity.py"
@@ -32,7 +33,8 @@ def test_every_recorded_launch_matches():
 
 @pytest.mark.parametrize("name", shipped_topologies())
 def test_every_shipped_topology_compiles_under_its_own_name(name):
-    assert plan_of(topology=name).name == name
+    assert load_suite(name).name == name
+    assert schedule_of(name).loads
 
 
 @pytest.mark.parametrize(

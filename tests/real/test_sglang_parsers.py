@@ -7,8 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator.config.layers import shipped_topologies
-from tests.support.plans import HEADLINE, plan_of
+from tests.support.plans import HEADLINE, plan_of, shipped_plans
 from tests.support.system import ROOT
 
 pytestmark = [pytest.mark.real, pytest.mark.parametrize("version", ["0.5.12", "1.0.1"])]
@@ -24,7 +23,7 @@ def run(version, *argv, **options):
 
 
 def test_launch_lines_parse(version):
-    plans = [plan_of(topology=name, **CLUSTER) for name in shipped_topologies()]
+    plans = shipped_plans(**CLUSTER)
     plans = [plan for plan in plans if (plan.engine, plan.engine_version) == ("sglang", version)]
     assert plans
     for layout in ("TP4", "TEP8", "DTP8", "DEP4", "DEP16"):

@@ -5,10 +5,12 @@ import json
 import pytest
 
 from orchestrator.compiler import compile_plan
+from orchestrator.compiler.schedule import schedule
 from orchestrator.config.cluster import Cluster, ClusterFile
-from orchestrator.config.layers import load_topology, parse_override
+from orchestrator.config.layers import load_topology, parse_override, shipped_topologies
 from orchestrator.config.reader import read_text
 from orchestrator.config.schema import validate
+from orchestrator.config.suite import load_suite
 from orchestrator.diagnostics import InputError
 
 HEADLINE = "dsr1-fp4-disagg"
@@ -18,6 +20,16 @@ def plan_of(*overrides, topology=HEADLINE, **cluster):
     node = read_text(json.dumps(cluster), "cluster.yaml")
     layered = load_topology(str(topology), [parse_override(text) for text in overrides])
     return compile_plan(layered, ClusterFile(validate(Cluster, node), node))
+
+
+def schedule_of(suite, *overrides, **cluster):
+    node = read_text(json.dumps(cluster), "cluster.yaml")
+    loaded = load_suite(str(suite), [parse_override(text) for text in overrides])
+    return schedule(loaded, ClusterFile(validate(Cluster, node), node))
+
+
+def shipped_plans(**cluster):
+    return [v.plan for name in shipped_topologies() for v in schedule_of(name, **cluster).visits]
 
 
 def errors_of(*overrides, **arguments):

@@ -117,7 +117,7 @@ def test_a_worker_that_dies_while_loading_fails_up_and_the_others_are_taken_down
     faults = ("decode.env.ORCH_SIM_FAULT=crash-on-load", "prefill.env.ORCH_SIM_FAULT=hang-on-load")
     result = ssh_orch("up", HEADLINE, "--sim", "--set", faults[0], "--set", faults[1], code=1)
     assert f"decode-0 on {sshd.hosts[1]} exited with status 1" in result.err
-    assert "| RuntimeError: Not enough memory" in result.err
+    assert "] RuntimeError: Not enough memory" in result.err
     assert "Not enough memory" in (ssh_orch.home / "logs" / HEADLINE / "decode-0.log").read_text()
     assert_nothing_left(ssh_orch, sshd)
 

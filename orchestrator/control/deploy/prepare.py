@@ -51,7 +51,7 @@ def prepared(
     if not cluster.spec.hosts:
         if not simulated or cluster.spec.transport == "slurm":
             raise NO_CLUSTER
-        cluster = on_loopback(cluster, plan, store.home)
+        cluster = on_loopback(cluster, plan.name, len(plan.hosts), store.home)
     if cluster.spec.slurm_job and "work_dir" not in cluster.spec.model_fields_set:
         # When a job is cancelled its nodes are gone, and logs on a shared disk are not.
         shared = cluster.spec.model_copy(update={"work_dir": str(store.home / "nodes")})

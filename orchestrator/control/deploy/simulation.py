@@ -30,15 +30,15 @@ def with_interpreter_mounted(cluster: Cluster) -> Cluster:
     return cluster.model_copy(update={"mounts": [*cluster.mounts, *own]})
 
 
-def on_loopback(cluster: ClusterFile, plan: Plan, home: Path) -> ClusterFile:
+def on_loopback(cluster: ClusterFile, name: str, count: int, home: Path) -> ClusterFile:
     """A block of 127/8 for this user and deployment, so that rehearsals can run side by side."""
-    if len(plan.hosts) > MAX_LOOPBACK_HOSTS:
+    if count > MAX_LOOPBACK_HOSTS:
         message = f"--sim puts at most {MAX_LOOPBACK_HOSTS} hosts on one machine"
         raise InputError.of("input-too-large", message, "Use fewer workers, or name a cluster.")
-    block = zlib.crc32(os.fsencode(f"{os.getuid()} {home} {plan.name}"))
+    block = zlib.crc32(os.fsencode(f"{os.getuid()} {home} {name}"))
     prefix = f"127.{block % 250 + 2}.{block >> 8 & 255}"
     changes = {
-        "hosts": [f"{prefix}.{number + 1}" for number in range(len(plan.hosts))],
+        "hosts": [f"{prefix}.{number + 1}" for number in range(count)],
         "transport": "local",
         "work_dir": str(home / "nodes"),
         # A server on 0.0.0.0 takes its port on every loopback address, and 8000 is popular.

@@ -1,8 +1,10 @@
 """Measures each point that a run folder still lacks, and stores it as it completes."""
 
 import resource
+from collections.abc import Iterator
 
 from orchestrator.bench.generator import LoadLostError
+from orchestrator.bench.search import search
 from orchestrator.bench.vocabulary import Vocabulary
 from orchestrator.config.sweep import Canary, Sweep
 from orchestrator.control.display import Display
@@ -15,7 +17,15 @@ from orchestrator.store.runs import Point, Run, RunFolder
 
 _SPARE_FILES = 64
 # What may change when a run is resumed, since it changes no finished point.
-_FREE_ON_RESUME = {"concurrency", "repeat", "processes", "client_host", "stall_timeout", "retries"}
+_FREE_ON_RESUME = {
+    "concurrency",
+    "repeat",
+    "processes",
+    "client_host",
+    "stall_timeout",
+    "retries",
+    "find",
+}
 
 
 def refuse_unfit(sweep: Sweep, plan: Plan | None, *, here: bool = True) -> None:
@@ -51,11 +61,24 @@ def refuse_unfit(sweep: Sweep, plan: Plan | None, *, here: bool = True) -> None:
 
 def missing_points(sweep: Sweep, folder: RunFolder) -> list[tuple[int, int]]:
     """Each as its concurrency and repeat. An invalid point counts as missing."""
-    kept = (point for point in folder.read_points() if point["verdict"] != "invalid")
+    points = folder.read_points()
+    kept = (point for point in points if point["verdict"] != "invalid")
     done = {(point["max_concurrency"], point["repeat"]) for point in kept}
+    repeats = range(1, sweep.repeat + 1)
     # Repeats are whole passes, so that a drift shows as noise and not as a trend.
-    wanted = ((c, repeat + 1) for repeat in range(sweep.repeat) for c in sweep.concurrency)
+    wanted = [(concurrency, repeat) for repeat in repeats for concurrency in sweep.concurrency]
+    if sweep.find:
+        path = search(sweep.find, sweep.concurrency, points).path
+        wanted = [(concurrency, repeat) for concurrency in path for repeat in repeats]
     return [pair for pair in wanted if pair not in done]
+
+
+def _points_in_turn(sweep: Sweep, folder: RunFolder) -> Iterator[tuple[int, int]]:
+    """In a search, each point decides the next."""
+    tried: set[tuple[int, int]] = set()
+    while untried := [pair for pair in missing_points(sweep, folder) if pair not in tried]:
+        tried.update(batch := untried[:1] if sweep.find else untried)
+        yield from batch
 
 
 def refuse_other_run(folder: RunFolder, run: Run) -> None:
@@ -96,26 +119,22 @@ def run_sweep(
         display.say(
             f"This machine cannot reach {subject.url}, so {subject.nearest_host} makes the load"
         )
-    try:
-        with display.progress() as show:
-            for index, (concurrency, repeat) in enumerate(missing_points(sweep, folder)):
-                for is_last_try in (not (sweep.client_host or subject.nearest_host), True):
-                    measuring = PointRun(subject, sweep, vocabulary, show)
-                    try:
-                        point, requests = measuring.measure(concurrency, repeat, is_first=not index)
-                        break
-                    except LoadLostError:  # on a node, it goes with a dropped connection
-                        if is_last_try:
-                            raise
-                        display.say("The load's node dropped its connection: measuring again")
-                folder.write_point(point, requests)
-                display.say(_one_line(point))
-                if measuring.reasons_to_stop:
-                    display.say(f"Stopped: {measuring.reasons_to_stop[0]}")
-                    return
-    except KeyboardInterrupt:
-        display.say(f"Interrupted. Finished points are kept: add --resume --out {folder.path}")
-        raise
+    with display.progress() as show:
+        for index, (concurrency, repeat) in enumerate(_points_in_turn(sweep, folder)):
+            for is_last_try in (not (sweep.client_host or subject.nearest_host), True):
+                measuring = PointRun(subject, sweep, vocabulary, show)
+                try:
+                    point, requests = measuring.measure(concurrency, repeat, is_first=not index)
+                    break
+                except LoadLostError:  # on a node, it goes with a dropped connection
+                    if is_last_try:
+                        raise
+                    display.say("The load's node dropped its connection: measuring again")
+            folder.write_point(point, requests)
+            display.say(_one_line(point))
+            if measuring.reasons_to_stop:
+                display.say(f"Stopped: {measuring.reasons_to_stop[0]}")
+                return
 
 
 def _one_line(point: Point) -> str:

@@ -1,0 +1,195 @@
+"""Plotly figures, as the plain data that its JavaScript takes."""
+
+import html
+import textwrap
+from collections.abc import Sequence
+from operator import itemgetter
+from typing import Any
+
+from orchestrator.analysis.compare import Outcome
+from orchestrator.analysis.comparison_text import figure
+from orchestrator.analysis.report.series import (
+    Measure,
+    Series,
+    Spot,
+    Workload,
+    interactivity,
+    pareto_front,
+    throughput,
+)
+from orchestrator.store.runs import Point
+
+Figure = dict[str, Any]
+
+COLOURS = (
+    "#2563eb", "#ea580c", "#059669", "#9333ea", "#0891b2", "#ca8a04",
+    "#db2777", "#4d7c0f", "#78350f", "#475569", "#818cf8", "#2dd4bf",
+)  # fmt: skip
+SYMBOLS = ("circle", "square", "diamond", "triangle-up")
+VERDICTS = {"better": "#059669", "worse": "#dc2626", "same": "#64748b", "inconclusive": "#ca8a04"}
+MOST_LABELLED = 24
+
+
+def frontier(workload: Workload, series: Sequence[Series]) -> Figure:
+    spots = [spot for each in series for spot in each.spots]
+    front = pareto_front(spots)
+    line = {
+        "name": "Pareto front",
+        "x": [spot.mean(interactivity) for spot in front],
+        "y": [spot.mean(throughput) for spot in front],
+        "mode": "lines+markers",
+        "line": {"color": "rgba(250,204,21,.4)", "width": 9},
+        "marker": {"color": "rgba(250,204,21,.4)", "size": 20},
+        "hoverinfo": "skip",
+    }
+    curves = [_curve(each, interactivity, throughput) for each in series]
+    for curve, each in zip(curves, series, strict=True):
+        labelled = (
+            each.spots if len(spots) <= MOST_LABELLED else [s for s in each.spots if s in front]
+        )
+        curve |= {
+            "mode": "lines+markers+text",
+            "text": [str(spot.concurrency) if spot in labelled else "" for spot in each.spots],
+            "textposition": "top right",
+            "textfont": {"size": 10, "color": "#64748b"},
+        }
+    total = "Total tokens/s" + (" per GPU" if workload.has_gpus else "")
+    axes = ("Interactivity: tokens/s per user (1000 / median TPOT)", total)
+    layout = _layout(*axes, workload.simulated, height=520)
+    layout["xaxis"]["rangemode"] = "tozero"
+    return {"data": [line, *curves, *_invalid(series, interactivity, throughput)], "layout": layout}
+
+
+def latency(workload: Workload, series: Sequence[Series], name: str) -> Figure:
+    across, up = itemgetter("max_concurrency"), itemgetter(f"median_{name}_ms")
+    layout = _layout("Concurrency", f"Median {name.upper()}, ms", workload.simulated, height=340)
+    widths = {s.concurrency for each in series for s in each.spots}
+    widths |= {across(point) for each in series for point in each.invalid}
+    layout["xaxis"] |= {"type": "log", "tickvals": sorted(widths), "tickformat": "d"}
+    curves = [_curve(each, across, up) for each in series]
+    return {
+        "data": [*curves, *_invalid(series, across, up)],
+        "layout": layout | {"showlegend": False},
+    }
+
+
+def changes(outcome: Outcome) -> Figure:
+    """Each change with its interval, over the band that counts as the same."""
+    every = outcome.comparisons
+    data = [
+        {
+            "name": verdict,
+            "x": [c.change for c in found],
+            "y": [every.index(c) for c in found],
+            "error_x": {
+                "array": [0 if c.high is None else c.high - c.change for c in found],
+                "arrayminus": [0 if c.low is None else c.change - c.low for c in found],
+                "color": colour,
+            },
+            "mode": "markers",
+            "marker": {"color": colour, "size": 8},
+            "hoverinfo": "x",
+        }
+        for verdict, colour in VERDICTS.items()
+        if (found := [c for c in every if c.verdict == verdict])
+    ]
+    layout = _layout(
+        "B against A, with 95% intervals", "", outcome.simulated, 130 + 20 * len(every)
+    )
+    layout["xaxis"] |= {"tickformat": "+.0%", "hoverformat": "+.1%", "zerolinecolor": "#64748b"}
+    layout["yaxis"] |= {
+        "tickvals": list(range(len(every))),
+        "ticktext": [_text(f"{c.place}  {c.metric}") for c in every],
+        "range": [len(every) - 0.5, -0.5],
+        "zeroline": False,
+    }
+    band = {"x0": -outcome.band, "x1": outcome.band, "yref": "paper", "y0": 0, "y1": 1}
+    shade = {"type": "rect", "fillcolor": "rgba(100,116,139,.13)", "line": {"width": 0}}
+    return {"data": data, "layout": layout | {"shapes": [band | shade]}}
+
+
+def colour_of(number: int) -> str:
+    return COLOURS[number % len(COLOURS)]
+
+
+def _curve(series: Series, across: Measure, up: Measure) -> Figure:
+    colour = colour_of(series.number)
+
+    def bars(measure: Measure) -> Figure:
+        deviations = [spot.deviation(measure) for spot in series.spots]
+        return {"array": deviations, "visible": any(deviations), "color": colour, "thickness": 1}
+
+    return {
+        "name": _text(series.name),
+        "x": [spot.mean(across) for spot in series.spots],
+        "y": [spot.mean(up) for spot in series.spots],
+        "error_x": bars(across),
+        "error_y": bars(up),
+        "mode": "lines+markers",
+        "line": {"color": colour, "width": 1.5},
+        "marker": {"size": 8, "symbol": SYMBOLS[series.number // len(COLOURS) % len(SYMBOLS)]},
+        "hovertext": list(map(_about, series.spots)),
+        "hoverinfo": "text",
+    }
+
+
+def _invalid(series: Sequence[Series], across: Measure, up: Measure) -> list[Figure]:
+    found = [(each.name, point) for each in series for point in each.invalid]
+    trace = {
+        "name": "Invalid",
+        "x": [across(point) for _, point in found],
+        "y": [up(point) for _, point in found],
+        "mode": "markers",
+        "marker": {"color": "#dc2626", "symbol": "x", "size": 11},
+        "hovertext": [_why_invalid(name, point) for name, point in found],
+        "hoverinfo": "text",
+    }
+    return [trace] if found else []
+
+
+def _about(spot: Spot) -> str:
+    ttft, tpot = (figure(spot.mean(itemgetter(f"median_{k}_ms"))) for k in ("ttft", "tpot"))
+    verdicts = ", ".join(dict.fromkeys(point["verdict"] for point in spot.repeats))
+    return _lines(
+        f"{spot.series}, concurrency {spot.concurrency}",
+        f"{figure(spot.mean(throughput))} tokens/s, {figure(spot.mean(interactivity))} per user",
+        f"TTFT {ttft} ms, TPOT {tpot} ms",
+        f"{verdicts}; repeats: {len(spot.repeats)}",
+    )
+
+
+def _why_invalid(name: str, point: Point) -> str:
+    reasons = textwrap.wrap("; ".join(point["reasons"]), 70, max_lines=5)
+    return _lines(f"{name}, concurrency {point['max_concurrency']}: invalid", *reasons)
+
+
+def _lines(*lines: str) -> str:
+    return "<br>".join(map(_text, lines))
+
+
+def _text(text: str) -> str:
+    """Plotly reads tags and entities in a label, and TeX between dollars."""
+    return html.escape(text, quote=False).replace("$", "&#36;")
+
+
+def _layout(across: str, up: str, simulated: bool, height: int) -> Figure:
+    axis = {"gridcolor": "#eef2f6", "zerolinecolor": "#cbd5e1", "automargin": True}
+    mark = {
+        "text": "SIMULATED",
+        "font": {"size": 44, "color": "rgba(180,83,9,.16)"},
+        "showarrow": False,
+        "xref": "paper",
+        "yref": "paper",
+        "x": 0.5,
+        "y": 0.5,
+    }
+    return {
+        "height": height,
+        "margin": {"l": 60, "r": 20, "t": 30, "b": 50},
+        "font": {"family": "system-ui, sans-serif", "size": 12, "color": "#1e293b"},
+        "xaxis": axis | {"title": {"text": across}},
+        "yaxis": axis | {"title": {"text": up}, "rangemode": "tozero"},
+        "hovermode": "closest",
+        "showlegend": True,
+        "annotations": [mark] if simulated else [],
+    }

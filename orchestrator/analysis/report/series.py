@@ -1,0 +1,74 @@
+"""Runs as curves: a mean and a spread at each concurrency, and the Pareto front of them all."""
+
+import statistics
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from orchestrator.store.runs import Point
+
+Measure = Callable[[Point], float]
+
+
+class Workload(NamedTuple):
+    """Curves share a chart, and a front, only if all of this is equal."""
+
+    simulated: bool
+    isl: int
+    osl: int
+    has_gpus: bool
+
+
+@dataclass(frozen=True)
+class Spot:
+    """The repeats of one point that are not invalid."""
+
+    series: str
+    repeats: Sequence[Point]
+
+    @property
+    def concurrency(self) -> int:
+        return int(self.repeats[0]["max_concurrency"])
+
+    def mean(self, measure: Measure) -> float:
+        return statistics.fmean(map(measure, self.repeats))
+
+    def deviation(self, measure: Measure) -> float:
+        return statistics.stdev(map(measure, self.repeats)) if len(self.repeats) > 1 else 0
+
+
+@dataclass(frozen=True)
+class Series:
+    name: str
+    number: int  # of its run, which gives its colour
+    spots: list[Spot]
+    invalid: list[Point]
+
+
+def series_of(name: str, number: int, points: Sequence[Point]) -> Series:
+    sound: dict[int, list[Point]] = {}
+    for point in points:
+        if point["verdict"] != "invalid":
+            sound.setdefault(point["max_concurrency"], []).append(point)
+    invalid = [point for point in points if point["verdict"] == "invalid"]
+    return Series(name, number, [Spot(name, sound[c]) for c in sorted(sound)], invalid)
+
+
+def interactivity(point: Point) -> float:
+    return 1000 / point["median_tpot_ms"] if point["median_tpot_ms"] else 0
+
+
+def throughput(point: Point) -> float:
+    """For each GPU, if their number is known."""
+    return float(point["total_token_throughput"] / (sum(point["gpus"].values()) or 1))
+
+
+def pareto_front(spots: Iterable[Spot]) -> list[Spot]:
+    """Those that no other beats on both interactivity and throughput, most interactive first."""
+    front: list[Spot] = []
+    for spot in sorted(
+        spots, key=lambda s: (s.mean(interactivity), s.mean(throughput)), reverse=True
+    ):
+        if not front or spot.mean(throughput) > front[-1].mean(throughput):
+            front.append(spot)
+    return front

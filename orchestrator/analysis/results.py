@@ -1,0 +1,54 @@
+"""The runs in a folder, read for comparing and reporting."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from orchestrator.diagnostics import InputError
+from orchestrator.store.runs import Point, Run, RunFolder
+
+
+@dataclass(frozen=True)
+class Result:
+    folder: Path
+    entry: str  # its path below the folder that was named; empty for that folder itself
+    run: Run
+    points: list[Point]
+    accuracy: dict[str, Any] | None
+
+
+@dataclass(frozen=True)
+class Side:
+    name: str
+    results: list[Result]
+
+
+def results_in(path: Path) -> list[Result]:
+    return [
+        Result(
+            folder.path,
+            "/".join(folder.path.relative_to(path).parts),
+            folder.read_run(),
+            folder.read_points(),
+            folder.read_eval(),
+        )
+        for folder in RunFolder(path).runs()
+    ]
+
+
+def read_side(path: Path) -> Side:
+    if results := results_in(path):
+        return Side(str(path), results)
+    remedy = "Name the folder that `orch sweep` or `orch run` printed, or one that holds such."
+    raise InputError.of("not-a-run", f"{path} has no run.json, in it or below it", remedy)
+
+
+def two_sides(paths: Sequence[Path]) -> list[Path]:
+    """The two that were named, or the two variants of one suite in its file's order, or none."""
+    if len(paths) != 1:
+        return list(paths) if len(paths) == 2 else []
+    folder = RunFolder(paths[0])
+    heads = dict.fromkeys(record.heads if (record := folder.read_suite()) else ())
+    sides = [folder.entry([head]) for head in heads]
+    return [side.path for side in sides] if len(sides) == 2 and all(s.runs() for s in sides) else []

@@ -1,0 +1,151 @@
+"""Compiles every entry of a suite, and decides where and in which order they run.
+
+An entry is compiled as if it were alone on its lane's hosts. So reuse is only a matter of order: a
+worker stays when the next entry has the very same command on the same host.
+"""
+
+import itertools
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from orchestrator.compiler.compile import compile_plan
+from orchestrator.compiler.tour import best_order
+from orchestrator.config.cluster import ClusterFile
+from orchestrator.config.suite import Entry, Suite
+from orchestrator.diagnostics import Diagnostic, InputError
+from orchestrator.plan import Plan
+
+POINTS_TO_A_LOAD = 3  # roughly, in time; it only balances the lanes
+
+Needs = frozenset[Hashable]
+
+
+@dataclass(frozen=True)
+class Visit:
+    entry: Entry
+    plan: Plan
+    loads: int
+    passes: int | None = None  # when interleaved, the repeats that it has had by the end
+
+
+@dataclass(frozen=True)
+class Lane:
+    """Hosts on which entries run one after another."""
+
+    cluster: ClusterFile
+    visits: list[Visit]
+
+
+@dataclass(frozen=True)
+class Schedule:
+    # The lanes of a stage run side by side. The first keeps its workers for the next stage.
+    stages: list[list[Lane]]
+    diagnostics: list[Diagnostic]
+
+    @property
+    def visits(self) -> list[Visit]:
+        return [visit for stage in self.stages for lane in stage for visit in lane.visits]
+
+    @property
+    def loads(self) -> int:
+        return sum(visit.loads for visit in self.visits)
+
+    @property
+    def hosts(self) -> list[str]:
+        return list(dict.fromkeys(host for visit in self.visits for host in visit.plan.hosts))
+
+
+def schedule(suite: Suite, cluster: ClusterFile, *, strict: bool = False) -> Schedule:
+    """Raises InputError with the faults of every entry."""
+    visits, diagnostics = _compiled(suite, cluster, strict)
+    if suite.interleave:
+        return Schedule([[Lane(cluster, _counted(_interleaved(visits)))]], diagnostics)
+
+    def lanes_for(visit: Visit) -> int:
+        return max(len(cluster.spec.hosts) // len(visit.plan.hosts), 1)
+
+    stages: list[list[Lane]] = []
+    for count, found in itertools.groupby(sorted(visits, key=lanes_for, reverse=True), lanes_for):
+        alike = _ordered(list(found))
+        width, lanes = max(len(visit.plan.hosts) for visit in alike), []
+        for number, share in enumerate(_shares(alike, count)):
+            if number:
+                own = cluster.on(cluster.spec.hosts[number * width : (number + 1) * width])
+                moved = [replace(v, plan=compile_plan(v.entry.topology, own)) for v in share]
+                lanes.append(Lane(own, _counted(moved)))
+            else:
+                loaded = _needs(stages[-1][0].visits[-1].plan) if stages else frozenset()
+                lanes.append(Lane(cluster, _counted(share, loaded)))
+        stages.append(lanes)
+    return Schedule(stages, diagnostics)
+
+
+def _compiled(
+    suite: Suite, cluster: ClusterFile, strict: bool
+) -> tuple[list[Visit], list[Diagnostic]]:
+    visits: list[Visit] = []
+    alike: dict[object, tuple[Diagnostic, list[str]]] = {}
+    for entry in suite.entries:
+        try:
+            visits.append(Visit(entry, compile_plan(entry.topology, cluster, strict=strict), 0))
+            found = visits[-1].plan.diagnostics
+        except InputError as error:
+            found = error.diagnostics
+        for diagnostic in found:
+            # A rule warns once, though its numbers differ from entry to entry.
+            kind = diagnostic if diagnostic.level == "error" or suite.is_plain else diagnostic.code
+            alike.setdefault(kind, (diagnostic, []))[1].append(entry.name)
+    diagnostics = [
+        found if suite.is_plain else in_entries(found, list(dict.fromkeys(names)))
+        for found, names in alike.values()
+    ]
+    if len(visits) < len(suite.entries):
+        raise InputError(*sorted(diagnostics, key=lambda found: found.level != "error"))
+    return visits, diagnostics
+
+
+def in_entries(diagnostic: Diagnostic, names: Sequence[str]) -> Diagnostic:
+    more = f" and {len(names) - 1} more" if len(names) > 1 else ""
+    return replace(diagnostic, message=f"{diagnostic.message} (in {names[0]}{more})")
+
+
+def _needs(plan: Plan) -> Needs:
+    image = (plan.image, plan.model) if plan.container != "none" else None
+    return frozenset(
+        (image, *((p.host, p.gpus, p.argv, *p.env.items()) for p in worker.ranks))
+        for worker in plan.workers
+    )
+
+
+def _ordered(visits: Sequence[Visit]) -> list[Visit]:
+    return [visits[index] for index in best_order([_needs(visit.plan) for visit in visits])]
+
+
+def _interleaved(visits: Sequence[Visit]) -> Iterator[Visit]:
+    """A B, B A, A B: a steady drift favours neither, with half the loads of A B, A B, A B."""
+    order = _ordered(visits)
+    for passes in range(1, max(visit.plan.sweep.repeat for visit in visits) + 1):
+        yield from (replace(v, passes=passes) for v in order if v.plan.sweep.repeat >= passes)
+        order.reverse()
+
+
+def _counted(visits: Iterable[Visit], loaded: Needs = frozenset()) -> list[Visit]:
+    counted = []
+    for visit in visits:
+        counted.append(replace(visit, loads=len((needs := _needs(visit.plan)) - loaded)))
+        loaded = needs
+    return counted
+
+
+def _shares(visits: Sequence[Visit], lanes: int) -> list[list[Visit]]:
+    """Stretches of the order that take about equally long. Equal launches are never parted."""
+    runs = [list(run) for _, run in itertools.groupby(visits, lambda visit: _needs(visit.plan))]
+    costs = [
+        POINTS_TO_A_LOAD + sum(len(v.plan.sweep.concurrency) * v.plan.sweep.repeat for v in run)
+        for run in runs
+    ]
+    shares: dict[int, list[Visit]] = {}
+    for run, cost, end in zip(runs, costs, itertools.accumulate(costs), strict=True):
+        by_time = int((end - cost / 2) * lanes / sum(costs))
+        shares.setdefault(len(shares) if lanes >= len(runs) else by_time, []).extend(run)
+    return list(shares.values())

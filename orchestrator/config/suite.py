@@ -1,0 +1,210 @@
+"""A suite: a topology with `variants` or a `matrix`, which stands for many topologies."""
+
+import itertools
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from orchestrator.config.layers import LayeredTopology, layered, locate, nested, read_with_parents
+from orchestrator.config.node import Node
+from orchestrator.config.reader import MAX_DEPTH
+from orchestrator.config.schema import Schema, validate
+from orchestrator.config.topology import Name, Topology
+from orchestrator.diagnostics import Diagnostic, InputError, Origin, suggest
+
+MAX_ENTRIES = 512
+_LABEL_CHARACTERS = 40
+
+_Matrix = dict[str, Annotated[list[Any], Field(min_length=1)]]
+_Choice = tuple[str, Node]  # its part of an entry's name, and its layer
+
+
+class SuiteKeys(Schema):
+    variants: Annotated[list[dict[str, Any]], Field(min_length=1)] | None = None
+    matrix: _Matrix = Field(default_factory=dict)
+    interleave: bool = False
+
+
+class _VariantKeys(Schema):
+    name: Name = ""
+    matrix: _Matrix = Field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Entry:
+    path: tuple[str, ...]  # its variant's name, then its value on each axis
+    topology: LayeredTopology
+
+    @property
+    def name(self) -> str:
+        return "/".join(self.path)
+
+
+@dataclass(frozen=True)
+class Suite:
+    """A plain topology loads as a suite of one entry, whose path is empty."""
+
+    name: str
+    description: str | None
+    entries: list[Entry]
+    interleave: bool = False
+
+    @property
+    def is_plain(self) -> bool:
+        return not self.entries[0].path
+
+    def narrowed(self, wanted: str | None) -> "Suite":
+        """To the entries whose name has each of these parts."""
+        parts = set(wanted.split("/")) if wanted else set()
+        if chosen := [
+            e for e in self.entries if parts <= set(e.name.split("/")) or e.name == wanted
+        ]:
+            return replace(self, entries=chosen)
+        known = dict.fromkeys(part for entry in self.entries for part in (*entry.path, entry.name))
+        remedy = "It is not a suite." if self.is_plain else suggest(str(wanted), known)
+        message = f'{self.name} has no entry "{wanted}"'
+        raise InputError.of(
+            "bad-value", message, remedy or "`orch plan` lists them.", Origin("--entry")
+        )
+
+    def only(self) -> LayeredTopology:
+        if len(self.entries) > 1:
+            raise InputError.of(
+                "is-a-suite",
+                f"{self.name} has {len(self.entries)} entries, and this command takes one",
+                f"Pick one, as in --entry {self.entries[0].name}. `orch run` runs them all.",
+            )
+        return self.entries[0].topology
+
+
+def load_suite(name_or_path: str, overrides: Sequence[Node] = ()) -> Suite:
+    path = locate(name_or_path)
+    files, given = read_with_parents(path), Node({}, str(path))
+    base, changes = ([_split(node, SuiteKeys)[1] for node in each] for each in (files, overrides))
+    for node in (*files, *overrides):
+        given = given.overlaid(_split(node, SuiteKeys)[0])
+    keys = validate(SuiteKeys, given)
+    if not (keys.variants or keys.matrix):
+        topology = layered(base, changes, path.stem)
+        return Suite(topology.spec.name, topology.spec.description, [Entry((), topology)])
+
+    # A name that is given as an option is the suite's, and not that of every entry.
+    head = Node({"name": Node(path.stem[:100], str(path))}, str(path))
+    for node in (base[-1], *changes):
+        head = head.overlaid(_only(node, "name", "description"))
+    about, changes = validate(Topology, head), [node.without("name") for node in changes]
+    entries = list(_entries(path, given, base, changes))
+    return Suite(about.name, about.description, entries, keys.interleave)
+
+
+def _entries(
+    path: Path, given: Node, base: Sequence[Node], changes: Sequence[Node]
+) -> Iterator[Entry]:
+    variants = _items(given, "variants")
+    axes = [[*_axes(variant), *_axes(given)] for variant in variants or [Node({}, given.file)]]
+    if (count := sum(math.prod(map(len, each)) for each in axes)) > MAX_ENTRIES:
+        message = f"has {count} entries, past the limit of {MAX_ENTRIES}"
+        raise InputError.of("input-too-large", message, "Split it.", Origin(given.file))
+    problems: list[Diagnostic] = []
+    taken: Counter[str] = Counter()
+    for variant, own_axes in itertools.zip_longest(variants, axes):
+        layers, head = list(base), []
+        try:
+            if variant:
+                own, rest = _split(variant, _VariantKeys)
+                layers += read_with_parents(path, _undotted(rest))
+                head = [_unique(validate(_VariantKeys, own).name, layers, taken, own)]
+            for choices in itertools.product(*own_axes):
+                names = (*head, *(label for label, _ in choices))
+                where = variant or given
+                named = Node(
+                    {"name": Node("/".join(names)[-100:], where.file)}, where.file, where.line
+                )
+                read = [*layers, *(layer for _, layer in choices), named]
+                yield Entry(names, layered(read, changes, ""))
+        except InputError as error:
+            problems += error.diagnostics
+    if problems:
+        raise InputError(*dict.fromkeys(problems))
+
+
+def _unique(name: str, layers: Sequence[Node], taken: Counter[str], where: Node) -> str:
+    """Without a name of its own, a variant goes by its layout."""
+    if name and taken[name.lower()]:
+        message = f'"{name}" is the name of an earlier variant'
+        raise InputError.of("duplicate-key", message, "Give each its own.", where.origin("name"))
+    if not name:
+        spec = layered(layers, (), "variant").spec
+        groups = filter(None, (spec.prefill, spec.decode, spec.server))
+        name = "-".join(f"{group.workers}x{group.parallel or ''}" for group in groups) or "variant"
+    stem = name
+    while taken[name.lower()]:
+        taken[stem.lower()] += 1
+        name = f"{stem}-{taken[stem.lower()]}"
+    taken[name.lower()] = 1
+    return name
+
+
+def _axes(owner: Node) -> Iterator[list[_Choice]]:
+    validate(_VariantKeys, _only(owner, "matrix"))
+    matrix = _fields(owner).get("matrix")
+    for key in _fields(matrix) if matrix and matrix.value else ():
+        assert matrix
+        values = _items(matrix, key)
+        if len({repr(value.plain()) for value in values}) < len(values):
+            raise InputError.of(
+                "duplicate-key", "has a value twice", "Keep one.", matrix.origin(key)
+            )
+        labels = [_label(value) for value in values]
+        if not all(labels) or len({label.lower() for label in labels}) < len(labels):
+            labels = [str(number + 1) for number in range(len(values))]
+        yield [
+            (f"{key.removeprefix('sweep.')}={label}", _undotted(replace(value, value={key: value})))
+            for label, value in zip(labels, values, strict=True)
+        ]
+
+
+def _label(value: Node) -> str:
+    """Empty for what cannot name a folder, or might be a secret."""
+    text = "null" if value.value is None else value.value
+    is_short = isinstance(text, str) and re.fullmatch(r"[\w.+,:/-]+", text, re.ASCII)
+    label = re.split("[:/]", str(text))[-1] if is_short else ""  # an image goes by its tag
+    return "" if re.search(r"[A-Za-z0-9]{20}", label) else label[-_LABEL_CHARACTERS:]
+
+
+def _undotted(node: Node) -> Node:
+    """`decode.mtp: 1` stands for `decode: {mtp: 1}`."""
+    layer = Node({}, node.file, node.line)
+    for key, value in _fields(node).items():
+        path = key.split(".")
+        if not all(path) or len(path) > MAX_DEPTH or path[0] in SuiteKeys.model_fields:
+            remedy = "Give a key of a topology, such as decode.workers."
+            raise InputError.of("unknown-key", "does not fit here", remedy, node.origin(key))
+        layer = layer.overlaid(nested(path, value))
+    return layer
+
+
+def _fields(node: Node) -> dict[str, Node]:
+    assert isinstance(node.value, dict)
+    return node.value
+
+
+def _items(node: Node, key: str) -> list[Node]:
+    found = _fields(node).get(key)
+    return found.value if found and isinstance(found.value, list) else []
+
+
+def _only(node: Node, *keys: str) -> Node:
+    return replace(node, value={k: v for k, v in _fields(node).items() if k in keys})
+
+
+def _split(node: Node, schema: type[Schema]) -> tuple[Node, Node]:
+    """The keys that the schema has, and the rest."""
+    others = _fields(node).keys() - schema.model_fields.keys()
+    return _only(node, *schema.model_fields), _only(node, *others)

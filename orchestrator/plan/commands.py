@@ -1,0 +1,27 @@
+"""A process as shell text, for reading. Nothing that orch runs goes through a shell."""
+
+import functools
+import itertools
+import shlex
+from collections.abc import Sequence
+
+from orchestrator.plan.model import Process
+
+
+def process_text(process: Process) -> str:
+    exports = (f"export {name}={shlex.quote(value)}" for name, value in process.env.items())
+    return "\n".join([*exports, command_text(process.argv, abbreviate=True)])
+
+
+def command_text(argv: Sequence[str], *, abbreviate: bool = False) -> str:
+    """One flag to a line. `abbreviate` writes 1 2 ... 512 as $(seq 1 512)."""
+    starts = [n for n, word in enumerate(argv) if n == 0 or word[:2] == "--"]
+    lines = (tuple(argv[start:end]) for start, end in itertools.pairwise([*starts, len(argv)]))
+    return " \\\n  ".join(_line(words, abbreviate) for words in lines)
+
+
+@functools.lru_cache(maxsize=256)  # the workers of a group share nearly all their lines
+def _line(words: tuple[str, ...], abbreviate: bool) -> str:
+    if abbreviate and len(words) > 9 and words[1:] == tuple(map(str, range(1, len(words)))):
+        return f"{shlex.quote(words[0])} $(seq 1 {len(words) - 1})"
+    return shlex.join(words)

@@ -1,0 +1,82 @@
+import pytest
+
+from tests.support.runs import write_run
+
+
+def around(**means):
+    return [{key: mean * scale for key, mean in means.items()} for scale in (0.995, 1, 1.005)]
+
+
+@pytest.fixture
+def run(orch):
+    return lambda name, *more, **keys: write_run(orch.folder / name, *more, **keys).name
+
+
+def test_each_metric_gets_a_verdict_and_the_settings_are_listed(orch, run):
+    a = run("a", around(output_throughput=100, median_tpot_ms=10, median_ttft_ms=50))
+    b = run(
+        "b", around(output_throughput=101, median_tpot_ms=9, median_ttft_ms=60), "env.X='a|<b>@c'"
+    )
+    found = orch("compare", a, b, "--json").json
+    verdicts = {c["metric"]: (c["verdict"], round(c["change"], 3)) for c in found["comparisons"]}
+    assert verdicts["output_throughput"] == ("same", 0.01)
+    assert verdicts["median_tpot_ms"] == ("better", -0.1)
+    assert verdicts["median_ttft_ms"] == ("worse", 0.2)
+    assert [d["name"] for d in found["differences"]] == ["X", "X"]
+
+    text = orch("compare", a, b, "--markdown", "--fail-on-regression", code=3).out
+    assert "| decode | X | not set | a\\|\\<b\\>@&#8203;c |" in text
+    assert "simulated" in text
+    orch("compare", a, b, "--fail-on-regression", "--metric", "median_tpot_ms")
+
+
+def test_one_repeat_needs_a_known_noise_and_passes_no_gate_without_it(orch, run):
+    a, b = run("a", [{}]), run("b", [{"output_throughput": 110}])
+    assert "gets no verdict" in orch("compare", a, b, "--fail-on-regression", code=3).out
+    found = orch("compare", a, b, "--noise", "output_throughput=1%", "--json").json["comparisons"]
+    assert [c["metric"] for c in found if c["verdict"] != "inconclusive"] == ["output_throughput"]
+    assert "1.5%" in orch("compare", a, b, "--noise", "0.79", code=2).err
+
+
+@pytest.mark.parametrize(
+    ("overrides", "keys", "said"),
+    [
+        ([], {"simulated": False}, "simulated and real"),
+        (["sweep.isl=64"], {}, "no point in common"),
+        (["sweep.range_ratio=0"], {}, "range_ratio is 0.8 and 0.0"),
+    ],
+)
+def test_unlike_runs_are_refused(orch, run, overrides, keys, said):
+    assert said in orch("compare", run("a", [{}]), run("b", [{}], *overrides, **keys), code=2).err
+
+
+def test_an_invalid_point_is_left_out_and_fails_the_command(orch, run):
+    good, bad = {"max_concurrency": 4}, {"verdict": "invalid", "reasons": ["it talked nonsense"]}
+    found = orch("compare", run("a", [good, {}]), run("b", [good, bad]), "--json", code=3).json
+    assert {c["concurrency"] for c in found["comparisons"]} == {4}
+    assert found["refused"] == ["8192/1024 at 32 is invalid in b: it talked nonsense"]
+
+
+def test_a_grid_is_mapped(orch, run):
+    for isl, wins in ((1024, (100, 90)), (8192, (110, 100))):
+        for side, rates in (("a", (100, 100)), ("b", wins)):
+            points = [
+                {"max_concurrency": c, "output_throughput": r}
+                for c, r in zip((4, 64), rates, strict=True)
+            ]
+            run(f"{side}/{isl}", points * 2, f"sweep.isl={isl}")
+    lines = orch("compare", "a", "b", "--metric", "output_throughput").out.splitlines()
+    rows = [" ".join(line.split()) for line in lines]
+    start = rows.index("input conc 4 conc 64")
+    assert rows[start + 1 : start + 3] == [
+        "1024 same (+0.0%) A (-10.0%)",
+        "8192 B (+10.0%) same (+0.0%)",
+    ]
+
+
+def test_two_nights_of_a_suite_are_matched_entry_by_entry(orch, run):
+    for night, rate in (("a", 200), ("b", 100)):
+        run(f"{night}/narrow", [{}, {}])
+        run(f"{night}/wide", [{"output_throughput": rate}] * 2, "decode.workers=2")
+    found = orch("compare", "a", "b", "--metric", "output_throughput", "--json").json["comparisons"]
+    assert [(c["entry"], c["verdict"]) for c in found] == [("narrow", "same"), ("wide", "worse")]

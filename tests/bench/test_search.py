@@ -1,0 +1,22 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from orchestrator.bench.search import search
+from orchestrator.config.sweep import Limits
+
+
+@given(st.integers(1, 64), st.integers(0, 4096), st.integers(0, 5000), st.booleans())
+def test_it_finds_the_edge_in_few_points(least, span, capacity, fails_past_it):
+    most, points = least + span, []
+    while not (found := search(Limits(tpot=50), [least, most], points)).is_finished:
+        trying = found.path[-1]
+        is_past = trying > capacity
+        verdict = "invalid" if is_past and fails_past_it else "valid"
+        tpot = 51 if is_past and not fails_past_it else 50
+        points.append({"max_concurrency": trying, "verdict": verdict, "p90_tpot_ms": tpot})
+        assert least <= trying <= most
+        assert len(points) <= 12
+    if capacity < least:
+        assert found.highest_met is None
+    else:
+        assert min(capacity, most) / 1.02 <= found.highest_met <= capacity
