@@ -68,7 +68,13 @@ class InputError(OrchError):
 
 def suggest(word: str, known: Iterable[str]) -> str:
     """A remedy for an unknown word: the nearest known one, else all of them if they are few."""
+    names = list(dict.fromkeys(known))
+    if near := nearest(word, names):
+        return f'Did you mean "{near}"?'
+    return f"Use one of: {', '.join(names)}." if 0 < len(names) <= 24 else ""
+
+
+def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
     by_spelling = {name.lower(): name for name in known}
-    if near := difflib.get_close_matches(word.lower()[:200], by_spelling, n=1):
-        return f'Did you mean "{by_spelling[near[0]]}"?'
-    return f"Use one of: {', '.join(by_spelling.values())}." if 0 < len(by_spelling) <= 24 else ""
+    near = difflib.get_close_matches(word.lower()[:200], by_spelling, n=1, cutoff=cutoff)
+    return by_spelling[near[0]] if near else None

@@ -16,6 +16,7 @@ Verdict = Literal["better", "worse", "same", "inconclusive"]
 CONFIDENCE = 0.95
 MOST_REPEATS = 200
 REPEATS_FOR_NOISE = 3
+_LARGEST_EXPONENT = 700  # of a float
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ def judge_change(
     def ends(more: int) -> tuple[float, float]:
         counts = (len(a) + more, len(b) + more)
         margin = _margin(spreads, counts) if spreads else _known_margin(noise or 0, counts)
-        return math.expm1(shift - margin), math.expm1(shift + margin)
+        return math.expm1(shift - margin), math.expm1(min(shift + margin, _LARGEST_EXPONENT))
 
     def verdict(more: int) -> Verdict:
         low, high = ends(more)

@@ -12,8 +12,14 @@ from orchestrator.analysis.results import Result, Side
 from orchestrator.diagnostics import InputError
 from orchestrator.store.runs import Point
 
-PER_GPU = "tput_per_gpu"
-RATES = ("total_token_throughput", "output_throughput", "request_throughput", PER_GPU)
+PER_GPU, INTERACTIVITY = "tput_per_gpu", "p90_interactivity"
+RATES = (
+    "total_token_throughput",
+    "output_throughput",
+    "request_throughput",
+    PER_GPU,
+    INTERACTIVITY,
+)
 METRICS = (
     *RATES,
     *(
@@ -23,10 +29,12 @@ METRICS = (
     ),
 )
 USUAL_METRICS = (*RATES[:2], "median_ttft_ms", "p99_ttft_ms", "median_tpot_ms", "p90_itl_ms")
+REPLAY_METRICS = (PER_GPU, INTERACTIVITY, *RATES[:2], "median_ttft_ms", "p90_ttft_ms")
 DEFAULT_BAND = 0.03
 
 # The chat template is not among these, because MTP turns it on.
 _WORKLOAD = ("range_ratio", "num_prompts", "request_rate", "endpoint", "prompts")
+_REPLAY = ("trace_digest", "duration", "aiperf_args")
 
 
 @dataclass(frozen=True)
@@ -43,7 +51,8 @@ class Place(NamedTuple):
     concurrency: int
 
     def __str__(self) -> str:
-        return f"{self.entry} {self.isl}/{self.osl} at {self.concurrency}".strip()
+        workload = f"{self.isl}/{self.osl}" if self.isl else "replay"
+        return f"{self.entry} {workload} at {self.concurrency}".strip()
 
 
 @dataclass(frozen=True)
@@ -116,6 +125,9 @@ def compare(a: Side, b: Side, criteria: Criteria) -> Outcome:
         notes.append(
             "some points are unverified: their timings are sound, and their text unchecked"
         )
+    replays = [p for at in shared for _, p in (*left[at], *right[at]) if "trace" in p]
+    notes += [f"the metric {k} is {v}" for p in replays[:1] for k, v in p["definitions"].items()]
+    notes += ["these replays are non-canonical"] * any(not p["canonical"] for p in replays)
     unique = list(dict.fromkeys(differences))
     return Outcome(
         a.name, b.name, True in kinds, criteria.band, comparisons, unique, refused, notes
@@ -127,8 +139,9 @@ def _at(place: Place, left: _Repeats, right: _Repeats, criteria: Criteria) -> It
         [point | per_gpu(point) for _, point in repeats] for repeats in (left, right)
     ]
     is_resized = len({sum(side[0]["gpus"].values()) for side in sides}) > 1
-    for metric in criteria.metrics or (*USUAL_METRICS, *[PER_GPU] * is_resized):
-        a, b = ([point[metric] for point in side] for side in sides)
+    usual = (*USUAL_METRICS, *[PER_GPU] * is_resized) if place.isl else REPLAY_METRICS
+    for metric in criteria.metrics or usual:
+        a, b = ([point.get(metric, 0) for point in side] for side in sides)
         if not all((*a, *b)):  # one token has no TPOT, and one chunk no ITL
             continue
         noise = criteria.noise.get(metric, criteria.noise.get(""))
@@ -179,15 +192,17 @@ def _differences(a: Result, b: Result) -> list[Difference]:
 
 
 def _refuse_unlike(place: Place, left: _Repeats, right: _Repeats) -> None:
-    for key in _WORKLOAD:
+    for key in _WORKLOAD if place.isl else _REPLAY:
         values = dict.fromkeys(
-            point[key] if key == "num_prompts" else getattr(result.run.sweep, key)
+            str(
+                point[key]
+                if key in ("num_prompts", "trace_digest")
+                else getattr(result.run.sweep, key)
+            )
             for result, point in (*left, *right)
         )
         if len(values) > 1:
-            message = (
-                f"the workloads differ: for {place}, {key} is {' and '.join(map(str, values))}"
-            )
+            message = f"the workloads differ: for {place}, {key} is {' and '.join(values)}"
             raise InputError.of("unlike-runs", message, "Measure both with the same sweep.")
 
 

@@ -71,7 +71,8 @@ def figure(value: float) -> str:
 
 
 def _row(c: Comparison) -> tuple[str, ...]:
-    interval = "" if c.low is None else f"{c.low:+.1%} to {c.high:+.1%}"
+    high = "over +1000%" if (c.high or 0) > 10 else f"{c.high or 0:+.1%}"
+    interval = "" if c.low is None else f"{c.low:+.1%} to {high}"
     more = f"{c.more_repeats} more repeat{'s' * (c.more_repeats != 1)}" if c.more_repeats else ""
     advice = "another --band" if c.more_repeats is None else more
     numbers = (figure(c.a), figure(c.b), f"{c.change:+.1%}", interval)

@@ -98,10 +98,15 @@ def _layout(group: Group) -> dict[str, Any]:
     return own | {f"num_{group.role}_gpu": group.workers * group.gpus}
 
 
+def is_exportable(point: Point) -> bool:
+    """InferenceX has another format for replays."""
+    return point["verdict"] != "invalid" and "trace" not in point
+
+
 def exported_files(results: Sequence[Result]) -> dict[str, bytes]:
     files = {"points.csv": _as_csv(results)}
     for result in results:
-        for point in (point for point in result.points if point["verdict"] != "invalid"):
+        for point in (point for point in result.points if is_exportable(point)):
             name = f"{file_name(result.entry or result.run.name)}-{point_name(point)}.json"
             files[name] = json.dumps(raw_result(point)).encode()
             if plan := result.run.plan:
@@ -115,6 +120,7 @@ def _as_csv(results: Sequence[Result]) -> bytes:
         | {g.role: f"{g.workers} x {g.parallel}" for g in (plan.groups if plan else ())}
         | {key: point[key] for key in _COLUMNS}
         | per_gpu(point)
+        | {key: point[key] for key in ("trace", "canonical", "p90_interactivity") if key in point}
         | {"reasons": "; ".join(point["reasons"])}
         for result in results
         for plan in [result.run.plan]

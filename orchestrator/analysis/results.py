@@ -25,6 +25,10 @@ class Side:
 
 
 def results_in(path: Path) -> list[Result]:
+    """A suite's are in the order of its file."""
+    root = RunFolder(path)
+    entries = record.entries if (record := root.read_suite()) else []
+    order = {root.entry(entry).path: number for number, entry in enumerate(entries)}
     return [
         Result(
             folder.path,
@@ -33,7 +37,7 @@ def results_in(path: Path) -> list[Result]:
             folder.read_points(),
             folder.read_eval(),
         )
-        for folder in RunFolder(path).runs()
+        for folder in sorted(root.runs(), key=lambda run: order.get(run.path, len(order)))
     ]
 
 

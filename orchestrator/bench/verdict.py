@@ -33,6 +33,8 @@ class Evidence:
             causes = describe_failures(figures["failures"], examples)
             weight = self.invalid if failed > MAX_FAILED_FRACTION * total else self.notes
             weight.append(f"{failed} of {total} requests failed: {causes}")
+        if "trace" in figures:  # its sessions pause, so they are seldom all in flight
+            return
         peak, wanted = figures["peak_concurrency"], figures["max_concurrency"]
         if figures["request_rate"] != "inf":
             if peak >= wanted:

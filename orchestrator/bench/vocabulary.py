@@ -31,6 +31,7 @@ class Vocabulary:
     tokenizer: CompiledTokenizer | None = None  # the simulator counts one token for each word
     before: str = ""  # the chat template, on each side of a prompt
     after: str = ""
+    definition: bytes = b""  # its tokenizer.json
 
     @property
     def size(self) -> int:
@@ -80,7 +81,7 @@ def load_vocabulary(name: str, read: ReadFile, template: TemplateUse) -> Vocabul
         raise _unusable(name, "it has no plain words that are single tokens")
     usual = Counter(alone[word] for word in words).most_common(1)[0][0]
     words = [word for word in words if alone[word] == usual][:MAX_WORDS]
-    return Vocabulary(name, words, tokenizer, *_chat_template(name, read, template))
+    return Vocabulary(name, words, tokenizer, *_chat_template(name, read, template), definition)
 
 
 def _chat_template(name: str, read: ReadFile, use: TemplateUse) -> tuple[str, str]:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from orchestrator.cli import cluster, deploy, explain, measure, results, topologies
+from orchestrator.cli import cluster, deploy, explain, imports, measure, results, topologies
 from orchestrator.cli.groups import with_option_groups
 from orchestrator.cli.output import print_diagnostics, print_json
 from orchestrator.cli.signals import stop_like_ctrl_c
@@ -42,6 +42,12 @@ for panel, commands in _COMMANDS.items():
         app.command(name, rich_help_panel=panel, context_settings=parsing)(
             with_option_groups(command)
         )
+
+
+_importers = typer.Typer(help="Write topologies from another tool's files.", no_args_is_help=True)
+for command in (imports.rocm, imports.inferencex):
+    _importers.command()(command)
+app.add_typer(_importers, name="import", rich_help_panel="Topologies")
 
 
 def _print_version(wanted: bool) -> None:

@@ -142,6 +142,10 @@ class Workload:
     ] = None
     canary: Annotated[bool | None, _load("", "Check the text.", "--canary/--no-canary")] = None
     goodput: Annotated[_Text, _load("SLOS", "In ms, such as ttft:2000,tpot:50.")] = None
+    trace: Annotated[_Text, _load("agentx|FILE", "Replay it with aiperf, in place of those.")] = (
+        None
+    )
+    duration: Annotated[_Text, _load("SECONDS", "Of a replay. Default: 3600.")] = None
     find: Annotated[
         _Text, _load("LIMITS", "Search up to --conc for the most that meets ttft:2000,tpot:50.")
     ] = None

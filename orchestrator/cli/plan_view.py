@@ -25,7 +25,8 @@ def print_plan(plan: Plan) -> None:
         for group in plan.groups
     }
     rows = [
-        (p.name, p.host, layouts.get(p.role, ""), _gpus(p), p.ports["http"]) for p in plan.processes
+        (p.name, p.host, layouts.get(p.role, ""), _gpus(p), p.ports.get("http", ""))
+        for p in plan.processes
     ]
     print_table(table(("process", "host", "layout", "GPUs", "port"), rows))
     limits = [
@@ -40,7 +41,7 @@ def print_plan(plan: Plan) -> None:
     sweep = plan.sweep
     if sweep.concurrency:
         points = ", ".join(map(str, sweep.concurrency))
-        out.print(f"\nSweep: {sweep.isl} in, {sweep.osl} out, at concurrency {points}")
+        out.print(f"\nSweep: {sweep.workload}, at concurrency {points}")
 
 
 def _gpus(process: Process) -> str:

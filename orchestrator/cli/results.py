@@ -133,15 +133,15 @@ def export(
     json: options.Json = False,
 ) -> None:
     """Write the points as InferenceX's raw and aggregated JSON, and as CSV."""
-    from orchestrator.analysis.export import exported_files
+    from orchestrator.analysis.export import exported_files, is_exportable
     from orchestrator.analysis.results import read_side
     from orchestrator.store.files import write_file
 
     results = read_side(folder).results
     if not (points := [point for result in results for point in result.points]):
         raise InputError.of("no-points", f"{folder} has no points", "Finish it with --resume.")
-    if invalid := sum(point["verdict"] == "invalid" for point in points):
-        say(f"{invalid} of {len(points)} points are invalid, and so are only in the CSV.")
+    if left := sum(not is_exportable(point) for point in points):
+        say(f"{left} of {len(points)} points are invalid or replays, and so are only in the CSV.")
     if not all(result.run.plan for result in results):
         say("There is no aggregate for a server that orch did not start: its layout is not known.")
     files = {

@@ -6,12 +6,13 @@ from typing import Any
 
 from rich.text import Text
 
+from orchestrator.analysis.report.series import interactivity
 from orchestrator.analysis.results import Result, results_in, two_sides
 from orchestrator.bench.search import Search, search
 from orchestrator.cli.output import out, print_table, table
 from orchestrator.config.sweep import Limits
 from orchestrator.diagnostics import EXIT_INVALID, RunError
-from orchestrator.store.runs import RunFolder
+from orchestrator.store.runs import Point, RunFolder
 
 _STYLES = {"valid": "green", "unverified": "yellow", "invalid": "bold red", "note": "bold"}
 _HEADERS = (
@@ -68,7 +69,7 @@ class Summary:
     def show(self) -> None:
         for result in self.results:
             if result.points:
-                print_points(result.run.name, result.points)
+                print_points(f"{result.run.name}: {result.run.sweep.workload}", result.points)
             if result.accuracy:
                 print_eval(result.accuracy)
             if (found := self._searches.get(result.entry)) and result.run.sweep.find:
@@ -93,12 +94,15 @@ def _print_search(found: Search, limits: Limits) -> None:
     out.print(f"Concurrency {found.highest_met} has {said}; {bound}.{cut}", style="bold")
 
 
-def print_points(name: str, points: Sequence[Mapping[str, Any]]) -> None:
-    first = points[0]
-    out.print(f"\n{name}: {first['isl']} in, {first['osl']} out", style="bold")
+def print_points(title: str, points: Sequence[Point]) -> None:
+    out.print(f"\n{title}", style="bold")
     if any(point["simulated"] for point in points):
         out.print("These figures are simulated, and predict no performance.", style="yellow")
-    print_table(table(_HEADERS, map(_row, points), right=range(len(_HEADERS) - 1)))
+    definitions = points[0].get("definitions", {})
+    headers = [header + " p90" * (bool(definitions) and "/user" in header) for header in _HEADERS]
+    print_table(table(headers, map(_row, points), right=range(len(_HEADERS) - 1)))
+    for name, definition in definitions.items():
+        out.print(f"{name}: {definition}", style="dim")
     for point in points:
         if (goodput := point["request_goodput:"]) is not None:
             rates = f"{goodput:.2f} of {point['request_throughput']:.2f} requests/s"
@@ -130,7 +134,7 @@ def print_eval(result: Mapping[str, Any]) -> None:
         out.print(f"Accuracy and throughput have different settings of: {', '.join(names)}")
 
 
-def _row(point: Mapping[str, Any]) -> tuple[object, ...]:
+def _row(point: Point) -> tuple[object, ...]:
     gpus, tpot = sum(point["gpus"].values()), point["median_tpot_ms"]
     return (
         point["max_concurrency"],
@@ -138,7 +142,7 @@ def _row(point: Mapping[str, Any]) -> tuple[object, ...]:
         _rate(point["output_throughput"]),
         _rate(point["total_token_throughput"]),
         _rate(point["total_token_throughput"] / gpus) if gpus else "-",
-        _rate(1000 / tpot) if tpot else "-",
+        _rate(interactivity(point)) if tpot else "-",
         f"{point['median_ttft_ms']:.1f}" if point["completed"] else "-",
         f"{tpot:.2f}" if tpot else "-",
         Text(point["verdict"], _STYLES[point["verdict"]]),

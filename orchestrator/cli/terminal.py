@@ -67,7 +67,7 @@ def request_bar() -> Iterator[ShowProgress]:
         bar.update(task, completed=finished)
         if total and not err.is_terminal and time.monotonic() - told_at > LOG_SECONDS:
             told_at = time.monotonic()
-            say(f"{label}: {finished} of {total} requests")
+            say(f"{label}: {finished} of {total}")
 
     with bar:
         yield show

@@ -90,9 +90,14 @@ class Assignments:
         )
 
     def _worker_block(self, block: WorkerSettings, node: Node, path: _Path) -> Iterator[Assignment]:
-        for name, key in self.engine.typed_keys.items():
-            if node.has(*path, name):
-                yield Assignment(key, getattr(block, name), node.origin(*path, name))
+        for name in ("combine_dtype", "dispatch_dtype"):
+            origin, key = node.origin(*path, name), self.engine.typed_keys.get(name)
+            if key and node.has(*path, name):
+                yield Assignment(key, getattr(block, name), origin)
+            elif getattr(block, name):
+                self._refuse(
+                    "unknown-key", f"means nothing to {self.engine.title}", "Remove it.", origin
+                )
         for name, written in block.limits.items():
             origin, limit = node.origin(*path, "limits", name), name.replace("-", "_")
             if target := self.engine.limits.get(limit):
@@ -100,7 +105,9 @@ class Assignments:
                 yield Assignment(target.key, written, origin, limit)
             else:
                 remedy = suggest(name, self.engine.limits)
-                self._refuse("unknown-limit", "is not a known limit", remedy, origin)
+                self._refuse(
+                    "unknown-limit", f"is not a known limit of {self.engine.title}", remedy, origin
+                )
         engine = self.engine
         yield from self._launch_block(block, node, path, engine.flag_name, engine.managed_flags)
 

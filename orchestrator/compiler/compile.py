@@ -93,7 +93,10 @@ def draft_plan(
         image=spec.image,
         groups=tuple(groups),
         router_settings=router_settings,
-        processes=tuple(_processes(placement, engine, cluster.spec.python, router_settings)),
+        processes=tuple(
+            replace(process, skips_entrypoint=engine.has_image_entrypoint)
+            for process in _processes(placement, engine, cluster.spec.python, router_settings)
+        ),
         sweep=_sweep(spec.sweep, groups),
         eval=spec.eval,
         labels=spec.labels,
@@ -137,14 +140,19 @@ def _processes(
 ) -> Iterator[Process]:
     for worker in placement.workers:
         for rank in worker.ranks:
-            yield render(rank, engine.wire_rank(worker, rank, python), worker.group.settings)
+            yield render(
+                rank,
+                engine.wire_rank(worker, rank, placement.router, python),
+                worker.group.settings,
+            )
     if router := placement.router:
         yield render(router, engine.wire_router(router, placement.workers, python), router_settings)
 
 
 def _named(setting: Setting) -> str:
     key = setting.key
-    return f"{key} {show_value(setting.value)}" if key.kind == "flag" else str(key)
+    is_brief = key.kind == "flag" and setting.value is not True and "{" not in str(setting.value)
+    return f"{key} {show_value(setting.value)}" if is_brief else str(key)
 
 
 def _cluster_problems(

@@ -2,24 +2,13 @@
 
 from typing import Any
 
-import yaml
-
 from orchestrator.config.layers import LayeredTopology
+from orchestrator.config.node import Formula
+from orchestrator.config.writer import FromEnv, write_yaml
 from orchestrator.plan import Plan, Setting, show_value
 from orchestrator.plan.secrets import is_secret, variable_for
 
 _SECTIONS = {"flag": "flags", "env": "env", "limit": "limits"}
-
-
-class _Tagged(tuple[str, str]):
-    __slots__ = ()
-
-
-class _Dumper(yaml.SafeDumper):
-    pass
-
-
-_Dumper.add_representer(_Tagged, lambda dumper, tagged: dumper.represent_scalar(*tagged))
 
 
 def flatten(plan: Plan, topology: LayeredTopology, *, keep_secrets: bool) -> str:
@@ -36,18 +25,20 @@ def flatten(plan: Plan, topology: LayeredTopology, *, keep_secrets: bool) -> str
     for role, settings in plan.settings.items():
         block = document.setdefault(role, {})
         # The engine's defaults have no key. They follow from the layout and the cluster.
-        for setting in (found for found in settings if found.origin.key and not found.limit):
+        for setting in (
+            s for s in settings if (s.origin.key or (s.value and s.overrode)) and not s.limit
+        ):
             section = block.setdefault(_SECTIONS[setting.key.kind], {})
             section[setting.key.name] = _written(setting, keep_secrets)
-    return yaml.dump(document, Dumper=_Dumper, sort_keys=False, width=1000)
+    return write_yaml(document)
 
 
 def _written(setting: Setting, keep_secrets: bool) -> object:
     key, value = setting.key, setting.value
     if value and not keep_secrets and is_secret(key, show_value(value)):
-        return _Tagged(("!env", variable_for(key)))
+        return FromEnv(variable_for(key))
     if setting.formula:
-        return _Tagged(("!expr", setting.formula))
+        return Formula(setting.formula)
     if isinstance(value, tuple):
         return value[0] if len(value) == 1 else list(value)
     return value

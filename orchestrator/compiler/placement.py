@@ -89,7 +89,7 @@ def place(
     router = None
     if sum(group.workers for group in groups) > 1:
         host, address = host_and_address(0)
-        ports = pool.take(address, engine.router_ports(cluster.ports))
+        ports = pool.take(address, engine.router_ports(groups, cluster.ports))
         router = Process("router", "router", 0, 0, host, address, (), ports)
 
     for group in groups:

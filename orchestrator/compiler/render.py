@@ -13,6 +13,7 @@ _LOOKS_LIKE_A_FLAG = re.compile(r"-(?![\d.]+$)")
 
 def render(process: Process, wiring: Wiring, settings: Sequence[Setting]) -> Process:
     flags = wiring.flags | {s.key.name: s.value for s in settings if s.key.kind == "flag"}
+    flags |= wiring.final
     # Unbuffered, or the last lines before a crash never reach the log.
     env: dict[str, Value] = {"PYTHONUNBUFFERED": "1", **wiring.env}
     env |= {s.key.name: s.value for s in settings if s.key.kind == "env"}

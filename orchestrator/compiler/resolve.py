@@ -99,6 +99,9 @@ class Resolver:
             limit = self._setting(role, Key("limit", last.limit))
             counts_up = self.engine.limits[last.limit].counts_up
             value = _final(last.key.kind, _one_to(limit.value) if counts_up else limit.value)
+            value = (
+                self.engine.flag_words(last.key.name, value) if isinstance(value, tuple) else value
+            )
             return Setting(last.key, value, last.origin, limit.formula, limit.worked, last.limit)
         if not isinstance(last.written, Formula):
             value = _final(last.key.kind, self._merged(role, last))
@@ -123,7 +126,8 @@ class Resolver:
         if not self.engine.is_benchmark_only(setting.key, setting.value):
             return setting
         overrode = (Overridden(show_value(setting.value), setting.origin),)
-        return Setting(setting.key, None, ACCURACY_MODE, overrode=overrode)
+        rest = self.engine.for_accuracy(setting.key, setting.value)
+        return Setting(setting.key, rest, ACCURACY_MODE, overrode=overrode)
 
     def _look_up(self, role: str, name: str) -> object:
         sweep = self.spec.sweep

@@ -4,6 +4,7 @@ import re
 import sys
 from collections.abc import Iterator
 
+from orchestrator.compiler import spelling
 from orchestrator.compiler.resolve import ACCURACY_MODE
 from orchestrator.config.values import version_key
 from orchestrator.diagnostics import Diagnostic, Origin, suggest
@@ -21,7 +22,10 @@ _PARTS_OF_A_SENTENCE = re.compile(r"""[\s"'`;]""")
 
 
 def rules_for(plan: Plan) -> list[Rule]:
-    return rules_in(sys.modules[__name__]) + engine_for(plan.engine, plan.engine_version).rules()
+    return (
+        rules_in(sys.modules[__name__], spelling)
+        + engine_for(plan.engine, plan.engine_version).rules()
+    )
 
 
 def judge(draft: Draft) -> Iterator[Diagnostic]:
@@ -85,9 +89,9 @@ def benchmark_only_dropped(setting: Setting) -> Iterator[Finding]:
     So accuracy mode drops every setting that is known to spoil the text, wherever it was written.
     """
     if setting.origin == ACCURACY_MODE:
-        dropped = setting.overrode[0]
+        dropped, verb = setting.overrode[0], "trims" if setting.value else "drops"
         yield Finding(
-            f"accuracy mode drops {setting.key} {dropped.written}, which spoils the text",
+            f"accuracy mode {verb} {setting.key} {dropped.written}, which spoils the text",
             'Move it to a case with "when: {mode: throughput}".',
             dropped.origin,
         )

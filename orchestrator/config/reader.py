@@ -28,8 +28,8 @@ _TOO_DEEP = f"is nested deeper than the limit of {MAX_DEPTH} levels"
 _UNDECODABLE = "\N{REPLACEMENT CHARACTER}"
 
 
-def read_file(path: Path, label: str) -> Node:
-    """Read a file that holds one map. Messages call it `label`."""
+def read_file(path: Path, label: str, *, is_foreign: bool = False) -> Node:
+    """Read a file that holds one map. Messages call it `label`. A foreign one may have no tags."""
     try:
         with path.open("rb") as stream:
             raw = stream.read(MAX_FILE_BYTES + 1)
@@ -45,7 +45,9 @@ def read_file(path: Path, label: str) -> Node:
             Origin(label),
         )
     # Bytes in a legacy encoding are harmless in a comment, so they are refused only in a value.
-    root = read_text(raw.decode(json.detect_encoding(raw), errors="replace"), label)
+    root = read_text(
+        raw.decode(json.detect_encoding(raw), errors="replace"), label, is_foreign=is_foreign
+    )
     if not isinstance(root.value, dict):
         found = "is empty" if root.value is None else "is not a map of keys and values"
         remedy = 'Write one "key: value" per line; `orch init` writes starter files.'
@@ -54,8 +56,8 @@ def read_file(path: Path, label: str) -> Node:
     return replace(root, value={k: v for k, v in root.value.items() if not k.startswith("x-")})
 
 
-def read_text(text: str, label: str, *, numbered: bool = True) -> Node:
-    builder = _Builder(yaml.parse(text, _LOADER), label, numbered)
+def read_text(text: str, label: str, *, numbered: bool = True, is_foreign: bool = False) -> Node:
+    builder = _Builder(yaml.parse(text, _LOADER), label, numbered, is_foreign)
     try:
         return builder.document()
     except yaml.MarkedYAMLError as error:
@@ -98,7 +100,10 @@ class _Anchor:
 
 
 class _Builder:
-    def __init__(self, events: Iterator[yaml.Event], label: str, numbered: bool) -> None:
+    def __init__(
+        self, events: Iterator[yaml.Event], label: str, numbered: bool, is_foreign: bool
+    ) -> None:
+        self.is_foreign = is_foreign
         self.events, self.label, self.numbered = events, label, numbered
         self.anchors: dict[str, _Anchor] = {}
         self.values = self.characters = self.deepest = 0
@@ -155,6 +160,8 @@ class _Builder:
         if _UNDECODABLE in event.value or "\0" in event.value:
             message = "has a NUL, or bytes that are not UTF-8"
             raise self.error("bad-encoding", line, path, message, "Save the file as UTF-8.")
+        if self.is_foreign and event.tag in ("!expr", "!env"):
+            raise self.error("yaml-syntax", line, path, f"has orch's tag {event.tag}", "Remove it.")
         if event.tag == "!expr":
             return Formula(event.value)
         if event.tag == "!env":

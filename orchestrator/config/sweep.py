@@ -16,6 +16,7 @@ from orchestrator.config.values import (
     whole,
 )
 
+AGENTX = "agentx"
 MAX_TOKENS = 1 << 22
 MAX_REQUESTS = 1 << 21
 
@@ -112,12 +113,20 @@ class Sweep(Schema):
     chat_template: bool | None = None  # None until the compiler has seen whether there is MTP
     goodput: Annotated[Goodput, BeforeValidator(_slos)] | None = None
     find: Annotated[Limits, BeforeValidator(_slos)] | None = None
+    trace: Text | None = None  # AGENTX, or a file. It takes the place of the lengths
+    duration: Seconds = 3600
+    aiperf_args: list[Text] = []
     stall_timeout: Seconds = 300
     processes: Annotated[int, whole(1, 256)] | None = None
     client_host: Text | None = None
     canary: Canary = Canary()
     expected: list[Expected] = []
     shortfall: Annotated[float, Field(gt=1)] = 2
+
+    @property
+    def workload(self) -> str:
+        """In words."""
+        return f"replay of {self.trace}" if self.trace else f"{self.isl} in, {self.osl} out"
 
     def measured_count(self, concurrency: int) -> int:
         return self.num_prompts or 10 * concurrency

@@ -27,6 +27,7 @@ class Docker(Runtime):
             *(self._worker_options() if process.gpus and model else ()),
             *_repeated("--mount", list(map(bind_option, self.mounts(model)))),
             *_repeated("--env", variables),
+            *(["--entrypoint="] if process.skips_entrypoint else []),
             *self.cluster.container_args,
         ]
         filters = _repeated("--filter", [f"label={label}" for label in labels])

@@ -1,5 +1,6 @@
 """What the compiler and the controller need from an engine. Nothing here does I/O."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,9 +8,11 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 from orchestrator.config.cluster import Cluster, Ports
-from orchestrator.diagnostics import Level
-from orchestrator.engines.catalog import Catalog
-from orchestrator.plan import Group, Key, Model, Process, Value, Worker
+from orchestrator.config.settings import Written
+from orchestrator.diagnostics import Level, suggest
+from orchestrator.engines.catalog import Catalog, catalog_versions, nearest_catalog
+from orchestrator.engines.flag_checks import Problem, read_int, tidied_words
+from orchestrator.plan import Group, Key, Model, Plan, Process, Value, Worker
 from orchestrator.plan.rules import Rule
 
 Flags = dict[str, Value]
@@ -36,8 +39,9 @@ class Wiring:
     """The part of a command that depends on where the process was placed."""
 
     program: tuple[str, ...]
-    flags: Flags
+    flags: Flags  # the topology may override these
     env: dict[str, str] = field(default_factory=dict)
+    final: Flags = field(default_factory=dict)  # and these replace the topology's
     trailing: tuple[str, ...] = ()  # words that are not one flag with one value
 
 
@@ -48,84 +52,153 @@ class Disagreement(NamedTuple):
 
 
 class Engine(ABC):
+    # ---- Names
+    title: ClassVar[str]
+    router_title: ClassVar[str]
+    # It holds signatures.yaml, and catalogs/NAME-VERSION.json for both of those titles.
+    folder: ClassVar[Path]
     default_version: ClassVar[str]
     # Where the topology's typed keys, such as combine_dtype, go.
-    typed_keys: ClassVar[Mapping[str, Key]]
+    typed_keys: ClassVar[Mapping[str, Key]] = {}
     # Flags that other processes rely on, each with the key that the user should change instead.
     managed_flags: ClassVar[Mapping[str, str]]
     managed_router_flags: ClassVar[Mapping[str, str]]
-    # Log text that marks the start of each phase of loading, in order.
-    phases: ClassVar[Mapping[str, str]]
-    signatures: ClassVar[Path]  # log lines that explain its failures: see signatures.py
-    api_key: ClassVar[Key]
-    flush_path: ClassVar[str]  # empties a worker's prefix cache
-    info_path: ClassVar[str]  # what a worker says of itself, with its "version"
-    health_path: ClassVar[str]
-    router_workers_path: ClassVar[str]
+    api_key: ClassVar[Key | None] = None
+    has_image_entrypoint: ClassVar[bool] = False  # which would swallow the command
 
     def __init__(self, version: str | None) -> None:
         self.version = version or self.default_version
 
     @property
-    @abstractmethod
-    def limits(self) -> Mapping[str, LimitTarget]: ...
+    def known_versions(self) -> list[str]:
+        return catalog_versions(self.folder / "catalogs", self.title.lower())
+
+    @property
+    def catalog(self) -> Catalog:
+        return nearest_catalog(self.folder / "catalogs", self.title.lower(), self.version)
+
+    @property
+    def router_catalog(self) -> Catalog:
+        folder = self.folder / "catalogs"
+        return nearest_catalog(
+            folder, self.router_title, catalog_versions(folder, self.router_title)[-1]
+        )
 
     @property
     @abstractmethod
-    def catalog(self) -> Catalog: ...
+    def limits(self) -> Mapping[str, LimitTarget]: ...
 
-    @abstractmethod
     def flag_name(self, written: str) -> str:
         """The one spelling of a worker's flag, so that all its spellings override each other."""
+        name, dot, field = written.removeprefix("--").partition(".")
+        name = name.replace("_", "-")
+        return self.catalog.aliases.get(name, name) + dot + field
 
-    @abstractmethod
     def flag_words(self, name: str, words: tuple[str, ...]) -> tuple[str, ...]:
         """A flag's value, respelt if the engine would refuse it and its meaning is clear."""
+        return tidied_words(self.catalog.flags.get(name), words)
+
+    def variable_problem(self, name: str) -> Problem | None:
+        """For a variable that is not in the catalog, if it seems to be meant for this engine."""
+        if not name.startswith(f"{self.title.upper()}_"):
+            return None
+        message = f"{self.title} {self.catalog.version} does not read {name}"
+        return message, suggest(name, self.catalog.variables) or "Remove it."
+
+    # ---- Compiling
 
     @abstractmethod
     def rules(self) -> list[Rule]: ...
 
     @abstractmethod
-    def uses_gpus(self, group: Group) -> bool: ...
+    def defaults(self, group: Group, model: Model, cluster: Cluster) -> dict[Key, Written]:
+        """What follows from the layout, the model and the cluster. Recipes build on this."""
 
-    @abstractmethod
-    def parse_only(self, process: Process) -> tuple[str, tuple[str, ...]]:
-        """The package that the process runs, and a command that only parses its flags with it."""
-
-    @abstractmethod
-    def served_name(self, group: Group) -> str | None: ...
-
-    @abstractmethod
-    def context_length(self, group: Group) -> int | None: ...
-
-    @abstractmethod
     def prefill_mtp(self, decode_mtp: int) -> int:
         """The speculative steps of a prefill group that does not state its own."""
+        return decode_mtp
+
+    def served_name(self, group: Group) -> str | None:
+        return group.text(Key("flag", "served-model-name"))
+
+    def context_length(self, group: Group) -> int | None:
+        length = read_int(group.text(self.limits["context_length"].key) or "")
+        return length if length and length > 0 else None
 
     @abstractmethod
-    def defaults(self, group: Group, model: Model, cluster: Cluster) -> dict[Key, Value]:
-        """What follows from the layout, the model and the cluster. Recipes build on this."""
+    def uses_gpus(self, group: Group) -> bool: ...
 
     @abstractmethod
     def is_benchmark_only(self, key: Key, value: Value) -> bool:
         """Whether this setting buys speed by spoiling the text."""
 
-    @abstractmethod
-    def worker_ports(self, group: Group, rank: int, first: Ports) -> list[PortBlock]: ...
+    def for_accuracy(self, key: Key, value: Value) -> Value:
+        """What is left of a benchmark-only setting in accuracy mode."""
+        return None
 
     @abstractmethod
-    def router_ports(self, first: Ports) -> list[PortBlock]: ...
+    def worker_ports(self, group: Group, rank: int, first: Ports) -> list[PortBlock]:
+        """A rank with no port named "http" is as healthy as its leader."""
+
+    def router_ports(self, groups: Sequence[Group], first: Ports) -> list[PortBlock]:
+        return [
+            PortBlock(first.router, {"http": 0}),
+            PortBlock(first.router_metrics, {"metrics": 0}),
+        ]
 
     @abstractmethod
-    def wire_rank(self, worker: Worker, rank: Process, python: str) -> Wiring: ...
+    def wire_rank(
+        self, worker: Worker, rank: Process, router: Process | None, python: str
+    ) -> Wiring: ...
 
     @abstractmethod
     def wire_router(self, router: Process, workers: Sequence[Worker], python: str) -> Wiring: ...
 
-    @abstractmethod
-    def healthy_at_router(self, listing: Any) -> set[str]:
-        """The URLs of the healthy workers in the router's answer to `router_workers_path`."""
+    # ---- Running
+
+    # Log text that marks the start of each phase of loading, in order.
+    phases: ClassVar[Mapping[str, str]]
+    health_path: ClassVar[str] = "/health"
+    flush_path: ClassVar[str | None] = None  # empties a worker's prefix cache
+    report_paths: ClassVar[tuple[str, ...]]  # where a worker describes itself
+    # Set if decode would answer without a transfer. It is where `transferred_tokens` looks.
+    transfer_path: ClassVar[str | None] = None
 
     @abstractmethod
-    def disagreements(self, group: Group, report: Mapping[str, Any]) -> Iterable[Disagreement]:
-        """Compares the group's settings with a worker's answer to `info_path`."""
+    def parse_only(self, process: Process) -> tuple[str, tuple[str, ...]]:
+        """The package that the process runs, and a command that only parses its flags with it."""
+
+    def routing_path(self, plan: Plan) -> str:
+        return "/workers"  # /readiness is satisfied by one worker of each role
+
+    def routed_to(self, plan: Plan, status: int, text: str) -> set[str]:
+        """The URLs of the healthy workers, from the router's answer to `routing_path`."""
+        # A router may list each DP rank, as URL@rank.
+        rows = json.loads(text)["workers"]
+        return {row["url"].partition("@")[0] for row in rows if row["is_healthy"]}
+
+    def read_report(self, answers: Mapping[str, str]) -> dict[str, Any]:
+        """One map, with any "version", from the answers of those `report_paths` that gave one."""
+        return {key: value for text in answers.values() for key, value in json.loads(text).items()}
+
+    @abstractmethod
+    def disagreements(self, group: Group, report: Mapping[str, Any]) -> Iterable[Disagreement]: ...
+
+    def transferred_tokens(self, text: str) -> float | None:
+        """How many a decode worker has been sent so far, or None if it does not say."""
+        return None
+
+
+def as_settings(flags: Mapping[str, Written], env: Mapping[str, Written]) -> dict[Key, Written]:
+    """Those that have a value."""
+    settings = {Key("flag", name): value for name, value in flags.items()}
+    settings |= {Key("env", name): value for name, value in env.items()}
+    return {key: value for key, value in settings.items() if value is not None}
+
+
+def network_env(cluster: Cluster) -> dict[str, str | None]:
+    return {
+        "GLOO_SOCKET_IFNAME": cluster.interface,
+        "NCCL_SOCKET_IFNAME": cluster.interface,
+        "NCCL_IB_HCA": ",".join(cluster.rdma_devices) or None,
+    }

@@ -13,7 +13,8 @@ from orchestrator.config.values import version_key
 class FlagSpec:
     values: str = "1"  # how many words it takes, as argparse's nargs
     # An si-int is a whole number that may have a suffix, with 1k meaning 1000.
-    type: Literal["text", "int", "si-int", "float", "json"] = "text"
+    # A size is vLLM's kind of that, where 1K is 1024.
+    type: Literal["text", "int", "si-int", "size", "float", "json"] = "text"
     choices: list[str] = field(default_factory=list)
     aliases: list[str] = field(default_factory=list)
     replaced_by: list[str] | None = None  # set if the flag was removed
@@ -33,7 +34,7 @@ class Catalog:
 @functools.cache
 def catalog_versions(folder: Path, program: str) -> list[str]:
     """Oldest first."""
-    paths = folder.glob(f"{program}-*.json")
+    paths = folder.glob(f"{program}-[0-9]*.json")
     return sorted((path.stem.removeprefix(f"{program}-") for path in paths), key=version_key)
 
 

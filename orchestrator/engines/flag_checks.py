@@ -13,7 +13,7 @@ from orchestrator.plan import Value
 # What is wrong, and the remedy.
 Problem = tuple[str, str]
 
-_SI_INT = re.compile(r"(-?\d{1,18}(?:\.\d+)?)(k|M|G|T|Ki|Mi|Gi|Ti)?", re.ASCII)
+_SI_INT = re.compile(r"(-?\d{1,18}(?:\.\d+)?)(k|K|M|G|T|Ki|Mi|Gi|Ti)?", re.ASCII)
 
 
 def read_int(word: str) -> int | None:
@@ -24,7 +24,7 @@ def read_int(word: str) -> int | None:
     if not suffix:
         return None if "." in number else int(number)
     power = "kMGT".index(suffix[0].replace("K", "k")) + 1
-    return int(float(number) * (1024 if suffix.endswith("i") else 1000) ** power)
+    return int(float(number) * (1024 if suffix.endswith(("i", "K")) else 1000) ** power)
 
 
 def tidied_words(spec: FlagSpec | None, words: tuple[str, ...]) -> tuple[str, ...]:
@@ -40,6 +40,9 @@ def tidied_words(spec: FlagSpec | None, words: tuple[str, ...]) -> tuple[str, ..
 
 
 def name_problem(name: str, catalog: Catalog, program: str) -> Problem | None:
+    head = catalog.flags.get(name.partition(".")[0])
+    if "." in name and head and head.type == "json":  # vLLM sets one field of a map so
+        return None
     if (spec := catalog.flags.get(name)) is None:
         usable = [known for known, spec in catalog.flags.items() if spec.replaced_by is None]
         longer = sorted((known for known in usable if known.startswith(f"{name}-")), key=len)
@@ -70,10 +73,13 @@ def value_problem(name: str, value: Value, spec: FlagSpec) -> Problem | None:
 
 def _type_problem(word: str, kind: str) -> Problem | None:
     number = read_int(word)
-    if kind == "si-int" and number is not None and word.endswith("k"):
+    if kind == "size" and re.fullmatch(r"auto|\d+[KMGT]|\d+(\.\d+)?[mgt]", word):
+        return None
+    if kind in ("si-int", "size") and number is not None and word.endswith("k"):
         binary = int(number * 1.024)
         return f"{word} could mean {number} or {binary}", "Write the number in full."
-    if kind in ("int", "si-int") and (number is None or (kind == "int" and word[-1].isalpha())):
+    has_bad_suffix = word[-1:].isalpha() and (kind != "si-int" or word.endswith("K"))
+    if kind in ("int", "si-int", "size") and (number is None or has_bad_suffix):
         return f"takes a whole number, not {describe(word)}", "Write digits only, or tag it !expr."
     try:
         if kind == "float" and math.isnan(float(word)):

@@ -69,6 +69,7 @@ class Process:
     ports: dict[str, int]
     env: dict[str, str] = field(default_factory=dict)
     argv: tuple[str, ...] = ()
+    skips_entrypoint: bool = False  # of its image
 
     @property
     def url(self) -> str:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import AnyStr
 
@@ -64,13 +64,21 @@ def mask(data: AnyStr, secrets: Iterable[str]) -> AnyStr:
 
 
 def with_secrets_in_env(process: Process, secrets: Collection[str]) -> Process:
-    """Every user of a node can read a command line, and engines take some keys only as flags."""
-    if "-m" not in process.argv:
-        return process
-    python, module = process.argv[: (at := process.argv.index("-m"))], process.argv[at + 1]
-    words = process.argv[at + 2 :]
+    argv, env = hidden_from_ps(process.argv, secrets)
+    return replace(process, argv=argv, env=process.env | env)
+
+
+def hidden_from_ps(
+    argv: Sequence[str], secrets: Collection[str]
+) -> tuple[tuple[str, ...], dict[str, str]]:
+    """A `python -m` command that reads its secret words from this env.
+
+    Every user of a node can read a command line, and some programs take a key only as a flag.
+    """
+    at = argv.index("-m") if "-m" in argv else len(argv)
+    words = argv[at + 2 :]
     hidden = dict.fromkeys(word for word in words if any(secret in word for secret in secrets))
     if not (carriers := {word: f"{_CARRIER}{n}" for n, word in enumerate(hidden, 1)}):
-        return process
-    argv = (*python, "-c", _RUN_MODULE, module, *(carriers.get(word, word) for word in words))
-    return replace(process, argv=argv, env=process.env | {v: k for k, v in carriers.items()})
+        return tuple(argv), {}
+    command = (*argv[:at], "-c", _RUN_MODULE, argv[at + 1], *(carriers.get(w, w) for w in words))
+    return command, {name: word for word, name in carriers.items()}

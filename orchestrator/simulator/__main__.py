@@ -1,10 +1,7 @@
 """Run as `python -m orchestrator.simulator ENGINE ARGV...`, with the engine's own argv and env."""
 
+import importlib
 import os
 import sys
 
-from orchestrator.simulator import sglang
-
-SIMULATORS = {"sglang": sglang.main}
-
-SIMULATORS[sys.argv[1]](sys.argv[2:], os.environ)
+importlib.import_module(f"orchestrator.simulator.{sys.argv[1]}").main(sys.argv[2:], os.environ)

@@ -26,12 +26,17 @@ class Completion:
     def parse(cls, raw: bytes, is_chat: bool) -> Self:
         try:
             body = json.loads(raw)
-            prompt = body["messages"][-1]["content"] if is_chat else body["prompt"]
+            prompt = " ".join(map(_text_of, body["messages"])) if is_chat else body["prompt"]
             max_tokens = int(body.get("max_completion_tokens") or body.get("max_tokens") or 16)
             # One token for each word, without splitting a long prompt into a list.
             return cls(body, is_chat, prompt, prompt.strip().count(" ") + 1, max_tokens)
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise bad_request(f"Malformed request: {error!r}") from None
+
+
+def _text_of(message: dict[str, Any]) -> str:
+    content = message.get("content") or ""
+    return content if isinstance(content, str) else " ".join(part["text"] for part in content)
 
 
 def error_body(message: str, code: int) -> dict[str, Any]:
@@ -55,6 +60,9 @@ class Reply:
             "created": int(time.time()),
             "model": completion.body.get("model"),
         }
+
+    def add(self, **fields: object) -> None:
+        self._envelope |= fields
 
     async def error(self, message: str, code: int) -> web.StreamResponse:
         """A scheduler's error reaches a stream after its status has gone out as 200."""

@@ -1,153 +1,155 @@
-"""A simulated `sglang.launch_server`: how it starts and stops."""
+"""A simulated `sglang.launch_server`."""
 
 import argparse
 import asyncio
-import contextlib
-import logging
-import os
-import signal
-import time
 from collections.abc import Mapping, Sequence
 
-import uvloop
+import aiohttp
 from aiohttp import web
-from aiohttp.http_exceptions import HttpProcessingError
 
+from orchestrator.simulator.bootstrap import Rooms, TransferError, claim_room
 from orchestrator.simulator.faults import Behaviour
-from orchestrator.simulator.sglang_server import Server, die
+from orchestrator.simulator.model import Model, Settings
+from orchestrator.simulator.openai import Completion, Reply
+from orchestrator.simulator.process import (
+    Ranks,
+    die,
+    listen,
+    load_weights,
+    log,
+    parse,
+    run,
+    warm_up,
+)
 
-Link = tuple[asyncio.StreamReader, asyncio.StreamWriter]
-
-log = logging.getLogger("simulator")
+_FLAGS: dict[str, str | int | None] = {
+    "model-path": None, "served-model-name": None, "host": "127.0.0.1", "log-level": "info",
+    "disaggregation-mode": "null", "dist-init-addr": ":0", "kv-cache-dtype": "auto",
+    "ep-dispatch-algorithm": None, "moe-a2a-backend": "none", "load-balance-method": "auto",
+    "api-key": None, "port": 30000, "disaggregation-bootstrap-port": 8998, "tp-size": 1,
+    "dp-size": 1, "nnodes": 1, "node-rank": 0, "context-length": 0, "max-running-requests": 4096,
+    "stream-interval": 1, "page-size": 1, "speculative-num-steps": 0,
+}  # fmt: skip
+_OUT_OF_MEMORY = "RuntimeError: Not enough memory. Please try to increase --mem-fraction-static."
 
 
 def main(argv: Sequence[str], env: Mapping[str, str]) -> None:
-    arguments, behaviour = _parse(argv), Behaviour.from_env(env)
-    logging.basicConfig(format="[%(asctime)s simulated] %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
-    log.setLevel(arguments.log_level.upper())
-    log.warning("This is orch's simulator, as pid %d. No model is loaded.", os.getpid())
-    log.info("server_args=%s", arguments)  # as SGLang does, with the key
-    if "ignore-sigterm" in behaviour.faults:
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    _start_child()
-    uvloop.run(_run(arguments, behaviour, env))
+    arguments, behaviour = parse(argv, _FLAGS), Behaviour.from_env(env)
 
-
-def _parse(argv: Sequence[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        prog="sglang.launch_server", allow_abbrev=False, add_help=False
-    )
-    texts = {
-        "model-path": None, "served-model-name": None, "host": "127.0.0.1", "log-level": "info",
-        "disaggregation-mode": "null", "dist-init-addr": None, "kv-cache-dtype": "auto",
-        "ep-dispatch-algorithm": None, "moe-a2a-backend": "none", "load-balance-method": "auto",
-        "api-key": None,
-    }  # fmt: skip
-    numbers = {
-        "port": 30000, "disaggregation-bootstrap-port": 8998, "tp-size": 1, "dp-size": 1,
-        "nnodes": 1, "node-rank": 0, "context-length": None, "max-running-requests": 4096,
-        "stream-interval": 1, "page-size": 1, "speculative-num-steps": 0,
-    }  # fmt: skip
-    for kind, defaults in ((str, texts), (int, numbers)):
-        for name, default in defaults.items():
-            parser.add_argument(f"--{name}", type=kind, default=default)
-    return parser.parse_known_args(argv)[0]
-
-
-def _start_child() -> None:
-    """Like a tokenizer worker at its worst: outside the process group, and outliving its parent."""
-    if os.fork() == 0:
-        os.setsid()
-        while True:
-            time.sleep(3600)
-
-
-async def _run(arguments: argparse.Namespace, behaviour: Behaviour, env: Mapping[str, str]) -> None:
-    log.info("Init torch distributed begin.")
-    peers = await _rendezvous(arguments) if arguments.nnodes > 1 else []
-    async with asyncio.TaskGroup() as tasks:
-        for reader, _ in peers:
-            tasks.create_task(_die_with_peer(reader))
-        await _serve(arguments, behaviour, env)
-
-
-async def _die_with_peer(reader: asyncio.StreamReader) -> None:
-    with contextlib.suppress(OSError):
-        await reader.read()
-    die("Scheduler hit an exception: RuntimeError: Connection closed by peer")
-
-
-async def _serve(
-    arguments: argparse.Namespace, behaviour: Behaviour, env: Mapping[str, str]
-) -> None:
-    await _load_weights(behaviour)
-    server = Server(arguments, behaviour, env)
-    if server.rooms and arguments.node_rank == 0:
-        try:
+    async def serve() -> None:
+        log.info("server_args=%s", arguments)  # as SGLang does, with the key
+        log.info("Load weight begin.")
+        await load_weights(behaviour, _OUT_OF_MEMORY)
+        log.info("Load weight end.")
+        log.info("Capture cuda graph begin.")
+        await behaviour.spend(0.2)
+        log.info("max_total_num_tokens=1048576")
+        server = Server(arguments, behaviour, env)
+        if server.rooms and arguments.node_rank == 0:  # SGLang carries on if this port is taken
             port = arguments.disaggregation_bootstrap_port
-            await _listen(server.rooms.application(), arguments.host, port)
-        except OSError as error:
-            log.error("Server error: %s", error)  # SGLang carries on too
-    try:
-        await _listen(server.application(), arguments.host, arguments.port)
-    except OSError as error:
-        log.error("%s", error)
-        os._exit(1)
-    await behaviour.spend(0.3, "warm-up")
-    if "hang-on-warm-up" in behaviour.faults:
-        await asyncio.Event().wait()
-    server.is_warm = True
-    log.info("The server is fired up and ready to roll!")
-    await asyncio.Event().wait()
+            await listen(server.rooms.application(), arguments.host, port, or_exit=False)
+        await listen(server.application(), arguments.host, arguments.port)
+        await warm_up(behaviour)
+        server.model.is_healthy = True
+        log.info("The server is fired up and ready to roll!")
 
-
-async def _rendezvous(arguments: argparse.Namespace) -> list[Link]:
-    """No rank loads until all have met at the leader's address."""
     host, _, port = arguments.dist_init_addr.rpartition(":")
-    if arguments.node_rank == 0:
-        arrivals: asyncio.Queue[Link] = asyncio.Queue()
-        await asyncio.start_server(lambda *link: arrivals.put_nowait(link), host, int(port))
-        links = [await arrivals.get() for _ in range(arguments.nnodes - 1)]
-        for _, writer in links:
-            writer.write(b"\n")
-        return links
-    while True:
-        with contextlib.suppress(OSError):
-            reader, writer = await asyncio.open_connection(host, int(port))
-            await reader.readline()
-            return [(reader, writer)]
-        await asyncio.sleep(0.1)
+    ranks = Ranks(arguments.nnodes, arguments.node_rank == 0, host, int(port))
+    run(serve, behaviour, ranks, arguments.log_level)
 
 
-async def _load_weights(behaviour: Behaviour) -> None:
-    log.info("Load weight begin.")
-    await behaviour.spend(0.5, "load")
-    while "spin-on-load" in behaviour.faults:
-        pass
-    if "hang-on-load" in behaviour.faults:
-        await asyncio.Event().wait()
-    if "crash-on-load" in behaviour.faults:
-        log.error("Scheduler hit an exception: Traceback (most recent call last):")
-        log.error("RuntimeError: Not enough memory. Please try to increase --mem-fraction-static.")
-        os._exit(1)
-    log.info("Load weight end.")
-    log.info("Capture cuda graph begin.")
-    await behaviour.spend(0.2)
-    log.info("max_total_num_tokens=1048576")
+class Server:
+    def __init__(
+        self, arguments: argparse.Namespace, behaviour: Behaviour, env: Mapping[str, str]
+    ) -> None:
+        self._arguments, self._faults = arguments, behaviour.faults
+        self._mode = arguments.disaggregation_mode
+        self._name = arguments.served_model_name or arguments.model_path
+        settings = Settings(
+            self._name,
+            arguments.api_key,
+            arguments.context_length,
+            arguments.max_running_requests,
+            arguments.speculative_num_steps,
+            # Fake routing acts only on the all-to-all path.
+            arguments.ep_dispatch_algorithm == "fake" and arguments.moe_a2a_backend != "none",
+            arguments.stream_interval,
+        )
+        self.model = Model(settings, behaviour)
+        self._layout = {
+            "Page size": str(arguments.page_size),
+            "KV cache dtype": arguments.kv_cache_dtype,
+        }
+        timeout = float(env.get("SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT", 300))
+        self.rooms = Rooms(self._layout, timeout) if self._mode == "prefill" else None
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout(timeout)
+        )
+        self._health_generates = env.get("SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION") != "0"
 
+    def application(self) -> web.Application:
+        routes = [web.get(path, self._health) for path in ("/health", "/health_generate")]
+        if self._arguments.node_rank > 0:
+            (application := web.Application()).add_routes(routes)
+            return application
+        info = ("/model_info", "/get_model_info", "/server_info", "/get_server_info")
+        routes += [web.get(path, self._info) for path in info]
+        routes += [web.route("*", "/flush_cache", self._flush_cache)]
+        return self.model.application(self._complete, routes)
 
-async def _listen(application: web.Application, host: str, port: int) -> None:
-    runner = web.AppRunner(
-        application, access_log=None, handler_cancellation=True, logger=_quiet_logger()
-    )
-    await runner.setup()
-    await web.TCPSite(runner, host, port, backlog=4096).start()
+    async def _health(self, request: web.Request) -> web.Response:
+        if self._arguments.node_rank > 0:
+            return web.Response()
+        if not self.model.is_healthy:
+            return web.Response(status=503)
+        if self._health_generates:
+            await asyncio.sleep(1)  # SGLang looks for its probe's token once a second
+        return web.Response()
 
+    async def _info(self, request: web.Request) -> web.Response:
+        extra = {"served_model_name": self._name, "is_generation": True, "version": "simulated"}
+        if "other-layout" in self._faults:
+            extra["tp_size"] = self._arguments.tp_size // 2
+        if "small-cache" in self._faults:
+            extra["internal_states"] = [{"effective_max_running_requests_per_dp": 1}]
+        # Given a model_path, the router would try to download its tokenizer.
+        return web.json_response(vars(self._arguments) | extra | {"model_path": None})
 
-def _quiet_logger() -> logging.Logger:
-    """The router tries gRPC on every worker, for which aiohttp would log a traceback."""
-    logger = logging.getLogger("http")
-    logger.addFilter(
-        lambda record: not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
-    )
-    return logger
+    async def _flush_cache(self, request: web.Request) -> web.Response:
+        if self.model.in_flight:
+            return web.Response(status=400, text="Flush cache failed.\n")
+        return web.Response(text="Cache flushed.\n")
+
+    async def _complete(self, request: web.Request) -> web.StreamResponse:
+        reply = Reply(request, completion := await self.model.read(request))
+        if self._mode != "null" and completion.body.get("bootstrap_room") is None:
+            if self.rooms and self._follows_rooms():
+                die("AssertionError: req.bootstrap_room should not be None")
+            return await reply.error(
+                "Disaggregated request received without bootstrap room id", 400
+            )
+        try:
+            async with self.model.working():
+                await self._prefill(completion)
+                if self.rooms:
+                    return await reply.tokens([" first"], 0, 1)  # the router throws this away
+                return await self.model.decode(completion, reply)
+        except TransferError as error:
+            message = f"{self._mode.title()} transfer failed: {error}"
+            log.error("%s", message)
+            return await reply.error(message, 500)
+
+    def _follows_rooms(self) -> bool:
+        by_room = self._arguments.load_balance_method in ("auto", "follow_bootstrap_room")
+        return by_room and self._arguments.dp_size > 1
+
+    async def _prefill(self, completion: Completion) -> None:
+        if self._mode == "decode":
+            port = self._arguments.disaggregation_bootstrap_port
+            await claim_room(self._session, completion.body, port, self._layout)
+        else:
+            await self.model.prefill(completion)
+        if self.rooms:
+            await self.rooms.meet(completion.body["bootstrap_room"])
+        if "transfer-fails" in self._faults:
+            raise TransferError("transport retry counter exceeded")

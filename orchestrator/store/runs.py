@@ -176,7 +176,8 @@ class RunFolder:
 
 
 def point_name(point: Point) -> str:
-    return "isl{isl}-osl{osl}-conc{max_concurrency}-r{repeat}".format_map(point)
+    workload = "replay" if "trace" in point else "isl{isl}-osl{osl}"
+    return f"{workload}-conc{{max_concurrency}}-r{{repeat}}".format_map(point)
 
 
 def _numbered(parent: Path, stem: str) -> Iterable[Path]:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from orchestrator.analysis.compare import METRICS, PER_GPU
+from orchestrator.analysis.compare import INTERACTIVITY, METRICS, PER_GPU
 from orchestrator.store.runs import Run, RunFolder
 from tests.support.plans import plan_of
 
@@ -14,7 +14,7 @@ def write_run(path, points, *overrides, name="run", simulated=True):
     folder.write_run(Run(name, plan.url, plan.served_as, simulated, sweep, plan))
     for own in points:
         seen.append(concurrency := own.get("max_concurrency", 32))
-        point = {metric: 100.0 for metric in METRICS if metric != PER_GPU} | {
+        point = {metric: 100.0 for metric in METRICS if metric not in (PER_GPU, INTERACTIVITY)} | {
             "max_concurrency": concurrency,
             "repeat": seen.count(concurrency),
             "isl": sweep.isl,

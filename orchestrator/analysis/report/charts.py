@@ -54,7 +54,8 @@ def frontier(workload: Workload, series: Sequence[Series]) -> Figure:
             "textfont": {"size": 10, "color": "#64748b"},
         }
     total = "Total tokens/s" + (" per GPU" if workload.has_gpus else "")
-    axes = ("Interactivity: tokens/s per user (1000 / median TPOT)", total)
+    statistic = "p90" if workload.trace else "median"
+    axes = (f"Interactivity: tokens/s per user (1000 / {statistic} TPOT)", total)
     layout = _layout(*axes, workload.simulated, height=520)
     layout["xaxis"]["rangemode"] = "tozero"
     return {"data": [line, *curves, *_invalid(series, interactivity, throughput)], "layout": layout}
@@ -76,13 +77,16 @@ def latency(workload: Workload, series: Sequence[Series], name: str) -> Figure:
 def changes(outcome: Outcome) -> Figure:
     """Each change with its interval, over the band that counts as the same."""
     every = outcome.comparisons
+    rows = {comparison: row for row, comparison in enumerate(every)}
+    # One wild interval must not squeeze the rest into a line.
+    reach = 1.5 * max(2 * outcome.band, 0.01, *(abs(c.change) for c in every))
     data = [
         {
             "name": verdict,
             "x": [c.change for c in found],
-            "y": [every.index(c) for c in found],
+            "y": [rows[c] for c in found],
             "error_x": {
-                "array": [0 if c.high is None else c.high - c.change for c in found],
+                "array": [0 if c.high is None else min(c.high, reach) - c.change for c in found],
                 "arrayminus": [0 if c.low is None else c.change - c.low for c in found],
                 "color": colour,
             },
@@ -97,6 +101,7 @@ def changes(outcome: Outcome) -> Figure:
         "B against A, with 95% intervals", "", outcome.simulated, 130 + 20 * len(every)
     )
     layout["xaxis"] |= {"tickformat": "+.0%", "hoverformat": "+.1%", "zerolinecolor": "#64748b"}
+    layout["xaxis"]["range"] = [-min(reach, 1), reach]
     layout["yaxis"] |= {
         "tickvals": list(range(len(every))),
         "ticktext": [_text(f"{c.place}  {c.metric}") for c in every],

@@ -22,11 +22,23 @@ from orchestrator.analysis.report.series import (
 )
 from orchestrator.analysis.results import Result, read_side, two_sides
 from orchestrator.assets import render_template
+from orchestrator.bench.replay import DEFINITIONS
 from orchestrator.diagnostics import InputError
 from orchestrator.plan.commands import process_text
 from orchestrator.store.runs import Point, Run, RunFolder
 
-_SWEEP_OPTIONS = ("isl", "osl", "range_ratio", "warmups", "request_rate", "endpoint", "prompts")
+_SWEEP_OPTIONS = (
+    "isl",
+    "osl",
+    "range_ratio",
+    "warmups",
+    "request_rate",
+    "endpoint",
+    "prompts",
+    "num_prompts",
+    "trace",
+    "duration",
+)
 _NOT_OF_ONE_POINT = {"concurrency", "num_prompts", "repeat", "find", "expected", "retries"}
 
 
@@ -40,7 +52,9 @@ def render_report(folders: Sequence[Path], criteria: Criteria) -> str:
     for name, result in zip(names, results, strict=True):
         run = result.run
         is_simulated = run.simulated or any(point["simulated"] for point in result.points)
-        workload = Workload(is_simulated, run.sweep.isl, run.sweep.osl, bool(run.plan))
+        lengths = (0, 0) if run.sweep.trace else (run.sweep.isl, run.sweep.osl)
+        replayed = f"{run.sweep.trace} for {run.sweep.duration:g} s" if run.sweep.trace else ""
+        workload = Workload(is_simulated, *lengths, bool(run.plan), replayed)
         curves = by_workload.setdefault(workload, [])
         colours.append(charts.colour_of(len(curves)))
         curves += [series_of(name, len(curves), result.points)] if result.points else []
@@ -60,6 +74,7 @@ def render_report(folders: Sequence[Path], criteria: Criteria) -> str:
         sections=sections,
         runs=list(zip(names, colours, results, strict=True)),
         comparison=_comparison(folders, criteria),
+        definitions=DEFINITIONS,
         plotly=get_plotlyjs(),
         figure=comparison_text.figure,
         **{
@@ -92,9 +107,10 @@ def rerun_command(result: Result) -> str:
 def sweep_command(run: Run, point: Point) -> str:
     """Measures this point again, on the run's servers."""
     words = ["orch", "sweep", *([] if run.plan else ["--url", run.url, "--model", run.model])]
-    words += ["--conc", str(point["max_concurrency"]), "--num-prompts", str(point["num_prompts"])]
+    words += ["--conc", str(point["max_concurrency"])]
+    sizes = {} if run.sweep.trace else {key: point[key] for key in ("isl", "osl", "num_prompts")}
     given = run.sweep.model_dump(mode="json", exclude_defaults=True, exclude=_NOT_OF_ONE_POINT)
-    for key, value in ({"isl": point["isl"], "osl": point["osl"]} | given).items():
+    for key, value in (sizes | given).items():
         if key in _SWEEP_OPTIONS:
             words += [f"--{key.replace('_', '-')}", str(value)]
         else:

@@ -17,6 +17,7 @@ class Workload(NamedTuple):
     isl: int
     osl: int
     has_gpus: bool
+    trace: str  # empty for fixed lengths
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,9 @@ def series_of(name: str, number: int, points: Sequence[Point]) -> Series:
 
 
 def interactivity(point: Point) -> float:
-    return 1000 / point["median_tpot_ms"] if point["median_tpot_ms"] else 0
+    """InferenceX quotes the median for fixed lengths, and the 90th percentile for a replay."""
+    tpot = point["p90_tpot_ms" if "trace" in point else "median_tpot_ms"]
+    return 1000 / tpot if tpot else 0
 
 
 def throughput(point: Point) -> float:

@@ -114,7 +114,7 @@ def _place(process: Process) -> str:
 
 
 def _signatures(plan: Plan) -> list[Signature]:
-    return load_signatures(engine_for(plan.engine, plan.engine_version).signatures)
+    return load_signatures(engine_for(plan.engine, plan.engine_version).folder / "signatures.yaml")
 
 
 def _gather(deployment: Deployment, fleet: Fleet, earlier: Seen) -> tuple[Seen, Logs]:

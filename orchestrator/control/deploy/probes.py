@@ -1,10 +1,12 @@
-"""Questions put to running servers. Each answer is "" or what is wrong.
+"""Questions put to running servers. Most answer "", or what is wrong.
 
 They go through the agent on the server's own node, since a controller often cannot reach a
 compute node's ports.
 """
 
+import contextlib
 import json
+import os
 import time
 from typing import Any
 
@@ -18,12 +20,15 @@ from orchestrator.plan.secrets import mask, secrets_of
 
 HEALTH_SECONDS = 25  # SGLang allows its own probe 20
 REQUEST_SECONDS = 600  # the first request may compile kernels
+COUNTER_SECONDS = 3  # metrics trail the answer
 FLUSH_ATTEMPTS = 25
+PROMPT_WORDS = 300  # more than a block of any KV cache
 
 NOT_LISTENING = "not listening"
-_NO_REPORT = Disagreement(
-    "note", "did not describe itself, so it was not compared with the plan", ""
-)
+NO_TRANSFER = "decode answered, but computed the prompts itself: no KV cache was transferred"
+
+_UNREADABLE = (HttpError, ValueError, LookupError, TypeError, AttributeError)
+_NO_REPORT = Disagreement("note", "did not describe itself, to be compared with the plan", "")
 
 
 class Probes:
@@ -31,8 +36,11 @@ class Probes:
         self._plan, self._fleet = plan, fleet
         self._secrets = secrets_of(plan)
         self._engine = engine_for(plan.engine, plan.engine_version)
+        self._workers = {worker.leader.name: worker for worker in plan.workers}
 
     def health(self, process: Process, timeout: float = HEALTH_SECONDS) -> str:
+        if "http" not in process.ports:
+            process = self._workers[f"{process.role}-{process.worker}"].leader
         try:
             status = self._ask(process, self._engine.health_path, timeout).status
         except HttpError as error:
@@ -42,50 +50,76 @@ class Probes:
     def routing(self, timeout: float = HEALTH_SECONDS) -> str:
         """Whether the router lists every planned worker as healthy."""
         try:
-            reply = self._ask(self._plan.entry, self._engine.router_workers_path, timeout)
-            listed = self._engine.healthy_at_router(json.loads(reply.text))
-        except (HttpError, ValueError, LookupError, TypeError):
+            reply = self._ask(self._plan.entry, self._engine.routing_path(self._plan), timeout)
+            listed = self._engine.routed_to(self._plan, reply.status, reply.text)
+        except _UNREADABLE:
             return NOT_LISTENING
-        missing = [p.name for p in self._plan.ranks if p.rank == 0 and p.url not in listed]
+        missing = [
+            name for name, worker in self._workers.items() if worker.leader.url not in listed
+        ]
         return f"not routing to {', '.join(missing)}" if missing else ""
 
     def completion(self) -> str:
         """Health checks fake the KV transfer. Only a request through the router makes one."""
-        body = {"model": self._plan.served_as, "prompt": "The capital of France is"}
+        before, prompt = self.transferred(), "The capital of France is"
+        if before is not None:  # long and new, so that no cache has it
+            words = min(PROMPT_WORDS, (self._plan.context_length or 1 << 30) // 4)
+            prompt = os.urandom(4).hex() + " the" * words
+        body = {"model": self._plan.served_as, "prompt": prompt}
         options = {"max_tokens": 4, "temperature": 0, "ignore_eos": True}
         try:
             reply = self._ask(self._plan.entry, "/v1/completions", REQUEST_SECONDS, body | options)
             if reply.status != 200:
                 return f"HTTP {reply.status}: {reply.text[:500]}"
-            return (
-                ""
-                if json.loads(reply.text)["usage"]["completion_tokens"]
-                else "it produced no token"
-            )
-        except (HttpError, ValueError, LookupError, TypeError) as error:
+            if not json.loads(reply.text)["usage"]["completion_tokens"]:
+                return "it produced no token"
+        except _UNREADABLE as error:
             return f"no usable answer: {error}"
+        return self.transfer_since(before)
 
-    def flush(self, leader: Process) -> str:
+    def transferred(self) -> float | None:
+        """The tokens that decode has been sent. None if there is no need or no way to know."""
+        path = self._engine.transfer_path
+        decodes = [name for name, worker in self._workers.items() if worker.group.role == "decode"]
+        if not (path and decodes):
+            return None
+        texts = in_parallel(lambda name: self._text(self._workers[name].leader, path), decodes)
+        counts = [self._engine.transferred_tokens(str(text)) for text in texts.values()]
+        return None if None in counts else sum(filter(None, counts))
+
+    def transfer_since(self, before: float | None) -> str:
+        deadline = time.monotonic() + COUNTER_SECONDS
+        while before is not None and self.transferred() == before:
+            if time.monotonic() > deadline:
+                return NO_TRANSFER
+            time.sleep(0.1)
+        return ""
+
+    def unproven_transfer(self) -> list[Diagnostic]:
+        if not self._engine.transfer_path or len(self._plan.groups) < 2 or self.transferred():
+            return []
+        message = "decode has no metrics of the KV transfer, and would also answer without one"
+        return [Diagnostic("warning", "transfer-unproven", message, "Remove disable-log-stats.")]
+
+    def flush(self, leader: Process) -> bool:
         """A worker refuses while it still holds the last point's requests."""
-        for _ in range(FLUSH_ATTEMPTS):
-            try:
-                if (status := self._ask(leader, self._engine.flush_path, 30, {}).status) == 200:
-                    return ""
-            except HttpError as error:
-                return str(error)
-            time.sleep(0.2)
-        return f"HTTP {status}"
+        with contextlib.suppress(HttpError):
+            for _ in range(FLUSH_ATTEMPTS if self._engine.flush_path else 0):
+                status = self._ask(leader, str(self._engine.flush_path), 30, {}).status
+                if status in (200, 404):
+                    return status == 200
+                time.sleep(0.2)
+        return False
 
     def reported_version(self) -> str:
         return str(self._report(self._plan.ranks[0]).get("version", "unknown"))
 
     def disagreements(self) -> list[Diagnostic]:
         """Where what the workers say of themselves differs from the plan."""
-        workers = {worker.leader.name: worker for worker in self._plan.workers}
-        reports = in_parallel(lambda name: self._report(workers[name].leader), workers)
+        reports = in_parallel(lambda name: self._report(self._workers[name].leader), self._workers)
         return [
             Diagnostic(level, "differs-from-plan", f"{name} on {worker.leader.host} {what}", remedy)
-            for name, worker in workers.items()
+            for name, worker in self._workers.items()
             if isinstance(report := reports[name], dict)
             for level, what, remedy in (
                 self._engine.disagreements(worker.group, report) if report else [_NO_REPORT]
@@ -93,16 +127,21 @@ class Probes:
         ]
 
     def _report(self, leader: Process) -> dict[str, Any]:
+        texts = {path: self._text(leader, path) for path in self._engine.report_paths}
         try:
-            reply = self._ask(leader, self._engine.info_path, HEALTH_SECONDS)
-            return dict(json.loads(reply.text)) if reply.status == 200 else {}
-        except (HttpError, ValueError, TypeError):
+            return self._engine.read_report({path: text for path, text in texts.items() if text})
+        except _UNREADABLE:
             return {}
 
+    def _text(self, process: Process, path: str) -> str:
+        with contextlib.suppress(HttpError):
+            if (reply := self._ask(process, path, HEALTH_SECONDS)).status == 200:
+                return reply.text
+        return ""
+
     def _ask(self, process: Process, path: str, timeout: float, body: Any = None) -> Reply:
-        reply = self._fleet[process.host].http(
-            process.url + path, timeout, self._plan.api_key, body
-        )
+        node = self._fleet[process.host]
+        reply = node.http(process.url + path, timeout, self._plan.api_key, body)
         return (
             reply if reply.status == 200 else Reply(reply.status, mask(reply.text, self._secrets))
         )

@@ -18,7 +18,7 @@ MAX_LOOPBACK_HOSTS = 250
 
 
 def simulated_process(process: Process, engine: str) -> Process:
-    if process.role == "router":
+    if process.role == "router" and process.argv[1] == "-m":  # a package, which orch depends on
         return replace(process, argv=(*PYTHON, *process.argv[1:]))
     return replace(process, argv=(*PYTHON, "-m", "orchestrator.simulator", engine, *process.argv))
 

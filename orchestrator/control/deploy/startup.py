@@ -60,7 +60,7 @@ class Startup:
                 if any(found.level == "error" for found in reports.result()):
                     raise RunError(*reports.result())
                 self._pass_a_request(plan.entry)
-                return reports.result()
+                return [*reports.result(), *self._probes.unproven_transfer()]
         finally:
             self._over.set()
 
@@ -94,7 +94,7 @@ class Startup:
     def _is_nearly_healthy(self, process: Process) -> bool:
         now, activity = time.monotonic(), self._progress[process.name].latest
         is_open = process.name in self._probed or bool(
-            activity and process.ports["http"] in activity.own_ports
+            activity and process.ports.get("http") in activity.own_ports
         )
         is_answering = now - self._asked_at.get(process.name, now) > ANSWERING_SECONDS
         return process.name in self._healthy or (is_open and is_answering)

@@ -97,7 +97,9 @@ class Watcher:
         entry = plan.entry.host
         for host in plan.hosts:
             in_background(self._poll, self._fleet[host])
-        ends = {p.host: [p.address, p.ports["http"], CLOSED_PORT] for p in plan.processes}
+        ends = {
+            p.host: [p.address, *list(p.ports.values())[:1], CLOSED_PORT] for p in plan.processes
+        }
         first = {entry: ends.pop(entry)}
 
         def from_here() -> None:

@@ -115,7 +115,8 @@ def judge_model(folder: str, found: Mapping[str, Any]) -> Result:
 
 def judge_engine(name: str, status: int, output: str, package: str) -> Result:
     """`status` and `output` are those of the engine's own parser, given the process's flags."""
-    last = output.splitlines()[-1][-400:] if output else f"exit status {status}"
+    lines = output.splitlines() or [f"exit status {status}"]
+    last = next((line for line in lines if status == 2 and "error:" in line), lines[-1])[-400:]
     if status == 0:
         return Result("engine", "ok", "accepts the flags")
     if status == 2 and "error:" in last:

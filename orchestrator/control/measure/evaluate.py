@@ -1,16 +1,13 @@
 """Accuracy, through lm-eval."""
 
-import contextlib
-import importlib.util
 import json
 import os
-import shutil
-import subprocess
 import sys
 from pathlib import Path
 from typing import Any
 
 from orchestrator.config.sweep import Eval
+from orchestrator.control.measure.outside import find_program, run_outside
 from orchestrator.control.measure.subject import Subject
 from orchestrator.diagnostics import Diagnostic, InputError, Origin, RunError
 from orchestrator.plan import Plan
@@ -27,12 +24,7 @@ def lm_eval_command(settings: Eval) -> list[str]:
     if _is_file_name(settings.task) and not Path(settings.task).is_file():
         remedy = "Give the path of an lm-eval task's YAML file, or the name of one of its tasks."
         raise InputError.of("bad-value", f"{settings.task} is no file", remedy, Origin("eval.task"))
-    if importlib.util.find_spec("lm_eval"):
-        return [sys.executable, "-m", "lm_eval"]
-    if program := shutil.which("lm_eval"):
-        return [program]
-    remedy = "Install it with `pip install 'lm-eval[api]'`, or put its lm_eval on PATH."
-    raise InputError.of("no-lm-eval", "lm-eval is not installed", remedy)
+    return find_program("lm_eval", "lm-eval[api]")
 
 
 def refuse_benchmark_only(plan: Plan) -> None:
@@ -55,21 +47,15 @@ def evaluate(
         work / "config.json", json.dumps(_config(subject, settings, concurrency, work)).encode()
     )
     command = [*lm_eval_command(settings), "run", "--config", str(work / "config.json")]
-    env = os.environ | {"OPENAI_API_KEY": subject.api_key or "EMPTY"}
+    env = {"OPENAI_API_KEY": subject.api_key or "EMPTY"}
     # Its progress and its table go to the terminal, and stdout stays free for --json.
-    with subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, stdout=2) as process:
-        try:
-            while process.poll() is None and not subject.lost():
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    process.wait(0.25)
-        finally:
-            process.kill()
+    status = run_outside(command, env, sys.stderr.fileno(), lambda: not subject.lost())
     if subject.lost():
         stopped = Diagnostic("note", "eval-stopped", "the evaluation was stopped")
         raise RunError(*subject.explain(), stopped)
     results = sorted(work.glob("**/results_*.json"))
-    if process.returncode or not results:
-        message = f"lm-eval failed with exit status {process.returncode}"
+    if status or not results:
+        message = f"lm-eval failed with exit status {status}"
         remedy = "Its messages are above. Its own tasks need to download their data."
         raise RunError.of("lm-eval", message, remedy)
     return _judged(json.loads(results[-1].read_bytes()), settings) | {

@@ -12,14 +12,16 @@ from orchestrator.bench.expectation import Expectation
 from orchestrator.bench.figures import compute_figures, request_records, tpot
 from orchestrator.bench.generator import LoadGenerator, Measurement, processes_for
 from orchestrator.bench.messages import Batch, Target
+from orchestrator.bench.replay import replay_facts, why_not_canonical
 from orchestrator.bench.verdict import Evidence, describe_failures
 from orchestrator.bench.vocabulary import Vocabulary
 from orchestrator.bench.workload import build_workload
 from orchestrator.config.sweep import Sweep
 from orchestrator.control.display import ShowProgress
 from orchestrator.control.fleet import in_background
+from orchestrator.control.measure.replay import replay
 from orchestrator.control.measure.subject import Subject
-from orchestrator.store.runs import Point
+from orchestrator.store.runs import Point, RunFolder
 
 # Below this concurrency the canary's requests would shift the figures, so it rides on the warm-up.
 CANARY_IS_NOISE_FROM = 32
@@ -39,9 +41,16 @@ _PROBE_SECONDS = 25
 
 class PointRun:
     def __init__(
-        self, subject: Subject, sweep: Sweep, vocabulary: Vocabulary, show: ShowProgress
+        self,
+        subject: Subject,
+        sweep: Sweep,
+        vocabulary: Vocabulary,
+        folder: RunFolder,
+        show: ShowProgress,
     ) -> None:
         self._subject, self._sweep, self._vocabulary, self._show = subject, sweep, vocabulary, show
+        self._folder, self._is_flushed = folder, False
+        self._missing_transfer: Callable[[], str] = lambda: ""
         is_chat = sweep.endpoint == "chat"
         self._target = Target(
             subject.url, subject.model, subject.api_key, is_chat, sweep.stall_timeout
@@ -56,16 +65,23 @@ class PointRun:
         self, concurrency: int, repeat: int, *, is_first: bool
     ) -> tuple[Point, list[dict[str, Any]]]:
         """The point, and a record of each of its requests."""
+        if is_first and self._has_canary:
+            self._start_round("before the sweep")
+            self.reasons_to_stop += [found.failure for found in self._answers() if found.failure]
+        measurement = (
+            self._replay(concurrency) if self._sweep.trace else self._generate(concurrency, repeat)
+        )
+        point = self._judged(measurement) | {"repeat": repeat, "caches_flushed": self._is_flushed}
+        return point, request_records(measurement)
+
+    def _generate(self, concurrency: int, repeat: int) -> Measurement:
         sweep, subject, label = self._sweep, self._subject, f"concurrency {concurrency}"
         workload = build_workload(sweep, concurrency, self._vocabulary, self._target, repeat)
         host = sweep.client_host or subject.nearest_host
         self._expectation = Expectation.of(sweep, concurrency)
-        if is_first and self._has_canary:
-            self._start_round("before the sweep")
-            self.reasons_to_stop += [found.failure for found in self._answers() if found.failure]
         with LoadGenerator(lambda: subject.open_load(host)) as generator:
             self._check_idle_speed(generator)
-            flushed = self._flush()
+            self._flush()
             cores, is_full = (
                 subject.cores_for_load(host),
                 sweep.warmup_count(concurrency) >= concurrency,
@@ -76,15 +92,32 @@ class PointRun:
             self._answers()
             processes = sweep.processes or processes_for(concurrency, warmup, cores)
             with_canary = concurrency >= CANARY_IS_NOISE_FROM or not is_full
-            measurement = self._send(generator, workload.measured, processes, label, with_canary)
-        point = self._judged(measurement) | {"repeat": repeat, "caches_flushed": flushed}
-        return point, request_records(measurement)
+            return self._send(generator, workload.measured, processes, label, with_canary)
 
-    def _flush(self) -> bool:
-        flushing = in_background(self._subject.flush_caches)
+    def _replay(self, concurrency: int) -> Measurement:
+        sweep, next_round = self._sweep, 0.0
+
+        def carry_on(seconds: float) -> bool:
+            nonlocal next_round
+            if self._has_canary and next_round < seconds < sweep.duration:
+                next_round = seconds + CANARY_SECONDS
+                self._start_round("under load")
+            label = f"concurrency {concurrency}, " + ("seconds" if seconds else "preparing aiperf")
+            self._show(label, int(min(seconds, sweep.duration)), int(sweep.duration))
+            return not self._must_stop()
+
+        self._flush()
+        self._evidence.notes += filter(None, [why_not_canonical(sweep)])
+        return replay(self._subject, sweep, concurrency, self._vocabulary, self._folder, carry_on)
+
+    def _flush(self) -> None:
+        def flush() -> None:
+            self._is_flushed = self._subject.flush_caches()
+            self._missing_transfer = self._subject.watch_transfer()
+
+        flushing = in_background(flush)
         while wait([flushing], timeout=0.1).not_done and not self._must_stop():
             self._show("flushing caches", 0, 0)
-        return flushing.done() and flushing.result()
 
     def _why_unjudged(self) -> list[str]:
         if (plan := self._subject.plan) and plan.benchmark_only:
@@ -153,6 +186,8 @@ class PointRun:
         sweep, subject, evidence = self._sweep, self._subject, self._evidence
         figures = compute_figures(measurement, sweep, self._vocabulary.name)
         simulated = subject.simulated or any(report.simulated for report in measurement.reports)
+        gpus = {g.role: g.workers * g.gpus for g in (subject.plan.groups if subject.plan else ())}
+        figures |= replay_facts(sweep, figures, sum(gpus.values())) if sweep.trace else {}
         rounds = self._answers()
         # Requests fail a moment before the death that caused it can be seen.
         deadline = time.monotonic() + (SETTLE_SECONDS if figures["failed"] and subject.plan else 0)
@@ -161,17 +196,17 @@ class PointRun:
         if not self._must_stop():
             evidence.weigh(figures, measurement.examples, simulated)
             evidence.invalid += [found.failure for found in rounds if found.failure][:1]
+            evidence.invalid += filter(None, [figures["completed"] and self._missing_transfer()])
             evidence.unverified += [found.doubt for found in rounds if found.doubt]
             if self._expectation and not evidence.invalid:
                 self.reasons_to_stop += filter(None, [self._expectation.by_figures(figures)])
         evidence.invalid += self.reasons_to_stop
         evidence.notes += subject.doubts()
-        groups = subject.plan.groups if subject.plan else ()
         return {
             "simulated": simulated,
             **evidence.verdict(),
             **{key: getattr(sweep, key) for key in ("isl", "osl", "range_ratio")},
-            "gpus": {group.role: group.workers * group.gpus for group in groups},
+            "gpus": gpus,
             **figures,
             "canary": [asdict(found) for found in rounds],
         }

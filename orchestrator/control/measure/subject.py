@@ -1,12 +1,13 @@
 """What a sweep measures: one of orch's deployments, or any server at a URL."""
 
 import contextlib
+import functools
 import os
 import re
 import socket
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from urllib.parse import urlsplit
 
 from orchestrator.bench import generator
@@ -50,6 +51,10 @@ class Subject:
     def doubts(self) -> list[str]:
         """A sentence for each thing that could not be watched."""
         return []
+
+    def watch_transfer(self) -> Callable[[], str]:
+        """What it returns says, when it is called later, if decode has worked without prefill."""
+        return lambda: ""
 
     def flush_caches(self) -> bool:
         for path in _FLUSH_PATHS:
@@ -103,8 +108,11 @@ class DeployedSubject(Subject):
 
     def flush_caches(self) -> bool:
         leaders = {process.name: process for process in self.plan.ranks if process.rank == 0}
-        problems = in_parallel(lambda name: self._probes.flush(leaders[name]), leaders)
-        return not any(problems.values())
+        flushed = in_parallel(lambda name: self._probes.flush(leaders[name]), leaders)
+        return all(found is True for found in flushed.values())
+
+    def watch_transfer(self) -> Callable[[], str]:
+        return functools.partial(self._probes.transfer_since, self._probes.transferred())
 
     def watch_router(self, stopped: threading.Event) -> None:
         while self.plan.router and not stopped.is_set():

@@ -9,6 +9,7 @@ from orchestrator.bench.vocabulary import Vocabulary
 from orchestrator.config.sweep import Canary, Sweep
 from orchestrator.control.display import Display
 from orchestrator.control.measure.point import PointRun
+from orchestrator.control.measure.replay import aiperf_command
 from orchestrator.control.measure.subject import Subject
 from orchestrator.diagnostics import Diagnostic, InputError, Origin, RunError
 from orchestrator.plan import Plan
@@ -42,7 +43,14 @@ def refuse_unfit(sweep: Sweep, plan: Plan | None, *, here: bool = True) -> None:
             f"Sweep up to {plan.sized_for}, or add --resize, which relaunches them as "
             f"`orch down` and `orch up` with --conc {highest} would.",
         )
-    if plan and plan.context_length and sweep.isl + sweep.osl >= plan.context_length:
+    if sweep.trace and here:
+        aiperf_command(sweep)
+    if (
+        plan
+        and plan.context_length
+        and not sweep.trace
+        and sweep.isl + sweep.osl >= plan.context_length
+    ):
         raise InputError.of(
             "request-too-long",
             f"{sweep.isl} in + {sweep.osl} out does not fit the servers' context of "
@@ -122,7 +130,7 @@ def run_sweep(
     with display.progress() as show:
         for index, (concurrency, repeat) in enumerate(_points_in_turn(sweep, folder)):
             for is_last_try in (not (sweep.client_host or subject.nearest_host), True):
-                measuring = PointRun(subject, sweep, vocabulary, show)
+                measuring = PointRun(subject, sweep, vocabulary, folder, show)
                 try:
                     point, requests = measuring.measure(concurrency, repeat, is_first=not index)
                     break

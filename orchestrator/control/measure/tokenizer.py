@@ -44,6 +44,8 @@ def named_vocabulary(name: str, sweep: Sweep) -> Vocabulary:
 
 def _template_use(sweep: Sweep) -> TemplateUse:
     """For chat the server applies the template, and only its length is of use here."""
+    if sweep.trace:
+        return "never"
     if sweep.endpoint == "chat":
         return "never" if sweep.chat_template is False else "if any"
     return "always" if sweep.chat_template else "never"

@@ -7,14 +7,29 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from orchestrator.config.cluster import Cluster, Ports
+from orchestrator.config.settings import Written
 from orchestrator.config.values import version_key
-from orchestrator.engines.base import Disagreement, Engine, Flags, LimitTarget, PortBlock, Wiring
-from orchestrator.engines.catalog import Catalog
-from orchestrator.engines.flag_checks import read_int, tidied_words
+from orchestrator.engines.base import (
+    Disagreement,
+    Engine,
+    Flags,
+    LimitTarget,
+    PortBlock,
+    Wiring,
+    as_settings,
+    network_env,
+)
+from orchestrator.engines.flag_checks import Problem
+from orchestrator.engines.routers import (
+    MANAGED_ROUTER_FLAGS,
+    router_flags,
+    router_parser,
+    worker_list,
+)
 from orchestrator.engines.sglang import names
-from orchestrator.engines.sglang.catalog import server_catalog
 from orchestrator.engines.sglang.report import compare_report
 from orchestrator.engines.sglang.rules import RULES
+from orchestrator.engines.sglang.rules.spelling import variable_problem
 from orchestrator.plan import Group, Key, Model, Process, Value, Worker, show_value
 from orchestrator.plan.rules import Rule
 
@@ -25,12 +40,13 @@ _DP_HANDSHAKE_OFFSET = 13
 _DP_OFFSET_FROM_HTTP = 233
 
 _PARSE = (
-    "import argparse; from {} as Arguments; "
-    "Arguments.add_cli_args(parser := argparse.ArgumentParser()); parser.parse_args()"
+    "import argparse; from sglang.srt.server_args import ServerArgs; "
+    "ServerArgs.add_cli_args(parser := argparse.ArgumentParser()); parser.parse_args()"
 )
 
 
 class SGLang(Engine):
+    title, router_title, folder = "SGLang", "sglang-router", Path(__file__).parent
     default_version = "0.5.12"
     typed_keys: ClassVar = {
         "combine_dtype": names.COMBINE_DTYPE,
@@ -45,13 +61,7 @@ class SGLang(Engine):
         "dist-init-addr": "ports.rendezvous in the cluster file",
         "disaggregation-bootstrap-port": "ports.bootstrap in the cluster file",
     }
-    managed_router_flags: ClassVar = {
-        "port": "ports.router in the cluster file",
-        "prometheus-port": "ports.router_metrics in the cluster file",
-        "prefill": "prefill.workers",
-        "decode": "decode.workers",
-        "worker-urls": "server.workers",
-    }
+    managed_router_flags = MANAGED_ROUTER_FLAGS
     phases: ClassVar = {
         "Init torch distributed begin": "joining ranks",
         "Load weight begin": "loading weights",
@@ -59,13 +69,9 @@ class SGLang(Engine):
         "graph begin": "capturing graphs",
         "max_total_num_tokens=": "opening its port",
     }
-    signatures = Path(__file__).with_name("signatures.yaml")
     api_key = Key("flag", "api-key")
     flush_path = "/flush_cache"
-    info_path = "/server_info"
-    health_path = "/health"
-    # /readiness is satisfied by one worker of each role.
-    router_workers_path = "/workers"
+    report_paths = ("/server_info",)
 
     @cached_property
     def limits(self) -> Mapping[str, LimitTarget]:
@@ -85,16 +91,8 @@ class SGLang(Engine):
     def is_v1(self) -> bool:
         return version_key(self.version) >= (1,)
 
-    @property
-    def catalog(self) -> Catalog:
-        return server_catalog(self.version)
-
-    def flag_name(self, written: str) -> str:
-        name = written.removeprefix("--").replace("_", "-")
-        return self.catalog.aliases.get(name, name)
-
-    def flag_words(self, name: str, words: tuple[str, ...]) -> tuple[str, ...]:
-        return tidied_words(self.catalog.flags.get(name), words)
+    def variable_problem(self, name: str) -> Problem | None:
+        return variable_problem(name, self.catalog)
 
     def rules(self) -> list[Rule]:
         return RULES
@@ -104,25 +102,20 @@ class SGLang(Engine):
 
     def parse_only(self, process: Process) -> tuple[str, tuple[str, ...]]:
         python, _, module, *flags = process.argv
-        source = (
-            "sglang_router.router_args import RouterArgs"
-            if process.role == "router"
-            else "sglang.srt.server_args import ServerArgs"
+        package = module.partition(".")[0]
+        return package, (
+            python,
+            "-c",
+            router_parser(package) if process.role == "router" else _PARSE,
+            *flags,
         )
-        return module.partition(".")[0], (python, "-c", _PARSE.format(source), *flags)
-
-    def served_name(self, group: Group) -> str | None:
-        return group.text(names.SERVED_NAME)
-
-    def context_length(self, group: Group) -> int | None:
-        return read_int(group.text(names.CONTEXT_LENGTH) or "")
 
     def prefill_mtp(self, decode_mtp: int) -> int:
         # The published 0.5.12 launches speculate on decode alone. Later versions transfer the
         # draft model's state too, and fail or lose accuracy unless prefill computes it.
         return decode_mtp if version_key(self.version) > (0, 5, 12) else 0
 
-    def defaults(self, group: Group, model: Model, cluster: Cluster) -> dict[Key, Value]:
+    def defaults(self, group: Group, model: Model, cluster: Cluster) -> dict[Key, Written]:
         devices = ",".join(cluster.rdma_devices) or None
         flags: Flags = {"model-path": model.path, "served-model-name": model.name}
         if group.role != "server":
@@ -137,14 +130,7 @@ class SGLang(Engine):
         if group.mtp:
             flags["speculative-num-steps"] = group.mtp
             flags["speculative-num-draft-tokens"] = group.mtp + 1
-        env = {
-            "GLOO_SOCKET_IFNAME": cluster.interface,
-            "NCCL_SOCKET_IFNAME": cluster.interface,
-            "NCCL_IB_HCA": devices,
-        }
-        settings = {Key("flag", name): value for name, value in flags.items()}
-        settings |= {Key("env", name): value for name, value in env.items()}
-        return {key: value for key, value in settings.items() if value is not None}
+        return as_settings(flags, network_env(cluster))
 
     def is_benchmark_only(self, key: Key, value: Value) -> bool:
         if key == names.EXPERT_DISPATCH:
@@ -167,13 +153,9 @@ class SGLang(Engine):
             blocks.append(PortBlock(first.bootstrap, {"bootstrap": 0}))
         return blocks
 
-    def router_ports(self, first: Ports) -> list[PortBlock]:
-        return [
-            PortBlock(first.router, {"http": 0}),
-            PortBlock(first.router_metrics, {"metrics": 0}),
-        ]
-
-    def wire_rank(self, worker: Worker, rank: Process, python: str) -> Wiring:
+    def wire_rank(
+        self, worker: Worker, rank: Process, router: Process | None, python: str
+    ) -> Wiring:
         leader = worker.leader
         flags: Flags = {
             "host": rank.address,
@@ -190,26 +172,9 @@ class SGLang(Engine):
         return Wiring((python, "-m", "sglang.launch_server"), flags, env)
 
     def wire_router(self, router: Process, workers: Sequence[Worker], python: str) -> Wiring:
-        aggregated = workers[0].group.role == "server"
-        listed = ["--worker-urls"] if aggregated else []
-        for leader in (worker.leader for worker in workers):
-            listed += [leader.url] if aggregated else [f"--{leader.role}", leader.url]
-            # Without this port, decode would look for prefill on its own bootstrap setting.
-            listed += [str(leader.ports["bootstrap"])] if leader.role == "prefill" else []
-        flags: Flags = {
-            "pd-disaggregation": None if aggregated else True,
-            "host": router.address,
-            "port": router.ports["http"],
-            "prometheus-host": router.address,
-            "prometheus-port": router.ports["metrics"],
-            # A busy worker may take 20 s to answer, and the router's default ejects it after 5.
-            "health-check-timeout-secs": 30,
-        }
-        return Wiring((python, "-m", "sglang_router.launch_router"), flags, trailing=tuple(listed))
-
-    def healthy_at_router(self, listing: Any) -> set[str]:
-        # With --dp-aware the router lists each DP rank, as URL@rank.
-        return {row["url"].partition("@")[0] for row in listing["workers"] if row["is_healthy"]}
+        flags: Flags = {"pd-disaggregation": workers[0].group.role != "server" or None}
+        program = (python, "-m", "sglang_router.launch_router")
+        return Wiring(program, flags | router_flags(router), trailing=worker_list(workers))
 
     def disagreements(self, group: Group, report: Mapping[str, Any]) -> Iterable[Disagreement]:
         return compare_report(group, report)

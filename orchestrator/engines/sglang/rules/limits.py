@@ -99,7 +99,7 @@ def request_too_long(worker: Effective) -> Iterator[Finding]:
             both if pooled else "input",
         ),
     ):
-        if 0 < (room := worker.number(key) or 0) <= tokens:
+        if 0 < (room := worker.number(key) or 0) <= tokens and not sweep.trace:
             yield Finding(
                 f"the sweep's {what} needs {tokens + 1} tokens, "
                 f"and {worker.role}'s {key} is {room}",

@@ -1,0 +1,62 @@
+"""Writes YAML that the reader gives back unchanged, and that a person can read."""
+
+import io
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import yaml
+from yaml.resolver import Resolver
+
+from orchestrator.config.node import Bare, Formula
+
+_ONE_LINE = 72  # characters of a map or list that may stand in braces
+_TAG = "tag:yaml.org,2002:"
+
+
+@dataclass(frozen=True)
+class FromEnv:
+    variable: str
+
+
+class _Dumper(yaml.SafeDumper):
+    def increase_indent(self, flow: bool = False, indentless: bool = False) -> None:
+        super().increase_indent(flow, False)  # a list is indented below its key
+
+
+def write_yaml(*sections: Mapping[str, Any], comment: str = "") -> str:
+    """A blank line parts the sections. Their keys with an empty map or list are left out."""
+    kept = ({k: v for k, v in section.items() if v not in ({}, [])} for section in sections)
+    nodes = [
+        yaml.MappingNode(f"{_TAG}map", _node(section).value, flow_style=False)
+        for section in kept
+        if section
+    ]
+    printable = "".join(c if c.isprintable() or c == "\n" else "?" for c in comment)
+    head = "".join(f"# {line}\n" for line in printable.splitlines())
+    return head + "\n".join(yaml.serialize(node, Dumper=_Dumper, width=1000) for node in nodes)
+
+
+def _node(value: Any) -> yaml.Node:
+    if isinstance(value, dict | list):
+        items = value.values() if isinstance(value, dict) else value
+        is_short = len(str(value)) <= _ONE_LINE and not any(isinstance(x, dict) for x in items)
+        if isinstance(value, list):
+            return yaml.SequenceNode(f"{_TAG}seq", list(map(_node, value)), flow_style=is_short)
+        pairs = [(_node(key), _node(each)) for key, each in value.items()]
+        return yaml.MappingNode(f"{_TAG}map", pairs, flow_style=is_short)
+    if isinstance(value, Formula):
+        return yaml.ScalarNode("!expr", value.text)
+    if isinstance(value, FromEnv):
+        return yaml.ScalarNode("!env", value.variable)
+    if isinstance(value, Bare):  # unquoted, as it was read, so that `true` keeps its meaning
+        return yaml.ScalarNode(_implied_tag(value), str(value))
+    # Mixed case such as tRue is text to YAML, and a switch to the reader.
+    is_switch = isinstance(value, str) and value.lower() in ("true", "false")
+    return yaml.SafeDumper(io.StringIO(), default_style="'" if is_switch else None).represent_data(
+        value
+    )
+
+
+def _implied_tag(text: str) -> str:
+    return str(Resolver().resolve(yaml.ScalarNode, text, (True, False)))  # type: ignore[no-untyped-call]

@@ -1,0 +1,139 @@
+"""How a plan is spelt for ATOM and atomesh."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+from orchestrator.config.cluster import Cluster, Ports
+from orchestrator.config.settings import Written
+from orchestrator.engines.atom import rules
+from orchestrator.engines.base import (
+    Disagreement,
+    Engine,
+    Flags,
+    LimitTarget,
+    PortBlock,
+    Wiring,
+    as_settings,
+    network_env,
+)
+from orchestrator.engines.routers import MANAGED_ROUTER_FLAGS, router_flags, worker_list
+from orchestrator.engines.vllm import dialect, dialect_rules
+from orchestrator.engines.vllm.dialect import KV_ROLES, TRANSFER, as_flag, json_flag
+from orchestrator.plan import Group, Key, Model, Process, Value, Worker
+from orchestrator.plan.rules import Rule, rules_in
+
+_GRAPH_SIZES = Key("flag", "cudagraph-capture-sizes")
+_BENCHMARK_ONLY = (
+    "fake-eplb",
+    "load_dummy",
+    "spec-decode-acceptance-length",
+    "spec-decode-acceptance-rate",
+)
+# Its parser is built inside main(), so that runs until it has parsed.
+_PARSE = (
+    "import argparse, sys; from atom.entrypoints.openai_server import main; "
+    "parse = argparse.ArgumentParser.parse_args; "
+    "argparse.ArgumentParser.parse_args = lambda *given: sys.exit(not parse(*given)); main()"
+)
+
+
+class Atom(Engine):
+    title, router_title, folder = "ATOM", "atomesh", Path(__file__).parent
+    default_version = "0.1.6"
+    managed_flags: ClassVar = {
+        "tensor-parallel-size": "the group's parallel",
+        "data-parallel-size": "the group's parallel, or its workers,",
+        "enable-dp-attention": "the group's parallel",
+        "server-port": "ports.worker in the cluster file",
+        "port": "ports.worker (for HTTP, which is ATOM's --server-port) or ports.rendezvous",
+    }
+    managed_router_flags = MANAGED_ROUTER_FLAGS
+    phases: ClassVar = {
+        "Model load done": "warming the model up",
+        "Model warmup done": "capturing graphs",
+        "EngineCore fully initialized": "opening its port",
+    }
+    report_paths = ("/kv_transfer_info",)
+
+    @property
+    def limits(self) -> Mapping[str, LimitTarget]:
+        return dialect.LIMITS | {"max_graph_batch": LimitTarget(_GRAPH_SIZES, counts_up=True)}
+
+    def flag_words(self, name: str, words: tuple[str, ...]) -> tuple[str, ...]:
+        if name == _GRAPH_SIZES.name and not words[0].startswith("["):
+            return (f"[{','.join(words)}]",)  # it takes one Python list
+        return super().flag_words(name, words)
+
+    def rules(self) -> list[Rule]:
+        return rules_in(dialect_rules, rules)
+
+    def defaults(self, group: Group, model: Model, cluster: Cluster) -> dict[Key, Written]:
+        flags: dict[str, Written] = {
+            "model": model.path,
+            "served-model-name": model.name,
+            "tensor-parallel-size": group.gpus,
+            "enable-dp-attention": group.dp_attention or None,
+            "enable-expert-parallel": group.expert_parallel or None,
+            "method": "mtp" if group.mtp else None,
+            "num-speculative-tokens": group.mtp or None,
+        }
+        return as_settings(flags, network_env(cluster))
+
+    def uses_gpus(self, group: Group) -> bool:
+        return True
+
+    def is_benchmark_only(self, key: Key, value: Value) -> bool:
+        return key.kind == "flag" and key.name in _BENCHMARK_ONLY and value is not None
+
+    def worker_ports(self, group: Group, rank: int, first: Ports) -> list[PortBlock]:
+        blocks = [
+            PortBlock(first.worker, {"http": 0}),
+            PortBlock(first.rendezvous, {"rendezvous": 0}),
+        ]
+        # Each GPU's rank adds its number to the handshake port.
+        handshakes = PortBlock(
+            first.bootstrap, {f"handshake{n or ''}": n for n in range(group.gpus)}
+        )
+        return blocks if group.role == "server" else [*blocks, handshakes]
+
+    def wire_rank(
+        self, worker: Worker, rank: Process, router: Process | None, python: str
+    ) -> Wiring:
+        flags: Flags = {
+            "host": rank.address,
+            "server-port": rank.ports["http"],
+            "port": rank.ports["rendezvous"],
+        }
+        final: Flags = {}
+        if rank.role != "server":
+            # Its own default is moriio, and atomesh is written for Mooncake.
+            config: dict[str, Any] = {"kv_connector": "mooncake"} | json_flag(
+                worker.group, TRANSFER
+            )
+            config |= {"kv_role": KV_ROLES[rank.role], "proxy_ip": rank.address}
+            config |= {"handshake_port": rank.ports["handshake"], "http_port": rank.ports["http"]}
+            final[TRANSFER.name] = as_flag(config)
+        env = {"ATOM_HOST_IP": rank.address} | dialect.gpu_mask(rank)
+        return Wiring((python, "-m", "atom.entrypoints.openai_server"), flags, env, final)
+
+    def wire_router(self, router: Process, workers: Sequence[Worker], python: str) -> Wiring:
+        flags: Flags = {"pd-disaggregation": workers[0].group.role != "server" or None}
+        flags |= {"backend": "atom"} | router_flags(router)
+        return Wiring(("atomesh", "launch"), flags, trailing=worker_list(workers))
+
+    def parse_only(self, process: Process) -> tuple[str, tuple[str, ...]]:
+        if process.role == "router":  # it stops at a bad flag before it gets to the last
+            return "atomesh", (*process.argv, "--help")
+        return "atom", (process.argv[0], "-c", _PARSE, *process.argv[3:])
+
+    def disagreements(self, group: Group, report: Mapping[str, Any]) -> Iterable[Disagreement]:
+        # Under DP attention it reports its GPUs as DP ranks.
+        gpus, role = report.get("tp_size", 1) * report.get("dp_size", 1), report.get("kv_role")
+        remedy = "Its log may say why. Make the topology agree."
+        if gpus != group.gpus:
+            yield Disagreement(
+                "error", f"reports {gpus} GPUs, and the plan has {group.gpus}", remedy
+            )
+        if group.role != "server" and role != KV_ROLES[group.role]:
+            yield Disagreement("error", f"reports the role {role}, and is a {group.role}", remedy)

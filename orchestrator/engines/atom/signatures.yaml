@@ -1,0 +1,18 @@
+# Log lines of ATOM and atomesh. The first that matches wins.
+
+- kind: fatal
+  pattern: exceeds available GPUs
+  cause: it sees fewer GPUs than its layout needs
+  remedy: Check gpus_per_node and devices in the cluster file. Under SLURM, ask for them with gres.
+- kind: fatal
+  pattern: is not a prefill \(kv_role
+  cause: the router found a worker without a prefill's transfer config
+  remedy: Check what else listens on that port, and the image's version of kv-transfer-config.
+
+- kind: transfer
+  pattern: response missing kv_transfer_params
+  cause: prefill did not offer its KV cache, so its connector is not running
+  remedy: Look for Mooncake's errors in prefill's log.
+
+- kind: fatal
+  pattern: 'run_engine: exception|Failed to initialize all EngineCores|proc died unexpectedly'

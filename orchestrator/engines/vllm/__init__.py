@@ -1,0 +1,5 @@
+"""vLLM and vllm-router."""
+
+from orchestrator.engines.vllm.engine import Vllm
+
+__all__ = ["Vllm"]

@@ -1,0 +1,61 @@
+"""vLLM's KV connectors: the ports that each needs, and how the router finds its workers."""
+
+from typing import Any
+
+from orchestrator.config.cluster import Ports
+from orchestrator.engines.base import PortBlock
+from orchestrator.engines.vllm.dialect import KV_ROLES, TRANSFER, as_map, json_flag
+from orchestrator.plan import Group, Process
+
+NIXL, MORIIO = "NixlConnector", "MoRIIOConnector"
+ROUTER_NAMES = {NIXL: "nixl", MORIIO: "moriio"}
+
+_EXTRAS = "kv_connector_extra_config"
+
+
+def connector_of(group: Group) -> str | None:
+    return (
+        None
+        if group.role == "server"
+        else str(json_flag(group, TRANSFER).get("kv_connector", NIXL))
+    )
+
+
+def extras_of(group: Group) -> dict[str, Any]:
+    return as_map(json_flag(group, TRANSFER).get(_EXTRAS))
+
+
+def transfer_ports(group: Group, first: Ports) -> list[PortBlock]:
+    """NIXL adds the DP rank to its port, and MoRI-IO adds the GPU's number to each of two."""
+    counts: dict[str | None, dict[str, int]] = {
+        NIXL: {"side_channel": group.gpus if group.dp_attention else 1},
+        MORIIO: dict.fromkeys(("handshake", "notify"), group.gpus // group.nodes),
+    }
+    return [
+        PortBlock(first.bootstrap, {f"{name}{n or ''}": n for n in range(count)})
+        for name, count in counts.get(connector_of(group), {}).items()
+    ]
+
+
+def transfer_env(rank: Process) -> dict[str, str]:
+    if "side_channel" not in rank.ports:
+        return {}
+    # The default host is localhost, which no other node can use.
+    port = str(rank.ports["side_channel"])
+    return {"VLLM_NIXL_SIDE_CHANNEL_HOST": rank.address, "VLLM_NIXL_SIDE_CHANNEL_PORT": port}
+
+
+def transfer_config(
+    group: Group, leader: Process, rank: Process, router: Process
+) -> dict[str, Any]:
+    config = json_flag(group, TRANSFER)
+    config |= {"kv_connector": connector_of(group), "kv_role": KV_ROLES[group.role]}
+    if connector_of(group) == MORIIO:
+        config[_EXTRAS] = extras_of(group) | {
+            "proxy_ip": router.address,
+            "proxy_ping_port": router.ports.get("discovery"),
+            "http_port": leader.ports["http"],
+            "handshake_port": rank.ports["handshake"],
+            "notify_port": rank.ports["notify"],
+        }
+    return config

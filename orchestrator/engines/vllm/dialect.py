@@ -1,0 +1,49 @@
+"""vLLM's names for the settings that orch reasons about. ATOM has taken most of them over."""
+
+import json
+from typing import Any
+
+from orchestrator.engines.base import LimitTarget
+from orchestrator.engines.flag_checks import read_int
+from orchestrator.plan import Group, Key, Process, Value
+
+BLOCK_SIZE = Key("flag", "block-size")
+CONTEXT = Key("flag", "max-model-len")
+MEMORY = Key("flag", "gpu-memory-utilization")
+SEQUENCES = Key("flag", "max-num-seqs")
+SPECULATION = Key("flag", "speculative-config")
+STEP_TOKENS = Key("flag", "max-num-batched-tokens")
+TRANSFER = Key("flag", "kv-transfer-config")
+
+KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
+LIMITS = {
+    "max_running_requests": LimitTarget(SEQUENCES),
+    "context_length": LimitTarget(CONTEXT),
+    "chunked_prefill_size": LimitTarget(STEP_TOKENS),
+}
+
+
+def number(group: Group, key: Key) -> int | None:
+    return read_int(group.text(key) or "")
+
+
+def as_map(value: object) -> dict[str, Any]:
+    """Empty for what is no JSON map, which a rule reports."""
+    try:
+        found = json.loads(value[0]) if isinstance(value, tuple) else value
+    except (ValueError, RecursionError):
+        return {}
+    return found if isinstance(found, dict) else {}
+
+
+def json_flag(group: Group, key: Key) -> dict[str, Any]:
+    return as_map(group.active[key].value) if key in group.active else {}
+
+
+def as_flag(content: dict[str, Any]) -> Value:
+    return (json.dumps(content, ensure_ascii=False),)
+
+
+def gpu_mask(rank: Process) -> dict[str, str]:
+    """These engines count from the first GPU that they see. HIP reads CUDA's variable too."""
+    return {"CUDA_VISIBLE_DEVICES": ",".join(map(str, rank.gpus))} if rank.gpus[0] else {}

@@ -1,0 +1,203 @@
+"""How a plan is spelt for vLLM and vllm-router."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+from orchestrator.config.cluster import Cluster, Ports
+from orchestrator.config.settings import Written
+from orchestrator.engines.base import (
+    Disagreement,
+    Engine,
+    Flags,
+    LimitTarget,
+    PortBlock,
+    Wiring,
+    as_settings,
+    network_env,
+)
+from orchestrator.engines.routers import (
+    MANAGED_ROUTER_FLAGS,
+    router_flags,
+    router_parser,
+    worker_list,
+)
+from orchestrator.engines.vllm import connectors, dialect, dialect_rules, rules
+from orchestrator.engines.vllm.connectors import MORIIO, connector_of
+from orchestrator.engines.vllm.dialect import SPECULATION, TRANSFER, as_flag, as_map, number
+from orchestrator.plan import Group, Key, Model, Plan, Process, Value, Worker
+from orchestrator.plan.rules import Rule, rules_in
+
+_PARSE = (
+    "from vllm.entrypoints.cli import main, serve; "
+    "serve.ServeSubcommand.cmd = staticmethod(lambda arguments: None); main.main()"
+)
+_FROM_THE_LAYOUT = (
+    "tensor-parallel-size", "data-parallel-size", "data-parallel-size-local", "headless", "nnodes",
+    "data-parallel-start-rank", "data-parallel-address", "node-rank", "master-addr",
+)  # fmt: skip
+_TRANSFERRED = (
+    r'^vllm:prompt_tokens_by_source_total\{.*source="external_kv_transfer".*\} (\S+)$',
+    r"^vllm:external_prefix_cache_hits_total\{.*\} (\S+)$",  # all that 0.11 has
+)
+
+
+class Vllm(Engine):
+    title, router_title, folder = "vLLM", "vllm-router", Path(__file__).parent
+    default_version = "0.35.0"
+    managed_flags: ClassVar = dict.fromkeys(_FROM_THE_LAYOUT, "the group's parallel") | {
+        "model": "model",
+        "port": "ports.worker in the cluster file",
+        "master-port": "ports.rendezvous in the cluster file",
+        "data-parallel-rpc-port": "ports.rendezvous in the cluster file",
+    }
+    managed_router_flags: ClassVar = MANAGED_ROUTER_FLAGS | {
+        "kv-connector": "kv_connector in the workers' kv-transfer-config",
+        "vllm-discovery-address": "ports.router_metrics in the cluster file",
+    }
+    api_key = Key("flag", "api-key")
+    has_image_entrypoint = True
+    phases: ClassVar = {
+        "Initializing a V1 LLM engine": "loading weights",
+        "Model loading took": "allocating KV cache",
+        "Capturing CUDA graphs": "capturing graphs",
+        "Starting vLLM": "opening its port",
+    }
+    flush_path = "/reset_prefix_cache"  # only there with VLLM_SERVER_DEV_MODE=1
+    report_paths = ("/version", "/v1/models", "/metrics")
+    transfer_path = "/metrics"
+
+    @property
+    def limits(self) -> Mapping[str, LimitTarget]:
+        graphs = LimitTarget(Key("flag", "max-cudagraph-capture-size"))
+        return dialect.LIMITS | {"max_graph_batch": graphs}
+
+    def rules(self) -> list[Rule]:
+        return rules_in(dialect_rules, rules)
+
+    def defaults(self, group: Group, model: Model, cluster: Cluster) -> dict[Key, Written]:
+        # Its GPUs are TP x DP, where SGLang's DP attention divides the TP group.
+        size = "data-parallel-size" if group.dp_attention else "tensor-parallel-size"
+        speculation = {"method": "mtp", "num_speculative_tokens": group.mtp}
+        flags: dict[str, Written] = {
+            "model": model.path,
+            "served-model-name": model.name,
+            size: group.gpus,
+            "enable-expert-parallel": group.expert_parallel or None,
+            SPECULATION.name: speculation if group.mtp else None,
+        }
+        return as_settings(flags, network_env(cluster))
+
+    def served_name(self, group: Group) -> str | None:
+        names = group.active.get(Key("flag", "served-model-name"))
+        return names.value[0] if names and isinstance(names.value, tuple) else None
+
+    def uses_gpus(self, group: Group) -> bool:
+        return not any(key.name.startswith("VLLM_CPU_") for key in group.active)
+
+    def is_benchmark_only(self, key: Key, value: Value) -> bool:
+        if key == SPECULATION:
+            return as_map(value).get("rejection_sample_method") == "synthetic"
+        return (key.name.replace("_", "-"), value) in (
+            ("speculative-config.rejection-sample-method", ("synthetic",)),
+            ("load-format", ("dummy",)),
+        ) or (key.name == "VLLM_MOE_ROUTING_SIMULATION_STRATEGY" and bool(value))
+
+    def for_accuracy(self, key: Key, value: Value) -> Value:
+        kept = {k: v for k, v in as_map(value).items() if "synthetic" not in f"{k}{v}"}
+        return as_flag(kept) if key == SPECULATION else None
+
+    def worker_ports(self, group: Group, rank: int, first: Ports) -> list[PortBlock]:
+        own = [PortBlock(first.worker, {"http": 0})]
+        own += [PortBlock(first.rendezvous, {"rendezvous": 0})] if group.nodes > 1 else []
+        return [*([] if rank else own), *connectors.transfer_ports(group, first)]
+
+    def router_ports(self, groups: Sequence[Group], first: Ports) -> list[PortBlock]:
+        discovery = [PortBlock(first.router_metrics, {"discovery": 0})]
+        return super().router_ports(groups, first) + discovery * (connector_of(groups[0]) == MORIIO)
+
+    def wire_rank(
+        self, worker: Worker, rank: Process, router: Process | None, python: str
+    ) -> Wiring:
+        group, leader = worker.group, worker.leader
+        flags: Flags = (
+            {"headless": True} if rank.rank else {"host": rank.address, "port": rank.ports["http"]}
+        )
+        if group.nodes > 1 and group.dp_attention:
+            flags |= {
+                "data-parallel-size-local": len(rank.gpus),
+                # On the leader, even 0 would ask for an outside load balancer.
+                "data-parallel-start-rank": rank.rank * len(rank.gpus) or None,
+                "data-parallel-address": leader.address,
+                "data-parallel-rpc-port": leader.ports["rendezvous"],
+            }
+        elif group.nodes > 1:
+            flags |= {"nnodes": group.nodes, "node-rank": rank.rank}
+            flags |= {"master-addr": leader.address, "master-port": leader.ports["rendezvous"]}
+        final: Flags = dict.fromkeys(["model", *["api-server-count"] * bool(rank.rank)])
+        if router and connector_of(group):
+            final[TRANSFER.name] = as_flag(connectors.transfer_config(group, leader, rank, router))
+        env = (
+            {"VLLM_HOST_IP": rank.address} | dialect.gpu_mask(rank) | connectors.transfer_env(rank)
+        )
+        model = group.text(Key("flag", "model")) or ""
+        return Wiring(
+            (python, "-m", "vllm.entrypoints.cli.main", "serve", model), flags, env, final
+        )
+
+    def wire_router(self, router: Process, workers: Sequence[Worker], python: str) -> Wiring:
+        connector = connector_of(workers[0].group)
+        flags = router_flags(router) | {
+            "vllm-pd-disaggregation": bool(connector) or None,
+            "kv-connector": connectors.ROUTER_NAMES.get(connector or ""),
+            "worker-startup-check-interval": 1,  # it does not listen until it has found them
+        }
+        program = (python, "-m", "vllm_router.launch_router")
+        if "discovery" not in router.ports:
+            return Wiring(program, flags, trailing=worker_list(workers))
+        discovery = f"{router.address}:{router.ports['discovery']}"
+        return Wiring(program, flags | {"vllm-discovery-address": discovery})
+
+    def parse_only(self, process: Process) -> tuple[str, tuple[str, ...]]:
+        python, _, module, *words = process.argv
+        package = module.partition(".")[0]
+        code = router_parser(package) if process.role == "router" else _PARSE
+        return package, (python, "-c", code, *words)
+
+    def routing_path(self, plan: Plan) -> str:
+        # It does not list workers that register themselves, but is healthy once both roles have.
+        return "/health" if "discovery" in plan.entry.ports else super().routing_path(plan)
+
+    def routed_to(self, plan: Plan, status: int, text: str) -> set[str]:
+        if "discovery" not in plan.entry.ports:
+            return super().routed_to(plan, status, text)
+        found = {role for count, role in re.findall(r"([1-9]\d*) (prefill|decode)", text)}
+        leaders = (worker.leader for worker in plan.workers)
+        return {leader.url for leader in leaders if status == 200 or leader.role in found}
+
+    def read_report(self, answers: Mapping[str, str]) -> dict[str, Any]:
+        report = dict(json.loads(answers.get("/version", "{}")))
+        for model in json.loads(answers.get("/v1/models", '{"data": []}'))["data"][:1]:
+            report["max_model_len"] = model.get("max_model_len")
+        caches = re.findall(r"^vllm:cache_config_info\{(.*)\}", answers.get("/metrics", ""), re.M)
+        for labels in caches[:1]:  # there is one for each DP rank
+            report |= dict(re.findall(r'(\w+)="([^"]*)"', labels), engines=len(caches))
+        return report
+
+    def disagreements(self, group: Group, report: Mapping[str, Any]) -> Iterable[Disagreement]:
+        remedy = "The engine changed it, and its log may say why. Make the topology agree."
+        ranks = group.gpus if group.dp_attention else 1
+        if report.get("engines", ranks) != ranks:
+            what = f"reports {report['engines']} DP ranks, and the plan has {ranks}"
+            yield Disagreement("warning", what, remedy)
+        for key in (dialect.CONTEXT, dialect.BLOCK_SIZE):
+            said, planned = report.get(key.name.replace("-", "_")), number(group, key) or 0
+            if planned > 0 and str(said).isdecimal() and str(said) != str(planned):
+                what = f"reports {key} {said}, and the plan has {planned}"
+                yield Disagreement("warning", what, remedy)
+
+    def transferred_tokens(self, text: str) -> float | None:
+        counts = (re.findall(pattern, text, re.MULTILINE) for pattern in _TRANSFERRED)
+        return next((sum(map(float, found)) for found in counts if found), None)

@@ -1,0 +1,61 @@
+"""vLLM's own rules. Sources that are paths lie under vllm/ in its repository."""
+
+from collections.abc import Iterator
+
+from orchestrator.diagnostics import suggest
+from orchestrator.engines.vllm.connectors import MORIIO, ROUTER_NAMES, connector_of
+from orchestrator.engines.vllm.dialect import (
+    SEQUENCES,
+    SPECULATION,
+    STEP_TOKENS,
+    TRANSFER,
+    json_flag,
+    number,
+)
+from orchestrator.engines.vllm.dialect_rules import Judged, each_group
+from orchestrator.plan import Key
+from orchestrator.plan.rules import Finding, rule
+
+
+@rule("unknown-connector", "error", "vllm-router, src/config/types.rs", each_group)
+def unknown_connector(judged: Judged) -> Iterator[Finding]:
+    """The router must speak the workers' connector, and orch must give that its ports."""
+    if (name := connector_of(judged.group)) and name not in ROUTER_NAMES:
+        message = f'orch cannot wire the KV connector "{name}"'
+        yield Finding(message, suggest(name, ROUTER_NAMES), judged.origin(TRANSFER))
+
+
+@rule("wrong-vendor", "error", "github.com/ROCm/mori, github.com/ROCm/aiter", each_group)
+def wrong_vendor(judged: Judged) -> Iterator[Finding]:
+    """MoRI and AITER run only on AMD GPUs."""
+    group, cluster = judged.group, judged.draft.cluster.spec
+    backends = (Key("flag", f"{name}-backend") for name in ("all2all", "moe", "attention"))
+    values = {key: group.text(key) or "" for key in backends} | {
+        TRANSFER: connector_of(group) or ""
+    }
+    for key, value in values.items():
+        if cluster.is_nvidia and (
+            value == MORIIO or value.lower().startswith(("mori", "aiter", "rocm"))
+        ):
+            message = f"{value} needs an AMD GPU, not {cluster.gpu_arch}"
+            yield Finding(message, "Use a recipe for NVIDIA, or fix gpu_arch.", judged.origin(key))
+
+
+@rule("step-too-small", "error", "config/scheduler.py", each_group)
+def step_too_small(judged: Judged) -> Iterator[Finding]:
+    """Each running request needs a token in a step, and vLLM stops if they cannot all have one."""
+    tokens, requests = (number(judged.group, key) or 0 for key in (STEP_TOKENS, SEQUENCES))
+    if 0 < tokens < requests:
+        message = f"{STEP_TOKENS} {tokens} is below {SEQUENCES} {requests}"
+        yield Finding(message, "Raise the one, or lower the other.", judged.origin(STEP_TOKENS))
+
+
+@rule("mtp-mislabelled", "warning", "InferenceX commit 1a57669d9", each_group)
+def mtp_mislabelled(judged: Judged) -> Iterator[Finding]:
+    """`mtp` labels the results and turns the chat template on, so it must be what runs."""
+    group = judged.group
+    tokens = json_flag(group, SPECULATION).get("num_speculative_tokens", 0)
+    if tokens != group.mtp:
+        message = f"{group.role} has mtp {group.mtp}, and speculates {tokens} tokens"
+        remedy = f"Set {group.role}.mtp, and leave num_speculative_tokens to orch."
+        yield Finding(message, remedy, judged.origin(SPECULATION))

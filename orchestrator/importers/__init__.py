@@ -1,0 +1,1 @@
+"""Turns other tools' files into topologies. Nothing in those files is ever executed."""

@@ -1,0 +1,242 @@
+"""ROCm's catalogue of vLLM benchmarks, read as its runner reads it (ROCm/MAD, scripts/vllm)."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
+
+from orchestrator.config.node import Bare, Node
+from orchestrator.config.schema import validate
+from orchestrator.config.values import VERSION_PATTERN, Text, whole
+from orchestrator.config.writer import write_yaml
+from orchestrator.diagnostics import Origin, nearest
+from orchestrator.engines import engine_for
+from orchestrator.importers.source import Foreign, Imported, read_source, slug
+
+RECIPE = "recipes/rocm-vllm.yaml"
+ACCURACY_SAMPLES = 250
+
+_PRECISIONS = {"float16": "fp16", "bfloat16": "bf16", "float8": "fp8", "float4": "fp4"}
+_SPACED = BeforeValidator(lambda value: value.split() if isinstance(value, str) else value)
+_Counts = Annotated[list[Annotated[int, whole(1, 1 << 22)]], _SPACED]
+_Path = tuple[str | int, ...]
+
+
+class _Entry(Foreign):
+    benchmark: str = ""
+    model: Annotated[list[str], _SPACED] = Field(default_factory=list)
+    tp: _Counts | None = None
+    inp: _Counts = Field(default_factory=list)
+    out: _Counts = Field(default_factory=list)
+    max_concurrency: _Counts = Field(default_factory=list)
+    num_prompts: _Counts = Field(default_factory=list)
+    dtype: Text | None = None
+    env: dict[str, Any] = Field(default_factory=dict)
+    extra_args: dict[str, Any] = Field(default_factory=dict)
+    bench_args: dict[str, Any] = Field(default_factory=dict)
+    arch_overrides: dict[str, "_Entry"] = Field(default_factory=dict)
+
+
+class _Config(Foreign):
+    serving: _Entry
+    accuracy: _Entry | None = None
+    ex: dict[str, Any] | None = None
+
+
+class _Model(Foreign):
+    model: Text
+    model_repo: Text
+    precision: Text = "unknown"
+    config: _Config
+
+
+class _Group(Foreign):
+    models: list[_Model]
+
+
+class _Docker(Foreign):
+    pull_tag: Text
+    components: dict[str, Any] = Field(default_factory=dict)
+
+
+class _Catalogue(Foreign):
+    dockers: Annotated[list[_Docker], Field(min_length=1)]
+    model_groups: Annotated[list[_Group], Field(min_length=1)]
+
+
+def import_rocm(path: Path) -> Imported:
+    node = read_source(path)
+    catalogue, made = validate(_Catalogue, node), Imported()
+    docker = catalogue.dockers[0]
+    found = re.match(VERSION_PATTERN, str(docker.components.get("vLLM", "")))
+    engine = engine_for("vllm", found and found[0])
+    # The runner adds these two to every server.
+    flags = {"trust-remote-code": True} | (
+        {"swap-space": 16} if "swap-space" in engine.catalog.flags else {}
+    )
+    made.files[RECIPE] = write_yaml(
+        {"engine": "vllm", "engine_version": engine.version, "image": docker.pull_tag},
+        {
+            "flags": flags,
+            "sweep": {"range_ratio": 1},
+            "eval": {"task": "gsm8k", "limit": ACCURACY_SAMPLES},
+        },
+        comment=f"What every model of {path.name} shares. Written by `orch import rocm`.",
+    )
+    for other in catalogue.dockers[1:]:
+        made.left_out(f"the image {other.pull_tag}", f"The first is used: see {RECIPE}.")
+    for g, group in enumerate(catalogue.model_groups):
+        for m, model in enumerate(group.models):
+            at = ("model_groups", g, "models", m)
+            _ModelImport(model, node, at, engine.catalog.variables, made).write(path.name)
+    if any(model.config.ex for group in catalogue.model_groups for model in group.models):
+        made.left_out(
+            "each model's ex", "ROCm's runner never reads it, so its results lack it too."
+        )
+    return made
+
+
+@dataclass
+class _ModelImport:
+    model: _Model
+    node: Node
+    at: _Path
+    variables: dict[str, str]  # those that this vLLM reads
+    made: Imported
+
+    def write(self, source: str) -> None:
+        model, serving = self.model, self.model.config.serving
+        name = slug(model.model_repo.rpartition("/")[2])
+        if f"{name}.yaml" in self.made.files:
+            name = f"{name}-{len(self.made.files)}"
+        self._check_entries()
+        base = self._settings(serving, "serving")
+        layout = "TEP" if base["flags"].pop("enable-expert-parallel", None) else "TP"
+        axes: dict[str, list[Any]] = {
+            "server.parallel": [f"{layout}{tp}" for tp in serving.tp or [1]],
+            "sweep.isl": serving.inp,
+            "sweep.osl": serving.out,
+            "sweep.num_prompts": serving.num_prompts,
+        }
+        sweep = {k[6:]: v[0] for k, v in axes.items() if k.startswith("sweep.") and len(v) == 1}
+        self.made.files[f"{name}.yaml"] = write_yaml(
+            {"name": name, "description": model.model, "extends": RECIPE},
+            {"model": model.model_repo, "labels": {"model": name, "precision": self._precision()}},
+            {
+                "server": {"parallel": axes["server.parallel"][0]},
+                "sweep": sweep | {"concurrency": serving.max_concurrency or [1]},
+                "matrix": {key: list(dict.fromkeys(v)) for key, v in axes.items() if len(v) > 1},
+            },
+            base,
+            {"cases": list(self._cases(base))},
+            comment=f"From {source}, by `orch import rocm`.",
+        )
+
+    def _origin(self, *path: str) -> Origin:
+        found = self.node.origin(*self.at, *path)
+        return Origin(found.file, found.line)
+
+    def _check_entries(self) -> None:
+        name, serving = self.model.model, self.model.config.serving
+        self.made.unknown_keys(self.model.config, self._origin("config"))
+        for mode, entry in (("serving", serving), ("accuracy", self.model.config.accuracy)):
+            if not entry:
+                continue
+            origin, tp = self._origin("config", mode), (serving.tp or [1])[0]
+            self.made.unknown_keys(entry, origin)
+            if not entry.tp:
+                message = f"{name}: its {mode} entry has no tp, at which ROCm's runner stops"
+                self.made.mended(message, f"It gets tp {tp}.", origin)
+            elif entry.tp != serving.tp:
+                self.made.left_out(f"{name}'s own tp for accuracy", f"It gets tp {tp}.", origin)
+            if entry.model and self.model.model_repo not in entry.model:
+                message = f"{name}: its {mode} entry does not list {self.model.model_repo}"
+                self.made.mended(message, "Its settings are used all the same.", origin)
+            # orch's evaluation always applies the chat template.
+            for key in entry.bench_args.keys() - (
+                {"apply_chat_template"} if mode == "accuracy" else set()
+            ):
+                self.made.left_out(f"{name}'s client option {key}", origin=origin)
+            for arch, override in entry.arch_overrides.items():
+                for key in override.model_fields_set - {"dtype", "env", "extra_args"}:
+                    self.made.left_out(f"{name}'s {key} for {arch}", origin=origin)
+
+    def _precision(self) -> str:
+        given = self.model.precision
+        label = _PRECISIONS.get(given, given)
+        named = re.search(r"(?<![a-z])(?:mx)?(fp[48])", self.model.model_repo.lower())
+        if named and named[1] != label:
+            message = f"{self.model.model_repo} is {named[1].upper()}, and labelled {given}"
+            self.made.mended(message, f"Its label is now {named[1]}.", self._origin("precision"))
+        return named[1] if named else label
+
+    def _cases(self, base: dict[str, dict[str, Any]]) -> Iterator[dict[str, Any]]:
+        """Each holds only what differs from the cases before it that also apply."""
+        config = self.model.config
+        earlier: list[dict[str, Any]] = []
+        entries = {"serving": config.serving, "accuracy": config.accuracy}
+        archs = dict.fromkeys(
+            a for entry in entries.values() if entry for a in entry.arch_overrides
+        )
+        for mode, entry in ((mode, entry) for mode, entry in entries.items() if entry):
+            for arch in (None, *archs):
+                when = {"mode": mode} if mode == "accuracy" else {}
+                when |= {"gpu_arch": arch} if arch else {}
+                override = entry.arch_overrides.get(arch or "") or _Entry()
+                changes = {key: getattr(override, key) for key in override.model_fields_set}
+                wanted = self._settings(entry.model_copy(update=changes), mode)
+                wanted["flags"].pop("enable-expert-parallel", None)  # which is in the layout
+                case: dict[str, Any] = {"when": when}
+                for section, values in wanted.items():
+                    so_far = dict(base[section])
+                    for other in (c for c in earlier if c["when"].items() <= when.items()):
+                        so_far |= other.get(section, {})
+                    keys = dict.fromkeys([*so_far, *values])
+                    if differing := {
+                        k: values.get(k) for k in keys if values.get(k) != so_far.get(k)
+                    }:
+                        case[section] = differing
+                if len(case) > 1:
+                    earlier.append(case)
+                    yield case
+
+    def _settings(self, entry: _Entry, mode: str) -> dict[str, dict[str, Any]]:
+        flags: dict[str, Any] = {"dtype": entry.dtype} if entry.dtype else {}
+        for key, value in entry.extra_args.items():
+            if isinstance(value, Bare) and value.lower() == "false":
+                message = f"{key} is false, and ROCm's runner would pass it as if it were true"
+                self.made.mended(
+                    message, "It is left out.", self._origin("config", mode, "extra_args", key)
+                )
+            else:
+                flags[key.lstrip("-")] = _flag_value(value)
+        env: dict[str, Any] = {}
+        for name, value in entry.env.items():
+            meant: str | None = name
+            if name.startswith("VLLM_") and name not in self.variables:
+                meant = nearest(name, self.variables, cutoff=0.9)
+                how = f"It is taken to mean {meant}." if meant else "It is left out."
+                self.made.mended(
+                    f"vLLM never reads {name}", how, self._origin("config", mode, "env", name)
+                )
+            if meant:
+                env.setdefault(meant, value)
+        return {"flags": flags, "env": env}
+
+
+def _flag_value(value: Any) -> Any:
+    if isinstance(value, Bare) and value.lower() == "true":
+        return True
+    if not (isinstance(value, str) and value.lstrip().startswith("{")):
+        return value
+    # The file escapes JSON's quotes for the shell that its runner uses.
+    for text in (value, value.replace('\\"', '"')):
+        try:
+            return json.loads(text)
+        except (ValueError, RecursionError):
+            continue
+    return value

@@ -1,0 +1,87 @@
+"""A simulated `vllm serve`."""
+
+import asyncio
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from orchestrator.simulator.faults import Behaviour
+from orchestrator.simulator.handoff import HandoffWorker
+from orchestrator.simulator.model import Settings
+from orchestrator.simulator.process import Ranks, load_weights, log, parse, run, warm_up
+
+HEARTBEAT_SECONDS = 3
+
+_FLAGS: dict[str, str | int | None] = {
+    "served-model-name": None, "host": "0.0.0.0", "port": 8000, "api-key": None,
+    "max-model-len": "", "max-num-seqs": 1024, "tensor-parallel-size": 1, "data-parallel-size": 1,
+    "data-parallel-size-local": 0, "data-parallel-address": None, "data-parallel-rpc-port": 29550,
+    "nnodes": 1, "master-addr": None, "master-port": 29501, "load-format": "auto",
+    "kv-transfer-config": "{}", "speculative-config": "{}",
+}  # fmt: skip
+_OUT_OF_MEMORY = "ValueError: No available memory for the cache blocks."
+
+
+def main(argv: Sequence[str], env: Mapping[str, str]) -> None:
+    arguments, behaviour = parse(argv, _FLAGS), Behaviour.from_env(env)
+    transfer, speculation = map(
+        json.loads, (arguments.kv_transfer_config, arguments.speculative_config)
+    )
+    extras, is_leader = transfer.get("kv_connector_extra_config", {}), "--headless" not in argv
+    settings = Settings(
+        arguments.served_model_name,
+        arguments.api_key,
+        int(arguments.max_model_len) if re.fullmatch(r"\d+", arguments.max_model_len) else 0,
+        arguments.max_num_seqs * arguments.data_parallel_size,
+        speculation.get("num_speculative_tokens", 0),
+        speculation.get("rejection_sample_method") == "synthetic"
+        or arguments.load_format == "dummy",
+    )
+
+    async def serve() -> None:
+        log.info("Initializing a V1 LLM engine")
+        await load_weights(behaviour, _OUT_OF_MEMORY)
+        log.info("Model loading took 0 GiB")
+        await warm_up(behaviour)  # before its port opens
+        if not is_leader:
+            return
+        worker, side_channel = HandoffWorker(settings, behaviour, recomputes=True), None
+        if port := extras.get("handshake_port") or env.get("VLLM_NIXL_SIDE_CHANNEL_PORT"):
+            side_channel = (env.get("VLLM_NIXL_SIDE_CHANNEL_HOST", arguments.host), int(port))
+        pages = {
+            "/version": lambda: '{"version": "simulated"}',
+            "/metrics": lambda: (
+                'vllm:prompt_tokens_by_source_total{engine="0",source="external_kv_transfer"} '
+                f"{worker.transferred}\n"
+            ),
+        }
+        await worker.serve(arguments.host, arguments.port, side_channel, pages)
+        if extras.get("proxy_ip"):
+            await _register(arguments.host, transfer["kv_role"], extras)
+
+    ranks = Ranks(arguments.nnodes, is_leader, arguments.master_addr, arguments.master_port)
+    if local := arguments.data_parallel_size_local:
+        leader = (arguments.data_parallel_address, arguments.data_parallel_rpc_port)
+        ranks = Ranks(arguments.data_parallel_size // local, is_leader, *leader)
+    run(serve, behaviour, ranks, env.get("VLLM_LOGGING_LEVEL", "info"))
+
+
+async def _register(host: str, role: str, extras: Mapping[str, Any]) -> None:
+    """With MoRI-IO the router is given no workers. They call on it, for as long as they live."""
+    import zmq.asyncio
+
+    heartbeat = {
+        "type": "P" if role == "kv_producer" else "D",
+        "http_address": f"{host}:{extras['http_port']}",
+        "zmq_address": f"host:{host},"
+        + "handshake:{handshake_port},notify:{notify_port}".format_map(extras),
+        "transfer_mode": "READ" if extras.get("read_mode") else "WRITE",
+    }
+    with zmq.asyncio.Context().socket(zmq.DEALER) as socket:
+        socket.connect(f"tcp://{extras['proxy_ip']}:{extras['proxy_ping_port']}")
+        while True:
+            await socket.send(msgspec.msgpack.encode(heartbeat))
+            await asyncio.sleep(HEARTBEAT_SECONDS)

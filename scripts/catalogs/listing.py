@@ -1,0 +1,191 @@
+"""Lists the flags and variables of an engine and its router, into catalogs.
+
+usage: listing.py sglang|vllm FOLDER       for the packages that this interpreter imports
+       listing.py atom FOLDER CHECKOUT     from the source, since ATOM imports only on an AMD GPU
+
+Flags come from the real parser, because many choices are computed. Variables come from the syntax
+trees, because most are read only on a GPU.
+"""
+
+import argparse
+import ast
+import contextlib
+import json
+import re
+import sys
+from collections.abc import Callable, Iterator
+from importlib import import_module as load
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+VARIABLE_TYPES = {
+    "EnvBool": "bool", "get_bool_env_var": "bool",
+    "EnvInt": "int", "get_int_env_var": "int",
+    "EnvFloat": "float", "get_float_env_var": "float",
+}  # fmt: skip
+FLAG_TYPES = {
+    "int": "int", "float": "float", "loads": "json", "parse_dataclass": "json",
+    "human_readable_int": "size", "human_readable_int_or_auto": "size",
+}  # fmt: skip
+
+
+def type_of(action: argparse.Action) -> str | None:
+    """vLLM wraps most types in a function that also takes None."""
+    kinds = [action.type]
+    for kind in kinds:
+        cells = getattr(kind, "__closure__", None) or ()
+        kinds += [cell.cell_contents for cell in cells if callable(cell.cell_contents)]
+    names = [getattr(kind, "__name__", "") for kind in kinds]
+    if names[0] == "human_readable_int" and "vllm" not in action.type.__module__:
+        return "si-int"
+    return next((FLAG_TYPES[name] for name in names if name in FLAG_TYPES), None)
+
+
+def flags_of(parser: argparse.ArgumentParser) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for action in parser._actions:
+        # Only this table has the spellings that vLLM hides from its help.
+        spellings = (name for name, own in parser._option_string_actions.items() if own is action)
+        names = [name[2:] for name in spellings if name.startswith("--")]
+        if isinstance(action, argparse.BooleanOptionalAction):
+            found |= {name: {"values": "0"} for name in names}
+        elif message := getattr(action, "error_message", None):
+            advice = message.partition(";")[2].partition("instead")[0]
+            found[names[0]] = {"replaced_by": re.findall(r"--[\w-]+", advice)}
+        elif names not in ([], ["help"]):
+            # Of --tensor-parallel-size and --tp-size, people and recipes use the second.
+            name = min(
+                (name for name in names if name.endswith("p-size")), key=len, default=names[0]
+            )
+            entry = {
+                "values": "1" if action.nargs is None else str(action.nargs),
+                "type": type_of(action),
+                "choices": sorted(str(choice) for choice in action.choices or ()),
+                "aliases": [alias for alias in names if alias != name],
+            }
+            found[name] = {key: value for key, value in entry.items() if value}
+    return found
+
+
+def variables_in(tree: ast.AST) -> Iterator[tuple[str, str]]:
+    """Each name that is declared or looked up, with its type where the code shows one."""
+    for node in ast.walk(tree):
+        match node:
+            case ast.Assign(targets=[ast.Name(id=name)], value=ast.Call(func=ast.Name(id=kind))):
+                if kind.startswith("Env"):
+                    yield name, VARIABLE_TYPES.get(kind, "text")
+            case ast.Call(func=function, args=[ast.Constant(value=str(name)), *_]):
+                yield name, VARIABLE_TYPES.get(ast.unparse(function), "text")
+            case ast.Dict(keys=keys, values=readers):  # vLLM's and ATOM's tables of lambdas
+                for key, reader in zip(keys, readers, strict=True):
+                    if isinstance(key, ast.Constant) and isinstance(reader, ast.Lambda):
+                        number = re.match(r"(bool\()?(int|float)\(os\.", ast.unparse(reader.body))
+                        yield str(key.value), number[2] if number else "text"
+            case ast.keyword(arg="deprecated_name", value=ast.Constant(value=str(name))):
+                yield name, "text"
+            case (
+                ast.Subscript(slice=ast.Constant(value=str(name)))
+                | ast.Compare(left=ast.Constant(value=str(name)))
+                | ast.Assign(value=ast.Constant(value=str(name)))
+            ):
+                yield name, "text"
+
+
+def variables_of(package: Path, prefix: str) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for path in sorted(package.rglob("*.py")):
+        source = path.read_text()
+        if prefix in source and "test" not in path.relative_to(package).parts:
+            for name, kind in variables_in(ast.parse(source)):
+                if (
+                    re.fullmatch(f"{prefix}[A-Z0-9_]*[A-Z0-9]", name)
+                    and found.get(name, "text") == "text"
+                ):
+                    found[name] = kind
+    return found
+
+
+def write(path: Path, sections: dict[str, dict[str, Any]]) -> None:
+    """One name to a line, so that a new version reads as a diff."""
+    parts = []
+    for title, entries in sections.items():
+        lines = [f"{json.dumps(name)}: {json.dumps(entries[name])}" for name in sorted(entries)]
+        parts.append(f'"{title}": {{\n' + ",\n".join(lines) + "\n}")
+    path.write_text("{\n" + ",\n".join(parts) + "\n}\n")
+    print(f"Wrote {path}")
+
+
+def router(package: str, folder: Path) -> None:
+    load(f"{package}.router_args").RouterArgs.add_cli_args(parser := argparse.ArgumentParser())
+    name = package.replace("_", "-")
+    write(folder / f"{name}-{version(name)}.json", {"flags": flags_of(parser)})
+
+
+def sglang(folder: Path) -> None:
+    load("sglang.srt.server_args").ServerArgs.add_cli_args(server := argparse.ArgumentParser())
+    variables = variables_of(Path(load("sglang").__path__[0]), "SGLANG_")
+    variables |= dict.fromkeys(getattr(load("sglang.srt.environ"), "REMOVED_ENVS", ()), "removed")
+    sections = {"flags": flags_of(server), "variables": variables}
+    write(folder / f"sglang-{version('sglang')}.json", sections)
+    router("sglang_router", folder)
+
+
+def vllm(folder: Path) -> None:
+    platforms = load("vllm.platforms")
+    if not platforms.current_platform.device_type:  # the parser needs one for a default
+        platforms.current_platform.device_type = "cpu"
+    parser = load("vllm.utils.argparse_utils").FlexibleArgumentParser()
+    serve = (
+        load("vllm.entrypoints.cli.serve").ServeSubcommand().subparser_init(parser.add_subparsers())
+    )
+    variables = variables_of(Path(load("vllm").__path__[0]), "VLLM_")
+    sections = {"flags": flags_of(serve), "variables": variables}
+    write(folder / f"vllm-{version('vllm').partition('+')[0]}.json", sections)
+    router("vllm_router", folder)
+
+
+def atom(folder: Path, checkout: str, release: str = "0.1.6") -> None:
+    package, parser = Path(checkout, "atom"), argparse.ArgumentParser()
+    known = {"int": int, "float": float, "json.loads": json.loads}
+    known |= {"argparse.BooleanOptionalAction": argparse.BooleanOptionalAction}
+    for file in ("model_engine/arg_utils.py", "entrypoints/openai/api_server.py"):
+        for node in ast.walk(ast.parse((package / file).read_text())):
+            if isinstance(node, ast.Call) and ast.unparse(node.func).endswith(".add_argument"):
+                options: dict[str, Any] = {}
+                for keyword in node.keywords:
+                    with contextlib.suppress(ValueError):  # what is computed stays unchecked
+                        value = known.get(ast.unparse(keyword.value))
+                        options[str(keyword.arg)] = value or ast.literal_eval(keyword.value)
+                parser.add_argument(*map(ast.literal_eval, node.args), **options)
+    flags = flags_of(parser)
+    flags["kv-transfer-config"]["type"] = "json"  # it is decoded later
+    for name, entry in flags.items():  # older images take only the declared spelling
+        entry |= {"aliases": [name.replace("_", "-")]} if "_" in name else {}
+    sections = {"flags": flags, "variables": variables_of(package, "ATOM_")}
+    write(folder / f"atom-{release}.json", sections)
+    write(
+        folder / f"atomesh-{release}.json", {"flags": clap_flags(package / "mesh/src/cliargs.rs")}
+    )
+
+
+def clap_flags(source: Path) -> dict[str, Any]:
+    fields = source.read_text().partition("pub struct CliArgs {")[2].partition("\n}")[0]
+    found = {}
+    for options, name, kind in re.findall(
+        r"#\[arg\((.*?)\)\]\s*pub (\w+): (.+?),\n", fields, re.DOTALL
+    ):
+        choices = re.search(r"value_parser = (\[.*?\])", options, re.DOTALL)
+        number = re.fullmatch(r"(Option<)?([uif])(\d+|size)>?", kind)
+        entry = {
+            "values": "0" if kind == "bool" else "*" if "num_args" in options else "1",
+            "type": number and ("float" if number[2] == "f" else "int"),
+            "choices": choices and sorted(ast.literal_eval(choices[1])),
+        }
+        found[name.replace("_", "-")] = {key: value for key, value in entry.items() if value}
+    return found
+
+
+if __name__ == "__main__":
+    engines: dict[str, Callable[..., None]] = {"sglang": sglang, "vllm": vllm, "atom": atom}
+    engines[sys.argv[1]](Path(sys.argv[2]), *sys.argv[3:])
