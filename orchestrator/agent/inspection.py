@@ -108,7 +108,10 @@ def model_files(folder: Path) -> Json:
         index = max(indexes, key=lambda name: "safetensors" in name, default=None)
         listed = json.loads((folder / index).read_bytes())["weight_map"].values() if index else ()
         loose = [name for name in names if name.endswith(WEIGHT_SUFFIXES)]
-        for name in ["config.json", *(sorted(set(listed)) or loose or ["any weights"])]:
+        for name in [
+            "config.json",
+            *(sorted(set(listed)) or with_siblings(loose) or ["any weights"]),
+        ]:
             if not (path := folder / name).is_file():
                 found["missing"].append(name)
                 continue
@@ -116,9 +119,20 @@ def model_files(folder: Path) -> Json:
             found["short"] += [name] if is_cut_short(path) else []
     except FileNotFoundError:
         found["missing"] = ["everything: it does not exist"]
-    except (OSError, ValueError, KeyError, AttributeError, TypeError) as error:
+    except OSError as error:
         found["unreadable"] = repr(error)
+    except (ValueError, KeyError, AttributeError, TypeError):
+        found["short"].append("its index")
     return found
+
+
+def with_siblings(names: list[str]) -> list[str]:
+    """A shard's name says how many there are, which helps when the index has not arrived."""
+    shards = filter(None, (re.fullmatch(r"(.*-)\d{5}(-of-(0\d{4})\..*)", name) for name in names))
+    kinds = {shard.groups() for shard in shards}
+    return sorted(
+        {*names, *(f"{a}{n + 1:05}{b}" for a, b, last in kinds for n in range(int(last)))}
+    )
 
 
 def is_cut_short(path: Path) -> bool:
@@ -127,8 +141,10 @@ def is_cut_short(path: Path) -> bool:
     with path.open("rb") as file:
         start = file.read(8)
         length = int.from_bytes(start, "little")
-        if path.suffix != ".safetensors" or length > min(size - 8, 1 << 27):
+        if path.suffix != ".safetensors":
             return size == 0 or start == b"version "  # which is how a Git LFS pointer starts
+        if not 2 <= length <= min(size - 8, 1 << 27):
+            return True
         ends = re.findall(rb'"data_offsets":\s*\[\d+,\s*(\d+)', file.read(length))
     return size < 8 + length + max(map(int, ends), default=0)
 

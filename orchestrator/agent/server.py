@@ -78,10 +78,15 @@ class Agent:
         except RefusedError as refusal:
             problem = list(refusal.args)
         os.environ["PATH"] = os.environ.get("PATH", os.defpath) + ":/opt/rocm/bin:/usr/sbin"
-        tool = next(filter(shutil.which, tools), None)
         nicctl = ["nicctl", "show", "qos"]
         has_nicctl = bool(tools) and shutil.which("nicctl")
-        outputs = run_all({**tools.get(tool or "", {}), **({"qos": nicctl} if has_nicctl else {})})
+        tool, outputs = None, {}
+        for name in filter(shutil.which, tools):  # a node may have another vendor's tool too
+            found = run_all(tools[name])
+            if not tool or (outputs["memory"][0] and not found["memory"][0]):
+                tool, outputs = name, found
+            if not outputs["memory"][0]:
+                break
         limits = {"nofile": resource.RLIMIT_NOFILE, "memlock": resource.RLIMIT_MEMLOCK}
         return {
             "address": address,
@@ -91,7 +96,7 @@ class Agent:
             "free_bytes": shutil.disk_usage(self._folder("")).free,
             "rdma": rdma_devices(),
             "tool": tool,
-            "qos": outputs.pop("qos", (0, ""))[1],
+            "qos": run(nicctl)[1] if has_nicctl else "",
             "outputs": outputs,
         }
 
@@ -101,12 +106,14 @@ class Agent:
         ports: list[int],
         peers: dict[str, list[Any]],
         model_folder: str | None,
+        mounts: list[str],
         commands: dict[str, list[str]],
     ) -> Json:
         return {
             "busy_ports": [port for port in ports if is_busy(address, port)],
             "unreached": unreached(peers),
             "model": model_folder and model_files(Path(model_folder)),
+            "missing_mounts": [path for path in mounts if not os.path.exists(path)],
             "commands": run_all(commands),
         }
 

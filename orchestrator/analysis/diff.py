@@ -30,7 +30,7 @@ def diff_plans(a: Plan, b: Plan) -> list[Difference]:
 def _facts(plan: Plan) -> dict[str, dict[str, str]]:
     sections: dict[str, dict[str, object]] = {
         "deployment": {"model": plan.model.name} | {key: getattr(plan, key) for key in _DEPLOYMENT},
-        "sweep": plan.sweep.model_dump(),
+        "sweep": {key: _tidy(value) for key, value in plan.sweep.model_dump().items()},
     }
     for group in plan.groups:
         sections[group.role] = {key: getattr(group, key) for key in ("workers", "parallel", "mtp")}
@@ -41,3 +41,8 @@ def _facts(plan: Plan) -> dict[str, dict[str, str]]:
         role: {name: str(value) for name, value in facts.items() if value is not None}
         for role, facts in sections.items()
     }
+
+
+def _tidy(value: object) -> object:
+    """A default of 300 is read back from a file as 300.0."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value

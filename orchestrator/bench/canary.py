@@ -15,6 +15,8 @@ from orchestrator.config.sweep import QUESTIONS, Canary, Question
 
 Grade = Literal["right", "wrong", "garbled", "cut off", "failed"]
 
+_THINKING = re.compile(r"\s*(Okay|Alright|Hmm|First|We need|We are asked|The user|Let me think)\b")
+_LOOP = re.compile(r"(\S.{0,30}?)\1{11}", re.DOTALL)
 _NO_CHAT = (400, 404, 405, 422, 501)  # a base model has no chat template
 
 
@@ -71,7 +73,8 @@ def ask_round(canary: Canary, target: Target, http: Http, when: str) -> Round:
 
 def grade(answers: Sequence[str], reasoning: str, content: str, *, was_cut: bool) -> Grade:
     thought, closed, conclusion = content.rpartition("</think>")
-    if not closed and "<think>" in content:
+    # A template may have opened the thought itself, so that only its manner shows.
+    if not closed and ("<think>" in content or (was_cut and _THINKING.match(content))):
         thought, conclusion = content, ""
     if _is_garbled(reasoning + content):
         return "garbled"
@@ -86,14 +89,18 @@ def grade(answers: Sequence[str], reasoning: str, content: str, *, was_cut: bool
 
 
 def _is_garbled(text: str) -> bool:
-    """A jumble of scripts, or one short piece over and over."""
+    """A jumble of scripts or of letters, or one short piece over and over."""
     letters = [character for character in text if character.isalpha()]
     scripts = {unicodedata.name(letter, "?").split()[0] for letter in letters}
     is_foreign = sum(not letter.isascii() for letter in letters) > 0.1 * len(letters)
-    is_loop = len(text) > 200 and len(zlib.compress(text.encode(errors="replace"))) < 0.05 * len(
+    words = re.findall(r"\b[a-z]{4,}\b", text)
+    is_jumble = sum(not re.search("[aeiouy]", word) for word in words) > max(2, 0.15 * len(words))
+    # A rule of dashes is no loop.
+    is_loop = any(re.search(r"[^\W\d_]", found[1]) for found in _LOOP.finditer(text[:4000]))
+    is_loop |= len(text) > 200 and len(zlib.compress(text.encode(errors="replace"))) < 0.05 * len(
         text
     )
-    return (is_foreign and len(scripts - {"HIRAGANA", "KATAKANA"}) > 2) or is_loop
+    return (is_foreign and len(scripts - {"HIRAGANA", "KATAKANA"}) > 2) or is_jumble or is_loop
 
 
 def _ask(question: Question, max_tokens: int, target: Target, http: Http) -> Answer:

@@ -62,10 +62,12 @@ class Expectation:
                 and (short := self._short(wanted / found, f"{found:.1f} {unit}", f"{wanted:g}"))
             ):
                 return short
-        wanted, found = self.expected.median_tpot_ms, figures["median_tpot_ms"]
-        return (
-            self._short(found / wanted, f"TPOT is {found:.1f} ms", f"{wanted:g}") if wanted else ""
-        )
+        for name in ("tpot", "ttft"):
+            wanted, found = getattr(self.expected, key := f"median_{name}_ms"), figures[key]
+            said = f"{name.upper()} is {found:.1f} ms"
+            if wanted and (short := self._short(found / wanted, said, f"{wanted:g}")):
+                return short
+        return ""
 
     def _short(self, factor: float, found: str, wanted: str, bound: str = "") -> str:
         if factor <= self.sweep.shortfall:

@@ -45,6 +45,7 @@ def compute_figures(measurement: Measurement, sweep: Sweep, tokenizer: str) -> d
         "benchmark_end_time_unix": started_at + duration,
         "completed": len(good),
         "failed": len(outcomes) - len(good),
+        "blank": sum(outcome.is_blank for outcome in good),
         "failures": dict(Counter(o.failure for o in outcomes if o.failure).most_common()),
         "total_input_tokens": total_input,
         "total_output_tokens": total_output,

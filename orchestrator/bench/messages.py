@@ -56,6 +56,7 @@ class Outcome(Struct, array_like=True, gc=False):
     input_tokens: int = 0  # as the server counted them
     output_tokens: int = 0
     failure: str = ""  # the cause; empty for a success
+    is_blank: bool = False  # no chunk had text
 
 
 NOT_SENT = Outcome(failure="not sent")

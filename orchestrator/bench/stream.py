@@ -9,6 +9,8 @@ from msgspec import Struct
 from orchestrator.bench.messages import Outcome
 
 MAX_EVENT_BYTES = 1 << 24
+_OVERSHOOT = 16  # a speculative step may end past the limit
+_BROKEN_OFF = ("abort", "error")
 
 
 class _Delta(Struct, gc=False):
@@ -84,10 +86,13 @@ class Stream:
             self.fail("missing usage", "the stream ended with no token count")
         elif tokens < self.wanted or not self.last:
             self.fail("too few tokens", f"{tokens if self.last else 0} of {self.wanted} arrived")
+        elif tokens > self.wanted * 1.1 + _OVERSHOOT:
+            self.fail("too many tokens", f"{tokens} were counted, and {self.wanted} asked for")
         # Special tokens have no text, and under ignore_eos a whole reply may be made of them.
         first = self.first or self.first_empty
         prompt_tokens = usage.prompt_tokens or 0
-        return Outcome(self.sent, first, self.last, now, prompt_tokens, tokens or 0, self.failure)
+        counts = (prompt_tokens, tokens or 0)
+        return Outcome(self.sent, first, self.last, now, *counts, self.failure, not self.first)
 
     def _feed_lines(self, piece: bytes, now: float) -> None:
         if not piece:
@@ -105,6 +110,8 @@ class Stream:
     def _on_line(self, line: bytes, now: float) -> None:
         if line.startswith(b"data:"):
             self.data += line[5:] + b"\n"
+        elif line.replace(b" ", b"") == b"event:error":
+            self.fail("error event", "the server sent an event named error")
         elif not line:
             data, self.data = self.data.strip(), bytearray()
             if data == b"[DONE]":
@@ -128,6 +135,8 @@ class Stream:
             elif has_text or not choice.finish_reason:  # a bare finish carries no token
                 self.gaps.append(now - self.last)
             self.last = now
+            if choice.finish_reason in _BROKEN_OFF:
+                self.fail("aborted", f"the finish reason is {choice.finish_reason}")
         if event.usage:
             self.usage = event.usage
         if error := event.error or event.message:

@@ -10,6 +10,7 @@ SATURATED_CORE = 0.95
 SATURATED_LAG_MS = 20
 SATURATED_LAG_FRACTION = 0.1  # of the mean TTFT
 INPUT_TOLERANCE = 0.05
+TRUNCATED_FRACTION = 0.5
 
 
 @dataclass
@@ -33,6 +34,8 @@ class Evidence:
             causes = describe_failures(figures["failures"], examples)
             weight = self.invalid if failed > MAX_FAILED_FRACTION * total else self.notes
             weight.append(f"{failed} of {total} requests failed: {causes}")
+        if total > 1 and figures.get("blank") == total - failed > 0:
+            self.invalid.append("no answer had any text, so there is no first token to time")
         if "trace" in figures:  # its sessions pause, so they are seldom all in flight
             return
         peak, wanted = figures["peak_concurrency"], figures["max_concurrency"]
@@ -45,7 +48,8 @@ class Evidence:
             (self.notes if simulated else self.invalid).append(saturation)
         asked, seen = figures["requested"]["mean_input"], figures["achieved"]["mean_input"]
         if seen and abs(seen - asked) > INPUT_TOLERANCE * asked + 2:
-            self.notes.append(
+            # The throughput would count input that the server never read.
+            (self.invalid if seen < asked * TRUNCATED_FRACTION - 2 else self.notes).append(
                 f"the server counted {seen:.0f} input tokens for the {asked:.0f} sent"
             )
 

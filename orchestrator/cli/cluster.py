@@ -68,6 +68,7 @@ def submit(
     from orchestrator.compiler.schedule import schedule
     from orchestrator.control import submit as jobs
     from orchestrator.control.campaign import refuse_unfit_entries
+    from orchestrator.control.measure.sweep import refuse_other_sweep
     from orchestrator.plan.secrets import secrets_of
     from orchestrator.store.runs import RunFolder
 
@@ -99,8 +100,10 @@ def submit(
         script = script_for(to or RunFolder.new_name(suite.name))
         return print_json({"script": script}) if json else print(script, end="")
     with RunFolder.for_writing(to, suite.name, resume=resume) as folder:
-        folder.write("job.sbatch", (script := script_for(folder.path)).encode())
-        job = jobs.submit(script, secrets)
+        for visit in planned.visits:
+            refuse_other_sweep(folder.entry(visit.entry.path), visit.plan.sweep)
+        job = jobs.submit(script := script_for(folder.path), secrets)
+        folder.write("job.sbatch", script.encode())
     submitted = f"Submitted job {job}, on {len(hosts)} nodes. Results will be in {folder.path}"
     (say if json else out.print)(submitted)
     try:

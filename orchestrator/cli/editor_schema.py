@@ -22,7 +22,8 @@ def _add_engine_names(schema: dict[str, Any]) -> None:
     names: dict[str, dict[str, Any]] = {"flags": {}, "env": {}, "limits": {}}
     for engine in (kind(None) for kind in ENGINES.values()):
         for name, spec in engine.catalog.flags.items():
-            names["flags"][name] = {"examples": spec.choices} if spec.choices else {}
+            choices = sorted({*names["flags"].get(name, {}).get("examples", ()), *spec.choices})
+            names["flags"][name] = {"examples": choices} if choices else {}
         names["env"] |= {name: {} for name in engine.catalog.variables}
         names["limits"] |= {name: {} for name in engine.limits}
     for section, properties in names.items():

@@ -55,7 +55,9 @@ def sweep(
             wanted = changed_section("sweep", folder.read_run().sweep, changes)
         if deployment:
             deployment = (
-                jobs.resized(deployment, store, wanted, Terminal()) if resize else deployment
+                jobs.resized(deployment, store, wanted, folder, Terminal())
+                if resize
+                else deployment
             )
             refuse_unfit(wanted, deployment.plan)
             jobs.sweep_deployment(deployment, store, wanted, folder, Terminal())
@@ -135,6 +137,12 @@ def _results(out: Path | None, name: str, resume: bool) -> Iterator["RunFolder"]
     from orchestrator.store.runs import RunFolder
 
     with RunFolder.for_writing(out, name, resume=resume) as folder:
+        if resume and not out:
+            say(
+                f"Resuming {folder.path}"
+                if folder.runs()
+                else "There is no run to resume in ./results."
+            )
         try:
             yield folder
         except KeyboardInterrupt:

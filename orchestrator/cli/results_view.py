@@ -129,6 +129,10 @@ def print_eval(result: Mapping[str, Any]) -> None:
             else (f"is below {threshold}", "bold red")
         )
     out.print(Text.assemble(f"\n{score}, {sample}: ", gate))
+    if result["concurrency"] < (peak := result.get("peak_concurrency", 0)):
+        out.print(
+            f"So few samples cannot show a fault that needs the peak of {peak}.", style="yellow"
+        )
     differences = [d for d in result.get("differences", ()) if d["name"] != "mode"]
     if names := dict.fromkeys(difference["name"] for difference in differences):
         out.print(f"Accuracy and throughput have different settings of: {', '.join(names)}")

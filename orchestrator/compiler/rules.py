@@ -9,14 +9,14 @@ from orchestrator.compiler.resolve import ACCURACY_MODE
 from orchestrator.config.values import version_key
 from orchestrator.diagnostics import Diagnostic, Origin, suggest
 from orchestrator.engines import engine_for
-from orchestrator.plan import Plan, Setting
+from orchestrator.plan import Key, Plan, Setting, show_value
 from orchestrator.plan.rules import Draft, Finding, Rule, rule, rules_in, whole
 
 _NAME = r"[A-Z_][A-Z0-9_]+"
 _BRACED = re.compile(
     rf"\$\{{[A-Za-z_]\w*(:?[-=?][^{{}}]*)?\}}|\{{{_NAME}\}}|^\{{\{{? ?\w+ ?\}}?\}}$"
 )
-_UNBRACED = re.compile(rf"\${_NAME}")
+_UNBRACED = re.compile(rf"\${_NAME}|^\$[a-z_]\w*$|^\$\(.*\)$")
 _ENGINE_VARIABLE = re.compile(r"(SGLANG|MORI|NCCL|RCCL|GLOO|AITER|VLLM|ATOM|HSA|HIP|CUDA)_")
 _PARTS_OF_A_SENTENCE = re.compile(r"""[\s"'`;]""")
 
@@ -95,6 +95,15 @@ def benchmark_only_dropped(setting: Setting) -> Iterator[Finding]:
             'Move it to a case with "when: {mode: throughput}".',
             dropped.origin,
         )
+
+
+@rule("unreachable-bind", "error", "the addresses in the plan", each_setting)
+def unreachable_bind(setting: Setting) -> Iterator[Finding]:
+    """The router and the health checks call each server at its node's address."""
+    address = show_value(setting.value)
+    if setting.key == Key("flag", "host") and setting.value and address not in ("0.0.0.0", "::"):
+        remedy = "Remove it, and set interface in the cluster file. 0.0.0.0 binds every one."
+        yield Finding(f"{address} is not every node's own address", remedy, setting.origin)
 
 
 @rule("image-version", "warning", "the image's tag", whole)

@@ -61,7 +61,8 @@ def _directives(value: object) -> dict[str, str | bool]:
         is_text = all(isinstance(word, str | bool | None) for word in words)
         if not (re.fullmatch(r"[a-z][a-z-]+", name) and is_text and text.isprintable()):
             raise BadValueError(
-                f"{describe(key)} is no directive", "Write name: value, on one line."
+                f"{describe(key)} with that value is no directive",
+                "Write name: value, on one line.",
             )
         found[name] = {"true": True, "false": False}.get(text.lower(), text)
     return found

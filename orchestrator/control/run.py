@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from orchestrator.analysis.diff import diff_plans
-from orchestrator.bench.workload import refuse_unbuildable
 from orchestrator.config.cluster import ClusterFile
 from orchestrator.config.layers import LayeredTopology, option_override
 from orchestrator.control.deploy.lifecycle import Manner, bring_up, left_up, remarks_on
@@ -14,11 +13,10 @@ from orchestrator.control.deploy.teardown import save_logs, take_down
 from orchestrator.control.display import Display
 from orchestrator.control.fleet import Fleet
 from orchestrator.control.measure.evaluate import evaluate, lm_eval_command
-from orchestrator.control.measure.jobs import measure
-from orchestrator.control.measure.record import record, run_of
+from orchestrator.control.measure.jobs import measure, refuse_before_loading
+from orchestrator.control.measure.record import record
 from orchestrator.control.measure.subject import watched
-from orchestrator.control.measure.sweep import missing_points, refuse_other_run, refuse_unfit
-from orchestrator.control.measure.tokenizer import vocabulary_of
+from orchestrator.control.measure.sweep import missing_points
 from orchestrator.diagnostics import Diagnostic, InputError, RunError
 from orchestrator.store.deployments import DeploymentStore, key_of
 from orchestrator.store.files import masked
@@ -81,11 +79,7 @@ class Runner:
     ) -> None:
         wanted, fleet, sweep = ready.deployment, ready.fleet, ready.deployment.plan.sweep
         sweep = sweep.model_copy(update={"repeat": passes or sweep.repeat})
-        # All that could refuse the sweep comes before the weights load.
-        refuse_unfit(sweep, wanted.plan)
-        refuse_other_run(folder, run_of(wanted, sweep))
-        vocabulary = vocabulary_of(wanted, fleet, sweep)
-        refuse_unbuildable(sweep, vocabulary)
+        vocabulary = refuse_before_loading(ready, sweep, folder)
         self._folder = folder
         if self._how.with_eval and not self._passes_eval(ready, topology, folder):
             return

@@ -92,11 +92,11 @@ def _directive(name: str, value: str | bool) -> str:
 
 
 def _minutes(limit: str) -> float:
-    """Of M, M:S, H:M:S, or anything with days."""
-    parts = limit.split(":")
-    if "-" in limit or not all(part.isdecimal() for part in parts):
+    """Of M, M:S or H:M:S, or with days, D-H, D-H:M or D-H:M:S."""
+    if not (found := re.fullmatch(r"(?:(\d+)-)?(\d+)(?::(\d+))?(:\d+)?", limit, re.ASCII)):
         return float("inf")
-    return int(parts[0]) * 60 + int(parts[1]) if len(parts) == 3 else int(parts[0])
+    days, first, second = (int(part or 0) for part in found.groups()[:3])
+    return (days * 24 + first) * 60 + second if found[1] or found[4] else first
 
 
 def submit(script: str, env: Mapping[str, str]) -> int:

@@ -11,6 +11,8 @@ MANAGED_ROUTER_FLAGS = {
     "prefill": "prefill.workers",
     "decode": "decode.workers",
     "worker-urls": "server.workers",
+    "pd-disaggregation": "the groups (prefill and decode, or server)",
+    "vllm-pd-disaggregation": "the groups (prefill and decode, or server)",
 }
 
 

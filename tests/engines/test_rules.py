@@ -1,12 +1,13 @@
 """Each rule, with settings that trip it and the nearest ones that do not."""
 
 import re
+from pathlib import Path
 
 import pytest
 
 from orchestrator.compiler.rules import rules_for
 from orchestrator.diagnostics import InputError
-from tests.support.plans import errors_of, plan_of
+from tests.support.plans import HEADLINE, errors_of, plan_of
 from tests.support.system import ROOT
 
 D = "env.SGLANG_MORI_NUM_MAX_DISPATCH_TOKENS_PER_RANK"
@@ -15,8 +16,44 @@ TP = "decode.parallel=TP8"
 PERSIST = "env.SGLANG_AITER_MLA_PERSIST"
 PACKED = ("packing=true", "prefill={parallel: TP4, workers: 2}")
 
-# code, level, what trips it, what does not, a piece of the message. A dict is the cluster.
+VLLM, ATOM = Path("kimi-k2.5-vllm-disagg"), Path("dsv4-pro-atom-disagg")
+KV = "flags.kv-transfer-config"
+
+# code, level, what trips it, what does not, a piece of the message. A dict is the cluster,
+# and a Path another topology.
 CASES = [
+    ("unknown-flag", "error", [VLLM, "flags.swap-space=16"], [VLLM, "flags.max_num_seqs=300"], "vLLM 0.35.0 has no"),
+    ("unknown-flag", "error", [VLLM, "flags={max-num-seqs.a: 1}"], [VLLM, "flags={compilation_config.mode: 3}"], "has no"),
+    ("unknown-flag", "error", [ATOM, "router.flags.polcy=a"], [ATOM, "flags.kv-cache-dtype=bf16"], "atomesh"),
+    ("bad-flag-value", "error", [VLLM, "flags.max-model-len=32k"], [VLLM, "flags.max-model-len=32K"], "32000 or 32768"),
+    ("bad-flag-value", "error", [VLLM, "flags.compilation-config='{a'"], [VLLM, "flags.max-model-len=auto"], "JSON"),
+    ("bad-flag-value", "error", [ATOM, "flags.kv_cache_dtype=fp8_e4m3"], [ATOM], "not a choice"),
+    ("unknown-variable", "warning", [VLLM, "env.VLLM_USE_AITER_UNIFIED_ATTENTION=1"], [VLLM], "VLLM_ROCM_USE_AITER_UNIFIED"),
+    ("unknown-variable", "warning", [ATOM, "env.ATOM_MOE_GU_ITL=1"], [ATOM], "ATOM_MOE_GU_ITLV"),
+    ("bad-variable-value", "error", [VLLM, "env.VLLM_SERVER_DEV_MODE=true"], [VLLM, "env.VLLM_SERVER_DEV_MODE=1"], "whole number"),
+    ("out-of-range", "error", [VLLM, "flags.gpu-memory-utilization=90"], [VLLM], "fraction"),
+    ("out-of-range", "error", [ATOM, "limits.max_running_requests=0"], [ATOM], "1 or more"),
+    ("too-few-gpus", "error", [VLLM, "flags.pipeline-parallel-size=2"], [VLLM], "needs 16"),
+    ("too-few-gpus", "error", [ATOM, "env.HIP_VISIBLE_DEVICES='0,1'"], [ATOM], "hides"),
+    ("layout-changed", "warning", [VLLM, "flags.enable-expert-parallel=true"], [VLLM, "decode.parallel=DEP8"], "labelled TP8"),
+    ("request-too-long", "error", [VLLM, "sweep.isl=32000"], [VLLM, "sweep={isl: 32000, trace: agentx}"], "33025"),
+    ("sweep-above-capacity", "warning", [VLLM, "sweep.concurrency=512"], [VLLM, "sweep.concurrency=512", "decode.parallel=DEP8"], "1 x 256"),
+    ("still-on", "warning", [VLLM, "flags.enable-chunked-prefill=false"], [VLLM, "flags.enable-prefix-caching=false"], "no-enable-chunked"),
+    ("kv-mismatch", "error", [VLLM, f"decode.{KV}.kv_connector=NixlConnector"], [VLLM, f"{KV}.kv_connector=NixlConnector"], "NixlConnector on decode"),
+    ("kv-mismatch", "error", [VLLM, f"decode.{KV}.kv_connector_extra_config.read_mode=false"], [VLLM], "read_mode"),
+    ("kv-mismatch", "error", [ATOM, "decode.flags.kv-cache-dtype=bf16"], [ATOM], "fp8 on prefill"),
+    ("context-mismatch", "warning", [ATOM, "prefill.limits.context_length=9999"], [ATOM], "not set on decode"),
+    ("speculation-mismatch", "warning", [VLLM, "prefill.mtp=0", "decode.mtp=1"], [VLLM, "decode.mtp=1"], "0 on prefill"),
+    ("unknown-connector", "error", [VLLM, f"{KV}.kv_connector=nixl"], [VLLM], "NixlConnector"),
+    ("unknown-connector", "error", [ATOM, f"{KV}.kv_connector=MoRIIOConnector"], [ATOM, f"{KV}.kv_connector=moriio"], '"moriio"'),
+    ("wrong-vendor", "error", [VLLM, {"gpu_arch": "sm90"}], [VLLM, {"gpu_arch": "gfx950"}], "AMD"),
+    ("wrong-vendor", "error", [ATOM, {"gpu_arch": "sm90"}], [ATOM], "AMD"),
+    ("step-too-small", "error", [VLLM, "limits.chunked_prefill_size=128"], [VLLM], "below"),
+    ("mtp-mislabelled", "warning", [VLLM, "flags.speculative-config={num_speculative_tokens: 3}"], [VLLM, "decode.mtp=3"], "speculates 3"),
+    ("spans-nodes", "error", [ATOM, "decode.parallel=DEP16"], [ATOM, "decode.parallel=DEP8"], "2 nodes"),
+    ("v4-pro-moe-path", "error", [ATOM, "env.ATOM_MOE_GU_ITLV=true", {"gpu_arch": "gfx950"}], [ATOM, {"gpu_arch": "gfx950"}], "ITLV=1"),
+    ("v4-pro-moe-path", "error", [ATOM, "env.AITER_BF16_FP8_MOE_BOUND=null"],
+     [ATOM, "env.AITER_BF16_FP8_MOE_BOUND=null", {"gpu_arch": "gfx942"}], "BOUND=0, and it is not set"),
     ("placeholder", "error", ["env.HF_HOME=${SCRATCH}/hf"], ["env.HF_HOME=/scratch/hf"], "${SCRATCH}"),
     ("placeholder", "error", ["env.A='{DTYPE}'"], ["env.A='{\"DTYPE\": 1}'"], "{DTYPE}"),
     ("placeholder", "error", ["env.PATH=/opt:$PATH"], ["env.PATH=/opt"], "$PATH"),
@@ -26,6 +63,18 @@ CASES = [
     ("benchmark-only-dropped", "warning", ["mode=accuracy", "env.SGLANG_SIMULATE_ACC_LEN=3"],
      ["mode=accuracy", "env.SGLANG_SIMULATE_ACC_LEN=-1"], "SGLANG_SIMULATE_ACC_LEN 3"),
     ("image-version", "warning", [V1], [V1, "image=lmsysorg/sglang:v1.0.1"], "tagged 0.5.12"),
+    ("placeholder", "error", ["env.MORI_RDMA_TC=$(nicctl)"], [], "$(nicctl)"),
+    ("unreachable-bind", "error", ["flags.host=127.0.0.1"], ["flags.host=0.0.0.0"], "127.0.0.1"),
+    ("refused-later", "error", ["prefill.flags.enable-hierarchical-cache=true"], ["decode.flags.enable-hierarchical-cache=true"], "both"),
+    ("refused-later", "error", ["flags.speculative-algorithm=EAGEL"], ["flags.speculative-algorithm=eagle3"], '"EAGLE"'),
+    ("refused-later", "error", ["flags.log-level=warnin"], ["flags.log-level=INFO"], '"warning"'),
+    ("refused-later", "error", ["flags.disaggregation-transfer-backend=fake"], [], "fake"),
+    ("refused-later", "error", ["decode.flags.disaggregation-decode-enable-radix-cache=true"], [], "MoRI"),
+    ("too-few-gpus", "error", ["flags.gpu-id-step=2"], ["flags.gpu-id-step=1"], "number 14"),
+    ("out-of-range", "error", ["prefill.flags.chunked-prefill-size=4"], ["prefill.flags.chunked-prefill-size=-1"], "8 or more"),
+    ("chunk-above-dispatch", "error", ["prefill.limits={chunked_prefill_size: null, dispatch_tokens: 512}", {"gpu_arch": "gfx950"}],
+     ["prefill.limits.chunked_prefill_size=null"], "2048 tokens per rank"),
+    ("blockwise-combine", "warning", ["decode={parallel: DEP16, combine_dtype: auto}", "model=/models/dsr1"], [], "2 nodes"),
     ("unknown-version", "warning", ["engine_version=1.2"], ["engine_version=0.5.12.post1"], "1.0.1"),
     ("unknown-flag", "error", ["flags.mem-fraction-statc=1"], ["flags.mem_fraction_static=1"],
      '"mem-fraction-static"'),
@@ -127,10 +176,11 @@ CASES = [
 
 
 def findings(code, settings):
+    topology = next((each for each in settings if isinstance(each, Path)), HEADLINE)
     cluster = next((each for each in settings if isinstance(each, dict)), {})
     try:
         found = plan_of(
-            *(each for each in settings if isinstance(each, str)), **cluster
+            *(each for each in settings if isinstance(each, str)), topology=topology, **cluster
         ).diagnostics
     except InputError as error:
         found = error.diagnostics
@@ -149,11 +199,11 @@ def test_rule(code, level, trips, passes, said):
 
 
 def test_every_rule_is_tested_and_documented_with_a_reason_and_a_source():
-    rules = rules_for(plan_of())
+    rules = [rule for name in (HEADLINE, VLLM, ATOM) for rule in rules_for(plan_of(topology=name))]
     assert {rule.code for rule in rules} == {case[0] for case in CASES}
     assert all(rule.reason and rule.source for rule in rules)
     documented = re.findall(r"^\| `(.+?)` \| (\w+) \|", (ROOT / "docs/rules.md").read_text(), re.M)
-    assert sorted(documented) == sorted((rule.code, rule.level) for rule in rules)
+    assert sorted(documented) == sorted({(rule.code, rule.level) for rule in rules})
 
 
 def test_the_headline_has_three_warnings_whose_remedies_remove_them():

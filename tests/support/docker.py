@@ -29,7 +29,7 @@ class Container:
         env = dict(entry.split("=", 1) for entry in self.config["Env"] or [])
         self.process = subprocess.Popen(
             ["sh", "-c", INIT, "init", *self.config["Cmd"]],
-            env={"PATH": os.environ["PATH"], "TEST_CONTAINER": self.tag, **env},
+            env={"PATH": os.environ["PATH"], "TEST_CONTAINER": self.tag, "SPT_NOENV": "1", **env},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             start_new_session=True,

@@ -1,5 +1,6 @@
 """Compiles in this process, for tests that need no command line."""
 
+import itertools
 import json
 
 import pytest
@@ -46,7 +47,7 @@ def process(plan, name):
 def flags(process):
     """Each flag's words, joined by spaces."""
     found = {}
-    for word in process.argv[3:]:
+    for word in itertools.dropwhile(lambda word: not word.startswith("--"), process.argv):
         if word.startswith("--"):
             words = found.setdefault(word[2:], [])
         else:

@@ -54,6 +54,8 @@ def judge_survey(found: Survey, needs: Needs, cluster: Cluster) -> Iterator[Resu
 
 
 def _gpus(found: Survey, needs: Needs, arch: str | None) -> Result:
+    if isinstance(found.gpus, str) and "No devices were found" in found.gpus:
+        return Result("gpus", "failed", "it shows no GPU", "Under SLURM, ask for them with gres.")
     if isinstance(found.gpus, str):
         return Result("gpus", "not run", found.gpus, "So their count and free memory are unknown.")
     gpus, wanted = found.gpus.each, needs.gpus
@@ -125,6 +127,7 @@ def judge_engine(name: str, status: int, output: str, package: str) -> Result:
     if (
         f"No module named '{package}'" in last
         or "executable file not found" in output
+        or last.startswith("FATAL:")  # Apptainer's
         or status == 127
     ):
         remedy = "Check image, or set python in the cluster file to the interpreter that has it."

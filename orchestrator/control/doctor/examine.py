@@ -58,6 +58,8 @@ class Examination:
         self._addresses = {
             h: s.address for h, s in surveys.items() if isinstance(s, Survey) and s.address
         }
+        self._first_at = {address: host for host, address in reversed(self._addresses.items())}
+        self._archs = [s.arch for s in surveys.values() if isinstance(s, Survey) and s.arch]
         order = list(self._addresses)
         # A ring and a star, so that the cost grows with the hosts and not with their pairs.
         self._peers = {h: {order[0], order[n - 1]} - {h} for n, h in enumerate(order)}
@@ -108,13 +110,14 @@ class Examination:
         commands = {"runtime": self._runtime.check_access()}
         if deployment and deployment.simulated:
             commands["simulator"] = (*PYTHON, "-c", "import orchestrator")
-        port = self._cluster.ports.worker
+        port, is_contained = self._cluster.ports.worker, bool(commands["runtime"])
         found = node.call(
             "examine",
             address=survey.address,
             ports=list(owners),
             peers={peer: [self._addresses[peer], port] for peer in self._peers.get(host, ())},
             model_folder=folder,
+            mounts=[mount.partition(":")[0] for mount in self._cluster.mounts if is_contained],
             commands={name: command for name, command in commands.items() if command},
         )
         yield Result("reach", "ok", f"over {self._cluster.transport}")
@@ -122,8 +125,26 @@ class Examination:
         yield from self._network(host, survey, found["unreached"])
         yield from _ports(owners, found["busy_ports"])
         yield from self._commands(found["commands"])
+        for path in found["missing_mounts"]:
+            yield Result(
+                "mounts", "failed", f"it has no {path} to mount", "Create it, or fix mounts."
+            )
+        yield from self._likeness(host, survey)
         if folder:
             yield judge_model(folder, found["model"])
+
+    def _likeness(self, host: str, survey: Survey) -> Iterator[Result]:
+        """What is wrong only beside the other hosts."""
+        if not self._needs(host).gpus:
+            return
+        if (other := self._first_at.get(survey.address, host)) != host and not _is_loopback(
+            survey.address
+        ):
+            message = f"it is the same machine as {other}, so they would share GPUs"
+            yield Result("hosts", "failed", message, "List each machine once.")
+        if survey.arch and self._archs[0] != survey.arch:
+            message = f"its GPUs are {survey.arch}, and another host's are {self._archs[0]}"
+            yield Result("hosts", "failed", message, "Use hosts of one kind.")
 
     def _needs(self, host: str) -> Needs:
         cluster, deployment, sets_limits = (

@@ -9,7 +9,7 @@ from typing import Any
 
 MIB = 1 << 20
 
-# Each name's program is the first word. Only the first tool that a node has is run.
+# Each name's program is the first word. The first tool that works on a node is used.
 GPU_TOOLS: dict[str, dict[str, list[str]]] = {
     "amd-smi": {
         "asic": ["amd-smi", "static", "--asic", "--json"],

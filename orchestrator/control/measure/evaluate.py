@@ -58,8 +58,11 @@ def evaluate(
         message = f"lm-eval failed with exit status {status}"
         remedy = "Its messages are above. Its own tasks need to download their data."
         raise RunError.of("lm-eval", message, remedy)
-    return _judged(json.loads(results[-1].read_bytes()), settings) | {
-        "concurrency": concurrency,
+    judged = _judged(json.loads(results[-1].read_bytes()), settings)
+    reached = min(concurrency, judged["samples"] or concurrency)
+    return judged | {
+        "concurrency": reached,
+        "peak_concurrency": concurrency,
         "simulated": subject.simulated,
     }
 

@@ -113,7 +113,11 @@ def _repaired(
 
 
 def resized(
-    deployment: Deployment, store: DeploymentStore, sweep: Sweep, display: Display
+    deployment: Deployment,
+    store: DeploymentStore,
+    sweep: Sweep,
+    folder: RunFolder,
+    display: Display,
 ) -> Deployment:
     """The same deployment, with those workers restarted whose limits do not cover the sweep."""
     plan, highest = deployment.plan, max(sweep.concurrency, default=0)
@@ -123,9 +127,18 @@ def resized(
     topology = layered([read_text(deployment.topology, plan.name)], [change], plan.name)
     cluster = ClusterFile(deployment.cluster, Node({}, "its cluster"))
     with prepared(topology, cluster, store, simulated=deployment.simulated) as wanted:
-        refuse_unfit(sweep, wanted.deployment.plan)
+        refuse_before_loading(wanted, sweep, folder)
         wanted = replace(wanted, deployment=replace(wanted.deployment, alias=deployment.alias))
         return bring_up(wanted, store, display, Manner(), store.logs(deployment.key))
+
+
+def refuse_before_loading(ready: Prepared, sweep: Sweep, folder: RunFolder) -> Vocabulary:
+    """Raises for all that would refuse the sweep once the weights had loaded."""
+    refuse_unfit(sweep, ready.deployment.plan)
+    refuse_other_run(folder, run_of(ready.deployment, sweep))
+    vocabulary = vocabulary_of(ready.deployment, ready.fleet, sweep)
+    refuse_unbuildable(sweep, vocabulary)
+    return vocabulary
 
 
 def eval_deployment(

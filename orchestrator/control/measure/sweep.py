@@ -3,6 +3,7 @@
 import resource
 from collections.abc import Iterator
 
+from orchestrator.bench.expectation import Expectation
 from orchestrator.bench.generator import LoadLostError
 from orchestrator.bench.search import search
 from orchestrator.bench.vocabulary import Vocabulary
@@ -91,18 +92,29 @@ def _points_in_turn(sweep: Sweep, folder: RunFolder) -> Iterator[tuple[int, int]
 
 def refuse_other_run(folder: RunFolder, run: Run) -> None:
     """Points of one folder must be comparable."""
+    refuse_other_sweep(folder, run.sweep)
     if not (folder.has_run and folder.read_points()):
         return
     earlier = folder.read_run()
-    ours, theirs = (each.sweep.model_dump(exclude=_FREE_ON_RESUME) for each in (run, earlier))
-    changed = [f"sweep.{key} was {theirs[key]}" for key in ours if ours[key] != theirs[key]]
-    changed += [
-        f"{k} was {getattr(earlier, k)}"
-        for k in ("model", "simulated")
-        if getattr(earlier, k) != getattr(run, k)
-    ]
+    keys = (key for key in ("model", "simulated") if getattr(earlier, key) != getattr(run, key))
+    changed = [f"{key} was {getattr(earlier, key)}" for key in keys]
     if _launch_settings(earlier.plan) != _launch_settings(run.plan and masked(run.plan)):
         changed.append(f"the servers had other settings (see `orch diff {folder.path} TOPOLOGY`)")
+    _refuse(folder, changed)
+
+
+def refuse_other_sweep(folder: RunFolder, sweep: Sweep) -> None:
+    """The part of that which is known with no node to ask."""
+    if folder.has_run and folder.read_points():
+        ours, theirs = (
+            s.model_dump(exclude=_FREE_ON_RESUME) for s in (sweep, folder.read_run().sweep)
+        )
+        _refuse(
+            folder, [f"sweep.{key} was {theirs[key]}" for key in ours if ours[key] != theirs[key]]
+        )
+
+
+def _refuse(folder: RunFolder, changed: list[str]) -> None:
     if changed:
         message = f"{folder.path} holds another run: {'; '.join(changed)}"
         raise InputError.of("other-run", message, "Repeat its options, or name a new folder.")
@@ -123,6 +135,9 @@ def run_sweep(
     if sweep.num_prompts and sweep.num_prompts < max(sweep.concurrency) and not sweep.request_rate:
         message = f"{sweep.num_prompts} requests cannot reach concurrency {max(sweep.concurrency)}"
         display.report([Diagnostic("warning", "too-few-prompts", message, "Raise --num-prompts.")])
+    if sweep.expected and not any(Expectation.of(sweep, c) for c in sweep.concurrency):
+        message = "no point of this sweep has the lengths and concurrency of an expected figure"
+        display.report([Diagnostic("note", "nothing-expected", message)])
     if subject.nearest_host and not sweep.client_host:
         display.say(
             f"This machine cannot reach {subject.url}, so {subject.nearest_host} makes the load"

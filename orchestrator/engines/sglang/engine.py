@@ -135,6 +135,8 @@ class SGLang(Engine):
     def is_benchmark_only(self, key: Key, value: Value) -> bool:
         if key == names.EXPERT_DISPATCH:
             return show_value(value) == "fake"
+        if key == Key("flag", "load-format"):
+            return show_value(value) == "dummy"
         is_off = value is None or re.fullmatch(r"|0*\.?0*|-.*", str(value))
         return key in (names.MOE_INPUT_CAP, names.SYNTHETIC_ACCEPTANCE) and not is_off
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from orchestrator.diagnostics import nearest
 from orchestrator.engines.sglang import names
 from orchestrator.engines.sglang.effective import Effective, each_sound_group
 from orchestrator.plan import Key
@@ -9,6 +10,14 @@ from orchestrator.plan.rules import Finding, rule
 
 _PP_SIZE = Key("flag", "pp-size")
 _FIRST_GPU = Key("flag", "base-gpu-id")
+_GPU_STEP = Key("flag", "gpu-id-step")
+_AT_ODDS = (
+    ("enable-hierarchical-cache", "disable-radix-cache"),
+    ("enforce-shared-experts-fusion", "enable-two-batch-overlap"),
+    ("disaggregation-decode-enable-radix-cache", "speculative-algorithm"),
+)
+_ALGORITHMS = ("NEXTN", "EAGLE", "EAGLE3", "FROZEN_KV_MTP", "STANDALONE", "NGRAM", "DFLASH")
+_LOG_LEVELS = ("critical", "error", "warning", "info", "debug")
 _SIZES = (names.DP_SIZE, names.ATTENTION_DP_SIZE, names.DP_ATTENTION, names.EP_SIZE)
 _GPU_MASKS = ("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
 
@@ -28,10 +37,12 @@ def too_few_gpus(worker: Effective) -> Iterator[Finding]:
     used = max(process.gpus[-1] + 1 for process in plan.ranks if process.role == worker.role)
     if (first := worker.number(_FIRST_GPU)) is not None:
         used = first + group.gpus // group.nodes
-    visible = {_FIRST_GPU: worker.draft.cluster.spec.gpus_per_node} if first else {}
+    used += (max(worker.number(_GPU_STEP) or 1, 1) - 1) * (group.gpus // group.nodes - 1)
+    per_node = worker.draft.cluster.spec.gpus_per_node
+    visible = dict.fromkeys(filter(worker.has, (_FIRST_GPU, _GPU_STEP)), per_node)
     for mask in (Key("env", name) for name in _GPU_MASKS):
         if worker.has(mask) and worker.text(Key("flag", "device")) != "cpu":
-            visible[mask] = len((worker.text(mask) or "").replace(",", " ").split())
+            visible[mask] = len(set((worker.text(mask) or "").replace(",", " ").split()))
     for key, count in visible.items():
         if used > count:
             message = f"{worker.role} uses GPUs up to number {used - 1}, and a node shows {count}"
@@ -100,6 +111,29 @@ def needs_other_flag(worker: Effective) -> Iterator[Finding]:
             "Add flags: {speculative-algorithm: NEXTN}, or whichever the model has.",
             worker.origin(names.SPECULATIVE_ALGORITHM),
         )
+
+
+@rule("refused-later", "error", "server_args.py", each_sound_group)
+def refused_later(worker: Effective) -> Iterator[Finding]:
+    """The parser takes these, and the server then stops on them."""
+    for pair in ([Key("flag", name) for name in pair] for pair in _AT_ODDS):
+        if all(map(worker.has, pair)):
+            message = f"{worker.role} has both {pair[0]} and {pair[1]}"
+            yield Finding(message, "Remove one of them.", worker.origin(*pair))
+    backend = worker.text(key := names.TRANSFER_BACKEND)
+    if backend == "fake" and worker.role == "prefill":
+        yield Finding(f"prefill cannot have {key} fake", "Name a real one.", worker.origin(key))
+    if backend == "mori" and worker.has(key := Key("flag", _AT_ODDS[2][0])) and not worker.is_v1:
+        yield Finding(f"{key} does not work with MoRI", "Remove it.", worker.origin(key))
+    for key, known in (
+        (names.SPECULATIVE_ALGORITHM, _ALGORITHMS),
+        (Key("flag", "log-level"), _LOG_LEVELS),
+    ):
+        given = (worker.text(key) or known[0]).lower()
+        # Later versions and plugins add algorithms, so only a near miss is sure to be wrong.
+        if given not in map(str.lower, known) and (meant := nearest(given, known, cutoff=0.8)):
+            message = f'SGLang has no {key} "{worker.text(key)}"'
+            yield Finding(message, f'Did you mean "{meant}"?', worker.origin(key))
 
 
 @rule("ignored-flag", "warning", "server_args.py", each_sound_group)

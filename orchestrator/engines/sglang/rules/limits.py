@@ -15,7 +15,10 @@ _AT_LEAST_ONE = (
     names.EP_SIZE,
     names.MAX_TOTAL_TOKENS,
     names.PAGE_SIZE,
-    *(Key("flag", name) for name in ("pp-size", "stream-interval", "tokenizer-worker-num")),
+    *(
+        Key("flag", name)
+        for name in ("pp-size", "stream-interval", "tokenizer-worker-num", "gpu-id-step")
+    ),
 )
 _SAFE_UNPERSISTED_REQUESTS = 128
 
@@ -26,6 +29,10 @@ def out_of_range(worker: Effective) -> Iterator[Finding]:
     for key in _AT_LEAST_ONE:
         if (number := worker.number(key)) is not None and number < 1:
             yield Finding(f"{key} is {number}", "Give 1 or more.", worker.origin(key))
+    for key, least in ((Key("flag", "base-gpu-id"), 0), (names.CHUNKED_PREFILL_SIZE, worker.dp)):
+        number = worker.number(key)
+        if number is not None and number < least and (number > 0 or not least):  # -1 is no chunks
+            yield Finding(f"{key} is {number}", f"Give {least} or more.", worker.origin(key))
     key = Key("flag", "mem-fraction-static")
     try:
         fraction = float(worker.text(key) or 0.5)

@@ -14,6 +14,7 @@ from orchestrator.plan.rules import Draft, Finding, rule
 
 _DISPATCHER = "layers/moe/token_dispatcher/moriep.py"
 _LOWEST_SOUND_DISPATCH = 256
+_LARGE_GPU_CHUNK = 16384
 _INTRA_NODE_RANKS = 8
 _BNXT_SEND_QUEUE = 4351
 
@@ -69,7 +70,9 @@ def blockwise_combine(worker: Effective) -> Iterator[Finding]:
     Older releases also refuse it in the low-latency kernel that SDMA selects.
     """
     dtype = (worker.text(names.COMBINE_DTYPE) or "auto").lower()
-    if not (dtype == "fp8" or (dtype == "auto" and "fp4" in worker.draft.plan.model.name.lower())):
+    plan = worker.draft.plan
+    is_fp4 = "fp4" in f"{plan.model.name} {plan.labels.precision}".lower()
+    if not (dtype == "fp8" or (dtype == "auto" and is_fp4)):
         return
     if worker.ep > _INTRA_NODE_RANKS or worker.group.nodes > 1:
         where = f"across {worker.group.nodes} nodes" if worker.group.nodes > 1 else "above 8 ranks"
@@ -97,6 +100,15 @@ def chunk_above_dispatch(worker: Effective) -> Iterator[Finding]:
             f"{chunk} tokens per rank, and MoRI dispatches at most {room}",
             f"Use a chunk of {room * worker.dp}, or {worker.set_limit('dispatch_tokens', chunk)}",
             worker.origin(names.CHUNKED_PREFILL_SIZE, names.DISPATCH_TOKENS),
+        )
+    is_default = worker.role != "decode" and not worker.has(names.CHUNKED_PREFILL_SIZE)
+    if is_default and _LARGE_GPU_CHUNK // worker.dp > room:
+        yield Finding(
+            f"{worker.role} has no chunk size, so a GPU of 160 GB or more gets "
+            f"{_LARGE_GPU_CHUNK // worker.dp} tokens per rank, and MoRI dispatches at most {room}",
+            f"Give one: {worker.set_limit('chunked_prefill_size', room * worker.dp)}",
+            worker.origin(names.CHUNKED_PREFILL_SIZE, names.DISPATCH_TOKENS),
+            None if worker.draft.cluster.spec.gpu_arch in ("gfx942", "gfx950") else "warning",
         )
 
 

@@ -31,7 +31,7 @@ def kv_mismatch(pair: Pair) -> Iterator[Finding]:
     A default depends on the model and the backend, so setting it on one role is not enough.
     """
     for key in (names.PAGE_SIZE, Key("flag", "kv-cache-dtype"), names.TRANSFER_BACKEND):
-        if pair[0].text(key) != pair[1].text(key):
+        if len({worker.number(key) or worker.text(key) for worker in pair}) > 1:
             remedy = "Set it once, in the flags at the top of the topology."
             yield Finding(f"{key} is {_values(pair, key)}", remedy, _origin(pair, key))
 

@@ -1,0 +1,53 @@
+import json
+
+import pytest
+
+from orchestrator.bench.figures import compute_figures
+from orchestrator.bench.messages import Target
+from orchestrator.bench.replay import aiperf_arguments, read_records, replay_facts, trace_files
+from orchestrator.config.sweep import Sweep
+from orchestrator.diagnostics import InputError
+
+TARGET = Target("http://router", "m")
+
+
+def record(start, tpot_ms, error=None, **metadata):
+    """Of a request with 90 tokens in, 10 out, and its first after 100 ms."""
+    latency = 100 + 9 * tpot_ms
+    values = {"input_sequence_length": 90, "output_sequence_length": 10}
+    values |= {"time_to_first_token": 100, "request_latency": latency}
+    times = {"request_start_ns": start * 10**9, "request_end_ns": start * 10**9 + latency * 10**6}
+    metrics = {} if error else {name: {"value": value} for name, value in values.items()}
+    return (
+        json.dumps({"metadata": times | metadata, "metrics": metrics, "error": error}).encode()
+        + b"\n"
+    )
+
+
+def test_figures_follow_their_definitions():
+    lines = [record(1, 10), record(2, 100), record(2, 0, error={"message": "overloaded"})]
+    lines += [record(0, 5, benchmark_phase="warmup"), record(9, 5, was_cancelled=True), b'{"cut']
+    measurement, sweep = read_records(lines, TARGET, 2), Sweep(trace="agentx", duration=600)
+    figures = compute_figures(measurement, sweep, "t")
+    assert (figures["completed"], measurement.examples) == (2, {"error": "overloaded"})
+    facts = replay_facts(sweep, figures, gpus=4)
+    assert facts["tput_per_gpu"] == pytest.approx(200 / 2 / 4)
+    assert facts["p90_interactivity"] == pytest.approx(1000 / 91)
+    assert not facts["canonical"]
+    assert replay_facts(Sweep(trace="agentx", duration=900), figures, 4)["canonical"]
+
+
+def test_only_a_short_scenario_overrides_aiperfs_guard(tmp_path):
+    def words(**keys):
+        return " ".join(aiperf_arguments(Sweep(**keys), 32, TARGET, "t", None, tmp_path))
+
+    assert "--scenario=inferencex-agentx-mvp" in words(trace="agentx")
+    assert "--unsafe-override" not in words(trace="agentx")
+    assert "--unsafe-override" in words(trace="agentx", duration=600)
+    assert "--scenario" not in words(trace="own.jsonl", duration=600)
+
+
+def test_a_trace_that_is_not_there_is_refused(tmp_path):
+    for path in (tmp_path, tmp_path / "absent.jsonl"):
+        with pytest.raises(InputError, match="holds no trace"):
+            trace_files(str(path))

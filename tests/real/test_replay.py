@@ -1,0 +1,89 @@
+"""Real aiperf, against a simulated deployment."""
+
+import json
+
+import pytest
+
+from tests.support.system import ROOT
+
+pytestmark = [pytest.mark.real, pytest.mark.timeout(600)]
+
+SHORT = ("--duration", "3", "--conc", "2", "--json")
+
+
+@pytest.fixture
+def replaying(orch):
+    orch.write_cluster()
+    orch.env["PATH"] += f":{ROOT}/.venv-vllm/aiperf/bin"
+    return orch
+
+
+def test_a_trace_of_sessions_is_judged_compared_and_reported(replaying):
+    orch = replaying
+    turns = [
+        {"session_id": f"s{session}", "input_length": 40, "output_length": 12, "delay": 20 * turn}
+        for session in range(3)
+        for turn in range(3)
+    ]
+    orch.write("trace.jsonl", "".join(json.dumps(turn) + "\n" for turn in turns))
+    orch.env["KEY"] = "a-hushed-key"
+    slow = ("--set", "matrix={env.ORCH_SIM_FAULT: [null, slow]}", "--set", "flags.api-key=!env KEY")
+    options = ("--trace", "trace.jsonl", *SHORT, "--hosts", orch.hosts[0], "--out", "ab")
+    usual, slowed = orch("run", "dsr1-fp8-h200", "--sim", *slow, *options, timeout=400).json[
+        "points"
+    ]
+    assert (usual["verdict"], usual["canonical"], usual["failed"]) == ("valid", False, 0)
+    assert usual["achieved"]["mean_input"] > 80  # later turns carry the earlier ones
+    assert [found["when"] for found in usual["canary"]] == ["before the sweep", "under load"]
+
+    own = json.loads(
+        (
+            orch.folder / "ab" / usual["entry"] / "aiperf-conc2/profile_export_aiperf.json"
+        ).read_text()
+    )
+    assert usual["completed"] == own["request_count"]["avg"]
+    assert usual["p90_interactivity"] == pytest.approx(
+        1000 / own["inter_token_latency"]["p90"], rel=0.01
+    )
+    assert usual["tput_per_gpu"] * 8 == pytest.approx(
+        own["total_token_throughput"]["avg"], rel=0.05
+    )
+    assert not [
+        p for p in orch.folder.glob("ab/**/*") if p.is_file() and b"a-hushed" in p.read_bytes()
+    ]
+
+    found = orch("compare", "ab", "--noise", "5%", "--json").json["comparisons"]
+    assert [(c["metric"], c["verdict"]) for c in found[:2]] == [
+        ("tput_per_gpu", "worse"),
+        ("p90_interactivity", "worse"),
+    ]
+    assert slowed["p90_interactivity"] < 70
+    assert "1000 / p90 TPOT" in (orch.folder / "ab" / "report.html").read_text()
+
+
+def test_the_agentx_scenario_takes_our_options(replaying):
+    for session in range(4):
+        requests = [
+            {
+                "t": n / 20,
+                "type": "s",
+                "model": "m",
+                "in": 32 * n,
+                "out": 8,
+                "hash_ids": [*range(2 * n)],
+            }
+            for n in range(1, 7)
+        ]
+        head = {"id": str(session), "models": ["m"], "block_size": 16, "hash_id_scope": "local"}
+        replaying.write(f"traces/{session}.json", json.dumps(head | {"requests": requests}))
+    run = ("run", "dsv41-flash-vllm-ab", "--entry", "a", "--sim", "--repeat", "1")
+    (point,) = replaying(*run, "--trace", "traces", *SHORT, timeout=400).json["points"]
+    assert (point["verdict"], point["failed"], point["completed"] > 4) == ("unverified", 0, True)
+
+
+def test_a_worker_that_dies_stops_the_replay(replaying):
+    replaying.write("trace.jsonl", '{"input_length": 40, "output_length": 500}\n')
+    crash = ("--set", "env.ORCH_SIM_FAULT=crash-under-load", "--no-canary")
+    run = ("run", "dsr1-fp8-h200", "--sim", "--trace", "trace.jsonl", "--conc", "16", "--json")
+    (point,) = replaying(*run, *crash, code=3, timeout=400).json["points"]
+    assert "was killed" in point["reasons"][0]

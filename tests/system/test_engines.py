@@ -1,0 +1,44 @@
+"""Simulated vLLM and ATOM, behind the real vllm-router."""
+
+import pytest
+
+from tests.support.cli import SHORT
+
+MORIIO, NIXL, ATOM = "kimi-k2.5-vllm-disagg", "smollm2-cpu-vllm", "dsv4-pro-atom-disagg"
+
+
+def sets(*changes):
+    return [word for change in changes for word in ("--set", change)]
+
+
+@pytest.mark.parametrize(
+    ("topology", "changes"),
+    [
+        (MORIIO, ["decode.workers=2"]),
+        (NIXL, ["prefill.parallel=TP16", "decode.parallel=DEP16"]),
+        (NIXL, ["prefill=null", "decode=null", "server={workers: 2, parallel: TP1}"]),
+        (ATOM, ["decode.parallel=DEP8"]),
+    ],
+    ids=["MoRI-IO", "NIXL across nodes", "aggregated", "ATOM"],
+)
+def test_it_serves_and_goes_down(orch, topology, changes):
+    orch.write_cluster()
+    result = orch("run", topology, "--sim", *sets(*changes), "--conc", "4", *SHORT, "--json")
+    assert [(p["completed"], p["verdict"]) for p in result.json["points"]] == [(40, "valid")]
+    assert "warning" not in result.err
+    assert orch.processes() == []
+
+
+@pytest.mark.parametrize(
+    ("topology", "fault", "said"),
+    [
+        (NIXL, "transfer-fails", "computed the prompts itself: no KV cache was transferred"),
+        (NIXL, "crash-on-load", "Raise gpu-memory-utilization"),
+        (ATOM, "other-layout", "reports 4 GPUs, and the plan has 8"),
+    ],
+)
+def test_a_fault_is_named(orch, topology, fault, said):
+    orch.write_cluster()
+    fault = sets(f"decode.env.ORCH_SIM_FAULT={fault}")
+    assert said in orch("up", topology, "--sim", *fault, code=1).err
+    assert orch.processes() == []
