@@ -11,29 +11,18 @@ from orchestrator.analysis.export import per_gpu
 from orchestrator.analysis.results import Result, Side
 from orchestrator.diagnostics import InputError
 from orchestrator.store.runs import Point
+from orchestrator.store.shapes import LATENCIES, THROUGHPUTS
 
 PER_GPU, INTERACTIVITY = "tput_per_gpu", "p90_interactivity"
-RATES = (
-    "total_token_throughput",
-    "output_throughput",
-    "request_throughput",
-    PER_GPU,
-    INTERACTIVITY,
-)
-METRICS = (
-    *RATES,
-    *(
-        f"{statistic}_{name}_ms"
-        for name in ("ttft", "tpot", "itl", "e2el")
-        for statistic in ("mean", "median", "p90", "p99", "p99.9")
-    ),
-)
+RATES = (*THROUGHPUTS, PER_GPU, INTERACTIVITY)
+METRICS = (*RATES, *LATENCIES)
 USUAL_METRICS = (*RATES[:2], "median_ttft_ms", "p99_ttft_ms", "median_tpot_ms", "p90_itl_ms")
 REPLAY_METRICS = (PER_GPU, INTERACTIVITY, *RATES[:2], "median_ttft_ms", "p90_ttft_ms")
 DEFAULT_BAND = 0.03
 
 # The chat template is not among these, because MTP turns it on.
 _WORKLOAD = ("range_ratio", "num_prompts", "request_rate", "endpoint", "prompts")
+_METHOD = ("warmups", "seed", "tokenizer", "client_host", "processes")
 _REPLAY = ("trace_digest", "duration", "aiperf_args")
 
 
@@ -85,6 +74,7 @@ class Outcome:
     comparisons: list[Comparison]
     differences: list[Difference]
     refused: list[str]  # a sentence for each invalid point
+    shortfalls: list[str]  # for each thing that B failed at, or lacks
     notes: list[str]
 
 
@@ -115,23 +105,42 @@ def compare(a: Side, b: Side, criteria: Criteria) -> Outcome:
         refused += invalid[:1]
         comparisons += [] if invalid else _at(place, left[place], right[place], criteria)
     pairs = {(left[p][0][0].entry, right[p][0][0].entry): (left[p], right[p]) for p in shared}
-    differences = [d for x, y in pairs.values() for d in _differences(x[0][0], y[0][0])]
-    notes = [
-        f"only {side.name} has {_listed(sorted(alone))}"
-        for side, alone in ((a, left.keys() - right.keys()), (b, right.keys() - left.keys()))
-        if alone
-    ]
-    if any(p["verdict"] == "unverified" for at in shared for _, p in (*left[at], *right[at])):
-        notes.append(
-            "some points are unverified: their timings are sound, and their text unchecked"
-        )
-    replays = [p for at in shared for _, p in (*left[at], *right[at]) if "trace" in p]
-    notes += [f"the metric {k} is {v}" for p in replays[:1] for k, v in p["definitions"].items()]
-    notes += ["these replays are non-canonical"] * any(not p["canonical"] for p in replays)
-    unique = list(dict.fromkeys(differences))
+    firsts = [(x[0][0], y[0][0]) for x, y in pairs.values()]
+    differences = [d for x, y in firsts for d in (*_differences(x, y), *_of_method(x, y))]
+    compared = {comparison.metric for comparison in comparisons}
+    notes = [f"only {b.name} has {_listed(sorted(new))}" for new in [right.keys() - left] if new]
+    notes += [f"no point has a figure for {m}" for m in criteria.metrics if m not in compared]
+    notes += _notes_on([point for at in shared for _, point in (*left[at], *right[at])])
     return Outcome(
-        a.name, b.name, True in kinds, criteria.band, comparisons, unique, refused, notes
+        a.name,
+        b.name,
+        True in kinds,
+        criteria.band,
+        comparisons,
+        list(dict.fromkeys(differences)),
+        refused,
+        list(_shortfalls(b, sorted(left.keys() - right))),
+        notes,
     )
+
+
+def _shortfalls(side: Side, missing: Sequence[Place]) -> Iterator[str]:
+    if missing:
+        yield f"{side.name} lacks {_listed(missing)}"
+    for entry, why in side.failures.items():
+        yield f"{entry} failed: {why.splitlines()[0]}"
+    for result in side.results:
+        if result.accuracy and not result.accuracy["passed"]:
+            yield f"{result.folder} is below its accuracy threshold"
+
+
+def _notes_on(points: Sequence[Point]) -> Iterator[str]:
+    if any(point["verdict"] == "unverified" for point in points):
+        yield "some points are unverified: their timings are sound, and their text unchecked"
+    if replays := [point for point in points if "trace" in point]:
+        yield from (f"the metric {k} is {v}" for k, v in replays[0]["definitions"].items())
+    if not all(point["canonical"] for point in replays):
+        yield "these replays are non-canonical"
 
 
 def _at(place: Place, left: _Repeats, right: _Repeats, criteria: Criteria) -> Iterator[Comparison]:
@@ -159,7 +168,9 @@ def _by_place(side: Side, by_entry: bool) -> dict[Place, _Repeats]:
         for point in result.points:
             entry = result.entry if by_entry else ""
             place = Place(entry, point["isl"], point["osl"], point["max_concurrency"])
-            found.setdefault(place, []).append((result, point))
+            repeats = found.setdefault(place, [])
+            if all(point != earlier for _, earlier in repeats):  # a folder's copy is no repeat
+                repeats.append((result, point))
     return found
 
 
@@ -189,6 +200,13 @@ def _differences(a: Result, b: Result) -> list[Difference]:
         )
     )
     return [difference for difference in found if difference.a != difference.b]
+
+
+def _of_method(a: Result, b: Result) -> Iterator[Difference]:
+    for key in _METHOD:
+        values = [getattr(result.run.sweep, key) for result in (a, b)]
+        if values[0] != values[1]:
+            yield Difference("sweep", key, *(None if x is None else str(x) for x in values))
 
 
 def _refuse_unlike(place: Place, left: _Repeats, right: _Repeats) -> None:

@@ -48,7 +48,8 @@ def maps(outcome: Outcome) -> list[Grid]:
 
 
 def remarks(outcome: Outcome) -> list[str]:
-    found = [*(f"Refused: {sentence}" for sentence in outcome.refused)]
+    found = [f"Refused: {sentence}" for sentence in outcome.refused]
+    found += [f"B falls short: {sentence}" for sentence in outcome.shortfalls]
     found += [note[0].upper() + note[1:] + "." for note in outcome.notes]
     if not outcome.differences:
         found.append("No setting differs.")

@@ -22,6 +22,7 @@ class Result:
 class Side:
     name: str
     results: list[Result]
+    failures: dict[str, str]  # of a suite's entries
 
 
 def results_in(path: Path) -> list[Result]:
@@ -42,10 +43,23 @@ def results_in(path: Path) -> list[Result]:
 
 
 def read_side(path: Path) -> Side:
+    failures = _failures_in(path)
     if results := results_in(path):
-        return Side(str(path), results)
+        return Side(str(path), results, failures)
+    for entry, why in failures.items():
+        raise InputError.of("not-a-run", f"{path} has no results, since {entry} failed", why)
     remedy = "Name the folder that `orch sweep` or `orch run` printed, or one that holds such."
     raise InputError.of("not-a-run", f"{path} has no run.json, in it or below it", remedy)
+
+
+def _failures_in(path: Path) -> dict[str, str]:
+    """It may be a suite's folder, or that of one variant."""
+    real = path.resolve()
+    for suite in map(RunFolder, (real, real.parent)):
+        if record := suite.read_suite():
+            inside = (e for e in record.entries if suite.entry(e).path.is_relative_to(real))
+            return {x: record.failures[x] for x in map("/".join, inside) if x in record.failures}
+    return {}
 
 
 def two_sides(paths: Sequence[Path]) -> list[Path]:
@@ -54,5 +68,4 @@ def two_sides(paths: Sequence[Path]) -> list[Path]:
         return list(paths) if len(paths) == 2 else []
     folder = RunFolder(paths[0])
     heads = dict.fromkeys(record.heads if (record := folder.read_suite()) else ())
-    sides = [folder.entry([head]) for head in heads]
-    return [side.path for side in sides] if len(sides) == 2 and all(s.runs() for s in sides) else []
+    return [folder.entry([head]).path for head in heads] if len(heads) == 2 else []

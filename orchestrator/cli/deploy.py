@@ -15,6 +15,7 @@ from orchestrator.cli.output import (
     say,
     table,
 )
+from orchestrator.diagnostics import Diagnostic, RunError
 
 if TYPE_CHECKING:
     from orchestrator.control.fleet import Fleet
@@ -119,21 +120,28 @@ def down(
     json: options.Json = False,
 ) -> None:
     """Stop a deployment's processes and containers, and nothing else."""
-    from orchestrator.control.deploy.selection import choose_deployment
+    from orchestrator.control.deploy.selection import choose_family
     from orchestrator.control.deploy.teardown import take_down
     from orchestrator.control.fleet import Fleet
 
-    store, stopped = options.open_store(), None
-    if chosen := choose_deployment(store, name):
-        name = chosen.key
-        with store.lock(name, "down", even_if_full=True):
-            if stopped := store.get(name):  # read again, now that nobody else can change it
-                with Fleet(stopped.cluster, stopped.plan.hosts) as fleet:
-                    warnings = take_down(stopped, fleet, store, store.logs(name), forget=forget)
-                print_diagnostics(warnings)
+    store = options.open_store()
+    stopped: list[Deployment] = []
+    problems: list[Diagnostic] = []
+    for key in [chosen.key for chosen in choose_family(store, name)]:
+        try:
+            with store.lock(key, "down", even_if_full=True):
+                if found := store.get(key):  # read again, now that nobody else can change it
+                    with Fleet(found.cluster, found.plan.hosts) as fleet:
+                        warnings = take_down(found, fleet, store, store.logs(key), forget=forget)
+                    print_diagnostics(warnings)
+                    stopped.append(found)
+        except RunError as error:
+            problems += error.diagnostics
+    for each in stopped if not json else ():
+        out.print(f"{each.title} is down. Its logs are in {store.logs(each.key)}")
+    if problems:
+        raise RunError(*problems)
     if json:
-        print_json({"stopped": name if stopped else None})
-    elif stopped:
-        out.print(f"{stopped.title} is down. Its logs are in {store.logs(stopped.key)}")
-    else:
+        print_json({"stopped": stopped[0].family if stopped else None})
+    elif not stopped:
         out.print("Nothing is up.")

@@ -10,7 +10,7 @@ from typer import Option
 
 from orchestrator.cli import options, output
 from orchestrator.cli.output import print_json, say
-from orchestrator.diagnostics import InputError
+from orchestrator.diagnostics import Diagnostic, InputError, RunError
 
 if TYPE_CHECKING:
     from orchestrator.store.runs import RunFolder
@@ -124,9 +124,9 @@ def run(
             message = f"{folder.path} holds another kind of run"
             raise InputError.of("other-run", message, "Name a new folder.")
         if suite.is_plain:
-            runner = Runner(suite.name, site, store, how, Terminal())
+            runner = Runner(suite.name, site.spec, store, how, Terminal())
             with runner.owning(Terminal()):
-                runner.run(suite.only(), folder)
+                runner.run(suite.only(), site, folder)
         else:
             Campaign(suite, store, how, folder, Terminal()).run(site)
     _conclude(suite.name, folder, json, with_report=True)
@@ -148,6 +148,14 @@ def _results(out: Path | None, name: str, resume: bool) -> Iterator["RunFolder"]
         except KeyboardInterrupt:
             say(f"Interrupted. Finished points are kept: add --resume --out {folder.path}")
             raise
+        except RunError as error:
+            if not folder.has_results:
+                raise
+            remedy = "`orch report` shows them, and --resume measures the rest."
+            kept = Diagnostic(
+                "note", "points-kept", f"finished points are in {folder.path}", remedy
+            )
+            raise RunError(*error.diagnostics, kept) from None
 
 
 def _conclude(name: str, folder: "RunFolder", json: bool, *, with_report: bool = False) -> None:

@@ -57,7 +57,7 @@ def compare(
     ] = None,
     markdown: Annotated[bool, Option("--markdown", help="Print it for a pull request.")] = False,
     fail_on_regression: Annotated[
-        bool, Option("--fail-on-regression", help="Exit 3 if anything is worse.")
+        bool, Option("--fail-on-regression", help="Exit 3 if B is worse, or lacks a point.")
     ] = False,
     json: options.Json = False,
 ) -> None:
@@ -80,7 +80,8 @@ def compare(
     judged = [c.verdict for c in outcome.comparisons if c.low is not None]
     if fail_on_regression and not (judged or outcome.refused):
         say("Nothing could be judged, so the gate does not pass. Use --repeat, or --noise.")
-    if outcome.refused or (fail_on_regression and ("worse" in judged or not judged)):
+    has_regressed = "worse" in judged or outcome.shortfalls or not judged
+    if outcome.refused or (fail_on_regression and has_regressed):
         raise typer.Exit(EXIT_INVALID)
 
 

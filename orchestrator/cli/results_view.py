@@ -76,7 +76,7 @@ class Summary:
                 _print_search(found, result.run.sweep.find)
         for entry, why in self._suite.failures.items() if self._suite else ():
             out.print(Text.assemble((f"\n{entry} failed: ", "bold red"), why))
-        if two_sides([self._folder.path]):
+        if (sides := two_sides([self._folder.path])) and all(RunFolder(x).runs() for x in sides):
             out.print(f"\nTo compare the two: orch compare {shlex.quote(str(self._folder.path))}")
         out.print(f"Results are in {self._folder.path}")
 
@@ -86,6 +86,9 @@ def _print_search(found: Search, limits: Limits) -> None:
     said = " and ".join(
         f"{limits.at} {name.upper()} within {ms:g} ms" for name, ms in given.items()
     )
+    if not (found.highest_met or found.is_finished):
+        out.print(f"The search for {said} was cut short, with nothing found.", style="bold red")
+        return
     if not found.highest_met:
         out.print(f"No concurrency down to {found.lowest_missed} has {said}.", style="bold red")
         return

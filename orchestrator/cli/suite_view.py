@@ -33,13 +33,16 @@ def show_schedule(suite: Suite, planned: Schedule, json: bool) -> None:
         headers = ("entry", "workers", "in/out", "concurrency", "loads")
         rows = [(*_row(v), *[f"{s}.{n}", ", ".join(v.plan.hosts)] * has_lanes) for s, n, v in steps]
         print_table(table((*headers, *["stage.lane", "hosts"] * has_lanes), rows, right=[4]))
-        out.print(
-            f"\n{suite.name}: {len(plans)} entries and {points} points on {len(planned.hosts)} "
-            f"hosts, with {planned.loads} loads in place of {alone}",
-            style="bold",
-        )
+        size = f"{_count(len(plans), 'entry', 'entries')} and {_count(points, 'point', 'points')}"
+        loads = f"{_count(planned.loads, 'load', 'loads')} in place of {alone}"
+        hosts = _count(len(planned.hosts), "host", "hosts")
+        out.print(f"\n{suite.name}: {size} on {hosts}, with {loads}", style="bold")
         out.print("--entry NAME shows one entry's commands.", style="dim")
     print_diagnostics(planned.diagnostics)
+
+
+def _count(number: int, one: str, many: str) -> str:
+    return f"{number} {one if number == 1 else many}"
 
 
 def _run(visit: Visit) -> dict[str, Any]:

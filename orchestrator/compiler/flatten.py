@@ -4,9 +4,9 @@ from typing import Any
 
 from orchestrator.config.layers import LayeredTopology
 from orchestrator.config.node import Formula
+from orchestrator.config.secrets import is_secret, variable_for
 from orchestrator.config.writer import FromEnv, write_yaml
 from orchestrator.plan import Plan, Setting, show_value
-from orchestrator.plan.secrets import is_secret, variable_for
 
 _SECTIONS = {"flag": "flags", "env": "env", "limit": "limits"}
 
@@ -35,8 +35,8 @@ def flatten(plan: Plan, topology: LayeredTopology, *, keep_secrets: bool) -> str
 
 def _written(setting: Setting, keep_secrets: bool) -> object:
     key, value = setting.key, setting.value
-    if value and not keep_secrets and is_secret(key, show_value(value)):
-        return FromEnv(variable_for(key))
+    if value and not keep_secrets and is_secret(key.name, show_value(value)):
+        return FromEnv(variable_for(key.name))
     if setting.formula:
         return Formula(setting.formula)
     if isinstance(value, tuple):

@@ -53,6 +53,9 @@ def load_topology(name_or_path: str, overrides: Sequence[Node] = ()) -> LayeredT
 def locate(name_or_path: str) -> Path:
     """`name_or_path` may also be the folder of a run."""
     in_run = os.path.join(name_or_path, "topology.yaml")
+    if os.path.isfile(os.path.join(name_or_path, "suite.json")):
+        remedy = "Name the suite's own file, or the folder of one entry."
+        raise InputError.of("no-such-topology", f"{name_or_path} holds a suite's results", remedy)
     return _find(in_run if os.path.isfile(in_run) else name_or_path, Path(), None)
 
 

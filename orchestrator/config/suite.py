@@ -1,10 +1,12 @@
 """A suite: a topology with `variants` or a `matrix`, which stands for many topologies."""
 
+import functools
 import itertools
 import math
+import operator
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -15,6 +17,7 @@ from orchestrator.config.layers import LayeredTopology, layered, locate, nested,
 from orchestrator.config.node import Node
 from orchestrator.config.reader import MAX_DEPTH
 from orchestrator.config.schema import Schema, validate
+from orchestrator.config.secrets import is_secret
 from orchestrator.config.topology import Name, Topology
 from orchestrator.diagnostics import Diagnostic, InputError, Origin, suggest
 
@@ -54,6 +57,7 @@ class Suite:
     description: str | None
     entries: list[Entry]
     interleave: bool = False
+    paths: Sequence[tuple[str, ...]] = ()  # of all its entries, also those that `narrowed` left out
 
     @property
     def is_plain(self) -> bool:
@@ -100,15 +104,17 @@ def load_suite(name_or_path: str, overrides: Sequence[Node] = ()) -> Suite:
         head = head.overlaid(_only(node, "name", "description"))
     about, changes = validate(Topology, head), [node.without("name") for node in changes]
     entries = list(_entries(path, given, base, changes))
-    return Suite(about.name, about.description, entries, keys.interleave)
+    return Suite(about.name, about.description, entries, keys.interleave, [e.path for e in entries])
 
 
 def _entries(
     path: Path, given: Node, base: Sequence[Node], changes: Sequence[Node]
 ) -> Iterator[Entry]:
     variants = _items(given, "variants")
-    axes = [[*_axes(variant), *_axes(given)] for variant in variants or [Node({}, given.file)]]
-    if (count := sum(math.prod(map(len, each)) for each in axes)) > MAX_ENTRIES:
+    shared, axes = _axes(given), []
+    for own_axes in map(_axes, variants or [Node({}, given.file)]):
+        axes.append(own_axes | {key: shared[key] for key in shared if key not in own_axes})
+    if (count := sum(math.prod(map(len, each.values())) for each in axes)) > MAX_ENTRIES:
         message = f"has {count} entries, past the limit of {MAX_ENTRIES}"
         raise InputError.of("input-too-large", message, "Split it.", Origin(given.file))
     problems: list[Diagnostic] = []
@@ -118,20 +124,46 @@ def _entries(
         try:
             if variant:
                 own, rest = _split(variant, _VariantKeys)
-                layers += read_with_parents(path, _undotted(rest))
+                layers += _with_parents(path, _undotted(rest))
                 head = [_unique(validate(_VariantKeys, own).name, layers, taken, own)]
-            for choices in itertools.product(*own_axes):
+            warnings = list(_overridden(own_axes, changes))
+            read_axes = [
+                [(label, _with_parents(path, layer)) for label, layer in axis]
+                for axis in own_axes.values()
+            ]
+            for choices in itertools.product(*read_axes):
                 names = (*head, *(label for label, _ in choices))
                 where = variant or given
                 named = Node(
                     {"name": Node("/".join(names)[-100:], where.file)}, where.file, where.line
                 )
-                read = [*layers, *(layer for _, layer in choices), named]
-                yield Entry(names, layered(read, changes, ""))
+                read = [*layers, *(layer for _, chosen in choices for layer in chosen), named]
+                topology = layered(read, changes, "")
+                yield Entry(names, replace(topology, problems=(*topology.problems, *warnings)))
         except InputError as error:
             problems += error.diagnostics
     if problems:
         raise InputError(*dict.fromkeys(problems))
+
+
+def _with_parents(path: Path, layer: Node) -> list[Node]:
+    *parents, _ = read = read_with_parents(path, layer)
+    if any(parent.has(key) for parent in parents for key in SuiteKeys.model_fields):
+        remedy = "An entry is one topology. Extend the file that the suite extends."
+        raise InputError.of("is-a-suite", "names a suite", remedy, layer.origin("extends"))
+    return read
+
+
+def _overridden(axes: Iterable[str], changes: Sequence[Node]) -> Iterator[Diagnostic]:
+    for key, change in itertools.product(axes, changes):
+        if change.has(*(path := key.split("."))) and not _is_map(change, path):
+            message = "replaces an axis of the matrix, so entries are named for values not in force"
+            remedy = "To keep only some of that axis, use --entry."
+            yield Diagnostic("warning", "axis-overridden", message, remedy, change.origin(*path))
+
+
+def _is_map(node: Node, path: Sequence[str]) -> bool:
+    return isinstance(functools.reduce(operator.getitem, path, node.plain()), dict)
 
 
 def _unique(name: str, layers: Sequence[Node], taken: Counter[str], where: Node) -> str:
@@ -151,30 +183,31 @@ def _unique(name: str, layers: Sequence[Node], taken: Counter[str], where: Node)
     return name
 
 
-def _axes(owner: Node) -> Iterator[list[_Choice]]:
-    validate(_VariantKeys, _only(owner, "matrix"))
-    matrix = _fields(owner).get("matrix")
-    for key in _fields(matrix) if matrix and matrix.value else ():
-        assert matrix
-        values = _items(matrix, key)
-        if len({repr(value.plain()) for value in values}) < len(values):
-            raise InputError.of(
-                "duplicate-key", "has a value twice", "Keep one.", matrix.origin(key)
-            )
-        labels = [_label(value) for value in values]
-        if not all(labels) or len({label.lower() for label in labels}) < len(labels):
-            labels = [str(number + 1) for number in range(len(values))]
-        yield [
-            (f"{key.removeprefix('sweep.')}={label}", _undotted(replace(value, value={key: value})))
-            for label, value in zip(labels, values, strict=True)
-        ]
+def _axes(owner: Node) -> dict[str, list[_Choice]]:
+    keys = validate(_VariantKeys, _only(owner, "matrix")).matrix
+    return {key: _axis(_fields(owner)["matrix"], key) for key in keys}
 
 
-def _label(value: Node) -> str:
+def _axis(matrix: Node, key: str) -> list[_Choice]:
+    values = _items(matrix, key)
+    if len({repr(value.plain()) for value in values}) < len(values):
+        raise InputError.of("duplicate-key", "has a value twice", "Keep one.", matrix.origin(key))
+    labels = [_label(key, value) for value in values]
+    if not all(labels) or len({label.lower() for label in labels}) < len(labels):
+        labels = [str(number + 1) for number in range(len(values))]
+    return [
+        (f"{key.removeprefix('sweep.')}={label}", _undotted(replace(value, value={key: value})))
+        for label, value in zip(labels, values, strict=True)
+    ]
+
+
+def _label(key: str, value: Node) -> str:
     """Empty for what cannot name a folder, or might be a secret."""
     text = "null" if value.value is None else value.value
-    is_short = isinstance(text, str) and re.fullmatch(r"[\w.+,:/-]+", text, re.ASCII)
-    label = re.split("[:/]", str(text))[-1] if is_short else ""  # an image goes by its tag
+    if not isinstance(text, str) or is_secret(key, text):
+        return ""
+    is_plain = re.fullmatch(r"[\w.+,:/-]+", text, re.ASCII)
+    label = re.split("[:/]", text)[-1] if is_plain else ""  # an image goes by its tag
     return "" if re.search(r"[A-Za-z0-9]{20}", label) else label[-_LABEL_CHARACTERS:]
 
 

@@ -1,8 +1,8 @@
 """Docker, and Podman, which takes nearly the same commands."""
 
+from orchestrator.config.secrets import is_secret
 from orchestrator.containers.base import Command, ContainerCommands, Launch, Runtime, bind_option
-from orchestrator.plan import Key, Model, Process
-from orchestrator.plan.secrets import is_secret
+from orchestrator.plan import Model, Process
 
 _ULIMITS = {"memlock": "-1", "stack": str(64 << 20), "nofile": "524288"}
 # An image that was built on the node has an id, and no registry's digest.
@@ -17,7 +17,7 @@ class Docker(Runtime):
     def launch(self, process: Process, model: Model | None, deployment_id: str) -> Launch:
         labels = [f"orch.deployment={deployment_id}", f"orch.process={process.name}"]
         # A secret goes by name, from the client's environment, since anyone can read a command.
-        secrets = {k: v for k, v in process.env.items() if is_secret(Key("env", k), v)}
+        secrets = {k: v for k, v in process.env.items() if is_secret(k, v)}
         variables = [k if k in secrets else f"{k}={v}" for k, v in process.env.items()]
         argv = [
             *self._command("run", "--rm", "--init", "--network=host", keep=list(secrets)),

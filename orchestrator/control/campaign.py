@@ -1,28 +1,27 @@
 """Runs a suite's schedule: each lane is one deployment, which is changed from entry to entry."""
 
+import itertools
 import threading
-import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import wait
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import replace
+from contextlib import ExitStack
 
-from orchestrator.compiler.schedule import Lane, Schedule, in_entries, schedule
-from orchestrator.config.cluster import ClusterFile
+from orchestrator.compiler.schedule import Lane, Schedule, Visit, in_entries, schedule
+from orchestrator.config.cluster import Cluster, ClusterFile
 from orchestrator.config.suite import Suite
 from orchestrator.control.deploy.prepare import NO_CLUSTER
 from orchestrator.control.deploy.simulation import check_faults, on_loopback
-from orchestrator.control.display import Display, Phase, ShowPhases, ShowProgress
+from orchestrator.control.display import Display
 from orchestrator.control.fleet import in_background
-from orchestrator.control.measure.sweep import refuse_unfit
+from orchestrator.control.lane_display import LaneDisplay
+from orchestrator.control.measure.sweep import refuse_other_sweep, refuse_unfit
 from orchestrator.control.run import Runner, Running
-from orchestrator.diagnostics import Diagnostic, InputError, OrchError
+from orchestrator.diagnostics import InputError, OrchError
 from orchestrator.plan.secrets import secrets_of
-from orchestrator.store.deployments import DeploymentStore
+from orchestrator.store.deployments import DeploymentStore, key_of, lane_name
 from orchestrator.store.runs import RunFolder, SuiteRecord
 
 UNWIND_SECONDS = 30
-TELL_SECONDS = 30
 
 
 def refuse_unfit_entries(planned: Schedule, *, simulated: bool, here: bool = True) -> None:
@@ -48,7 +47,7 @@ class Campaign:
     ) -> None:
         self._suite, self._store, self._how, self._folder = suite, store, how, folder
         self._display = display
-        self._record = SuiteRecord(suite.name, [list(entry.path) for entry in suite.entries])
+        self._record = _resumed_record(suite, folder)
         self._recording = threading.Lock()
         self._cancelled = threading.Event()
 
@@ -56,6 +55,8 @@ class Campaign:
         """An entry that fails is recorded in the folder, and the others run all the same."""
         planned = schedule(self._suite, cluster, strict=self._how.strict)
         refuse_unfit_entries(planned, simulated=self._how.simulated)
+        for visit in planned.visits:
+            refuse_other_sweep(self._folder.entry(visit.entry.path), visit.plan.sweep)
         if not cluster.spec.hosts:
             if not self._how.simulated or cluster.spec.transport == "slurm":
                 raise NO_CLUSTER
@@ -63,100 +64,98 @@ class Campaign:
             planned = schedule(self._suite, cluster)
         self._folder.secrets.update(s for visit in planned.visits for s in secrets_of(visit.plan))
         self._display.say(
-            f"{self._suite.name}: {len(self._suite.entries)} entries, with {planned.loads} loads"
+            f"{self._suite.name}: {len(self._suite.entries)} to run, with {planned.loads} loads"
         )
-        is_shared = any(len(stage) > 1 for stage in planned.stages)
-        first, display = self._runner(cluster, 1 if is_shared else 0)
-        with first.owning(self._display):
-            self._folder.write_suite(self._record)
-            for own, *others in planned.stages:
-                if others:
-                    self._run_side_by_side((own, first, display), others)
-                else:
-                    self._run_lane(own, first, display)
-
-    def _runner(self, cluster: ClusterFile, lane: int) -> tuple[Runner, Display]:
-        display = _LaneDisplay(lane, self._display, self._cancelled) if lane else self._display
-        name = self._suite.name + (f"-{lane}" if lane > 1 else "")
-        return Runner(name, cluster, self._store, self._how, display), display
-
-    def _run_side_by_side(
-        self, first: tuple[Lane, Runner, Display], others: Sequence[Lane]
-    ) -> None:
-        lanes = [first, *((x, *self._runner(x.cluster, n)) for n, x in enumerate(others, 2))]
+        runners = self._runners(planned, cluster.spec)
         with ExitStack() as owned:
-            for _, runner, _ in lanes[1:]:
+            for runner in runners:
                 owned.enter_context(runner.owning(self._display))
-            running = [in_background(self._run_lane, *lane) for lane in lanes]
-            try:
-                for each in running:
-                    each.result()
-            except BaseException:
-                self._cancelled.set()
-                with self._display.uninterrupted():
-                    wait(running, UNWIND_SECONDS)
-                raise
+            self._folder.write_suite(self._record)
+            for stage in planned.stages:
+                self._run_stage(stage, runners)
 
-    def _run_lane(self, lane: Lane, runner: Runner, display: Display) -> None:
-        for number, visit in enumerate(lane.visits, 1):
-            name = visit.entry.name
-            if name in self._record.failures or (runner.has_failed and self._how.manner.keep):
+    def _runners(self, planned: Schedule, site: Cluster) -> list[Runner]:
+        """One for each lane, and then for any more lanes that a killed run has left."""
+        name, count = self._suite.name, max(map(len, planned.stages))
+        left = [found.name for found in self._store.all() if found.family == key_of(name, site)]
+        names = dict.fromkeys([*(lane_name(name, lane + 1) for lane in range(count)), *left])
+        displays = (
+            LaneDisplay(lane, self._display, self._cancelled) if count > 1 else self._display
+            for lane in itertools.count(1)
+        )
+        return [Runner(x, site, self._store, self._how, next(displays)) for x in names]
+
+    def _run_stage(self, lanes: Sequence[Lane], runners: Sequence[Runner]) -> None:
+        if kept := next((runner for runner in runners if runner.is_kept), None):
+            for lane in lanes:
+                self._skip(lane.visits, kept)
+            return
+        pairs = list(zip(lanes, runners, strict=False))
+        needs = {runner: self._hosts_with_work(lane, runner) for lane, runner in pairs}
+        for runner in runners:  # a killed run may have left a later stage on these hosts
+            if runner.is_on([h for other, own in needs.items() if other != runner for h in own]):
+                runner.finish(self._display)
+        if len(pairs) == 1:
+            self._run_lane(*pairs[0])
+            return
+        self._run_side_by_side(pairs)
+        for runner in runners[1:]:
+            if needs.get(runner) and not runner.is_kept:
+                runner.finish(self._display)
+
+    def _hosts_with_work(self, lane: Lane, runner: Runner) -> set[str]:
+        return {
+            host
+            for visit in lane.visits
+            if runner.has_work(visit.plan.sweep, self._folder.entry(visit.entry.path))
+            for host in visit.plan.hosts
+        }
+
+    def _run_side_by_side(self, pairs: Sequence[tuple[Lane, Runner]]) -> None:
+        running = [in_background(self._run_lane, *pair) for pair in pairs]
+        try:
+            for each in running:
+                each.result()
+        except BaseException:
+            self._cancelled.set()
+            with self._display.uninterrupted():
+                wait(running, UNWIND_SECONDS)
+            raise
+
+    def _run_lane(self, lane: Lane, runner: Runner) -> None:
+        for index, visit in enumerate(lane.visits):
+            if runner.is_kept:
+                self._skip(lane.visits[index:], runner)
+                return
+            if (name := visit.entry.name) in self._record.failures:
                 continue
             repeat = f", repeat {visit.passes}" if visit.passes else ""
-            display.say(f"Entry {number} of {len(lane.visits)}: {name}{repeat}")
+            runner.display.say(f"Entry {index + 1} of {len(lane.visits)}: {name}{repeat}")
+            folder = self._folder.entry(visit.entry.path)
             try:
-                runner.run(visit.entry.topology, self._folder.entry(visit.entry.path), visit.passes)
+                runner.run(visit.entry.topology, lane.cluster, folder, visit.passes)
             except OrchError as error:
-                display.report(error.diagnostics)
-                with self._recording:
-                    self._record.failures[name] = str(error.diagnostics[0])
-                    self._folder.write_suite(self._record)
+                runner.display.report(error.diagnostics)
+                self._fail(name, str(error.diagnostics[0]))
+
+    def _skip(self, visits: Sequence[Visit], kept: Runner) -> None:
+        for visit in visits:
+            if kept.has_work(visit.plan.sweep, self._folder.entry(visit.entry.path)):
+                self._fail(visit.entry.name, f"it did not run, since --keep left {kept.name} up")
+
+    def _fail(self, entry: str, why: str) -> None:
+        with self._recording:
+            self._record.failures.setdefault(entry, why)
+            self._folder.write_suite(self._record)
 
 
-class _LaneDisplay:
-    """Lines with the lane's number. It is called often, so it is also where Ctrl-C arrives."""
-
-    def __init__(self, lane: int, shared: Display, cancelled: threading.Event) -> None:
-        self._prefix, self._shared, self._cancelled = f"lane {lane}: ", shared, cancelled
-
-    def say(self, message: str) -> None:
-        self._check()
-        self._shared.say(self._prefix + message)
-
-    def report(self, diagnostics: Iterable[Diagnostic]) -> None:
-        self._shared.report(
-            [replace(d, message=f"{d.message} ({self._prefix[:-2]})") for d in diagnostics]
-        )
-
-    @contextmanager
-    def phases(self) -> Iterator[ShowPhases]:
-        told: dict[str, str] = {}
-
-        def show(phases: Sequence[Phase]) -> None:
-            self._check()
-            for phase in phases:
-                if phase.name not in ("waiting", told.get(phase.process.name)):
-                    told[phase.process.name] = phase.name
-                    self.say(f"{phase.process.name} on {phase.process.host}: {phase.name}")
-
-        yield show
-
-    @contextmanager
-    def progress(self) -> Iterator[ShowProgress]:
-        told_at = time.monotonic()
-
-        def show(label: str, finished: int, total: int) -> None:
-            nonlocal told_at
-            self._check()
-            if time.monotonic() - told_at > TELL_SECONDS:
-                told_at = time.monotonic()
-                self.say(f"{label}: {finished} of {total}")
-
-        yield show
-
-    def uninterrupted(self) -> AbstractContextManager[None]:
-        return nullcontext()
-
-    def _check(self) -> None:
-        if self._cancelled.is_set():
-            raise KeyboardInterrupt
+def _resumed_record(suite: Suite, folder: RunFolder) -> SuiteRecord:
+    """What the folder says of the entries that this run leaves out still holds."""
+    earlier = folder.read_suite() or SuiteRecord(suite.name, [])
+    chosen, known = {entry.path for entry in suite.entries}, set(map(tuple, earlier.entries))
+    left_out = {"/".join(path) for path in suite.paths if path not in chosen}
+    return SuiteRecord(
+        suite.name,
+        [list(path) for path in suite.paths if path in chosen or path in known],
+        {entry: why for entry, why in earlier.failures.items() if entry in left_out},
+    )

@@ -1,24 +1,15 @@
 """Tokens and keys, which reach the servers and nothing that orch prints, files or runs."""
 
 import json
-import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import AnyStr
 
+from orchestrator.config.secrets import is_secret, variable_for
 from orchestrator.plan.model import Plan, Process
-from orchestrator.plan.settings import Key, show_value
+from orchestrator.plan.settings import show_value
 
 MASK = "<secret>"
-
-_SECRET_NAME = re.compile(
-    r"SECRET|PASSWORD|PASSWD|CREDENTIAL|(^|_)(?<!PER_)(TOKEN|API_?KEYS?|KEY|AUTH|PAT)$"
-)
-# Tokens of Hugging Face, OpenAI and GitHub, and a URL with a password.
-_SECRET_VALUE = re.compile(
-    r"\b(hf_|sk-|gh[pousr]_)[A-Za-z0-9]{20}|://[^/\s:@]{0,99}:[^/\s@]{1,999}@"
-)
-_SHORTEST = 6  # anything shorter is a switch, and masking it would garble other text
 
 _CARRIER = "ORCH_SECRET_"
 # `python -m`, but that it takes some of its arguments from the environment.
@@ -29,27 +20,17 @@ _RUN_MODULE = (
 )
 
 
-def is_secret(key: Key, text: str) -> bool:
-    is_named_so = _SECRET_NAME.search(variable_for(key))
-    return bool(is_named_so or _SECRET_VALUE.search(text)) and len(text) >= _SHORTEST
-
-
-def variable_for(key: Key) -> str:
-    """Where a file that must not hold this secret looks for it."""
-    return re.sub(r"\W", "_", key.name.upper())
-
-
 def secrets_of(plan: Plan) -> dict[str, str]:
     """Each secret, with its `variable_for`."""
     return {
-        text: variable_for(setting.key)
+        text: variable_for(setting.key.name)
         for settings in plan.settings.values()
         for setting in settings
         for text in (
             *(setting.value if isinstance(setting.value, tuple) else [str(setting.value or "")]),
             *(old.written for old in setting.overrode),
         )
-        if is_secret(setting.key, text) and text != show_value(None)
+        if is_secret(setting.key.name, text) and text != show_value(None)
     }
 
 

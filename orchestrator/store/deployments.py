@@ -1,6 +1,7 @@
 """The record of each deployment, under $ORCH_HOME. The nodes say what of it is alive."""
 
 import os
+import re
 import shlex
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -11,7 +12,9 @@ from orchestrator.config.cluster import Cluster
 from orchestrator.diagnostics import RunError
 from orchestrator.plan import Plan, Process
 from orchestrator.store.files import encode_document, file_name, read_document, write_file, writing
-from orchestrator.store.lock import locked
+from orchestrator.store.lock import locked, purpose_of
+
+_LANE = re.compile(r"\.lane\d+$")
 
 
 @dataclass(frozen=True)
@@ -43,8 +46,14 @@ class Deployment:
         return key_of(self.name, self.cluster)
 
     @property
+    def family(self) -> str:
+        """The key that the lanes of one suite share."""
+        return key_of(_LANE.sub("", self.alias) or self.name, self.cluster)
+
+    @property
     def title(self) -> str:
-        return self.plan.name + (" (simulated)" if self.simulated else "")
+        carried = f" with {self.plan.name}" if self.name != self.plan.name else ""
+        return self.name + carried + (" (simulated)" if self.simulated else "")
 
     def instance(self, process: Process) -> Instance:
         new = f"{process.name}_{self.revision}" if self.revision else process.name
@@ -54,6 +63,10 @@ class Deployment:
 def key_of(name: str, cluster: Cluster) -> str:
     """Several jobs may each run the same topology."""
     return f"{name}@{cluster.slurm_job}" if cluster.slurm_job else name
+
+
+def lane_name(suite: str, lane: int) -> str:
+    return f"{suite}.lane{lane}" if lane > 1 else suite
 
 
 def default_home() -> Path:
@@ -86,6 +99,13 @@ class DeploymentStore:
                 self._held.add(file)
                 stack.callback(self._held.remove, file)
             yield
+
+    def is_going_down(self, deployment: Deployment) -> bool:
+        """Or has gone, by another command's doing."""
+        lock = self._folder("locks") / f"{file_name(deployment.key)}.change"
+        if purpose_of(lock) == "down":
+            return True
+        return not (current := self.get(deployment.key)) or current.id != deployment.id
 
     def logs(self, name: str) -> Path:
         """Where the logs of the last deployment of this name are kept once it is down."""

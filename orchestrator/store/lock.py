@@ -64,6 +64,14 @@ def locked(path: Path, purpose: str, even_if_full: bool = False) -> Iterator[Non
             path.rmdir()
 
 
+def purpose_of(path: Path) -> str | None:
+    """That of the command which took the lock and has not released it."""
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        for record in path.iterdir():
+            return str(json.loads(record.read_text())["purpose"])
+    return None
+
+
 def _beat(record: Path, released: threading.Event) -> None:
     while not released.wait(HEARTBEAT_SECONDS):
         with contextlib.suppress(OSError):

@@ -8,19 +8,23 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
+
+from msgspec import Meta
 
 from orchestrator.config.sweep import Sweep
 from orchestrator.diagnostics import Diagnostic, InputError, Origin, RunError
 from orchestrator.plan import Plan
 from orchestrator.plan.secrets import mask
 from orchestrator.store.files import encode_document, file_name, read_document, write_file
+from orchestrator.store.shapes import EvalShape, PointShape
 
 Point = dict[str, Any]
 
 _RESULTS = Path("results")
 _SUITE = "suite.json"
 _DEEPEST_ENTRY = 16
+_OWN_NAMES = (_SUITE, "run.json", "eval.json", "report.html", "export", "points")
 
 
 @dataclass(frozen=True)
@@ -39,7 +43,8 @@ class Run:
 @dataclass(frozen=True)
 class SuiteRecord:
     name: str
-    entries: list[list[str]]  # the parts of each one's name, in the order of the suite's file
+    # The parts of each one's name, in the order of the suite's file.
+    entries: list[Annotated[list[str], Meta(min_length=1)]]
     failures: dict[str, str] = field(default_factory=dict)  # by entry
 
     @property
@@ -91,7 +96,8 @@ class RunFolder:
 
     def entry(self, path: Sequence[str]) -> "RunFolder":
         """The folder of a suite's entry, which is a run's folder like any other."""
-        return RunFolder(self.path.joinpath(*map(file_name, path)))
+        names = (file_name(f"{part} entry" if part in _OWN_NAMES else part) for part in path)
+        return RunFolder(self.path.joinpath(*names))
 
     def runs(self, depth: int = _DEEPEST_ENTRY) -> list["RunFolder"]:
         """Itself if it is a run's, or else those of the runs below it."""
@@ -121,13 +127,13 @@ class RunFolder:
 
     def read_points(self) -> list[Point]:
         remedy = "Remove it, and measure that point again with --resume."
-        points = [read_document(path, Point, remedy) for path in self.path.glob("points/*.json")]
+        points = [_read_whole(path, PointShape, remedy) for path in self.path.glob("points/*.json")]
         points = [{k: v for k, v in point.items() if k != "format"} for point in points]
         return sorted(points, key=lambda point: (point["max_concurrency"], point["repeat"]))
 
     def read_eval(self) -> dict[str, Any] | None:
         path = self.path / "eval.json"
-        return read_document(path, dict[str, Any], "Remove it.") if path.exists() else None
+        return _read_whole(path, EvalShape, "Remove it.") if path.exists() else None
 
     def write_run(self, run: Run) -> None:
         self.write("run.json", encode_document(run))
@@ -178,6 +184,11 @@ class RunFolder:
 def point_name(point: Point) -> str:
     workload = "replay" if "trace" in point else "isl{isl}-osl{osl}"
     return f"{workload}-conc{{max_concurrency}}-r{{repeat}}".format_map(point)
+
+
+def _read_whole(path: Path, shape: type, remedy: str) -> dict[str, Any]:
+    read_document(path, shape, remedy)
+    return read_document(path, dict[str, Any], remedy)
 
 
 def _numbered(parent: Path, stem: str) -> Iterable[Path]:

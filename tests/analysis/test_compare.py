@@ -1,5 +1,8 @@
+import shutil
+
 import pytest
 
+from orchestrator.store.runs import RunFolder, SuiteRecord
 from tests.support.runs import write_run
 
 
@@ -80,3 +83,41 @@ def test_two_nights_of_a_suite_are_matched_entry_by_entry(orch, run):
         run(f"{night}/wide", [{"output_throughput": rate}] * 2, "decode.workers=2")
     found = orch("compare", "a", "b", "--metric", "output_throughput", "--json").json["comparisons"]
     assert [(c["entry"], c["verdict"]) for c in found] == [("narrow", "same"), ("wide", "worse")]
+
+
+@pytest.mark.parametrize("fault", ["lacks 8192/1024 at 4", "failed: it crashed", "accuracy"])
+def test_the_gate_fails_where_b_did_not_get_as_far_as_a(orch, run, fault):
+    both = [{}, {}, *[{"max_concurrency": 4}] * 2]
+    run("s/a", both)
+    run("s/b", both[:2] if "lacks" in fault else both)
+    suite = RunFolder(orch.folder / "s")
+    failures = {"b": "it crashed"} if "failed" in fault else {}
+    suite.write_suite(SuiteRecord("s", [["a"], ["b"]], failures))
+    score = {"task": "t", "metric": "m", "score": 0.5, "threshold": 0.5, "concurrency": 1}
+    suite.entry(["b"]).write_eval(score | {"passed": fault != "accuracy"})
+    assert fault in orch("compare", "s", "--fail-on-regression", code=3).out
+    orch("compare", "s/b", "s/a", "--fail-on-regression")
+
+
+def test_a_difference_in_method_is_listed(orch, run):
+    found = orch("compare", run("a", [{}]), run("b", [{}], "sweep.warmups=0"), "--json").json
+    assert found["differences"] == [{"role": "sweep", "name": "warmups", "a": None, "b": "0"}]
+
+
+def test_a_copy_of_a_run_is_no_repeat(orch, run):
+    run("a/first", around(output_throughput=100))
+    shutil.copytree(orch.folder / "a/first", orch.folder / "a/copy")
+    found = orch("compare", "a", run("b", [{}]), "--json").json
+    assert found["comparisons"][0]["repeats"] == [3, 1]
+
+
+def test_a_metric_that_no_point_has_is_named(orch, run):
+    a, b = (run(name, [{"median_tpot_ms": 0}]) for name in "ab")
+    said = orch("compare", a, b, "--metric", "median_tpot_ms").out
+    assert "No point has a figure for median_tpot_ms" in said
+
+
+@pytest.mark.parametrize("damage", [{"gpus": None}, {"output_throughput": -1}, {"verdict": "ok"}])
+def test_a_point_of_the_wrong_shape_is_named(orch, run, damage):
+    said = orch("compare", run("a", [{}]), run("b", [damage]), code=1).err
+    assert "conc32-r1.json cannot be read" in said

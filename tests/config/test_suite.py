@@ -45,6 +45,23 @@ def test_an_axis_is_labelled_by_number_where_its_values_would_not_do(write):
     axes = "{image: [r/a:v1, r/a:v2], decode: [{mtp: 1}, {mtp: 2}], env.T: [hf_%s]}" % ("x" * 30)
     assert names(write(f"matrix: {axes}"))[-1] == "image=v2/decode=2/env.T=1"
     assert names(write("matrix: {image: [a:v1, b:v1]}")) == ["image=1", "image=2"]
+    assert names(write("matrix: {env.MY_TOKEN: [open-sesame, let-me-in]}"))[0] == "env.MY_TOKEN=1"
+
+
+def test_a_variants_axis_replaces_the_suites(write):
+    path = write("variants: [{name: a, matrix: {decode.mtp: [1]}}]\nmatrix: {decode.mtp: [2, 3]}")
+    assert names(path) == ["a/decode.mtp=1"]
+
+
+def test_an_axis_may_choose_the_file_to_extend(write):
+    path = write("matrix: {extends: [dsr1-fp4-disagg, dsr1-fp4-disagg-mtp]}")
+    assert [bool(e.topology.spec.decode.mtp) for e in load_suite(path).entries] == [False, True]
+
+
+@pytest.mark.parametrize(("option", "warns"), [("decode.mtp=1", True), ("decode.workers=1", False)])
+def test_an_option_that_replaces_an_axis_gets_a_warning(write, option, warns):
+    found = schedule_of(write("matrix: {decode.mtp: [0, 2]}"), option).diagnostics
+    assert ("axis-overridden" in [diagnostic.code for diagnostic in found]) == warns
 
 
 def test_any_topology_becomes_a_suite_from_the_command_line():
@@ -85,6 +102,8 @@ variants: [{flags.stream-interval: 2, flags.schedule-policy: lpm, extends: dsr1-
         ("matrix: {a..b: [1]}", "does not fit here"),
         (f"matrix: { {f'env.A{n}': [1, 2] for n in range(60)} }", "limit of 512"),
         ("matrix: {decode.workers: [1, 9]}", "need 10 hosts .* \\(in decode.workers=9\\)"),
+        ("matrix: {extends: [nowhere.yaml]}", "neither a file"),
+        ("variants: [{extends: dsr1-fp4-suite}]", "names a suite"),
         ("matrx: {decode.mtp: [1]}", 'Did you mean "matrix"'),
     ],
 )

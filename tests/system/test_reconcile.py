@@ -68,6 +68,17 @@ def test_a_worker_that_was_ejected_is_restarted_by_a_retry_and_the_retries_run_o
     assert said.count("decode-0 fails its health check (HTTP 503)") == 1
 
 
+def test_a_sweep_that_loses_its_workers_to_down_says_so(orch, up):
+    up(f"decode.env.ORCH_SIM_PAUSES={orch.folder}")
+    (orch.folder / "sweep").touch()
+    sweep = orch.start("sweep", "--conc", "16", "--isl", "8", "--osl", "8", "--retries", "1")
+    eventually(lambda: "Paused" in orch("logs", "decode").out)
+    orch("down")
+    said = orch.finish(sweep, code=3).err
+    assert "was taken down by `orch down`" in said
+    assert orch.processes() == []
+
+
 def test_keep_leaves_the_rest_up_and_the_casualties_are_told_from_the_culprit(orch):
     orch.write_cluster(env={"ORCH_SIM_PAUSES": str(orch.folder)})
     (orch.folder / "warm-up").touch()

@@ -1,6 +1,7 @@
 """Suites, on simulated engines behind the real router."""
 
 import json
+import shutil
 import signal
 
 import pytest
@@ -56,6 +57,11 @@ def test_it_carries_on_past_a_failed_entry_and_resumes_with_that_alone(local):
     with open(first["report"]) as report:
         assert "Entries that failed" in report.read()
 
+    assert local(*run, "--resume", "--entry", "a", "--json", code=1).json["failures"].keys() == {
+        "b"
+    }
+    assert "sweep.osl was 2" in local(*run, "--resume", "--osl", "3", code=2).err
+
     write_suite(local, entries % "MENDED: 1")
     second = local(*run, "--resume", "--json").json
     assert [point["entry"] for point in second["points"]] == ["a", "b", "c"]
@@ -78,6 +84,41 @@ def test_lanes_run_at_once_and_ctrl_c_takes_them_all_down(local):
     result = local("run", "s.yaml", "--sim", *TINY)
     assert f"lane 2: decode-0 on {local.hosts[3]}: ready" in result.err
     assert result.out.endswith("report.html\n")
+
+
+def killed_while_loading(orch, workers, *arguments):
+    (pause := orch.folder / "load").touch()
+    run = orch.start(*arguments)
+    logs = "nodes/*/*/*/log"
+    eventually(lambda: sum("Paused" in x.read_text() for x in orch.folder.glob(logs)) == workers)
+    run.kill()
+    run.wait()
+    pause.unlink()
+
+
+def test_down_finds_every_lane_of_a_killed_run(local):
+    write_suite(local, f"matrix: {{decode.mtp: [0, 1]}}\nenv: {{ORCH_SIM_PAUSES: {local.folder}}}")
+    killed_while_loading(local, 4, "run", "s.yaml", "--sim", *TINY)
+    assert "s.lane2 with decode.mtp=" in local("down").out
+    assert local.processes() == []
+
+
+def test_a_resumed_suite_clears_a_later_stage_off_the_hosts_that_it_needs(local):
+    wide = f"{{name: wide, decode.workers: 2, env.ORCH_SIM_PAUSES: {local.folder}}}"
+    write_suite(local, f"variants: [{{name: a}}, {{name: b, decode.mtp: 1}}, {wide}]")
+    run = ("run", "s.yaml", "--sim", *TINY, "--out", "run")
+    killed_while_loading(local, 3, *run)
+    order = local("plan", "s.yaml", "--json").json["order"]
+    shutil.rmtree(local.folder / "run" / next(x["name"] for x in order if x["lane"] == 2))
+    assert len(local(*run, "--resume", "--json").json["points"]) == 3
+    assert local.processes() == []
+
+
+def test_a_resume_that_is_refused_leaves_the_workers_loaded(local):
+    local("up", "dsr1-fp4-disagg", "--sim")
+    said = local("run", "dsr1-fp4-disagg", "--sim", "--resume", "--isl", "99999", code=2).err
+    assert "is still up" in said
+    assert {process["state"] for process in local.status().values()} == {"ready"}
 
 
 def test_interleaved_variants_are_compared(local):

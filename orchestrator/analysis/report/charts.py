@@ -28,6 +28,7 @@ COLOURS = (
 SYMBOLS = ("circle", "square", "diamond", "triangle-up")
 VERDICTS = {"better": "#059669", "worse": "#dc2626", "same": "#64748b", "inconclusive": "#ca8a04"}
 MOST_LABELLED = 24
+MOST_CHANGE = 2
 
 
 def frontier(workload: Workload, series: Sequence[Series]) -> Figure:
@@ -78,21 +79,23 @@ def changes(outcome: Outcome) -> Figure:
     """Each change with its interval, over the band that counts as the same."""
     every = outcome.comparisons
     rows = {comparison: row for row, comparison in enumerate(every)}
-    # One wild interval must not squeeze the rest into a line.
-    reach = 1.5 * max(2 * outcome.band, 0.01, *(abs(c.change) for c in every))
+    # One wild change or interval must not squeeze the rest into a line.
+    shown = {c: min(c.change, MOST_CHANGE) for c in every}
+    reach = 1.5 * max(2 * outcome.band, 0.01, *map(abs, shown.values()))
     data = [
         {
             "name": verdict,
-            "x": [c.change for c in found],
+            "x": [shown[c] for c in found],
             "y": [rows[c] for c in found],
             "error_x": {
-                "array": [0 if c.high is None else min(c.high, reach) - c.change for c in found],
-                "arrayminus": [0 if c.low is None else c.change - c.low for c in found],
+                "array": [0 if c.high is None else min(c.high, reach) - shown[c] for c in found],
+                "arrayminus": [0 if c.low is None else max(shown[c] - c.low, 0) for c in found],
                 "color": colour,
             },
             "mode": "markers",
             "marker": {"color": colour, "size": 8},
-            "hoverinfo": "x",
+            "hovertext": [f"{c.change:+.1%}" for c in found],
+            "hoverinfo": "text",
         }
         for verdict, colour in VERDICTS.items()
         if (found := [c for c in every if c.verdict == verdict])
@@ -100,7 +103,7 @@ def changes(outcome: Outcome) -> Figure:
     layout = _layout(
         "B against A, with 95% intervals", "", outcome.simulated, 130 + 20 * len(every)
     )
-    layout["xaxis"] |= {"tickformat": "+.0%", "hoverformat": "+.1%", "zerolinecolor": "#64748b"}
+    layout["xaxis"] |= {"tickformat": "+.0%", "zerolinecolor": "#64748b"}
     layout["xaxis"]["range"] = [-min(reach, 1), reach]
     layout["yaxis"] |= {
         "tickvals": list(range(len(every))),

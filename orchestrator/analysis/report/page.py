@@ -1,6 +1,5 @@
 """Gathers what the report shows, and fills its template."""
 
-import contextlib
 import json
 import shlex
 from collections import Counter
@@ -39,6 +38,7 @@ _SWEEP_OPTIONS = (
     "trace",
     "duration",
 )
+_SHAPE_OF_LOAD = {"range_ratio", "request_rate", "endpoint", "prompts"}
 _NOT_OF_ONE_POINT = {"concurrency", "num_prompts", "repeat", "find", "expected", "retries"}
 
 
@@ -54,7 +54,9 @@ def render_report(folders: Sequence[Path], criteria: Criteria) -> str:
         is_simulated = run.simulated or any(point["simulated"] for point in result.points)
         lengths = (0, 0) if run.sweep.trace else (run.sweep.isl, run.sweep.osl)
         replayed = f"{run.sweep.trace} for {run.sweep.duration:g} s" if run.sweep.trace else ""
-        workload = Workload(is_simulated, *lengths, bool(run.plan), replayed)
+        unusual = run.sweep.model_dump(include=_SHAPE_OF_LOAD, exclude_defaults=True)
+        manner = ", ".join(f"{key} {value}" for key, value in unusual.items())
+        workload = Workload(is_simulated, *lengths, bool(run.plan), replayed, manner)
         curves = by_workload.setdefault(workload, [])
         colours.append(charts.colour_of(len(curves)))
         curves += [series_of(name, len(curves), result.points)] if result.points else []
@@ -88,15 +90,17 @@ def _comparison(folders: Sequence[Path], criteria: Criteria) -> dict[str, Any] |
     """Two folders are often only two curves, so it is no fault if they cannot be compared."""
     if not (sides := two_sides(folders)):
         return None
-    with contextlib.suppress(InputError):
+    try:
         outcome = compare(read_side(sides[0]), read_side(sides[1]), criteria)
-        return {
-            "outcome": outcome,
-            "chart": outcome.comparisons and charts.changes(outcome),
-            "grids": comparison_text.grids(outcome),
-            "remarks": comparison_text.remarks(outcome),
-        }
-    return None
+    except InputError as error:
+        return {"refusal": error.diagnostics[0].message}
+    return {
+        "refusal": None,
+        "outcome": outcome,
+        "chart": outcome.comparisons and charts.changes(outcome),
+        "grids": comparison_text.grids(outcome),
+        "remarks": comparison_text.remarks(outcome),
+    }
 
 
 def rerun_command(result: Result) -> str:

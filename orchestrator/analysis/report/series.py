@@ -18,6 +18,7 @@ class Workload(NamedTuple):
     osl: int
     has_gpus: bool
     trace: str  # empty for fixed lengths
+    manner: str  # what else is not the usual load
 
 
 @dataclass(frozen=True)

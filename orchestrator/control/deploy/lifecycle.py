@@ -57,7 +57,7 @@ def bring_up(
         try:
             store.save(ready := replace(wanted, ready=True, instances=served))
         except RunError as error:
-            raise RunError(*error.diagnostics, left_up("all of it is", None)) from None
+            raise RunError(*error.diagnostics, _left_up("all of it is", None)) from None
         return ready
 
 
@@ -133,10 +133,12 @@ def _retreat(
         notes += stop(deployment, fleet, [] if manner.keep else new, logs, IDLE_GRACE_SECONDS)
     except RunError as leftover:
         return list(leftover.diagnostics)
-    return [*notes, left_up("the rest is" if manner.keep else "what served before is", logs)]
+    if deployment.alias:  # a run, which goes on or says itself what it leaves
+        return notes
+    return [*notes, _left_up("the rest is" if manner.keep else "what served before is", logs)]
 
 
-def left_up(what: str, logs: Path | None) -> Diagnostic:
+def _left_up(what: str, logs: Path | None) -> Diagnostic:
     where = f"; logs are in {logs}" if logs else ""
     remedy = "`orch up` restarts only what it must, and `orch down` stops everything."
     return Diagnostic("note", "left-up", f"{what} still up{where}", remedy)

@@ -78,6 +78,9 @@ def measure(
                 failed = any(
                     p["failed"] and p["verdict"] == "invalid" for p in folder.read_points()
                 )
+                if lost and store.is_going_down(deployment):
+                    display.say(f"{deployment.name} was taken down by `orch down`")
+                    return
                 if (lost or failed) and (diagnosis := subject.explain()):
                     display.report(diagnosis)
                     file_failure(deployment.plan, diagnosis, folder.logs)

@@ -4,11 +4,11 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from orchestrator.config.secrets import is_secret
 from orchestrator.engines.base import Disagreement
 from orchestrator.engines.flag_checks import read_int
 from orchestrator.engines.sglang import names
 from orchestrator.plan import Group, Value, show_value
-from orchestrator.plan.secrets import is_secret
 
 _LAYOUT = ("tp-size", "dp-size", "attn-dp-size", "disaggregation-mode")
 # It resolves these as a matter of course: a path to a download, NEXTN to EAGLE.
@@ -20,7 +20,7 @@ def compare_report(group: Group, report: Mapping[str, Any]) -> Iterator[Disagree
     for key, setting in group.active.items():
         said, planned = report.get(key.name.replace("-", "_")), setting.value
         is_comparable = isinstance(said, str | int | float) and key.name not in _RESOLVED
-        if key.kind != "flag" or not is_comparable or is_secret(key, show_value(planned)):
+        if key.kind != "flag" or not is_comparable or is_secret(key.name, show_value(planned)):
             continue
         if (
             key == names.CHUNKED_PREFILL_SIZE
