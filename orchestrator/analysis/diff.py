@@ -1,5 +1,6 @@
 """What differs between two plans."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from orchestrator.plan import Plan, show_value
@@ -30,7 +31,7 @@ def diff_plans(a: Plan, b: Plan) -> list[Difference]:
 def _facts(plan: Plan) -> dict[str, dict[str, str]]:
     sections: dict[str, dict[str, object]] = {
         "deployment": {"model": plan.model.name} | {key: getattr(plan, key) for key in _DEPLOYMENT},
-        "sweep": {key: _tidy(value) for key, value in plan.sweep.model_dump().items()},
+        "sweep": dict(_leaves("", plan.sweep.model_dump())),
     }
     for group in plan.groups:
         sections[group.role] = {key: getattr(group, key) for key in ("workers", "parallel", "mtp")}
@@ -43,6 +44,13 @@ def _facts(plan: Plan) -> dict[str, dict[str, str]]:
     }
 
 
-def _tidy(value: object) -> object:
-    """A default of 300 is read back from a file as 300.0."""
-    return int(value) if isinstance(value, float) and value.is_integer() else value
+def _leaves(name: str, value: object) -> Iterator[tuple[str, object]]:
+    if isinstance(value, list) and any(isinstance(each, dict) for each in value):
+        value = dict(enumerate(value))
+    if isinstance(value, dict):
+        for key, child in value.items():
+            yield from _leaves(f"{name}.{key}".lstrip("."), child)
+    elif isinstance(value, float) and value.is_integer():  # 300 is read back as 300.0
+        yield name, int(value)
+    else:
+        yield name, None if value == [] else value

@@ -57,7 +57,7 @@ def _typed(plan: Plan, topology: LayeredTopology) -> Iterator[Explanation]:
 
 def _placed(plan: Plan, stated: list[Explanation]) -> Iterator[Explanation]:
     """What is in a command and in no setting, which orch derives from the placement."""
-    taken = {(found.owner, found.setting.key) for found in stated}
+    given = {(found.owner, found.setting.key): found.setting.value for found in stated}
     for process in plan.processes:
         origin = Origin(f"orch, for {process.name} on {process.host}")
         values: dict[Key, tuple[str, ...]] = {Key("env", k): (v,) for k, v in process.env.items()}
@@ -65,8 +65,10 @@ def _placed(plan: Plan, stated: list[Explanation]) -> Iterator[Explanation]:
         for word in process.argv:
             if word.startswith("--"):
                 values.setdefault(key := Key("flag", word[2:].partition("=")[0]), ())
-            elif key and (process.role, key) not in taken:
+            elif key:
                 values[key] += (word,)
         for key, words in values.items():
-            if (process.role, key) not in taken:
+            own = given.get((process.role, key))
+            is_completed = key.kind == "flag" and isinstance(own, tuple) and words not in ((), own)
+            if (process.role, key) not in given or is_completed:
                 yield Explanation(process.name, Setting(key, words or True, origin))

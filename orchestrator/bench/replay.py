@@ -1,10 +1,12 @@
 """Trace replay: aiperf's command, and its records as a measurement like any other."""
 
+import codecs
+import contextlib
 import hashlib
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import msgspec
 
@@ -53,13 +55,47 @@ class _Record(msgspec.Struct):
 
 
 def trace_files(trace: str) -> list[Path]:
-    """Raises InputError if it is a path to nothing."""
+    """Raises InputError if it is a path to nothing, or does not begin as JSON."""
+    if trace == AGENTX:
+        return []
     path = Path(trace).expanduser().absolute()
     files = sorted(path.glob("*.json")) if path.is_dir() else [path]
-    if trace != AGENTX and not (files and files[0].is_file() and files[0].stat().st_size):
+    if not (files and all(map(_begins_well, files))):
         remedy = f'Give "{AGENTX}", a .jsonl trace, or an AgentX .json trace or a folder of them.'
         raise InputError.of("bad-value", f"{trace} holds no trace", remedy, Origin("sweep.trace"))
-    return [] if trace == AGENTX else files
+    return files
+
+
+def _begins_well(path: Path) -> bool:
+    with contextlib.suppress(OSError, UnicodeError):
+        if path.is_file():
+            with _opened(path) as file:
+                head = file.read(4096).lstrip()
+            return head.startswith(("{", "[")) if path.suffix in (".json", ".jsonl") else bool(head)
+    return False
+
+
+def _opened(path: Path) -> TextIO:
+    with path.open("rb") as file:
+        is_wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    return path.open(encoding="utf-16" if is_wide else "utf-8-sig", errors="surrogateescape")
+
+
+def _plain_bytes(path: Path) -> Iterator[bytes]:
+    """As UTF-8 with no BOM and no carriage returns."""
+    with _opened(path) as file:
+        while text := file.read(1 << 20):
+            yield text.encode(errors="surrogateescape")
+
+
+def plain_copy(trace: str, folder: Path) -> str:
+    """Of the trace, in that folder, since aiperf reads only plain UTF-8."""
+    if trace == AGENTX:
+        return trace
+    for path in trace_files(trace):
+        with (folder / path.name).open("wb") as copy:
+            copy.writelines(_plain_bytes(path))
+    return str(folder if Path(trace).expanduser().is_dir() else folder / path.name)
 
 
 def aiperf_arguments(
@@ -76,7 +112,11 @@ def aiperf_arguments(
     ]
     if sweep.trace != AGENTX and not (path.is_dir() or path.suffix == ".json"):
         # A closed loop of sessions, even if the trace has the times of arrival.
-        return [*words, f"--input-file={path}", "--no-fixed-schedule", *sweep.aiperf_args]
+        words += [f"--input-file={path}", "--no-fixed-schedule"]
+        # Sessions are used again, within a point and by the next, and must not find a warm cache.
+        if not any(word.startswith("--cache-bust") for word in sweep.aiperf_args):
+            words.append("--cache-bust=first_turn_prefix")
+        return [*words, *sweep.aiperf_args]
     local = (f"--input-file={path}", "--custom-dataset-type=weka_trace")
     words += [*_SCENARIO, *(_CORPUS if sweep.trace == AGENTX else local)]
     words += [f"--max-context-length={context}"] if context else []
@@ -113,8 +153,8 @@ def replay_facts(sweep: Sweep, figures: dict[str, Any], gpus: int) -> dict[str, 
     """What a replayed point has beyond the usual keys. It has no fixed lengths."""
     digest = hashlib.sha256()
     for path in trace_files(str(sweep.trace)):
-        with path.open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
+        for piece in _plain_bytes(path):
+            digest.update(piece)
     return {
         "isl": 0,
         "osl": 0,
@@ -129,7 +169,9 @@ def replay_facts(sweep: Sweep, figures: dict[str, Any], gpus: int) -> dict[str, 
 
 
 def why_not_canonical(sweep: Sweep) -> str:
-    reasons = [f"it ran for {sweep.duration:g} s, and not {CANONICAL_SECONDS} or more"]
-    reasons *= sweep.duration < CANONICAL_SECONDS
-    reasons += ["the trace is not AgentX's own"] * (sweep.trace != AGENTX)
+    reasons = []
+    if sweep.duration < CANONICAL_SECONDS:
+        reasons.append(f"it ran for {sweep.duration:g} s, and not {CANONICAL_SECONDS} or more")
+    if sweep.trace != AGENTX:
+        reasons.append("the trace is not AgentX's own")
     return f"non-canonical: {', and '.join(reasons)}" if reasons else ""

@@ -142,7 +142,7 @@ def export(
     if not (points := [point for result in results for point in result.points]):
         raise InputError.of("no-points", f"{folder} has no points", "Finish it with --resume.")
     if left := sum(not is_exportable(point) for point in points):
-        say(f"{left} of {len(points)} points are invalid or replays, and so are only in the CSV.")
+        say(f"Only in the CSV, for being invalid or a replay: {left} of {len(points)} points.")
     if not all(result.run.plan for result in results):
         say("There is no aggregate for a server that orch did not start: its layout is not known.")
     files = {

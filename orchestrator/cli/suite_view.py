@@ -53,7 +53,7 @@ def _run(visit: Visit) -> dict[str, Any]:
 def _row(visit: Visit) -> tuple[object, ...]:
     sweep, repeat = visit.plan.sweep, f" (repeat {visit.passes})" if visit.passes else ""
     widths = ",".join(map(str, sweep.concurrency))
-    lengths = sweep.trace or f"{sweep.isl}/{sweep.osl}"
+    lengths = f"{sweep.trace}, {sweep.duration:g} s" if sweep.trace else f"{sweep.isl}/{sweep.osl}"
     return visit.entry.name + repeat, _workers(visit.plan), lengths, widths, visit.loads or ""
 
 

@@ -173,8 +173,9 @@ def _unique(name: str, layers: Sequence[Node], taken: Counter[str], where: Node)
         raise InputError.of("duplicate-key", message, "Give each its own.", where.origin("name"))
     if not name:
         spec = layered(layers, (), "variant").spec
-        groups = filter(None, (spec.prefill, spec.decode, spec.server))
-        name = "-".join(f"{group.workers}x{group.parallel or ''}" for group in groups) or "variant"
+        groups = {"P": spec.prefill, "D": spec.decode, "": spec.server}
+        shapes = (f"{g.workers}{role}x{g.parallel or ''}" for role, g in groups.items() if g)
+        name = "-".join(shapes) or "variant"
     stem = name
     while taken[name.lower()]:
         taken[stem.lower()] += 1

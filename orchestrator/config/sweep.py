@@ -126,7 +126,9 @@ class Sweep(Schema):
     @property
     def workload(self) -> str:
         """In words."""
-        return f"replay of {self.trace}" if self.trace else f"{self.isl} in, {self.osl} out"
+        if self.trace:
+            return f"replay of {self.trace} for {self.duration:g} s"
+        return f"{self.isl} in, {self.osl} out"
 
     def measured_count(self, concurrency: int) -> int:
         return self.num_prompts or 10 * concurrency

@@ -51,6 +51,13 @@ class Disagreement(NamedTuple):
     remedy: str
 
 
+class Prompts(NamedTuple):
+    """A decode worker's prompt tokens, by where their KV cache came from."""
+
+    transferred: float
+    computed: float
+
+
 class Engine(ABC):
     # ---- Names
     title: ClassVar[str]
@@ -161,7 +168,7 @@ class Engine(ABC):
     health_path: ClassVar[str] = "/health"
     flush_path: ClassVar[str | None] = None  # empties a worker's prefix cache
     report_paths: ClassVar[tuple[str, ...]]  # where a worker describes itself
-    # Set if decode would answer without a transfer. It is where `transferred_tokens` looks.
+    # Set if decode would answer without a transfer. It is where `prompt_tokens` looks.
     transfer_path: ClassVar[str | None] = None
 
     @abstractmethod
@@ -184,8 +191,8 @@ class Engine(ABC):
     @abstractmethod
     def disagreements(self, group: Group, report: Mapping[str, Any]) -> Iterable[Disagreement]: ...
 
-    def transferred_tokens(self, text: str) -> float | None:
-        """How many a decode worker has been sent so far, or None if it does not say."""
+    def prompt_tokens(self, text: str) -> Prompts | None:
+        """So far, or None if the worker does not say."""
         return None
 
 

@@ -17,6 +17,7 @@ class FlagSpec:
     type: Literal["text", "int", "si-int", "size", "float", "json"] = "text"
     choices: list[str] = field(default_factory=list)
     aliases: list[str] = field(default_factory=list)
+    fields: dict[str, list[str]] = field(default_factory=dict)  # of a map, each with its choices
     replaced_by: list[str] | None = None  # set if the flag was removed
 
 

@@ -40,9 +40,10 @@ def tidied_words(spec: FlagSpec | None, words: tuple[str, ...]) -> tuple[str, ..
 
 
 def name_problem(name: str, catalog: Catalog, program: str) -> Problem | None:
-    head = catalog.flags.get(name.partition(".")[0])
-    if "." in name and head and head.type == "json":  # vLLM sets one field of a map so
-        return None
+    stem, *path = name.split(".")
+    head = catalog.flags.get(stem)
+    if path and head and head.type == "json":  # vLLM sets one field of a map so
+        return _field_problem(stem, {path[0].replace("-", "_"): None}, head)
     if (spec := catalog.flags.get(name)) is None:
         usable = [known for known, spec in catalog.flags.items() if spec.replaced_by is None]
         longer = sorted((known for known in usable if known.startswith(f"{name}-")), key=len)
@@ -68,6 +69,17 @@ def value_problem(name: str, value: Value, spec: FlagSpec) -> Problem | None:
             return f"{describe(word)} is not a choice of --{name}", remedy
         if problem := _type_problem(word, spec.type):
             return f"--{name} {problem[0]}", problem[1]
+    return _field_problem(name, json.loads(words[0]), spec) if spec.fields and words else None
+
+
+def _field_problem(flag: str, given: object, spec: FlagSpec) -> Problem | None:
+    for name, value in given.items() if spec.fields and isinstance(given, dict) else ():
+        if name not in spec.fields:
+            return f"--{flag} has no field {name}", suggest(name, spec.fields) or "Remove it."
+        choices = spec.fields[name]
+        if choices and isinstance(value, str) and value.lower() not in map(str.lower, choices):
+            remedy = suggest(value, choices) or f"Use one of: {', '.join(choices)}."
+            return f"{describe(value)} is not a choice of --{flag}'s {name}", remedy
     return None
 
 

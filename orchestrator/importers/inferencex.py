@@ -169,9 +169,8 @@ def _variant(lengths: _Lengths, search: _Search, where: Origin, made: Imported) 
     made.unknown_keys(search, where)
     if not (widths := search.listed or list(_doubling(search.start, search.end))):
         raise InputError.of("missing-key", "has no concurrency", "Add conc-list.", where)
-    shape = "-".join(
-        f"{g['workers']}x{g['parallel']}" for g in groups.values()
-    ) + f"-mtp{mtp}" * bool(mtp)
+    shapes = [f"{g['workers']}{role[0].upper()}x{g['parallel']}" for role, g in groups.items()]
+    shape = "-".join([*shapes, f"mtp{mtp}"] if mtp else shapes)
     return {
         "name": f"{shape}-{lengths.isl}x{lengths.osl}-c{max(widths)}",
         **groups,

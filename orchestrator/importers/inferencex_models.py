@@ -218,6 +218,8 @@ def _flags(text: str, origin: Origin) -> dict[str, Any]:
         if word.startswith("--"):
             name, equals, value = word[2:].partition("=")
             current = values[name] = [as_written(value)] if equals else []
+        elif re.match("-[A-Za-z]", word):
+            raise InputError.of("bad-value", f"{word} is a short flag", "Spell it out.", origin)
         elif values:
             current.append(as_written(word))
         else:

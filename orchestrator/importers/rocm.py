@@ -13,14 +13,15 @@ from orchestrator.config.node import Bare, Node
 from orchestrator.config.schema import validate
 from orchestrator.config.values import VERSION_PATTERN, Text, whole
 from orchestrator.config.writer import write_yaml
-from orchestrator.diagnostics import Origin, nearest
-from orchestrator.engines import engine_for
+from orchestrator.diagnostics import Origin, suggest
+from orchestrator.engines import Engine, engine_for
 from orchestrator.importers.source import Foreign, Imported, read_source, slug
 
 RECIPE = "recipes/rocm-vllm.yaml"
 ACCURACY_SAMPLES = 250
 
 _PRECISIONS = {"float16": "fp16", "bfloat16": "bf16", "float8": "fp8", "float4": "fp4"}
+_EXPERTS = "enable-expert-parallel"
 _SPACED = BeforeValidator(lambda value: value.split() if isinstance(value, str) else value)
 _Counts = Annotated[list[Annotated[int, whole(1, 1 << 22)]], _SPACED]
 _Path = tuple[str | int, ...]
@@ -72,8 +73,12 @@ def import_rocm(path: Path) -> Imported:
     node = read_source(path)
     catalogue, made = validate(_Catalogue, node), Imported()
     docker = catalogue.dockers[0]
-    found = re.match(VERSION_PATTERN, str(docker.components.get("vLLM", "")))
+    tagged = docker.pull_tag.rpartition(":")[2].partition("vllm_")[2]
+    found = re.match(VERSION_PATTERN, str(docker.components.get("vLLM", tagged)))
     engine = engine_for("vllm", found and found[0])
+    if not found:
+        how = f"It is taken to be {engine.version}. Correct engine_version in {RECIPE}."
+        made.mended("the image's vLLM version is not given", how, node.origin("dockers", 0))
     # The runner adds these two to every server.
     flags = {"trust-remote-code": True} | (
         {"swap-space": 16} if "swap-space" in engine.catalog.flags else {}
@@ -92,7 +97,7 @@ def import_rocm(path: Path) -> Imported:
     for g, group in enumerate(catalogue.model_groups):
         for m, model in enumerate(group.models):
             at = ("model_groups", g, "models", m)
-            _ModelImport(model, node, at, engine.catalog.variables, made).write(path.name)
+            _ModelImport(model, node, at, engine, made).write(path.name)
     if any(model.config.ex for group in catalogue.model_groups for model in group.models):
         made.left_out(
             "each model's ex", "ROCm's runner never reads it, so its results lack it too."
@@ -105,7 +110,7 @@ class _ModelImport:
     model: _Model
     node: Node
     at: _Path
-    variables: dict[str, str]  # those that this vLLM reads
+    engine: Engine
     made: Imported
 
     def write(self, source: str) -> None:
@@ -115,7 +120,7 @@ class _ModelImport:
             name = f"{name}-{len(self.made.files)}"
         self._check_entries()
         base = self._settings(serving, "serving")
-        layout = "TEP" if base["flags"].pop("enable-expert-parallel", None) else "TP"
+        layout = "TEP" if base["flags"].pop(_EXPERTS, None) else "TP"
         axes: dict[str, list[Any]] = {
             "server.parallel": [f"{layout}{tp}" for tp in serving.tp or [1]],
             "sweep.isl": serving.inp,
@@ -132,7 +137,7 @@ class _ModelImport:
                 "matrix": {key: list(dict.fromkeys(v)) for key, v in axes.items() if len(v) > 1},
             },
             base,
-            {"cases": list(self._cases(base))},
+            {"cases": list(self._cases(base, layout))},
             comment=f"From {source}, by `orch import rocm`.",
         )
 
@@ -143,6 +148,9 @@ class _ModelImport:
     def _check_entries(self) -> None:
         name, serving = self.model.model, self.model.config.serving
         self.made.unknown_keys(self.model.config, self._origin("config"))
+        for key in (x for x in ("inp", "out", "max_concurrency") if not getattr(serving, x)):
+            message, origin = f"{name}: its serving entry has no {key}", self._origin("config")
+            self.made.mended(message, "Check the sweep that it gets.", origin)
         for mode, entry in (("serving", serving), ("accuracy", self.model.config.accuracy)):
             if not entry:
                 continue
@@ -174,7 +182,7 @@ class _ModelImport:
             self.made.mended(message, f"Its label is now {named[1]}.", self._origin("precision"))
         return named[1] if named else label
 
-    def _cases(self, base: dict[str, dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    def _cases(self, base: dict[str, dict[str, Any]], layout: str) -> Iterator[dict[str, Any]]:
         """Each holds only what differs from the cases before it that also apply."""
         config = self.model.config
         earlier: list[dict[str, Any]] = []
@@ -189,7 +197,9 @@ class _ModelImport:
                 override = entry.arch_overrides.get(arch or "") or _Entry()
                 changes = {key: getattr(override, key) for key in override.model_fields_set}
                 wanted = self._settings(entry.model_copy(update=changes), mode)
-                wanted["flags"].pop("enable-expert-parallel", None)  # which is in the layout
+                if bool(wanted["flags"].pop(_EXPERTS, None)) != (layout == "TEP"):
+                    what = f"{self.model.model}'s own {_EXPERTS} for {arch or mode}"
+                    self.made.left_out(what, f"It stays {layout}.", self._origin("config", mode))
                 case: dict[str, Any] = {"when": when}
                 for section, values in wanted.items():
                     so_far = dict(base[section])
@@ -213,19 +223,23 @@ class _ModelImport:
                     message, "It is left out.", self._origin("config", mode, "extra_args", key)
                 )
             else:
-                flags[key.lstrip("-")] = _flag_value(value)
+                flags[self.engine.flag_name(key.lstrip("-"))] = _flag_value(value)
         env: dict[str, Any] = {}
         for name, value in entry.env.items():
-            meant: str | None = name
-            if name.startswith("VLLM_") and name not in self.variables:
-                meant = nearest(name, self.variables, cutoff=0.9)
-                how = f"It is taken to mean {meant}." if meant else "It is left out."
-                self.made.mended(
-                    f"vLLM never reads {name}", how, self._origin("config", mode, "env", name)
-                )
-            if meant:
+            if meant := self._variable(name, self._origin("config", mode, "env", name)):
                 env.setdefault(meant, value)
         return {"flags": flags, "env": env}
+
+    def _variable(self, name: str, origin: Origin) -> str | None:
+        """A merely similar name may switch another kernel, so only a lost ROCM_ is put back."""
+        known = self.engine.catalog.variables
+        if name in known or not name.startswith("VLLM_"):
+            return name
+        meant = name.replace("VLLM_", "VLLM_ROCM_", 1)
+        left_out = f"It is left out. {suggest(name, known)}".strip()
+        how = f"It is taken to mean {meant}." if meant in known else left_out
+        self.made.mended(f"vLLM never reads {name}", how, origin)
+        return meant if meant in known else None
 
 
 def _flag_value(value: Any) -> Any:

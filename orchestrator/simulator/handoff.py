@@ -16,7 +16,7 @@ from orchestrator.simulator.process import listen, log
 class HandoffWorker:
     def __init__(self, settings: Settings, behaviour: Behaviour, *, recomputes: bool) -> None:
         """With `recomputes`, a failed transfer goes unseen: decode computes the prompt itself."""
-        self.transferred = 0
+        self.transferred = self.computed = 0
         self._model, self._faults = Model(settings, behaviour), behaviour.faults
         self._recomputes = recomputes
         self._side_channel: dict[str, Any] = {}
@@ -54,6 +54,7 @@ class HandoffWorker:
             elif params.get("do_remote_prefill") and not self._recomputes:
                 return await reply.error("the KV transfer failed", 500)
             else:
+                self.computed += completion.prompt_tokens
                 await self._model.prefill(completion)
             if params.get("do_remote_decode"):
                 offer = {"do_remote_prefill": True, "do_remote_decode": False, **self._side_channel}
@@ -64,9 +65,9 @@ class HandoffWorker:
     async def _fetch(self, params: Mapping[str, Any]) -> bool:
         with contextlib.suppress(OSError):
             if params.get("remote_host"):  # in MoRI-IO's write mode, prefill pushes instead
-                (await asyncio.open_connection(params["remote_host"], params["remote_port"]))[
-                    1
-                ].close()
+                peer = (params["remote_host"], params["remote_port"])
+                _, writer = await asyncio.open_connection(*peer)
+                writer.close()
             if "transfer-fails" not in self._faults:
                 return True
         log.error("KV transfer failed: transport retry counter exceeded")

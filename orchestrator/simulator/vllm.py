@@ -51,12 +51,10 @@ def main(argv: Sequence[str], env: Mapping[str, str]) -> None:
         worker, side_channel = HandoffWorker(settings, behaviour, recomputes=True), None
         if port := extras.get("handshake_port") or env.get("VLLM_NIXL_SIDE_CHANNEL_PORT"):
             side_channel = (env.get("VLLM_NIXL_SIDE_CHANNEL_HOST", arguments.host), int(port))
+        engines = arguments.data_parallel_size // (2 if "other-layout" in behaviour.faults else 1)
         pages = {
             "/version": lambda: '{"version": "simulated"}',
-            "/metrics": lambda: (
-                'vllm:prompt_tokens_by_source_total{engine="0",source="external_kv_transfer"} '
-                f"{worker.transferred}\n"
-            ),
+            "/metrics": lambda: _metrics(worker, engines),
         }
         await worker.serve(arguments.host, arguments.port, side_channel, pages)
         if extras.get("proxy_ip"):
@@ -67,6 +65,14 @@ def main(argv: Sequence[str], env: Mapping[str, str]) -> None:
         leader = (arguments.data_parallel_address, arguments.data_parallel_rpc_port)
         ranks = Ranks(arguments.data_parallel_size // local, is_leader, *leader)
     run(serve, behaviour, ranks, env.get("VLLM_LOGGING_LEVEL", "info"))
+
+
+def _metrics(worker: HandoffWorker, engines: int) -> str:
+    sources = {"external_kv_transfer": worker.transferred, "local_compute": worker.computed}
+    lines = [f'vllm:cache_config_info{{engine="{number}"}} 1' for number in range(engines)]
+    for source, count in sources.items():
+        lines.append(f'vllm:prompt_tokens_by_source_total{{engine="0",source="{source}"}} {count}')
+    return "\n".join([*lines, ""])
 
 
 async def _register(host: str, role: str, extras: Mapping[str, Any]) -> None:

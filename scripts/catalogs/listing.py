@@ -10,9 +10,13 @@ trees, because most are read only on a GPU.
 import argparse
 import ast
 import contextlib
+import dataclasses
+import enum
 import json
 import re
 import sys
+import types
+import typing
 from collections.abc import Callable, Iterator
 from importlib import import_module as load
 from importlib.metadata import version
@@ -28,6 +32,11 @@ FLAG_TYPES = {
     "int": "int", "float": "float", "loads": "json", "parse_dataclass": "json",
     "human_readable_int": "size", "human_readable_int_or_auto": "size",
 }  # fmt: skip
+VLLM_CONFIGS = {
+    "compilation-config": "CompilationConfig",
+    "kv-transfer-config": "KVTransferConfig",
+    "speculative-config": "SpeculativeConfig",
+}
 
 
 def type_of(action: argparse.Action) -> str | None:
@@ -40,6 +49,25 @@ def type_of(action: argparse.Action) -> str | None:
     if names[0] == "human_readable_int" and "vllm" not in action.type.__module__:
         return "si-int"
     return next((FLAG_TYPES[name] for name in names if name in FLAG_TYPES), None)
+
+
+def fields_of(config: Any) -> dict[str, list[str]]:
+    return {f.name: sorted(choices_of(f.type) or ()) for f in dataclasses.fields(config) if f.init}
+
+
+def choices_of(kind: Any) -> set[str] | None:
+    """None if the type takes other values too."""
+    if kind is type(None):
+        return set()
+    if isinstance(kind, enum.EnumType):
+        return set(kind.__members__)
+    origin, parts = typing.get_origin(kind), typing.get_args(kind)
+    if origin is typing.Literal:
+        return set(map(str, parts))
+    if origin not in (typing.Union, types.UnionType):
+        return None
+    found = [choices_of(part) for part in parts]
+    return None if None in found else set().union(*filter(None, found))
 
 
 def flags_of(parser: argparse.ArgumentParser) -> dict[str, Any]:
@@ -140,7 +168,10 @@ def vllm(folder: Path) -> None:
         load("vllm.entrypoints.cli.serve").ServeSubcommand().subparser_init(parser.add_subparsers())
     )
     variables = variables_of(Path(load("vllm").__path__[0]), "VLLM_")
-    sections = {"flags": flags_of(serve), "variables": variables}
+    flags = flags_of(serve)
+    for flag, config in VLLM_CONFIGS.items():
+        flags[flag]["fields"] = fields_of(getattr(load("vllm.config"), config))
+    sections = {"flags": flags, "variables": variables}
     write(folder / f"vllm-{version('vllm').partition('+')[0]}.json", sections)
     router("vllm_router", folder)
 

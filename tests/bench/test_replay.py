@@ -4,7 +4,13 @@ import pytest
 
 from orchestrator.bench.figures import compute_figures
 from orchestrator.bench.messages import Target
-from orchestrator.bench.replay import aiperf_arguments, read_records, replay_facts, trace_files
+from orchestrator.bench.replay import (
+    aiperf_arguments,
+    plain_copy,
+    read_records,
+    replay_facts,
+    trace_files,
+)
 from orchestrator.config.sweep import Sweep
 from orchestrator.diagnostics import InputError
 
@@ -44,10 +50,21 @@ def test_only_a_short_scenario_overrides_aiperfs_guard(tmp_path):
     assert "--scenario=inferencex-agentx-mvp" in words(trace="agentx")
     assert "--unsafe-override" not in words(trace="agentx")
     assert "--unsafe-override" in words(trace="agentx", duration=600)
+    assert "--cache-bust=first" in words(trace="own.jsonl")
+    assert "--cache-bust=first" not in words(trace="own.jsonl", aiperf_args=["--cache-bust=none"])
     assert "--scenario" not in words(trace="own.jsonl", duration=600)
 
 
 def test_a_trace_that_is_not_there_is_refused(tmp_path):
-    for path in (tmp_path, tmp_path / "absent.jsonl"):
+    (tmp_path / "prose.jsonl").write_text("hello")
+    for path in (tmp_path, tmp_path / "absent.jsonl", tmp_path / "prose.jsonl"):
         with pytest.raises(InputError, match="holds no trace"):
             trace_files(str(path))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_aiperf_gets_plain_text_however_the_trace_was_saved(tmp_path, encoding):
+    (saved := tmp_path / "t.jsonl").write_bytes('{"text": "é"}\r\n'.encode(encoding))
+    (folder := tmp_path / "copy").mkdir()
+    with open(plain_copy(str(saved), folder), "rb") as copy:
+        assert copy.read() == '{"text": "é"}\n'.encode()

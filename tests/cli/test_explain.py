@@ -78,3 +78,10 @@ def test_the_schemas_accept_the_shipped_files_and_refuse_a_misspelt_key(orch):
         "fp8_e4m3"
         in schemas["topology"]["$defs"]["flags"]["properties"]["kv-cache-dtype"]["examples"]
     )
+
+
+def test_a_flag_that_orch_completes_is_also_shown_as_it_runs(orch):
+    found = orch("explain", "kimi-k2.5-vllm-disagg", "decode.kv-transfer-config", "--json").json
+    as_given, as_run = found["settings"]
+    assert (as_given["role"], as_run["role"]) == ("decode", "decode-0")
+    assert "kv_consumer" in as_run["value"][0]

@@ -30,8 +30,8 @@ matrix: {sweep.isl: [1k]}
     assert names(path) == [
         "a/decode.mtp=0/isl=1k",
         "a/decode.mtp=1/isl=1k",
-        "1xTP8-2xTP8/isl=1k",
-        "1xTP8-2xTP8-2/isl=1k",
+        "1PxTP8-2DxTP8/isl=1k",
+        "1PxTP8-2DxTP8-2/isl=1k",
     ]
     suite = load_suite(path, [parse_override("name=mine")])
     assert suite.name == "mine"

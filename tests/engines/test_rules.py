@@ -17,6 +17,7 @@ PERSIST = "env.SGLANG_AITER_MLA_PERSIST"
 PACKED = ("packing=true", "prefill={parallel: TP4, workers: 2}")
 
 VLLM, ATOM = Path("kimi-k2.5-vllm-disagg"), Path("dsv4-pro-atom-disagg")
+NIXL = Path("smollm2-cpu-vllm")
 KV = "flags.kv-transfer-config"
 
 # code, level, what trips it, what does not, a piece of the message. A dict is the cluster,
@@ -168,6 +169,20 @@ CASES = [
     ("kv-mismatch", "error", ["decode.flags.page-size=16"], ["flags.page-size=16"], "not set on prefill"),
     ("kv-mismatch", "error", ["decode.flags.kv-cache-dtype=bf16"], [], "bf16 on decode"),
     ("kv-mismatch", "error", ["prefill.flags.disaggregation-transfer-backend=null"], [], "mori on decode"),
+    ("kv-mismatch", "error", [VLLM, "decode.flags.block-size=16"], [VLLM, "decode.flags.dtype=auto"], "16 on decode"),
+    ("kv-mismatch", "error", [VLLM, "decode.flags.dtype=float16"], [ATOM, f"decode.{KV}={{kv_connector: mooncake}}"], "auto on prefill"),
+    ("kv-mismatch", "warning", [NIXL, "decode.flags.block-size=16"], [NIXL, "decode.flags.kv-cache-dtype=auto"], "not set on prefill"),
+    ("placed-by-orch", "warning", [NIXL, f"{KV}={{kv_role: kv_both}}"], [NIXL, f"decode.{KV}={{kv_role: kv_consumer}}"], "with kv_producer"),
+    ("placed-by-orch", "warning", [VLLM, f"{KV}={{kv_connector_extra_config: {{notify_port: 1}}}}"], [VLLM], "replaces notify_port"),
+    ("placed-by-orch", "error", [NIXL, "env.VLLM_NIXL_SIDE_CHANNEL_HOST=localhost"], [NIXL], "each process"),
+    ("transfer-unproven", "warning", [VLLM, "flags.disable-log-stats=true"], [VLLM, "prefill.flags.disable-log-stats=true"], "hides"),
+    ("misspelt-option", "warning", [VLLM, f"{KV}={{kv_connector_extra_config: {{readmode: true}}}}"], [VLLM], '"read_mode"'),
+    ("mtp-mislabelled", "warning", [ATOM, "flags={method: mtp, num-speculative-tokens: 3}"], [ATOM, "decode.mtp=3"], "speculates 3"),
+    ("bad-flag-value", "error", [VLLM, f"{KV}={{kv_conector: a}}"], [VLLM], '"kv_connector"'),
+    ("bad-flag-value", "error", [VLLM, "flags.compilation-config={cudagraph_mode: FULLL}"], [VLLM, "flags.compilation-config={cudagraph_mode: full}"], '"FULL"'),
+    ("unknown-flag", "error", [VLLM, "flags={compilation-config.mod: 3}"], [VLLM], '"mode"'),
+    ("unknown-variable", "warning", [VLLM, "env.VLLM_MORIIO_CONNECTOR_READ_MODE=1"], [VLLM], "Set read_mode"),
+    ("v4-pro-moe-path", "error", [ATOM, "model=/m/v4", "env.ATOM_MOE_GU_ITLV=null"], [ATOM, "model=/m/v4"], "ITLV=1"),
     ("context-mismatch", "warning", [], [V1], "9217 on prefill"),
     ("speculation-mismatch", "warning", ["decode.mtp=1"], [V1, "decode.mtp=1"], "prefill.mtp=1"),
     ("speculation-mismatch", "warning", [V1, "decode={mtp: 1, flags: {speculative-algorithm: EAGLE}}"],

@@ -26,13 +26,13 @@ model_groups:
             max_concurrency: 1 8
             env: {VLLM_ROCM_USE_AITER: 1, NOTE: "tRue"}
             extra_args:
-              enable-expert-parallel: True
+              enable_expert_parallel: True
               enforce-eager: False
               compilation-config: '{\"pass_config\":{\"enable_attn_fusion\":false}}'
             arch_overrides: {gfx942: {dtype: float16}}
           accuracy:
             dtype: auto
-            env: {VLLM_ROCM_USE_AITR: 0}
+            env: {VLLM_USE_AITER: 0, VLLM_ROCM_USE_AITER_FP4BMM: 0}
             extra_args: {block-size: 1}
             surprise: 1
 """
@@ -42,7 +42,8 @@ def test_settings_follow_the_mode_and_architecture_and_faults_are_reported(orch)
     said = orch("import", "rocm", orch.write("c.yaml", CATALOGUE), "--out", "new").err
     for fault in (
         "has no tp",
-        "never reads VLLM_ROCM_USE_AITR",
+        "never reads VLLM_USE_AITER",
+        "own enable-expert-parallel for accuracy",
         "labelled float16",
         "is false",
         "surprise",
@@ -71,6 +72,7 @@ def test_settings_follow_the_mode_and_architecture_and_faults_are_reported(orch)
         "0",
     )
     assert "compilation-config" not in accurate
+    assert not [name for name in env if "BMM" in name]
 
 
 def test_lists_of_sizes_become_a_suite_and_an_edited_file_is_kept(orch):

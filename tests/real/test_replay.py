@@ -25,7 +25,7 @@ def test_a_trace_of_sessions_is_judged_compared_and_reported(replaying):
         for session in range(3)
         for turn in range(3)
     ]
-    orch.write("trace.jsonl", "".join(json.dumps(turn) + "\n" for turn in turns))
+    orch.write("trace.jsonl", "\ufeff" + "".join(json.dumps(turn) + "\r\n" for turn in turns))
     orch.env["KEY"] = "a-hushed-key"
     slow = ("--set", "matrix={env.ORCH_SIM_FAULT: [null, slow]}", "--set", "flags.api-key=!env KEY")
     options = ("--trace", "trace.jsonl", *SHORT, "--hosts", orch.hosts[0], "--out", "ab")

@@ -32,7 +32,7 @@ def test_it_serves_and_goes_down(orch, topology, changes):
 @pytest.mark.parametrize(
     ("topology", "fault", "said"),
     [
-        (NIXL, "transfer-fails", "computed the prompts itself: no KV cache was transferred"),
+        (NIXL, "transfer-fails", "computed the prompts itself: only 0 of"),
         (NIXL, "crash-on-load", "Raise gpu-memory-utilization"),
         (ATOM, "other-layout", "reports 4 GPUs, and the plan has 8"),
     ],

@@ -11,7 +11,7 @@ from tests.support.cli import SHORT
 from tests.support.plans import HEADLINE
 from tests.support.system import eventually
 
-SECRET = 'hf_"é"_hidden'
+SECRET = 'hf_"é"_hush-hush'
 
 # Stands in for lm-eval, which `scripts/test --real` runs. It asks the server one question.
 LM_EVAL = f"""#!{sys.executable}
@@ -40,7 +40,9 @@ def test_it_can_be_compiled_again_compared_and_exported_and_holds_no_secret(loca
     options = [*(word for change in changes for word in ("--set", change)), "--conc", "8"]
     local("run", HEADLINE, "--sim", *options, *SHORT, "--out", "run")
     folder = local.folder / "run"
-    assert not any(b"_hidden" in path.read_bytes() for path in folder.rglob("*") if path.is_file())
+    assert not any(
+        b"hush-hush" in path.read_bytes() for path in folder.rglob("*") if path.is_file()
+    )
     run = json.loads((folder / "run.json").read_text())
     assert run["versions"].keys() == {"orch", "python", "sglang"}
     assert [facts["cores"] > 0 for facts in run["nodes"].values()] == [True, True]

@@ -113,7 +113,8 @@ def sweep_command(run: Run, point: Point) -> str:
     words = ["orch", "sweep", *([] if run.plan else ["--url", run.url, "--model", run.model])]
     words += ["--conc", str(point["max_concurrency"])]
     sizes = {} if run.sweep.trace else {key: point[key] for key in ("isl", "osl", "num_prompts")}
-    given = run.sweep.model_dump(mode="json", exclude_defaults=True, exclude=_NOT_OF_ONE_POINT)
+    unused = _NOT_OF_ONE_POINT | ({"isl", "osl", "range_ratio"} if run.sweep.trace else set())
+    given = run.sweep.model_dump(mode="json", exclude_defaults=True, exclude=unused)
     for key, value in (sizes | given).items():
         if key in _SWEEP_OPTIONS:
             words += [f"--{key.replace('_', '-')}", str(value)]

@@ -8,13 +8,14 @@ import contextlib
 import json
 import os
 import time
+from collections.abc import Mapping
 from typing import Any
 
 from orchestrator.bench.plain_http import HttpError, Reply
 from orchestrator.control.fleet import Fleet, in_parallel
 from orchestrator.diagnostics import Diagnostic
 from orchestrator.engines import engine_for
-from orchestrator.engines.base import Disagreement
+from orchestrator.engines.base import Disagreement, Prompts
 from orchestrator.plan import Plan, Process
 from orchestrator.plan.secrets import mask, secrets_of
 
@@ -22,10 +23,10 @@ HEALTH_SECONDS = 25  # SGLang allows its own probe 20
 REQUEST_SECONDS = 600  # the first request may compile kernels
 COUNTER_SECONDS = 3  # metrics trail the answer
 FLUSH_ATTEMPTS = 25
+REQUESTS_TO_REACH_A_WORKER = 4
 PROMPT_WORDS = 300  # more than a block of any KV cache
 
 NOT_LISTENING = "not listening"
-NO_TRANSFER = "decode answered, but computed the prompts itself: no KV cache was transferred"
 
 _UNREADABLE = (HttpError, ValueError, LookupError, TypeError, AttributeError)
 _NO_REPORT = Disagreement("note", "did not describe itself, to be compared with the plan", "")
@@ -61,8 +62,15 @@ class Probes:
 
     def completion(self) -> str:
         """Health checks fake the KV transfer. Only a request through the router makes one."""
-        before, prompt = self.transferred(), "The capital of France is"
-        if before is not None:  # long and new, so that no cache has it
+        before = self.prompt_tokens()
+        # The router picks the worker, so it takes a few tries to reach each.
+        count = REQUESTS_TO_REACH_A_WORKER * len(before) if len(before) > 1 else 1
+        problems = in_parallel(lambda _: self._complete(bool(before)), map(str, range(count)))
+        return next(map(str, filter(None, problems.values())), "") or self.transfer_since(before)
+
+    def _complete(self, is_counted: bool) -> str:
+        prompt = "The capital of France is"
+        if is_counted:  # long and new, so that no cache has it
             words = min(PROMPT_WORDS, (self._plan.context_length or 1 << 30) // 4)
             prompt = os.urandom(4).hex() + " the" * words
         body = {"model": self._plan.served_as, "prompt": prompt}
@@ -71,32 +79,37 @@ class Probes:
             reply = self._ask(self._plan.entry, "/v1/completions", REQUEST_SECONDS, body | options)
             if reply.status != 200:
                 return f"HTTP {reply.status}: {reply.text[:500]}"
-            if not json.loads(reply.text)["usage"]["completion_tokens"]:
-                return "it produced no token"
+            has_tokens = json.loads(reply.text)["usage"]["completion_tokens"]
         except _UNREADABLE as error:
             return f"no usable answer: {error}"
-        return self.transfer_since(before)
+        return "" if has_tokens else "it produced no token"
 
-    def transferred(self) -> float | None:
-        """The tokens that decode has been sent. None if there is no need or no way to know."""
-        path = self._engine.transfer_path
+    def prompt_tokens(self) -> dict[str, Prompts]:
+        """Of each decode worker that says, if the engine would answer without a transfer."""
+        if not (path := self._engine.transfer_path):
+            return {}
         decodes = [name for name, worker in self._workers.items() if worker.group.role == "decode"]
-        if not (path and decodes):
-            return None
         texts = in_parallel(lambda name: self._text(self._workers[name].leader, path), decodes)
-        counts = [self._engine.transferred_tokens(str(text)) for text in texts.values()]
-        return None if None in counts else sum(filter(None, counts))
+        counts = {name: self._engine.prompt_tokens(str(text)) for name, text in texts.items()}
+        return {name: found for name, found in counts.items() if found is not None}
 
-    def transfer_since(self, before: float | None) -> str:
+    def transfer_since(self, before: Mapping[str, Prompts]) -> str:
+        """One bad NIC spoils only its own worker, so each is judged alone."""
         deadline = time.monotonic() + COUNTER_SECONDS
-        while before is not None and self.transferred() == before:
+        while (now := self.prompt_tokens() if before else {}) and now == before:
             if time.monotonic() > deadline:
-                return NO_TRANSFER
+                return "decode answered, but its metrics show no KV cache transfer"
             time.sleep(0.1)
+        for name in sorted(before.keys() & now.keys()):
+            sent, computed = (new - old for new, old in zip(now[name], before[name], strict=True))
+            if computed > sent:
+                where = f"{name} on {self._workers[name].leader.host}"
+                share = f"only {sent:.0f} of {sent + computed:.0f} tokens were transferred"
+                return f"{where} answered, but computed the prompts itself: {share}"
         return ""
 
     def unproven_transfer(self) -> list[Diagnostic]:
-        if not self._engine.transfer_path or len(self._plan.groups) < 2 or self.transferred():
+        if not self._engine.transfer_path or len(self._plan.groups) < 2 or self.prompt_tokens():
             return []
         message = "decode has no metrics of the KV transfer, and would also answer without one"
         return [Diagnostic("warning", "transfer-unproven", message, "Remove disable-log-stats.")]

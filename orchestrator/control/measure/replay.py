@@ -11,7 +11,13 @@ import msgspec
 
 from orchestrator.bench.generator import Measurement
 from orchestrator.bench.messages import Target
-from orchestrator.bench.replay import RECORDS, aiperf_arguments, read_records, trace_files
+from orchestrator.bench.replay import (
+    RECORDS,
+    aiperf_arguments,
+    plain_copy,
+    read_records,
+    trace_files,
+)
 from orchestrator.bench.vocabulary import Vocabulary
 from orchestrator.config.sweep import Sweep
 from orchestrator.control.deploy.diagnosis import quoted
@@ -24,16 +30,19 @@ from orchestrator.store.runs import RunFolder
 
 # The corpus takes minutes to download and to tokenize.
 _PATIENCE = ("AIPERF_DATASET_CONFIGURATION_TIMEOUT", "AIPERF_SERVICE_PROFILE_CONFIGURE_TIMEOUT")
+_STARTED = b"rofiling) started"  # of the phase that is measured
 _KEPT = (RECORDS, "profile_export_aiperf.json", "console.log")
 
 
-def aiperf_command(sweep: Sweep) -> list[str]:
-    """Raises InputError for whatever can be known to spoil a replay."""
+def refuse_unfit_replay(sweep: Sweep) -> None:
     trace_files(str(sweep.trace))
     for key in ("request_rate", "num_prompts", "client_host"):
         if getattr(sweep, key):
             message, remedy = "does not go with a trace", "Remove it. The duration ends a replay."
             raise InputError.of("bad-value", message, remedy, Origin(f"sweep.{key}"))
+
+
+def aiperf_command() -> list[str]:
     return find_program("aiperf", "aiperf>=0.13,<0.14")
 
 
@@ -57,12 +66,14 @@ def replay(
     with tempfile.TemporaryDirectory(prefix="orch-aiperf-") as name:
         work, began = Path(name), 0.0
         tokenizer = _written(vocabulary, work / "tokenizer")
-        words = aiperf_arguments(sweep, concurrency, target, tokenizer, context, work)
-        command, env = hidden_from_ps([*aiperf_command(sweep), *words], secrets)
+        (work / "trace").mkdir()
+        copied = sweep.model_copy(update={"trace": plain_copy(str(sweep.trace), work / "trace")})
+        words = aiperf_arguments(copied, concurrency, target, tokenizer, context, work)
+        command, env = hidden_from_ps([*aiperf_command(), *words], secrets)
 
         def is_wanted() -> bool:
             nonlocal began
-            if not began and b"rofiling) started" in (work / "console.log").read_bytes():
+            if not began and _STARTED in (work / "console.log").read_bytes():
                 began = time.monotonic()
             return carry_on(began and time.monotonic() - began)
 
@@ -83,7 +94,10 @@ def replay(
             said = log_lines(
                 mask((work / "console.log").read_bytes(), secrets).decode(errors="replace")
             )
-            remedy = f"{quoted(said[-12:])}\nAll that it printed is in {folder.path / kept}."
+            remedy = (
+                f"{quoted(said[-12:])}\nAll that it printed is in {folder.path / kept}. "
+                "Its own options go in sweep.aiperf_args."
+            )
             raise RunError.of(
                 "aiperf", f"aiperf measured nothing whole, and exited {status}", remedy
             )

@@ -112,7 +112,7 @@ class DeployedSubject(Subject):
         return all(found is True for found in flushed.values())
 
     def watch_transfer(self) -> Callable[[], str]:
-        return functools.partial(self._probes.transfer_since, self._probes.transferred())
+        return functools.partial(self._probes.transfer_since, self._probes.prompt_tokens())
 
     def watch_router(self, stopped: threading.Event) -> None:
         while self.plan.router and not stopped.is_set():

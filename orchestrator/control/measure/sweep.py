@@ -10,7 +10,7 @@ from orchestrator.bench.vocabulary import Vocabulary
 from orchestrator.config.sweep import Canary, Sweep
 from orchestrator.control.display import Display
 from orchestrator.control.measure.point import PointRun
-from orchestrator.control.measure.replay import aiperf_command
+from orchestrator.control.measure.replay import aiperf_command, refuse_unfit_replay
 from orchestrator.control.measure.subject import Subject
 from orchestrator.diagnostics import Diagnostic, InputError, Origin, RunError
 from orchestrator.plan import Plan
@@ -44,8 +44,10 @@ def refuse_unfit(sweep: Sweep, plan: Plan | None, *, here: bool = True) -> None:
             f"Sweep up to {plan.sized_for}, or add --resize, which relaunches them as "
             f"`orch down` and `orch up` with --conc {highest} would.",
         )
+    if sweep.trace:
+        refuse_unfit_replay(sweep)
     if sweep.trace and here:
-        aiperf_command(sweep)
+        aiperf_command()
     if (
         plan
         and plan.context_length
@@ -132,12 +134,7 @@ def run_sweep(
 ) -> None:
     if subject.simulated:  # it knows only the usual questions
         sweep = sweep.model_copy(update={"canary": Canary(enabled=sweep.canary.enabled)})
-    if sweep.num_prompts and sweep.num_prompts < max(sweep.concurrency) and not sweep.request_rate:
-        message = f"{sweep.num_prompts} requests cannot reach concurrency {max(sweep.concurrency)}"
-        display.report([Diagnostic("warning", "too-few-prompts", message, "Raise --num-prompts.")])
-    if sweep.expected and not any(Expectation.of(sweep, c) for c in sweep.concurrency):
-        message = "no point of this sweep has the lengths and concurrency of an expected figure"
-        display.report([Diagnostic("note", "nothing-expected", message)])
+    display.report(list(_remarks_on(sweep)))
     if subject.nearest_host and not sweep.client_host:
         display.say(
             f"This machine cannot reach {subject.url}, so {subject.nearest_host} makes the load"
@@ -158,6 +155,19 @@ def run_sweep(
             if measuring.reasons_to_stop:
                 display.say(f"Stopped: {measuring.reasons_to_stop[0]}")
                 return
+
+
+def _remarks_on(sweep: Sweep) -> Iterator[Diagnostic]:
+    if sweep.num_prompts and sweep.num_prompts < max(sweep.concurrency) and not sweep.request_rate:
+        message = f"{sweep.num_prompts} requests cannot reach concurrency {max(sweep.concurrency)}"
+        yield Diagnostic("warning", "too-few-prompts", message, "Raise --num-prompts.")
+    if sweep.expected and not any(Expectation.of(sweep, c) for c in sweep.concurrency):
+        message = "no point of this sweep has the lengths and concurrency of an expected figure"
+        yield Diagnostic("note", "nothing-expected", message)
+    unused = "warmups" if sweep.trace else "duration"
+    if getattr(sweep, unused) != getattr(Sweep(), unused):
+        message = f"sweep.{unused} has no effect {'with' if sweep.trace else 'without'} a trace"
+        yield Diagnostic("warning", "no-effect", message, "Remove it.")
 
 
 def _one_line(point: Point) -> str:

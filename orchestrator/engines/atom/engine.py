@@ -18,7 +18,7 @@ from orchestrator.engines.base import (
     network_env,
 )
 from orchestrator.engines.routers import MANAGED_ROUTER_FLAGS, router_flags, worker_list
-from orchestrator.engines.vllm import dialect, dialect_rules
+from orchestrator.engines.vllm import dialect, dialect_rules, pairing_rules
 from orchestrator.engines.vllm.dialect import KV_ROLES, TRANSFER, as_flag, json_flag
 from orchestrator.plan import Group, Key, Model, Process, Value, Worker
 from orchestrator.plan.rules import Rule, rules_in
@@ -66,7 +66,7 @@ class Atom(Engine):
         return super().flag_words(name, words)
 
     def rules(self) -> list[Rule]:
-        return rules_in(dialect_rules, rules)
+        return rules_in(dialect_rules, pairing_rules, rules)
 
     def defaults(self, group: Group, model: Model, cluster: Cluster) -> dict[Key, Written]:
         flags: dict[str, Written] = {

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from orchestrator.diagnostics import suggest
-from orchestrator.engines.vllm.dialect import TRANSFER, json_flag
+from orchestrator.engines.vllm.dialect import TRANSFER, json_flag, number
 from orchestrator.engines.vllm.dialect_rules import Judged, each_group
 from orchestrator.plan import Key
 from orchestrator.plan.rules import Finding, rule
@@ -21,7 +21,9 @@ def v4_pro_moe_path(judged: Judged) -> Iterator[Finding]:
     Until the nodes have been asked, an architecture that is not given is taken to be gfx950.
     """
     group, arch = judged.group, judged.draft.cluster.spec.gpu_arch
-    if not _V4_PRO.search(judged.draft.plan.model.name) or arch not in (None, "gfx950"):
+    model, label = judged.draft.plan.model.name, judged.draft.plan.labels.model
+    is_labelled_so = label == "dsv4" and model.startswith("/") and "flash" not in model.lower()
+    if not (_V4_PRO.search(model) or is_labelled_so) or arch not in (None, "gfx950"):
         return
     for name, needed in _V4_PRO_NEEDS.items():
         if (found := group.text(key := Key("env", name))) != needed:
@@ -61,3 +63,18 @@ def wrong_vendor(judged: Judged) -> Iterator[Finding]:
         yield Finding(
             f"ATOM needs an AMD GPU, not {cluster.gpu_arch}", "Use another engine.", origin
         )
+
+
+@rule("mtp-mislabelled", "warning", "InferenceX commit 1a57669d9", each_group)
+def mtp_mislabelled(judged: Judged) -> Iterator[Finding]:
+    """`mtp` labels the results and turns the chat template on, so it must be what runs."""
+    group, method, count = (
+        judged.group,
+        Key("flag", "method"),
+        Key("flag", "num-speculative-tokens"),
+    )
+    tokens = (number(group, count) or 1) if method in group.active else 0
+    if tokens != group.mtp:
+        message = f"{group.role} has mtp {group.mtp}, and speculates {tokens} tokens"
+        remedy = f"Set {group.role}.mtp, and leave {count} to orch."
+        yield Finding(message, remedy, judged.origin(count, method))

@@ -4,13 +4,13 @@ from typing import Any
 
 from orchestrator.config.cluster import Ports
 from orchestrator.engines.base import PortBlock
-from orchestrator.engines.vllm.dialect import KV_ROLES, TRANSFER, as_map, json_flag
+from orchestrator.engines.vllm.dialect import EXTRAS, KV_ROLES, TRANSFER, as_map, json_flag
 from orchestrator.plan import Group, Process
 
 NIXL, MORIIO = "NixlConnector", "MoRIIOConnector"
 ROUTER_NAMES = {NIXL: "nixl", MORIIO: "moriio"}
 
-_EXTRAS = "kv_connector_extra_config"
+MORIIO_OPTIONS = ("read_mode", "qp_per_transfer", "post_batch_size", "num_workers")
 
 
 def connector_of(group: Group) -> str | None:
@@ -22,7 +22,7 @@ def connector_of(group: Group) -> str | None:
 
 
 def extras_of(group: Group) -> dict[str, Any]:
-    return as_map(json_flag(group, TRANSFER).get(_EXTRAS))
+    return as_map(json_flag(group, TRANSFER).get(EXTRAS))
 
 
 def transfer_ports(group: Group, first: Ports) -> list[PortBlock]:
@@ -51,7 +51,7 @@ def transfer_config(
     config = json_flag(group, TRANSFER)
     config |= {"kv_connector": connector_of(group), "kv_role": KV_ROLES[group.role]}
     if connector_of(group) == MORIIO:
-        config[_EXTRAS] = extras_of(group) | {
+        config[EXTRAS] = extras_of(group) | {
             "proxy_ip": router.address,
             "proxy_ping_port": router.ports.get("discovery"),
             "http_port": leader.ports["http"],

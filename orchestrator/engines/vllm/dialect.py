@@ -1,5 +1,6 @@
 """vLLM's names for the settings that orch reasons about. ATOM has taken most of them over."""
 
+import itertools
 import json
 from typing import Any
 
@@ -15,6 +16,7 @@ SPECULATION = Key("flag", "speculative-config")
 STEP_TOKENS = Key("flag", "max-num-batched-tokens")
 TRANSFER = Key("flag", "kv-transfer-config")
 
+EXTRAS = "kv_connector_extra_config"
 KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
 LIMITS = {
     "max_running_requests": LimitTarget(SEQUENCES),
@@ -38,6 +40,12 @@ def as_map(value: object) -> dict[str, Any]:
 
 def json_flag(group: Group, key: Key) -> dict[str, Any]:
     return as_map(group.active[key].value) if key in group.active else {}
+
+
+def rendered_transfer(rank: Process) -> dict[str, Any]:
+    """The transfer config as it runs, with what orch has added."""
+    words = itertools.pairwise(rank.argv)
+    return as_map(next(((value,) for flag, value in words if flag == str(TRANSFER)), None))
 
 
 def as_flag(content: dict[str, Any]) -> Value:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from orchestrator.diagnostics import Origin
 from orchestrator.engines.vllm import dialect
-from orchestrator.engines.vllm.dialect import CONTEXT, SEQUENCES, TRANSFER, json_flag, number
-from orchestrator.plan import Group, Key
+from orchestrator.engines.vllm.dialect import CONTEXT, SEQUENCES, number
+from orchestrator.plan import Group, Key, Process
 from orchestrator.plan.rules import Draft, Finding, rule
 
 _ARGUMENTS = "arg_utils.py"
@@ -18,29 +18,18 @@ class Judged:
     draft: Draft
     group: Group
 
+    @property
+    def ranks(self) -> list[Process]:
+        return [process for process in self.draft.plan.ranks if process.role == self.group.role]
+
     def origin(self, *keys: Key) -> Origin:
         """That of the first key that a file or an option has set, or else the group's."""
         origins = (self.group.active[key].origin for key in keys if key in self.group.active)
         return next((o for o in origins if o.key), self.draft.topology.node.origin(self.group.role))
 
 
-Pair = tuple[Judged, Judged]
-
-
 def each_group(draft: Draft) -> list[Judged]:
     return [Judged(draft, group) for group in draft.plan.groups if group.is_complete]
-
-
-def each_pair(draft: Draft) -> list[Pair]:
-    return [(found[0], found[1])] if len(found := each_group(draft)) == 2 else []
-
-
-def unequal(pair: Pair, key: Key, what: object, values: tuple[object, object]) -> Iterator[Finding]:
-    if values[0] != values[1]:
-        prefill, decode = ("not set" if value is None else value for value in values)
-        origin = pair[values[1] is not None].origin(key)
-        remedy = "Set it once, at the top of the topology."
-        yield Finding(f"{what} is {prefill} on prefill and {decode} on decode", remedy, origin)
 
 
 @rule("out-of-range", "error", _ARGUMENTS, each_group)
@@ -63,7 +52,7 @@ def too_few_gpus(judged: Judged) -> Iterator[Finding]:
     if (count := number(group, stages) or 1) > 1:
         message = f"{group.role} needs {count * group.gpus} GPUs, and {group.parallel} has fewer"
         yield Finding(message, f"Remove {stages}.", judged.origin(stages))
-    ranks = [process for process in judged.draft.plan.ranks if process.role == group.role]
+    ranks = judged.ranks
     for mask in (Key("env", name) for name in _GPU_MASKS if Key("env", name) in group.active):
         visible = len((group.text(mask) or "").replace(",", " ").split())
         if visible < len(ranks[0].gpus) or any(process.gpus[0] for process in ranks):
@@ -117,32 +106,3 @@ def still_on(judged: Judged) -> Iterator[Finding]:
         if setting and not (setting.value or setting.overrode or is_off):
             message = f"leaving --{name} out does not turn it off"
             yield Finding(message, f'Write "no-{name}: true".', setting.origin)
-
-
-@rule("kv-mismatch", "error", "the KV connectors' source", each_pair)
-def kv_mismatch(pair: Pair) -> Iterator[Finding]:
-    """Both roles need one KV dtype and connector, or every transfer fails."""
-    for key in (Key("flag", "kv-cache-dtype"), Key("flag", "kv_cache_dtype")):
-        yield from unequal(pair, key, key, (pair[0].group.text(key), pair[1].group.text(key)))
-    ours, theirs = (json_flag(judged.group, TRANSFER) for judged in pair)
-    yield from unequal(
-        pair, TRANSFER, "kv_connector", (ours.get("kv_connector"), theirs.get("kv_connector"))
-    )
-    modes = [
-        dialect.as_map(each.get("kv_connector_extra_config")).get("read_mode")
-        for each in (ours, theirs)
-    ]
-    yield from unequal(pair, TRANSFER, "read_mode", (modes[0] or None, modes[1] or None))
-
-
-@rule("context-mismatch", "warning", "InferenceX commit 9bb01ec5f", each_pair)
-def context_mismatch(pair: Pair) -> Iterator[Finding]:
-    """A request that one role takes and the other refuses wastes the first one's work."""
-    lengths = (number(pair[0].group, CONTEXT), number(pair[1].group, CONTEXT))
-    yield from unequal(pair, CONTEXT, CONTEXT, lengths)
-
-
-@rule("speculation-mismatch", "warning", "InferenceX#2305", each_pair)
-def speculation_mismatch(pair: Pair) -> Iterator[Finding]:
-    """A draft model has a KV cache too, which decode gets only if prefill computes it."""
-    yield from unequal(pair, dialect.SPECULATION, "mtp", (pair[0].group.mtp, pair[1].group.mtp))

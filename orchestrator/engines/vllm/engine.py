@@ -14,19 +14,21 @@ from orchestrator.engines.base import (
     Flags,
     LimitTarget,
     PortBlock,
+    Prompts,
     Wiring,
     as_settings,
     network_env,
 )
+from orchestrator.engines.flag_checks import Problem
 from orchestrator.engines.routers import (
     MANAGED_ROUTER_FLAGS,
     router_flags,
     router_parser,
     worker_list,
 )
-from orchestrator.engines.vllm import connectors, dialect, dialect_rules, rules
+from orchestrator.engines.vllm import connectors, dialect, dialect_rules, pairing_rules, rules
 from orchestrator.engines.vllm.connectors import MORIIO, connector_of
-from orchestrator.engines.vllm.dialect import SPECULATION, TRANSFER, as_flag, as_map, number
+from orchestrator.engines.vllm.dialect import EXTRAS, SPECULATION, TRANSFER, as_flag, as_map, number
 from orchestrator.plan import Group, Key, Model, Plan, Process, Value, Worker
 from orchestrator.plan.rules import Rule, rules_in
 
@@ -36,12 +38,10 @@ _PARSE = (
 )
 _FROM_THE_LAYOUT = (
     "tensor-parallel-size", "data-parallel-size", "data-parallel-size-local", "headless", "nnodes",
-    "data-parallel-start-rank", "data-parallel-address", "node-rank", "master-addr",
+    "data-parallel-start-rank", "data-parallel-address", "node-rank", "master-addr", "tp", "dp",
 )  # fmt: skip
-_TRANSFERRED = (
-    r'^vllm:prompt_tokens_by_source_total\{.*source="external_kv_transfer".*\} (\S+)$',
-    r"^vllm:external_prefix_cache_hits_total\{.*\} (\S+)$",  # all that 0.11 has
-)
+_BY_SOURCE = r'prompt_tokens_by_source_total\{.*source="%s".*\}'
+_LOOKUPS = r"external_prefix_cache_%s_total\{.*\}"  # all that 0.11 has
 
 
 class Vllm(Engine):
@@ -74,8 +74,15 @@ class Vllm(Engine):
         graphs = LimitTarget(Key("flag", "max-cudagraph-capture-size"))
         return dialect.LIMITS | {"max_graph_batch": graphs}
 
+    def variable_problem(self, name: str) -> Problem | None:
+        problem = super().variable_problem(name)
+        field = name.removeprefix("VLLM_MORIIO_").removeprefix("CONNECTOR_").lower()
+        if problem and field in connectors.MORIIO_OPTIONS:
+            return problem[0], f"Set {field} in kv-transfer-config's {EXTRAS}."
+        return problem
+
     def rules(self) -> list[Rule]:
-        return rules_in(dialect_rules, rules)
+        return rules_in(dialect_rules, pairing_rules, rules)
 
     def defaults(self, group: Group, model: Model, cluster: Cluster) -> dict[Key, Written]:
         # Its GPUs are TP x DP, where SGLang's DP attention divides the TP group.
@@ -198,6 +205,13 @@ class Vllm(Engine):
                 what = f"reports {key} {said}, and the plan has {planned}"
                 yield Disagreement("warning", what, remedy)
 
-    def transferred_tokens(self, text: str) -> float | None:
-        counts = (re.findall(pattern, text, re.MULTILINE) for pattern in _TRANSFERRED)
-        return next((sum(map(float, found)) for found in counts if found), None)
+    def prompt_tokens(self, text: str) -> Prompts | None:
+        def total(metric: str) -> float | None:
+            found = re.findall(rf"^vllm:{metric} (\S+)$", text, re.MULTILINE)
+            return sum(map(float, found)) if found else None
+
+        if (sent := total(_BY_SOURCE % "external_kv_transfer")) is not None:
+            return Prompts(sent, total(_BY_SOURCE % "local_compute") or 0)
+        if (sent := total(_LOOKUPS % "hits")) is not None:
+            return Prompts(sent, (total(_LOOKUPS % "queries") or sent) - sent)
+        return None

@@ -2,8 +2,14 @@
 
 from collections.abc import Iterator
 
-from orchestrator.diagnostics import suggest
-from orchestrator.engines.vllm.connectors import MORIIO, ROUTER_NAMES, connector_of
+from orchestrator.diagnostics import nearest, suggest
+from orchestrator.engines.vllm.connectors import (
+    MORIIO,
+    MORIIO_OPTIONS,
+    ROUTER_NAMES,
+    connector_of,
+    extras_of,
+)
 from orchestrator.engines.vllm.dialect import (
     SEQUENCES,
     SPECULATION,
@@ -59,3 +65,24 @@ def mtp_mislabelled(judged: Judged) -> Iterator[Finding]:
         message = f"{group.role} has mtp {group.mtp}, and speculates {tokens} tokens"
         remedy = f"Set {group.role}.mtp, and leave num_speculative_tokens to orch."
         yield Finding(message, remedy, judged.origin(SPECULATION))
+
+
+@rule("transfer-unproven", "warning", "v1/metrics/loggers.py", each_group)
+def transfer_unproven(judged: Judged) -> Iterator[Finding]:
+    """Decode answers even if no KV cache reaches it, and only its metrics tell."""
+    if (
+        judged.group.role == "decode"
+        and (key := Key("flag", "disable-log-stats")) in judged.group.active
+    ):
+        yield Finding(
+            f"{key} hides whether the KV cache is transferred", "Remove it.", judged.origin(key)
+        )
+
+
+@rule("misspelt-option", "warning", "distributed/kv_transfer/kv_connector/v1/moriio", each_group)
+def misspelt_option(judged: Judged) -> Iterator[Finding]:
+    """A connector ignores the options that it does not know."""
+    for name in extras_of(judged.group) if connector_of(judged.group) == MORIIO else ():
+        if (meant := nearest(name, MORIIO_OPTIONS, cutoff=0.85)) not in (None, name):
+            remedy = f'Did you mean "{meant}"?'
+            yield Finding(f"MoRI-IO ignores {name}", remedy, judged.origin(TRANSFER))
