@@ -3,7 +3,7 @@ import signal
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support.cli import Orch
+from tests.support.cli import Orch, OrchInProcess
 from tests.support.sshd import Sshd
 
 settings.register_profile(
@@ -22,8 +22,11 @@ for ignored in (signal.SIGHUP, signal.SIGINT):
 
 
 @pytest.fixture
-def orch(tmp_path):
-    """The real command, with a home and a working directory of its own."""
+def orch(tmp_path, request):
+    """The command, with a home and a working directory of its own."""
+    if request.path.parent.name not in ("system", "faults", "real"):
+        yield OrchInProcess(tmp_path, request.getfixturevalue("capfd"))
+        return
     runner = Orch(tmp_path)
     yield runner
     runner.clean_up()

@@ -6,7 +6,8 @@ from pathlib import Path
 MODULES = ("commands", "processes", "inspection", "supervisor", "server")
 
 _PROGRAM = """
-import sys, types
+import gc, sys, types
+gc.set_threshold(50000)
 for name, text in {sources!r}.items():
     sys.modules[name] = module = types.ModuleType(name)
     exec(compile(text, name, "exec"), vars(module))

@@ -67,7 +67,7 @@ def _options(
     pass
 
 
-def main() -> None:
+def run_command() -> None:
     stop_like_ctrl_c()
     try:
         app(prog_name="orch")

@@ -1,7 +1,12 @@
 """Run as `python -m orchestrator.simulator ENGINE ARGV...`, with the engine's own argv and env."""
 
+import gc
 import importlib
 import os
 import sys
+
+# These halve its start: aiohttp would load every certificate authority, which no server needs.
+gc.set_threshold(50_000)
+os.environ["SSL_CERT_FILE"] = os.devnull
 
 importlib.import_module(f"orchestrator.simulator.{sys.argv[1]}").main(sys.argv[2:], os.environ)

@@ -3,13 +3,16 @@
 import contextlib
 import json
 import os
+import signal
 import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+import pytest
 
+from orchestrator.cli.main import run_command
 from tests.support.system import loopback_hosts
 
 SHORT = ("--isl", "32", "--osl", "8")
@@ -74,6 +77,7 @@ class Orch:
         cluster["work_dir"] = str(self.folder / "nodes")
         cluster["env"] = {"TEST_FOLDER": str(self.folder), "ORCH_SIM_LOAD_SECONDS": 0.1}
         cluster["env"]["SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION"] = 0  # saves 2 s a launch
+        cluster["env"]["ORCH_SIM_QUICK_ROUTER"] = 1  # and this 1 s
         cluster["env"] |= keys.get("env", {})
         self.hosts = cluster["hosts"]
         return self.write("cluster.yaml", json.dumps(cluster))
@@ -100,3 +104,25 @@ class Orch:
             for process in found:
                 with contextlib.suppress(psutil.Error):
                     process.kill()
+
+
+class OrchInProcess(Orch):
+    """For commands that only read and write files, where starting Python is most of the time."""
+
+    def __init__(self, folder, capfd):
+        super().__init__(folder)
+        self._capfd = capfd
+
+    def __call__(self, *arguments, code=0):
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as exited:  # noqa: PT012
+            patch.chdir(self.folder)
+            patch.setattr(sys, "argv", ["orch", *map(str, arguments)])
+            patch.setattr(signal, "signal", lambda *_: None)
+            for name in os.environ.keys() - self.env.keys():
+                patch.delenv(name)
+            for name, value in self.env.items():
+                patch.setenv(name, value)
+            run_command()
+        result = Result(exited.value.code, *self._capfd.readouterr())
+        assert code in (None, result.code), result
+        return result

@@ -27,6 +27,7 @@ def worker_starts(folder):
     return len({log.read_text().splitlines()[0] for log in logs})
 
 
+@pytest.mark.real
 @pytest.mark.timeout(400)
 def test_the_shipped_suite_starts_as_many_workers_as_its_plan_says(local):
     suite = ("dsr1-fp4-suite", "--hosts", ",".join(local.hosts[:3]), "--json")

@@ -19,7 +19,9 @@ MAX_LOOPBACK_HOSTS = 250
 
 def simulated_process(process: Process, engine: str) -> Process:
     if process.role == "router" and process.argv[1] == "-m":  # a package, which orch depends on
-        return replace(process, argv=(*PYTHON, *process.argv[1:]))
+        if not process.env.get("ORCH_SIM_QUICK_ROUTER"):
+            return replace(process, argv=(*PYTHON, *process.argv[1:]))
+        engine = "quick_router"
     return replace(process, argv=(*PYTHON, "-m", "orchestrator.simulator", engine, *process.argv))
 
 
