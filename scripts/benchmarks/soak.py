@@ -66,7 +66,10 @@ def one_kill(orch: Any, out: Path, victim: str, moment: float) -> tuple[bool, fl
     announced = set(map(int, re.findall(r"concurrency (\d+): [\d.]+ output", said)))
     lost = len(announced - stored) + sum(p.read_bytes() != data for p, data in finished.items())
     named = (at for at, line in lines if re.search(rf"{victim} on \S+ (exited|was killed)", line))
-    return has_hit, next((at - killed_at for at in named), None), lost
+    seconds = next((at - killed_at for at in named), None)
+    # A death may go unnamed only if it came after the last point.
+    assert victim == "controller" or seconds or (run.returncode, len(stored)) == (0, 3), said
+    return has_hit, seconds, lost
 
 
 def ready_lag(orch: Any) -> float:
