@@ -31,9 +31,15 @@ class Listener(NamedTuple):
     link: str  # how it shows among a process's files
 
 
+def _read(pid: int, name: str) -> bytes:
+    """A large node has thousands of processes, and pathlib would double the time of a scan."""
+    with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
+        return file.read()
+
+
 def look_up(pid: int) -> Entry | None:
     try:
-        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        fields = _read(pid, "stat").rpartition(b")")[2].split()
     except OSError:
         return None
     # A zombie leader may still have threads that hold ports and memory.
@@ -62,13 +68,15 @@ def is_alive(recorded: list[Any] | None) -> bool:
     return recorded is not None and recorded[1] is not None and identity(recorded[0]) == recorded
 
 
-def has_marker(pid: int, process: str) -> bool:
-    try:
-        environ = Path(f"/proc/{pid}/environ")
-        is_mine = environ.stat().st_uid == os.getuid()
-        return is_mine and f"{MARKER}={process}".encode() in environ.read_bytes().split(b"\0")
-    except OSError:
-        return False
+def marked(table: list[Entry], processes: list[str]) -> set[int]:
+    """The pids of this user's that carry the marker of one of these processes."""
+    markers, found = {f"{MARKER}={process}".encode() for process in processes}, set()
+    for entry in table:
+        with contextlib.suppress(OSError):
+            is_mine = os.stat(f"/proc/{entry.pid}/environ").st_uid == os.getuid()
+            if is_mine and markers.intersection(_read(entry.pid, "environ").split(b"\0")):
+                found.add(entry.pid)
+    return found
 
 
 def is_file_system(pid: int) -> bool:

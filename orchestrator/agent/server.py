@@ -42,10 +42,10 @@ from orchestrator.agent.processes import (
     MARKER,
     Entry,
     boot_id,
-    has_marker,
     is_alive,
     is_file_system,
     listeners,
+    marked,
     may_hold,
     process_table,
     send,
@@ -263,7 +263,7 @@ class Agent:
     def _members(self, processes: list[str]) -> list[Entry]:
         """All that is ours. The marker finds what was orphaned by a killed supervisor."""
         table = process_table()
-        roots = {e.pid for e in table if any(has_marker(e.pid, name) for name in processes)}
+        roots = marked(table, processes)
         for record in (read_record(self._folder(name)) for name in processes):
             roots |= {record[k][0] for k in ("supervisor", "main") if is_alive(record.get(k))}
         return with_descendants(roots, table)
