@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from orchestrator.analysis.runs import Results, Run, require_results
+from orchestrator.bench.verdict import MAX_FAILED_FRACTION
 from orchestrator.config.sweep import Sweep
 from orchestrator.config.user_files import open_text
 from orchestrator.diagnostics import InputError, Origin
@@ -56,7 +57,7 @@ VLLM = Tool(
 SGLANG = Tool(
     "sglang.bench_serving",
     "by default its lengths start at 1 (--range-ratio 0) and it warms up with one request "
-    "(--warmups 1)",
+    "(--warmups 1). Its file shows failed requests only with --output-details",
 )
 TOOLS = {tool.name: tool for tool in (INFERENCEX, VLLM, SGLANG)}
 
@@ -75,7 +76,7 @@ def baselines_in(path: Path) -> Results | None:
         return Results(path, path.name, False, runs, {})
     if RunFolder(path).runs():
         return None
-    files = sorted(file for file in path.glob("*.json*") if file.is_file())
+    files = sorted(file for file in path.glob("[!.]*.json*") if file.is_file())
     # InferenceX keeps a raw result beside its aggregate, which alone has the GPUs.
     files = [file for file in files if not file.with_name(f"agg_{file.name}").exists()]
     runs = _runs([(file, row) for file in files for row in _rows_in(file) if _tool_of(row)], path)
@@ -214,9 +215,13 @@ def _point(row: _Row, tool: Tool) -> Point:
     on = f" on {row['dataset_name']}" if row.get("dataset_name") else ""
     said = f"{tool.name} measured it{on}, and checked no text"
     reasons = [Reason("unverified", "other-tool", said)]
-    if failed := keys["num_prompts"] - keys["completed"]:
-        said = f"{failed} of its requests failed"
-        reasons.append(Reason("unverified" if keys["completed"] else "invalid", "failed", said))
+    sent, failed = keys["num_prompts"], keys["num_prompts"] - keys["completed"]
+    if failed:
+        said = f"{failed} of its {sent} requests failed"
+        is_grave = failed > MAX_FAILED_FRACTION * sent
+        reasons.append(Reason("invalid" if is_grave else "unverified", "requests-failed", said))
+    elif row.get("completed") == 0:
+        reasons.append(Reason("invalid", "requests-failed", "none of its requests succeeded"))
     plain = {"verdict": "unverified", "reasons": [], "notes": [], "repeat": 1, "method": METHOD}
     given = {
         "simulated": row.get("simulated") is True,
@@ -243,7 +248,9 @@ def _raw(row: _Row) -> dict[str, Any]:
     is_random = str(row.get("dataset_name")).startswith("random")
     stated = [row.get(f"random_{side}_len") if is_random else None for side in ("input", "output")]
     isl, osl = (own or max(round(mean or 1), 1) for own, mean in zip(stated, means, strict=True))
-    count = max(int(row.get("num_prompts") or 0), done)
+    # sglang.bench_serving does not say how many it sent, but its details list every request.
+    counts = (row.get("num_prompts") or 0, len(row.get("errors") or ()))
+    count = max(done + int(row.get("failed") or 0), *map(int, counts))
     return dict(_figures(row, 1, "_ms")) | {
         "total_token_throughput": row.get("total_token_throughput")
         or sum(totals) / row["duration"],

@@ -3,7 +3,7 @@
 import csv
 import io
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -124,9 +124,10 @@ def exported_files(runs: Sequence[Run]) -> dict[str, bytes]:
     for run in runs:
         for point in filter(is_exportable, _points_of(run)):
             name = f"{file_name(run.entry or run.record.name)}-{point.name}.json"
-            files[name] = json.dumps(raw_result(point)).encode()
+            files[name] = json.dumps(raw_result(point) | _accuracy_of(run)).encode()
             if plan := run.record.plan:
-                files[f"agg_{name}"] = json.dumps(aggregated_result(point, plan), indent=2).encode()
+                aggregate = aggregated_result(point, plan) | _accuracy_of(run)
+                files[f"agg_{name}"] = json.dumps(aggregate, indent=2).encode()
     return files
 
 
@@ -134,25 +135,46 @@ def _points_of(run: Run) -> list[Point]:
     return [msgspec.structs.replace(p, model_id=p.model_id or run.record.model) for p in run.points]
 
 
-def _as_csv(runs: Sequence[Run]) -> bytes:
-    rows = [
-        {"name": run.record.name}
-        | {g.role: f"{g.workers} x {g.label}" for g in (plan.groups if plan else ())}
-        | {key: document[key] for key in _COLUMNS}
+def _accuracy_of(run: Run) -> dict[str, object]:
+    if not run.accuracy:
+        return {}
+    return {
+        "accuracy": run.accuracy.score,
+        "accuracy_stderr": run.accuracy.stderr,
+        "accuracy_task": run.accuracy.task,
+        "accuracy_metric": run.accuracy.metric,
+    }
+
+
+def _csv_rows(run: Run) -> Iterator[dict[str, object]]:
+    """Yield a row for each point, or one row for a run that only evaluated accuracy."""
+    groups = run.plan.groups if run.plan else ()
+    head = {"name": run.name} | {group.role: f"{group.workers} x {group.label}" for group in groups}
+    rows = [_csv_cells(point, run) for point in _points_of(run)]
+    if run.accuracy and not rows:
+        rows = [{"model_id": run.record.model, "simulated": run.simulated}]
+    for row in rows:
+        axes = {key: value for key, value in run.axes.items() if key not in ("name", *row)}
+        yield head | row | axes | _accuracy_of(run)
+
+
+def _csv_cells(point: Point, run: Run) -> dict[str, object]:
+    document, slo = point.as_json(), run.record.sweep.slo
+    return (
+        {key: document[key] for key in _COLUMNS}
         | dict.fromkeys(_unmeasured(point))
         | point.per_gpu
         | {key: document[key] for key in _OCCASIONAL_COLUMNS if key in document}
         | {"reasons": "; ".join(point.reasons)}
         | _observed(point)
         | {"request_goodput": point.request_goodput}
-        | ({"meets_slo": Load([point]).meets(slo)} if (slo := run.record.sweep.slo) else {})
+        | ({"meets_slo": Load([point]).meets(slo)} if slo else {})
         | {"gpus": sum(point.gpus.values()) or None, "interactivity": point.interactivity}
-        | {key: value for key, value in run.axes.items() if key not in ("name", *document)}
-        for run in runs
-        for plan in [run.record.plan]
-        for point in _points_of(run)
-        for document in [point.as_json()]
-    ]
+    )
+
+
+def _as_csv(runs: Sequence[Run]) -> bytes:
+    rows = [row for run in runs for row in _csv_rows(run)]
     writer = csv.DictWriter(text := io.StringIO(), list(dict.fromkeys(k for r in rows for k in r)))
     writer.writeheader()
     writer.writerows({key: _as_text(cell) for key, cell in row.items()} for row in rows)

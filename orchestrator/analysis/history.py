@@ -56,43 +56,39 @@ def date_of(run: Run) -> datetime:
     return (run.began or datetime.fromtimestamp(written).astimezone()).replace(microsecond=0)
 
 
+def started_at(results: Results) -> float:
+    """Return when the first of the results was measured, in Unix time."""
+    return min((run.began or date_of(run)).timestamp() for run in results.runs)
+
+
 def called(word: str, past: Iterable[Results]) -> list[Results]:
-    """Gives those with this name, or else with this tag, from the oldest to the newest."""
-    dated = sorted(past, key=lambda results: min(map(_instant, results.runs)))
-    tags = [{tag for run in each.runs for tag in run.record.sweep.tags} for each in dated]
-    tagged = [each for each, own in zip(dated, tags, strict=True) if word in own]
-    if found := [each for each in dated if each.name == word] or tagged:
-        return found
-    known = {each.name for each in dated}.union(*tags)
+    """Return the results with this name, or else with this tag, from the oldest to the newest."""
+    dated = sorted(past, key=started_at)
+    named = [results for results in dated if results.name == word]
+    tagged = [results for results in dated if word in results.tags]
+    if named or tagged:
+        return named or tagged
+    known = {known_word for results in dated for known_word in (results.name, *results.tags)}
     remedy = suggest(word, sorted(known)) or "`orch runs` lists them."
     message = f'"{word}" is no folder, no file, and no name or tag of a run'
     raise InputError.of("not-a-run", message, remedy)
 
 
-def _instant(run: Run) -> float:
-    return run.began.timestamp() if run.began else date_of(run).timestamp()
+def measurements_among(past: Iterable[Results]) -> list[Results]:
+    """Leave out the profiles and the searches, which share their topology's name."""
+    return [results for results in past if results.is_measurement]
 
 
-def baseline_among(word: str, named: Sequence[Results], other: Results) -> Results:
-    """Gives the last that has passed, and prefers one of the same name that has all its points.
+def last_of(past: Sequence[Results], *, for_accuracy: bool) -> Results:
+    """Return the newest results that a name stands for.
 
-    A rehearsal is no baseline for a real run, nor the reverse.
+    A rehearsal never hides a real run. An `orch eval`, which has a folder of its own, never hides
+    a sweep, unless accuracy is all that is wanted.
     """
-    own, points = {run.folder.resolve() for run in other.runs}, _points_in(other)
-    shares_the_tag = any(each.folder.resolve() == other.folder.resolve() for each in named)
-    fit = [
-        each
-        for each in reversed(named)
-        if each.passed
-        and each.simulated == other.simulated
-        and own.isdisjoint(run.folder.resolve() for run in each.runs)
-        and (each.name == other.name or not shares_the_tag)
-    ]
-    if fit:
-        return max(fit, key=lambda each: (each.name == other.name, points <= _points_in(each)))
-    message = f'no other run of "{word}" has passed, so {other.folder} has no baseline'
-    raise InputError.of("not-a-run", message, "`orch runs` lists them.")
 
+    def is_wanted(results: Results) -> bool:
+        if for_accuracy:
+            return results.has_accuracy
+        return not all(run.is_only_an_evaluation for run in results.runs)
 
-def _points_in(results: Results) -> set[tuple[object, ...]]:
-    return {(point.isl, point.osl, *point.slot[:2]) for point in results.points}
+    return max(reversed(past), key=lambda results: (not results.simulated, is_wanted(results)))

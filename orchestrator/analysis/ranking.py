@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
 
-from orchestrator.analysis.change import Change, judge_change
+from orchestrator.analysis.change import RatioEstimate, change_of
 from orchestrator.analysis.runs import Run, Section
 from orchestrator.config.slo import Limits
 from orchestrator.results.load import Load, loads_of
@@ -106,17 +106,21 @@ class Ranking:
         return f"{self.section.title}, {within}"
 
     @property
-    def lead(self) -> Change | None:
+    def lead(self) -> RatioEstimate | None:
         """The winner's throughput against that of the next, if that meets the SLO too."""
-        if len(within := [each for each in self.standings if each.meets_slo]) < 2:
+        within = [standing for standing in self.standings if standing.meets_slo]
+        if len(within) < 2:
             return None
-        best, second = (each.load.values(attrgetter("throughput")) for each in within[:2])
-        return judge_change(second, best, higher_is_better=True, band=0, noise=None)
+        best, second = (
+            standing.load.by_launch(attrgetter("throughput")) for standing in within[:2]
+        )
+        return RatioEstimate(second, best)
 
     @property
     def is_clear(self) -> bool | None:
         """Whether the lead is beyond the noise. It is None where that cannot be told."""
-        return lead.low > 0 if (lead := self.lead) and lead.low is not None else None
+        interval = self.lead.interval() if self.lead else None
+        return interval.low > 0 if interval else None
 
     @property
     def conclusion(self) -> str:
@@ -142,11 +146,14 @@ class Ranking:
     def _about_noise(self) -> str:
         if not (lead := self.lead):
             return "No other meets the SLO." * (len(self.standings) > 1)
-        ahead = f"Its lead of {lead.change:.1%} over {self.standings[1].name}"
-        if lead.low is None:
+        ahead = f"Its lead of {change_of(lead):.1%} over {self.standings[1].name}"
+        interval = lead.interval()
+        if not interval:
             return f"{ahead} cannot be set against the noise, which takes --repeat 2 or more."
-        interval = f"(95% interval {lead.low:+.1%} to {lead.high:+.1%})"
-        return f"{ahead} is {'clear of' if self.is_clear else 'within'} the noise {interval}."
+        return (
+            f"{ahead} is {'clear of' if self.is_clear else 'within'} the noise between "
+            f"{lead.covers} (95% interval {interval.low:+.1%} to {interval.high:+.1%})."
+        )
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -154,7 +161,7 @@ class Ranking:
             "workload": self.section.workload,
             "slo": self.slo and self.slo.model_dump(exclude_none=True),
             "winner": self.winner and self.winner.name,
-            "lead": self.lead and self.lead.change,
+            "lead": self.lead and change_of(self.lead),
             "is_clear_of_noise": self.is_clear,
             "conclusion": self.conclusion,
             "entries": [each.as_json() for each in self.standings],

@@ -12,6 +12,7 @@ from orchestrator.config.sweep import Tag
 from orchestrator.diagnostics import InputError
 from orchestrator.plan import Plan
 from orchestrator.results import Accuracy, Point, RunRecord
+from orchestrator.results.reasons import PROFILED
 from orchestrator.store.runs import RunFolder
 
 
@@ -112,9 +113,21 @@ class Run:
     @property
     def passed(self) -> bool:
         """Whether it finished, and nothing failed."""
-        is_only_an_eval = self.accuracy and not self.points
-        is_finished = is_only_an_eval or not missing_slots(self.record.sweep, self.points)
-        return bool(is_finished) and not self.has_failed
+        is_finished = self.is_only_an_evaluation or not missing_slots(
+            self.record.sweep, self.points
+        )
+        return is_finished and not self.has_failed
+
+    @property
+    def is_only_an_evaluation(self) -> bool:
+        """Whether `orch eval` made it. `orch run --eval` also has no points if it stops early."""
+        return bool(self.accuracy) and not self.points and not RunFolder(self.folder).is_of_run
+
+    @property
+    def is_profile(self) -> bool:
+        # Older releases marked only the profile's point, and not its record.
+        was_profiled = any(PROFILED in point.reason_codes for point in self.points)
+        return self.record.is_profile or was_profiled
 
     def __fspath__(self) -> str:
         return str(self.folder)
@@ -137,6 +150,20 @@ class Results:
     @property
     def simulated(self) -> bool:
         return any(run.simulated for run in self.runs)
+
+    @property
+    def tags(self) -> set[str]:
+        return {tag for run in self.runs for tag in run.record.sweep.tags}
+
+    @property
+    def has_accuracy(self) -> bool:
+        return any(run.accuracy for run in self.runs)
+
+    @property
+    def is_measurement(self) -> bool:
+        """Whether it is a sweep, an evaluation or a suite, and not a profile or a search."""
+        is_profile = any(run.is_profile for run in self.runs)
+        return not is_profile and not RunFolder(self.folder).is_in_search
 
     @property
     def passed(self) -> bool:

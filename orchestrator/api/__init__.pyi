@@ -1,4 +1,6 @@
 from .checking import doctor as doctor
+from .comparing import accept as accept
+from .comparing import compare as compare
 from .deployments import Deployment as Deployment
 from .deployments import attach as attach
 from .deployments import attach_all as attach_all
@@ -15,7 +17,6 @@ from .measuring import run as run
 from .measuring import sweep_url as sweep_url
 from .planning import diff as diff
 from .planning import plan as plan
-from .reading import compare as compare
 from .reading import export as export
 from .reading import load_results as load_results
 from .reading import load_run as load_run

@@ -19,7 +19,7 @@ def results_folder(
     with RunFolder.chosen(as_path(out), name, resume=resume).claimed(
         purpose, resume=resume
     ) as folder:
-        remember(default_home(), folder.path)
+        remember(default_home(), folder.path, name, purpose)
         if resume and not out:
             nothing = "There is no run to resume in ./results."
             reporter.say(f"Resuming {folder.path}" if folder.runs() else nothing)

@@ -4,73 +4,86 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from orchestrator.analysis.baselines import results_or_baseline
-from orchestrator.analysis.history import PastRun, baseline_among, called
-from orchestrator.analysis.runs import Results, results_in, two_sides
+from orchestrator.analysis.history import PastRun, called, measurements_among, started_at
+from orchestrator.analysis.runs import Results, results_in
 from orchestrator.api.arguments import AnyPath, OnEvent
 from orchestrator.diagnostics import InputError, OrchError
 from orchestrator.events.reporter import Reporter
 from orchestrator.store.deployments import default_home
-from orchestrator.store.history import known_folders
+from orchestrator.store.history import known_folders, starts_in
 from orchestrator.store.runs import RunFolder
 
 
 def runs(
     *, name: str | None = None, tag: str | None = None, on_event: OnEvent | None = None
 ) -> list[PastRun]:
-    """Gives them from the newest to the oldest. `name` may be any part of one."""
-    sound, damaged = _past()
+    """List past runs, from the newest to the oldest. `name` may be any part of a run's name."""
+    readable, damaged = _past()
     faults = (error.diagnostics[0] for error in damaged.values())
     Reporter(on_event).report([replace(fault, level="warning") for fault in faults])
-    past = [PastRun.of(run, each) for each in sound for run in each.runs]
-    chosen = (x for x in past if (name or "") in x.name and (not tag or tag in x.tags))
+    past = [PastRun.of(run, results) for results in readable for run in results.runs]
+    chosen = [run for run in past if (name or "") in run.name and (not tag or tag in run.tags)]
     return sorted(chosen, key=lambda run: (run.date, run.out), reverse=True)
 
 
-def _past() -> tuple[list[Results], dict[Path, OrchError]]:
-    """Gives the results and the damaged folders. One that only holds runs stands for those."""
-    found: dict[Path, Results] = {}
-    damaged: dict[Path, OrchError] = {}
-    for folder in sorted(known_folders(default_home())):
-        try:
-            is_whole = RunFolder(folder).read_suite()
-            for path in [folder] if is_whole else [run.path for run in RunFolder(folder).runs()]:
-                if not any(each in found for each in (path, *path.parents)):
-                    found[path] = results_in(path)
-        except OrchError as error:
-            damaged[folder] = error
-    return [results for results in found.values() if results.runs], damaged
-
-
-def _called(word: str) -> list[Results]:
-    """A damaged folder that is newer than them all may be the very run that is meant."""
-    sound, damaged = _past()
-    named = called(word, sound)
-    for folder, error in damaged.items():
-        if os.path.getmtime(folder) >= os.path.getmtime(named[-1].folder):
-            raise error
-    return named
-
-
-def _is_a_word(given: AnyPath) -> bool:
+def is_name_or_tag(given: AnyPath) -> bool:
+    """Whether an argument names past runs. A file or a folder of that name wins."""
     return isinstance(given, str) and not os.path.lexists(given)
 
 
 def paths_of(given: AnyPath) -> list[Path]:
-    """A name or a tag stands for all the runs that have it."""
-    if not _is_a_word(given):
+    """Return the path itself, or the folders of the runs that have this name or tag."""
+    if not is_name_or_tag(given):
         return [Path(given)]
-    return [results.folder for results in _called(str(given))]
+    named = _called(str(given))
+    return [results.folder for results in measurements_among(named) or named]
 
 
-def sides_of(a: AnyPath, b: AnyPath | None) -> tuple[Results, Results]:
-    """A name or a tag stands for its last run, and as A for the last other one that passed."""
-    if not (b or _is_a_word(a)):
-        if not (sides := two_sides([Path(a)])):
-            message = f"{a} is not the folder of a suite with two variants"
-            raise InputError.of("not-a-run", message, "Name both sides: orch compare A B.")
-        a, b = sides
-    right = results_or_baseline(paths_of(b or a)[-1])
-    if _is_a_word(a):
-        return baseline_among(str(a), _called(str(a)), right), right
-    return results_or_baseline(Path(a)), right
+def measurements_called(word: str) -> list[Results]:
+    """Return the sweeps and evaluations with this name or tag, from the oldest to the newest."""
+    measurements = measurements_among(_called(word))
+    if not measurements:
+        message = f'"{word}" has only profiles and searches, which are not compared by name'
+        raise InputError.of(
+            "not-a-run", message, "Name two folders, or measure it with `orch run`."
+        )
+    return measurements
+
+
+def require_no_later_failure(last: Results) -> None:
+    """Raise if a later run of the same name stored no results, as when its launch failed.
+
+    Without this check, a gate would judge the night before and pass.
+    """
+    for start in starts_in(default_home()):
+        is_later = start.name == last.name and start.time > started_at(last)
+        if is_later and start.command != "tune" and not RunFolder(Path(start.folder)).runs():
+            message = f"the last run of {last.name}, in {start.folder}, has no results"
+            remedy = f"It failed or is still starting. To judge the one before, name {last.folder}."
+            raise InputError.of("not-a-run", message, remedy)
+
+
+def _past() -> tuple[list[Results], dict[Path, OrchError]]:
+    """Read every known folder, and return the results and the folders that are damaged."""
+    readable: dict[Path, Results] = {}
+    damaged: dict[Path, OrchError] = {}
+    for folder in sorted(known_folders(default_home())):
+        try:
+            # A suite is one result. Any other folder stands for the runs that it holds.
+            is_suite = RunFolder(folder).read_suite()
+            for path in [folder] if is_suite else [run.path for run in RunFolder(folder).runs()]:
+                if not any(outer in readable for outer in (path, *path.parents)):
+                    readable[path] = results_in(path)
+        except OrchError as error:
+            damaged[folder] = error
+    return [results for results in readable.values() if results.runs], damaged
+
+
+def _called(word: str) -> list[Results]:
+    readable, damaged = _past()
+    named = called(word, readable)
+    for folder, error in damaged.items():
+        # A damaged folder that is newer than all of them may be the very run that is meant.
+        if os.path.getmtime(folder) >= os.path.getmtime(named[-1].folder):
+            raise error
+    return named

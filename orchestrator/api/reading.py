@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from orchestrator.analysis import DEFAULT_BAND, ranking
+from orchestrator.analysis import ranking
 from orchestrator.analysis.baselines import aligned, baselines_in
+from orchestrator.analysis.comparison.criteria import Criteria, PerMetric
 from orchestrator.analysis.export import exported_files, is_exportable
 from orchestrator.analysis.ranking import Ranking
 from orchestrator.analysis.runs import (
@@ -18,7 +18,7 @@ from orchestrator.analysis.runs import (
     results_in,
 )
 from orchestrator.api.arguments import AnyPath, OnEvent, as_path
-from orchestrator.api.history import paths_of, sides_of
+from orchestrator.api.history import paths_of
 from orchestrator.config.inputs import Override
 from orchestrator.config.layers import changed_section, option_override
 from orchestrator.config.slo import Limits
@@ -29,10 +29,6 @@ from orchestrator.store.files import write_file
 from orchestrator.store.ownership import refuse_to_replace
 from orchestrator.store.runs import RunFolder
 
-if TYPE_CHECKING:
-    from orchestrator.analysis.compare import Comparisons
-
-Noise = float | Mapping[str, float] | None  # for any metric, or by metric
 Slo = (
     str | Mapping[str, object] | None
 )  # It is written as in a topology, and replaces the runs' own.
@@ -61,39 +57,22 @@ def _limits(slo: Slo) -> Limits | None:
     return changed_section("sweep", Sweep(), [Override.of("sweep.slo", slo).node]).slo
 
 
-def compare(
-    a: AnyPath,
-    b: AnyPath | None = None,
-    *,
-    metrics: Sequence[str] = (),
-    band: float = DEFAULT_BAND,
-    noise: Noise = None,
-    gate: bool = False,
-) -> "Comparisons":
-    """Judges B against A. Without B, A is a suite of two variants, or the name of past runs."""
-    from orchestrator.analysis.compare import Criteria, compare
-
-    criteria = Criteria.checked(_several(metrics), band, noise, is_gate=gate)
-    return compare(*sides_of(a, b), criteria)
-
-
 def report(
     *folders: AnyPath,
     out: AnyPath | None = None,
     metrics: Sequence[str] = (),
-    band: float = DEFAULT_BAND,
-    noise: Noise = None,
+    band: PerMetric = None,
+    noise: PerMetric = None,
     slo: Slo = None,
 ) -> Path:
     """Writes one HTML file, and gives its path. `out` is that file, or a folder for it."""
-    from orchestrator.analysis.compare import Criteria
     from orchestrator.analysis.report.page import render_report
 
     paths = [path for given in folders for path in paths_of(given)]
     path = as_path(out) or (paths[0] if not paths[1:] and paths[0].is_dir() else Path())
     if not out or path.is_dir() or not path.suffix:
         path = RunFolder(path).report
-    page = render_report(paths, Criteria.checked(_several(metrics), band, noise), _limits(slo))
+    page = render_report(paths, Criteria.checked(metrics, band, noise), _limits(slo))
     refuse_to_replace([path])
     write_file(path, page.encode(errors="replace"))
     return path
@@ -104,14 +83,15 @@ def export(
 ) -> list[Path]:
     """Writes the points as InferenceX's raw and aggregated JSON, and as CSV. Gives the paths."""
     reporter, results = Reporter(on_event), require_results(Path(folder))
-    if not (points := results.points):
+    points = results.points
+    if not points and not results.has_accuracy:
         raise InputError.of("no-points", f"{folder} has no points", "Finish it with --resume.")
     if left := sum(not is_exportable(point) for point in points):
         reporter.say(
             "Only in the CSV, for being invalid, a replay or of a dataset: "
             f"{left} of {len(points)} points."
         )
-    if not all(run.plan for run in results.runs):
+    if not all(run.plan for run in results.runs if run.points):
         reporter.say(
             "There is no aggregate for a server that orch did not start: its layout is not known."
         )
@@ -121,7 +101,3 @@ def export(
     for path, data in files.items():
         write_file(path, data)
     return list(files)
-
-
-def _several(names: Sequence[str]) -> Sequence[str]:
-    return [names] if isinstance(names, str) else names

@@ -62,7 +62,7 @@ def trace_files(trace: str) -> list[Path]:
     if trace == AGENTX:
         return []
     path = Path(trace).expanduser().absolute()
-    files = sorted(path.glob("*.json")) if path.is_dir() else [path]
+    files = sorted(path.glob("[!.]*.json")) if path.is_dir() else [path]
     if not (files and all(map(_begins_well, files))):
         remedy = f'Give "{AGENTX}", a .jsonl trace, or an AgentX .json trace or a folder of them.'
         raise InputError.of("bad-value", f"{trace} holds no trace", remedy, Origin("sweep.trace"))

@@ -1,7 +1,9 @@
 """Commands that read the folders of runs."""
 
 import itertools
+import os
 import re
+import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,33 +15,49 @@ from typer import Argument, Option
 
 from orchestrator import api
 from orchestrator.cli import options
-from orchestrator.cli.output import out, print_json, say, wrapped
+from orchestrator.cli.output import err, out, print_json, say, wrapped
 from orchestrator.cli.ranking_view import print_ranking
 from orchestrator.cli.tables import print_table
 from orchestrator.cli.terminal import Terminal
 from orchestrator.diagnostics import EXIT_INVALID, InputError, Origin
 
 if TYPE_CHECKING:
-    from orchestrator.analysis.compare import Comparisons
+    from orchestrator.analysis.comparison.compare import Comparisons
 
 _STYLES = {"better": "green", "worse": "bold red", "inconclusive": "yellow"}
 _RESULTS = "a folder of results, a name or a tag of past runs, or another tool's result file"
+_METRIC_HELP = "Compare only this, such as p99_ttft_ms or accuracy. Repeatable."
+_BAND_HELP = (
+    "What counts as the same, and the loss that a gate must rule out, such as 5% or "
+    "median_ttft_ms=20%. Repeatable. Default: 3%, and 10% for a gate."
+)
 _NOISE_HELP = "One repeat's known deviation, such as 1% or median_tpot_ms=1.7%. Repeatable."
+_GATE_HELP = "Exit 3 unless a regression is ruled out. A name's baseline is its last run to pass."
+_ACCEPT_HELP = "Make B, or the name's last run, the baseline of the gate from now on."
+_MOST_REASONS = 12
 
 
 @dataclass(frozen=True)
 class CriteriaOptions:
-    metric: Annotated[
-        list[str] | None, Option(metavar="KEY", help="Such as p99_ttft_ms. Repeatable.")
-    ] = None
-    band: Annotated[str, Option(metavar="PERCENT", help="What counts as the same.")] = "3%"
+    metric: Annotated[list[str] | None, Option(metavar="KEY", help=_METRIC_HELP)] = None
+    band: Annotated[list[str] | None, Option(metavar="PERCENT", help=_BAND_HELP)] = None
     noise: Annotated[list[str] | None, Option(metavar="PERCENT", help=_NOISE_HELP)] = None
 
     def keywords(self) -> dict[str, Any]:
-        pairs = [each.rpartition("=") for given in self.noise or () for each in given.split(",")]
-        noise = {metric.strip(): _fraction(text, "--noise") for metric, _, text in pairs}
-        metrics = re.findall(r"[^\s,]+", " ".join(self.metric or ()))
-        return {"metrics": metrics, "band": _fraction(self.band, "--band"), "noise": noise}
+        return {
+            "metrics": re.findall(r"[^\s,]+", " ".join(self.metric or ())),
+            "band": _fractions_by_metric(self.band or (), "--band"),
+            "noise": _fractions_by_metric(self.noise or (), "--noise"),
+        }
+
+
+def _fractions_by_metric(given: Sequence[str], option: str) -> dict[str, float]:
+    """Parse values such as "1%,median_tpot_ms=2%". The name "" stands for any metric."""
+    fractions = {}
+    for item in ",".join(given).split(",") if given else ():
+        metric, _, percentage = item.rpartition("=")
+        fractions[metric.strip()] = _fraction(percentage, option)
+    return fractions
 
 
 def _fraction(text: str, option: str) -> float:
@@ -56,37 +74,54 @@ def compare(
         str | None, Argument(help="Without it: a suite's two variants, or a name's last two runs.")
     ] = None,
     markdown: Annotated[bool, Option("--markdown", help="Print it for a pull request.")] = False,
-    fail_on_regression: Annotated[
-        bool, Option("--fail-on-regression", help="Exit 3 if B is worse, or lacks a point.")
-    ] = False,
+    fail_on_regression: Annotated[bool, Option("--fail-on-regression", help=_GATE_HELP)] = False,
+    accept: Annotated[bool, Option("--accept", help=_ACCEPT_HELP)] = False,
     json: options.Json = False,
 ) -> None:
     """Say whether B is better than A, worse or the same, against their noise."""
-    from orchestrator.analysis.comparison_text import as_markdown
+    from orchestrator.analysis.comparison.text import as_markdown
 
-    outcome = api.compare(a, b, **criteria.keywords(), gate=fail_on_regression)
+    keywords = criteria.keywords()
+    if accept:
+        folder = api.accept(b or a, metrics=keywords["metrics"])
+        if json:
+            print_json({"accepted": str(folder.absolute())})
+        else:
+            out.print(wrapped(f"{folder} is now the baseline for later runs of its name."))
+        return
+    outcome = api.compare(a, b, **keywords, gate=fail_on_regression)
+    page = as_markdown(outcome, with_gate=fail_on_regression)
     if json:
-        print_json(vars(outcome) | ({"markdown": as_markdown(outcome)} if markdown else {}))
+        print_json(vars(outcome) | ({"markdown": page} if markdown else {}))
     elif markdown:
-        print(as_markdown(outcome), end="")
+        print(page, end="")
     else:
         _print_outcome(outcome)
-    undecided = sum(c.verdict == "inconclusive" for c in outcome.comparisons)
-    if fail_on_regression and outcome.is_undecided and not outcome.refused:
-        say("Nothing could be judged, so the gate does not pass. Use more repeats, or --noise.")
-    elif fail_on_regression and not outcome.passes_gate:
-        say("The gate does not pass.")
-    elif fail_on_regression and outcome.passes_gate and undecided:
-        total = len(outcome.comparisons)
-        say(f"The gate passes, but {undecided} of its {total} comparisons are inconclusive.")
+    if fail_on_regression:
+        _say_gate(outcome)
+        can_accept = outcome.a and not (outcome.refused or os.path.lexists(a) or b)
+        if can_accept and not outcome.passes_gate:
+            say(f"To make this run the baseline anyway: orch compare {shlex.quote(a)} --accept")
     if outcome.refused or (fail_on_regression and not outcome.passes_gate):
         raise typer.Exit(EXIT_INVALID)
 
 
-def _print_outcome(outcome: "Comparisons") -> None:
-    from orchestrator.analysis.comparison_text import SIMULATED, grids, remarks
+def _say_gate(outcome: "Comparisons") -> None:
+    gate = outcome.gate
+    summary = wrapped(gate.summary, err)
+    summary.stylize("bold green" if gate.passed else "bold red")
+    say(summary)
+    for reason in gate.reasons[:_MOST_REASONS]:
+        say(f"  {reason}")
+    if others := len(gate.reasons[_MOST_REASONS:]):
+        say(f"  --json lists {others} more.")
 
-    out.print(f"A: {outcome.a}\nB: {outcome.b}")
+
+def _print_outcome(outcome: "Comparisons") -> None:
+    from orchestrator.analysis.comparison.text import SIMULATED, grids, remarks
+
+    if outcome.a:
+        out.print(f"A: {outcome.a}\nB: {outcome.b}")
     if outcome.simulated:
         out.print(wrapped(SIMULATED), style="yellow")
     for title, headers, rows in grids(outcome):
@@ -96,7 +131,8 @@ def _print_outcome(outcome: "Comparisons") -> None:
             print_table(headers[1:], _under_their_points(cells))
         else:
             print_table(headers, cells)
-    out.print(wrapped("\n".join(["", *remarks(outcome)])))
+    if sentences := remarks(outcome):
+        out.print(wrapped("\n".join(["", *sentences])))
 
 
 def _under_their_points(rows: Sequence[Sequence[Text]]) -> Iterator[Sequence[Text]]:

@@ -153,14 +153,15 @@ def _print_bottlenecks(points: Sequence[Point]) -> None:
 
 def print_accuracy(result: Accuracy) -> None:
     label = " (simulated)" if result.simulated else ""
-    score = f"{result.task}{label}: {result.score:.4f} {result.metric}"
+    error = "" if result.stderr is None else f" ± {result.stderr:.4f}"
+    score = f"{result.task}{label}: {result.score:.4f}{error} {result.metric}"
     sample = f"{result.samples} samples at concurrency {result.concurrency}"
     gate = ("no threshold", "yellow")
     if (threshold := result.threshold) is not None:
         gate = (
             (f"passes {threshold}", "green")
             if result.passed
-            else (f"is below {threshold}", "bold red")
+            else (f"is {'below' if result.higher_is_better else 'above'} {threshold}", "bold red")
         )
     out.print(Text.assemble(f"\n{score}, {sample}: ", gate))
     if result.concurrency < (peak := result.peak_concurrency):

@@ -1,5 +1,7 @@
 """Sweeps one of orch's own deployments, and restarts its workers where that is asked for."""
 
+from dataclasses import replace
+
 from orchestrator.config.cluster import ClusterFile
 from orchestrator.config.layers import layered, option_override
 from orchestrator.config.node import YamlNode
@@ -48,6 +50,7 @@ def profile_running(
         require_serving(live)
         sweeper = checked_sweeper(live, sweep, folder)
         record_run(live, sweep, folder)
+        folder.write_run(replace(folder.read_run(), is_profile=True))
         with watched(live) as server:
             server.profiler = profiler
             sweeper.run(server)

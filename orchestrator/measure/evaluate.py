@@ -8,6 +8,7 @@ from typing import Any
 
 from orchestrator.config.sweep import Eval
 from orchestrator.diagnostics import Diagnostic, InputError, Origin, RunError
+from orchestrator.measure.lm_eval_results import accuracy_in
 from orchestrator.measure.programs import find_program, run_tethered
 from orchestrator.measure.server import Server
 from orchestrator.plan import Plan
@@ -63,7 +64,7 @@ def evaluate(
         message = f"lm-eval failed with exit status {status}"
         remedy = "Its messages are above. Its own tasks need to download their data."
         raise RunError.of("lm-eval", message, remedy)
-    accuracy = _judged(json.loads(results[-1].read_bytes()), settings, concurrency)
+    accuracy = accuracy_in(json.loads(results[-1].read_bytes()), settings, concurrency)
     return replace(accuracy, simulated=server.simulated)
 
 
@@ -102,29 +103,3 @@ def _config(server: Server, settings: Eval, concurrency: int, work: Path) -> dic
         "log_samples": True,
         "output_path": str(work),
     }
-
-
-def _judged(output: dict[str, Any], settings: Eval, concurrency: int) -> Accuracy:
-    name, row = next(iter(output["results"].items()))
-    scores = {
-        k: v for k, v in row.items() if "," in k and "_stderr" not in k and type(v) in (int, float)
-    }
-    # A chat model seldom keeps to the strict format, and the gate is about what it knows.
-    by_preference = sorted(scores, key=lambda metric: "flexible" not in metric)
-    metric = next((m for m in by_preference if (settings.metric or "") in m), None)
-    if metric is None:
-        message = f'lm-eval reported no "{settings.metric or "score"}" for {name}'
-        raise RunError.of("lm-eval", message, f"Set eval.metric to one of: {', '.join(scores)}.")
-    samples = output.get("n-samples", {}).get(name, {}).get("effective")
-    return Accuracy(
-        task=name,
-        metric=metric,
-        score=scores[metric],
-        threshold=settings.threshold,
-        passed=settings.threshold is None or scores[metric] >= settings.threshold,
-        concurrency=min(concurrency, samples or concurrency),
-        peak_concurrency=concurrency,
-        samples=samples,
-        scores=scores,
-        lm_eval=output.get("lm_eval_version"),
-    )

@@ -67,6 +67,7 @@ def _figures(attempt: Attempt, measurement: Measurement) -> Point:
     return msgspec.structs.replace(
         compute_figures(measurement, attempt.sweep, attempt.vocabulary.name, simulated=simulated),
         repeat=attempt.slot.repeat,
+        launch=attempt.server.launch,
         is_one_of_rates=bool(attempt.slot.rate),
         gpus={group.role: group.workers * group.gpus for group in plan.groups} if plan else {},
         hosts={process.name: process.host for process in plan.processes} if plan else {},

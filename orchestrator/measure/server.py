@@ -5,6 +5,7 @@ import re
 import socket
 import sys
 import time
+import zlib
 from collections.abc import Collection, Iterator, Sequence
 from urllib.parse import urlsplit
 
@@ -35,6 +36,7 @@ class Server:
 
     plan: Plan | None = None
     probes: Probes | None = None  # of its workers, if orch started them
+    launch = ""  # It names this start of the workers, if orch started them.
     simulated = False
     other_urls: tuple[str, ...] = ()  # of its further front ends
     has_random_text = False  # Its workers are mocks.
@@ -93,6 +95,8 @@ class DeployedServer(Server):
         self.secrets = secrets_of(plan)
         self.sources = () if plan.observe is False else sources_of(live)
         self._live, self._watcher = live, watcher
+        starts = [live.record.id, *(live.record.instance(w.leader).id for w in plan.workers)]
+        self.launch = f"{zlib.crc32(' '.join(starts).encode()):08x}"
         self._ejected: list[Reason] = []
         try:
             for entry in plan.entries:

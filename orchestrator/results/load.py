@@ -50,6 +50,14 @@ class Load:
     def values(self, measure: Measure) -> list[float]:
         return list(filter(None, map(measure, self.repeats)))
 
+    def by_launch(self, measure: Measure) -> list[list[float]]:
+        """Return the measured values, with a list for each launch."""
+        launches: dict[str, list[float]] = {}
+        for point in self.repeats:
+            if value := measure(point):
+                launches.setdefault(point.launch, []).append(value)
+        return list(launches.values())
+
     def mean(self, measure: Measure) -> float | None:
         return statistics.fmean(values) if (values := self.values(measure)) else None
 

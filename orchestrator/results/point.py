@@ -79,6 +79,7 @@ class Point(Struct, frozen=True, kw_only=True, rename=_json_key):
     # Where and how it was measured.
     gpus: dict[str, _Count]  # by role
     hosts: dict[str, str] = {}  # by process
+    launch: str = ""  # Points have the same one if no worker was restarted between them.
     date: str = ""
     method: int = 1
     backend: str = "openai"

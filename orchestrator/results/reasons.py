@@ -15,3 +15,6 @@ class Reason(NamedTuple):
 def gravest(effects: Iterable[str]) -> Verdict:
     found = set(effects)
     return "invalid" if "invalid" in found else "unverified" if "unverified" in found else "valid"
+
+
+PROFILED = "profiled"  # the code of the reason that a point under the profiler is invalid

@@ -1,5 +1,6 @@
 """The documents of a run's folder, apart from its points."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
@@ -25,6 +26,7 @@ class RunRecord:
     nodes: dict[str, dict[str, Any]] = field(default_factory=dict)
     disagreements: list[str] = field(default_factory=list)  # of the workers' reports with the plan
     capacities: list[Capacity] = field(default_factory=list)
+    is_profile: bool = False  # `orch profile` made it, so its point is not a measurement.
 
     @property
     def software(self) -> dict[str, str | None]:
@@ -51,6 +53,8 @@ class SuiteRecord:
 
 @dataclass(frozen=True)
 class Accuracy:
+    """lm-eval's score on one task or group of tasks."""
+
     task: str
     metric: str
     score: float
@@ -64,6 +68,27 @@ class Accuracy:
     lm_eval: str | None = None  # its version
     # Between the launch that was evaluated and the one that was swept.
     differences: list[Difference] = field(default_factory=list)
+    stderr: float | None = None  # lm-eval's standard error of the score
+    higher_is_better: bool = True
+
+    @property
+    def uncertainty(self) -> float | None:
+        """The standard error to judge the score by, or None if nothing shows it."""
+        if not self.samples or not 0 <= self.score <= 1:
+            return self.stderr
+        stderr = self.stderr
+        if stderr is None:
+            # No score between 0 and 1 has a larger error than a share of right answers has.
+            stderr = math.sqrt(self.score * (1 - self.score) / self.samples)
+        # lm-eval gives a perfect score an error of 0, even if it has only five samples.
+        return max(stderr, 1 / self.samples)
+
+
+@dataclass(frozen=True)
+class Acceptance:
+    """Marks a run that the user accepted as the baseline of a gate."""
+
+    time: float
 
 
 @dataclass(frozen=True)

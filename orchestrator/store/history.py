@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,22 +13,33 @@ from orchestrator.store.runs import RESULTS
 
 
 @dataclass(frozen=True)
-class _Note:
+class Start:
+    """A note that a command began to write to a folder. Older notes have only the folder."""
+
     folder: str
+    name: str = ""  # of the topology, the suite or the model
+    command: str = ""
+    time: float = 0
 
 
-def remember(home: Path, folder: Path) -> None:
-    """A home that cannot be written to is no reason to lose a run."""
+def remember(home: Path, folder: Path, name: str = "", command: str = "") -> None:
+    """Note a results folder in the home. A home that cannot be written to does not stop a run."""
     real = str(folder.resolve())
-    name = hashlib.sha256(os.fsencode(real)).hexdigest()[:24]
+    digest = hashlib.sha256(os.fsencode(real)).hexdigest()[:24]
     with contextlib.suppress(RunError, UnicodeError):
-        write_document(home / "runs" / f"{name}.json", _Note(real))
+        write_document(home / "runs" / f"{digest}.json", Start(real, name, command, time.time()))
+
+
+def starts_in(home: Path) -> list[Start]:
+    """Return the notes of the folders that still exist."""
+    starts = []
+    for path in (home / "runs").glob("*.json"):
+        with contextlib.suppress(RunError):
+            starts.append(read_document(path, Start, ""))
+    return [start for start in starts if os.path.isdir(start.folder)]
 
 
 def known_folders(home: Path) -> list[Path]:
-    """Gives those that still exist, and those in ./results, which an earlier release may have."""
-    found = [path.resolve() for path in RESULTS.glob("[!.]*")]
-    for path in (home / "runs").glob("*.json"):
-        with contextlib.suppress(RunError):
-            found.append(Path(read_document(path, _Note, "").folder))
-    return [path for path in dict.fromkeys(found) if os.path.isdir(path)]
+    """Return the noted folders, and those in ./results, which another home may have written."""
+    nearby = [path.resolve() for path in RESULTS.glob("[!.]*") if os.path.isdir(path)]
+    return list(dict.fromkeys([*nearby, *(Path(start.folder) for start in starts_in(home))]))

@@ -12,7 +12,7 @@ from typing import Any, Self
 
 from orchestrator.diagnostics import Diagnostic, InputError, Origin, RunError
 from orchestrator.results import Accuracy, Point, RunRecord, SuiteRecord
-from orchestrator.results.records import TuneRecord
+from orchestrator.results.records import Acceptance, TuneRecord
 from orchestrator.store.files import encode_document, file_name, read_document, write_file, writing
 from orchestrator.store.lock import LockedError, locked
 from orchestrator.store.migrations import upgraded
@@ -23,6 +23,9 @@ RESULTS = Path("results")
 
 _RUN, _SUITE, _EVAL, _REQUEST = "run.json", "suite.json", "eval.json", "request.json"
 _REPORT, _JOB, _TUNE = "report.html", "job.sbatch", "tune.json"
+_ACCEPTED = "accepted.json"
+# A copy that was made on macOS has a hidden ._NAME.json beside each file.
+_POINTS = "points/[!.]*.json"
 _DOCUMENTS = (_RUN, _SUITE, _EVAL, _REQUEST, _REPORT, _JOB)
 _INPUTS = ("topology.yaml", "cluster.yaml")
 _WRITTEN_BY = {
@@ -114,9 +117,31 @@ class RunFolder:
         return os.path.exists(self.path / _RUN)
 
     @property
+    def is_of_run(self) -> bool:
+        """Whether `orch run` wrote it, alone or as an entry of a suite."""
+        return os.path.exists(self.request) or self._is_within(_REQUEST)
+
+    @property
+    def is_in_search(self) -> bool:
+        """Whether it is the folder of `orch tune`, or of one of its trials."""
+        return os.path.exists(self.path / _TUNE) or self._is_within(_TUNE)
+
+    def _is_within(self, document: str) -> bool:
+        """Whether this folder, or one above it, is a suite's and has this document."""
+        real = self.path.resolve()
+        suites = [folder for folder in (real, *real.parents) if os.path.exists(folder / _SUITE)]
+        return any(os.path.exists(suite / document) for suite in suites)
+
+    @property
+    def accepted_at(self) -> float | None:
+        """When the user accepted this run as a baseline, in Unix time."""
+        path = self.path / _ACCEPTED
+        return read_document(path, Acceptance, "Remove it.").time if path.exists() else None
+
+    @property
     def has_results(self) -> bool:
         found = self.runs() if (self.path / _SUITE).exists() else [self]
-        return any(any(f.path.glob(name)) for f in found for name in ("points/*.json", _EVAL))
+        return any(any(f.path.glob(name)) for f in found for name in (_POINTS, _EVAL))
 
     @property
     def has_failed(self) -> bool:
@@ -141,7 +166,7 @@ class RunFolder:
 
     def read_points(self) -> list[Point]:
         remedy = "Remove it, and measure that point again with --resume."
-        points = [read_document(path, Point, remedy) for path in self.path.glob("points/*.json")]
+        points = [read_document(path, Point, remedy) for path in self.path.glob(_POINTS)]
         return sorted(points, key=lambda point: point.slot)
 
     def read_accuracy(self) -> Accuracy | None:
@@ -174,6 +199,9 @@ class RunFolder:
 
     def write_accuracy(self, accuracy: Accuracy) -> None:
         write_file(self.path / _EVAL, encode_document(accuracy))
+
+    def accept(self) -> None:
+        write_file(self.path / _ACCEPTED, encode_document(Acceptance(time.time())))
 
     def set_accuracy_aside(self) -> None:
         with writing(kept := self.unused("eval-failed") / _EVAL):

@@ -133,3 +133,19 @@ def test_lengths_that_are_only_stated_to_be_equal_get_no_verdict(orch, own):
     assert {each.verdict for each in api.compare(half, own, noise=0.01).comparisons} == {
         "inconclusive"
     }
+
+
+@pytest.mark.parametrize(
+    ("row", "verdict"),
+    [
+        (VLLM | {"num_prompts": 100}, "invalid"),
+        (COMMON | {"total_token_throughput": 360, "failed": 90}, "invalid"),
+        (SGLANG | {"errors": [""] * 10 + ["timeout"] * 90}, "invalid"),
+        (SGLANG | {"completed": 0}, "invalid"),
+        (VLLM | {"num_prompts": 1000, "completed": 999}, "unverified"),
+    ],
+)
+def test_failed_requests_are_judged_as_in_our_own_points(orch, row, verdict):
+    (ranking,) = api.rank(orch.write("theirs.json", json.dumps(row)))
+    assert ranking.standings[0].load.verdict == verdict
+    assert bool(ranking.winner) == (verdict != "invalid")

@@ -4,11 +4,22 @@ from collections import Counter
 import pytest
 from scipy import stats
 
-from orchestrator.analysis.change import judge_change
+from orchestrator.analysis.change import RatioEstimate
+from orchestrator.analysis.comparison.matching import Place
+from orchestrator.analysis.comparison.verdicts import Evidence, comparison_of
 
 
-def judged(a, b, higher_is_better=True, band=0.03, noise=None):
-    return judge_change(a, b, higher_is_better=higher_is_better, band=band, noise=noise)
+def judged_launches(a, b, higher_is_better=True, band=0.03, noise=None):
+    estimate = RatioEstimate(a, b, noise)
+    repeats = tuple(sum(map(len, side)) for side in (a, b))
+    place, metric = Place("", 1, 1, 1), "output_throughput"
+    return comparison_of(
+        Evidence(place, metric, estimate, higher_is_better, repeats, (len(a), len(b))), band
+    )
+
+
+def judged(a, b, *arguments, **keywords):
+    return judged_launches([a], [b], *arguments, **keywords)
 
 
 def repeats(chance, mean, noise, count):
@@ -35,9 +46,30 @@ def test_a_kernel_choice_that_was_reported_with_its_noise():
     assert min(found["same"], found["better"]) >= 190
 
 
-def test_one_repeat_gives_no_verdict_however_large_the_change():
-    found = judged([100], [300, 301])
+def test_one_repeat_gives_a_verdict_only_for_a_change_beyond_any_noise():
+    found = judged([100], [150, 151])
     assert (found.verdict, found.low, found.more_repeats) == ("inconclusive", None, 2)
+    found = judged([100], [300, 301])
+    assert (found.verdict, found.low) == ("better", None)
+    assert judged([100], [1500], higher_is_better=False).verdict == "worse"
+
+
+@pytest.mark.parametrize("launches", [(2, 2), (3, 3), (4, 1)])
+def test_launches_that_differ_by_more_than_their_repeats_raise_no_false_alarm(launches):
+    chance = random.Random(0)
+
+    def side(count):
+        return [repeats(chance, mean, 0.002, 5) for mean in repeats(chance, 100, 0.1, count)]
+
+    trials = [judged_launches(*map(side, launches)) for _ in range(400)]
+    assert {trial.interval_covers for trial in trials} == {"launches"}
+    assert sum(trial.verdict in ("better", "worse") for trial in trials) <= 28  # 5% and chance
+
+
+def test_a_single_launch_is_as_uncertain_as_its_own_repeats_show():
+    steady = [[100], [100.1], [99.9]]
+    assert judged_launches(steady, [[90, 90.1]]).verdict == "worse"
+    assert judged_launches(steady, [[60, 135]]).verdict == "inconclusive"
 
 
 def test_the_interval_is_welchs_on_the_logarithms():

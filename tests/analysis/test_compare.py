@@ -1,21 +1,15 @@
 import json
-import random
 import shutil
-from dataclasses import replace
 
-import msgspec
 import pytest
 
 from orchestrator import api
-from orchestrator.analysis.compare import USUAL_METRICS, Criteria, compare
-from orchestrator.analysis.runs import results_in
 from orchestrator.results import Accuracy, SuiteRecord
 from orchestrator.store.runs import RunFolder
-from tests.support.runs import write_run
+from tests.support.runs import CHANGED, around, write_run
+from tests.support.system import ROOT
 
-
-def around(**means):
-    return [{key: mean * scale for key, mean in means.items()} for scale in (0.995, 1, 1.005)]
+SAME_TWICE = ROOT.parent / "shared/cases/sglang-cpu/same-twice"
 
 
 @pytest.fixture
@@ -35,10 +29,11 @@ def test_each_metric_gets_a_verdict_and_the_settings_are_listed(orch, run):
     assert verdicts["median_ttft_ms"] == ("worse", 0.2)
     assert [d["name"] for d in found["differences"]] == ["X", "X"]
 
-    text = orch("compare", a, b, "--markdown", "--fail-on-regression", code=3).out
+    gate = ("compare", a, b, "--fail-on-regression", "--metric")
+    text = orch(*gate, "median_ttft_ms", "--markdown", code=3).out
     assert "| decode | X | not set | a\\|\\<b\\>@&#8203;c |" in text
     assert "simulated" in text
-    orch("compare", a, b, "--fail-on-regression", "--metric", "median_tpot_ms")
+    orch(*gate, "median_tpot_ms")
 
 
 def test_one_repeat_needs_a_known_noise_and_passes_no_gate_without_it(orch, run):
@@ -75,7 +70,7 @@ def test_a_grid_is_mapped(orch, run):
                 {"max_concurrency": c, "output_throughput": r}
                 for c, r in zip((4, 64), rates, strict=True)
             ]
-            run(f"{side}/{isl}", points * 2, f"sweep.isl={isl}")
+            run(f"{side}/{isl}", points * 2, f"sweep.isl={isl}", f"env.SIDE={side}")
     lines = orch("compare", "a", "b", "--metric", "output_throughput").out.splitlines()
     rows = [" ".join(line.split()) for line in lines]
     start = rows.index("input conc 4 conc 64")
@@ -102,6 +97,8 @@ def test_the_gate_fails_where_b_did_not_get_as_far_as_a(orch, run, fault):
     failures = {"b": "it crashed"} if "failed" in fault else {}
     suite.write_suite(SuiteRecord("s", [["a"], ["b"]], failures))
     score = {"task": "t", "metric": "m", "score": 0.5, "threshold": 0.5, "concurrency": 1}
+    score["stderr"] = 0.001
+    suite.entry(["a"]).write_accuracy(Accuracy(**score, passed=True))
     suite.entry(["b"]).write_accuracy(Accuracy(**score, passed=fault != "accuracy"))
     assert fault in orch("compare", "s", "--fail-on-regression", code=3).out
     orch("compare", "s/b", "s/a", "--fail-on-regression")
@@ -131,33 +128,6 @@ def test_a_point_of_the_wrong_shape_is_named(orch, run, damage):
     assert "conc32-r1.json cannot be read" in said
 
 
-def test_a_gate_does_not_pass_on_noise_alone(orch, run):
-    a, b = (run(name, [{"output_throughput": x * 100} for x in (1, 3)]) for name in "ab")
-    gate = ("compare", a, b, "--fail-on-regression", "--metric", "output_throughput")
-    assert "Nothing could be judged" in orch(*gate, code=3).err
-    assert "1 of its 2 comparisons" in orch(*gate, "--metric", "median_ttft_ms").err
-
-
-@pytest.mark.slow
-def test_equal_sides_are_called_worse_by_at_most_5_percent_of_gates(tmp_path):
-    results, chance = results_in(write_run(tmp_path, [{}])), random.Random(0)
-    (template,) = results.runs
-
-    def noisy(concurrency):
-        figures = {metric: chance.lognormvariate(5, 0.1) for metric in USUAL_METRICS}
-        return msgspec.structs.replace(template.points[0], max_concurrency=concurrency, **figures)
-
-    def side():
-        points, record = list(map(noisy, (8, 16, 32) * 5)), replace(template.record, plan=None)
-        return replace(results, runs=[replace(template, points=points, record=record)])
-
-    def alarms(criteria):
-        outcomes = (compare(side(), side(), criteria) for _ in range(60))
-        return sum(any(c.verdict == "worse" for c in each.comparisons) for each in outcomes)
-
-    assert alarms(Criteria(is_gate=True)) <= 3 < 12 <= alarms(Criteria())
-
-
 def test_a_latency_that_b_could_not_measure_is_not_compared_and_fails_the_gate(orch, run):
     held = {
         "unmeasured": ["ttft"],
@@ -176,7 +146,9 @@ def test_an_older_runs_bias_is_said_and_is_never_taken_for_a_change(orch, run):
     old = run("old", around(median_ttft_ms=51, median_tpot_ms=0.97, p99_ttft_ms=900), *sizes)
     for path in orch.folder.glob("old/points/*"):
         path.write_text(path.read_text().replace('"method"', '"other"'))
-    new = run("new", around(median_ttft_ms=11, median_tpot_ms=2.26, p99_ttft_ms=500), *sizes)
+    new = run(
+        "new", around(median_ttft_ms=11, median_tpot_ms=2.26, p99_ttft_ms=500), *sizes, CHANGED
+    )
     found = orch("compare", old, new, "--json").json
     verdicts = {c["metric"]: c["verdict"] for c in found["comparisons"]}
     assert verdicts["median_ttft_ms"] == verdicts["median_tpot_ms"] == "inconclusive"
@@ -204,3 +176,60 @@ def test_a_run_that_was_cut_short_has_not_passed(orch, run):
     cut = api.load_results(orch.folder / run("b", [{}], sweep))
     assert (whole.passed, cut.passed) == (True, False)
     assert len(api.compare(whole, cut, metrics="median_tpot_ms").comparisons) == 1
+
+
+def test_a_server_that_is_15_times_slower_gets_a_verdict_from_one_repeat(orch, run):
+    slow = {"median_tpot_ms": 1500, "output_throughput": 7, "p99_ttft_ms": 400}
+    found = orch("compare", run("a", [{}]), run("b", [slow]), "--json").json
+    verdicts = {c["metric"]: c["verdict"] for c in found["comparisons"]}
+    assert verdicts["median_tpot_ms"] == verdicts["output_throughput"] == "worse"
+    assert verdicts["p99_ttft_ms"] == "inconclusive"  # A tail can be four times as long by chance.
+    assert "the topology did not cause this change" in orch("compare", "a", "b").out
+
+
+@pytest.mark.parametrize("rate", [74, 126])
+def test_a_change_is_not_credited_to_a_topology_that_did_not_change(orch, run, rate):
+    a, b = run("a", around(output_throughput=100)), run("b", around(output_throughput=rate))
+    (found,) = api.compare(
+        orch.folder / a, orch.folder / b, metrics="output_throughput"
+    ).comparisons
+    assert (found.verdict, found.to_settle) == ("inconclusive", "more launches")
+    said = orch("compare", a, b).out
+    assert "It may be the noise between launches" in said
+    assert "covers only the noise between its repeats" in said
+
+
+@pytest.mark.skipif(not SAME_TWICE.exists(), reason="needs the shared recordings")
+def test_two_real_launches_of_one_topology_are_neither_better_nor_worse():
+    for a, b in ("ab", "ba"):
+        outcome = api.compare(SAME_TWICE / a, SAME_TWICE / b)
+        assert {comparison.verdict for comparison in outcome.comparisons} == {"inconclusive"}
+
+
+@pytest.mark.parametrize("layout", ["folders", "one folder"])
+def test_launches_are_the_unit_of_noise(orch, run, layout):
+    """Twelve repeats would prove a change here, but they come from only four launches."""
+    for side, rates in (("a", (95, 105)), ("b", (105, 116))):
+        launches = [around(output_throughput=rate) for rate in rates]
+        if layout == "folders":
+            for number, points in enumerate(launches):
+                run(f"{side}/{number}", points, f"env.SIDE={side}")
+        else:
+            points = [p | {"launch": str(n)} for n, launch in enumerate(launches) for p in launch]
+            run(side, points, f"env.SIDE={side}")
+    (found,) = orch("compare", "a", "b", "--metric", "output_throughput", "--json").json[
+        "comparisons"
+    ]
+    assert (found["repeats"], found["launches"]) == ([6, 6], [2, 2])
+    assert (found["verdict"], found["interval_covers"]) == ("inconclusive", "launches")
+    assert "more launches" in found["to_settle"]
+
+
+def test_the_hidden_files_that_macos_adds_are_ignored(orch, run):
+    folder = orch.folder / run("a", around(output_throughput=100))
+    for path in list(folder.rglob("*.json")):
+        path.with_name(f"._{path.name}").write_bytes(b"\x00\x05\x16\x07Mac OS X")
+    orch("report", "a")
+    orch("export", "a")
+    (folder / "export" / "._agg.json").write_bytes(b"\x00\x05\x16\x07Mac OS X")
+    assert orch("compare", "a/export", "a", "--json").json["comparisons"][0]["repeats"] == [3, 3]

@@ -26,6 +26,14 @@ PLAIN = {
 }
 
 
+CHANGED = "env.SOME_SETTING=1"  # With it, a run is of another topology than a plain one.
+
+
+def around(**means):
+    """Three repeats that lie within 0.5% of these figures."""
+    return [{key: mean * scale for key, mean in means.items()} for scale in (0.995, 1, 1.005)]
+
+
 def point_with(**keys):
     return msgspec.convert(PLAIN | keys, Point)
 

@@ -56,7 +56,9 @@ def read_trace(path: Path) -> Trace:
     """A folder stands for the first trace in it or below it."""
     if path.is_dir():
         if not (
-            found := min([*path.rglob("*.trace.json"), *path.rglob("*.json.gz")], default=None)
+            found := min(
+                [*path.rglob("[!.]*.trace.json"), *path.rglob("[!.]*.json.gz")], default=None
+            )
         ):
             raise InputError.of(
                 "not-a-trace",

@@ -7,8 +7,8 @@ from dataclasses import replace
 from operator import attrgetter
 from typing import Any
 
-from orchestrator.analysis.compare import Comparisons
-from orchestrator.analysis.comparison_text import figure
+from orchestrator.analysis.comparison.compare import Comparisons
+from orchestrator.analysis.comparison.verdicts import figure_text
 from orchestrator.analysis.ranking import Ranking
 from orchestrator.analysis.report.series import (
     PlottedPoint,
@@ -165,7 +165,7 @@ def changes(outcome: Comparisons) -> Figure:
     layout["xaxis"]["range"] = [-min(reach, 1), reach]
     layout["yaxis"] |= {
         "tickvals": list(range(len(every))),
-        "ticktext": [_text(f"{c.place}  {c.metric}") for c in every],
+        "ticktext": [_text(f"{c.label}  {c.metric}") for c in every],
         "range": [len(every) - 0.5, -0.5],
         "zeroline": False,
     }
@@ -228,7 +228,7 @@ def _invalid(series: Sequence[Series], across: Measure, up: Measure) -> list[Fig
 
 def _about(spot: PlottedPoint) -> str:
     def shown(measure: Measure) -> str:
-        return figure(spot.mean(measure) if spot.has(measure) else None)
+        return figure_text(spot.mean(measure) if spot.has(measure) else None)
 
     verdicts = ", ".join(dict.fromkeys(point.verdict for point in spot.load.repeats))
     return _lines(

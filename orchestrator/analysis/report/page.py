@@ -9,9 +9,11 @@ from typing import Any
 
 from plotly.offline import get_plotlyjs
 
-from orchestrator.analysis import comparison_text, delayed_ack
 from orchestrator.analysis.baselines import TOOLS, aligned, results_or_baseline
-from orchestrator.analysis.compare import Criteria, compare
+from orchestrator.analysis.comparison import delayed_ack, text
+from orchestrator.analysis.comparison.compare import compare
+from orchestrator.analysis.comparison.criteria import Criteria
+from orchestrator.analysis.comparison.verdicts import figure_text
 from orchestrator.analysis.ranking import rank
 from orchestrator.analysis.report import charts
 from orchestrator.analysis.report.observed import observed_in
@@ -79,7 +81,7 @@ def render_report(folders: Sequence[Path], criteria: Criteria, slo: Limits | Non
         delayed_ack=delayed_ack.WARNING,
         has_delayed_ack=lambda run: any(delayed_ack.affects(run.record, p) for p in run.points),
         plotly=get_plotlyjs(),
-        figure=comparison_text.figure,
+        figure=figure_text,
         process_text=process_text,
         sweep_command=sweep_command,
         rerun_command=rerun_command,
@@ -103,8 +105,8 @@ def _comparison(folders: Sequence[Path], criteria: Criteria) -> dict[str, Any] |
         "refusal": None,
         "outcome": outcome,
         "chart": outcome.comparisons and charts.changes(outcome),
-        "grids": comparison_text.grids(outcome),
-        "remarks": comparison_text.remarks(outcome),
+        "grids": text.grids(outcome),
+        "remarks": text.remarks(outcome),
     }
 
 

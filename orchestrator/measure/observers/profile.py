@@ -9,8 +9,7 @@ from orchestrator.diagnostics import RunError
 from orchestrator.measure.attempt import Attempt
 from orchestrator.measure.observers.base import Evidence, Observer, Stage
 from orchestrator.results import Point
-
-PROFILED = "profiled"
+from orchestrator.results.reasons import PROFILED
 
 
 class Profile(Observer):
