@@ -27,6 +27,7 @@ FIGURES: dict[Table, tuple[str, ...]] = {
         "accept_length", "prompt_tokens", "output_tokens", "retractions", "failed_transfers",
         "cache_hits", "drafts", "accepted", "retries", "errors",
         *(f"{timer}_{part}" for timer in _TIMERS for part in ("seconds", "count")),
+        "transferred_tokens",
     ),
     "gpus": (
         "power_w", "clock_mhz", "temperature_c", "busy", "memory_gib", "power_capped", "throttled",

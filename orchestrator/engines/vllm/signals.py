@@ -11,6 +11,11 @@ SIGNALS = (
     Signal("kv_usage", "vllm:gpu_cache_usage_perc"),
     Signal("prompt_tokens", "vllm:prompt_tokens_by_source_total", {"source": "local_compute"}),
     Signal("prompt_tokens", "vllm:prompt_tokens_total"),
+    Signal(
+        "transferred_tokens",
+        "vllm:prompt_tokens_by_source_total",
+        {"source": "external_kv_transfer"},
+    ),
     Signal("cache_hits", "vllm:prefix_cache_hits_total"),
     Signal("output_tokens", "vllm:generation_tokens_total"),
     Signal("retractions", "vllm:num_preemptions_total"),
