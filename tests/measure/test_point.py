@@ -1,5 +1,7 @@
 """A point's life, with a load that is only written down."""
 
+import time
+
 import pytest
 
 from orchestrator.analysis.export import aggregated_result
@@ -9,6 +11,7 @@ from orchestrator.bench.plain_http import Reply
 from orchestrator.bench.vocabulary import simulated_vocabulary
 from orchestrator.config.cluster import Cluster
 from orchestrator.config.sweep import Sweep, Tag
+from orchestrator.deploy import sampler
 from orchestrator.deploy.sources import Source
 from orchestrator.measure.attempt import Attempt
 from orchestrator.measure.point import measure_point
@@ -18,6 +21,7 @@ from orchestrator.results.point import Slot
 from orchestrator.store.runs import RunFolder
 from orchestrator.tasks import TaskGroup
 from tests.support.plans import plan_of
+from tests.support.system import PATIENCE_SECONDS, eventually
 
 CANARY = {"questions": [{"ask": "Where?", "answer": "Paris"}]}
 
@@ -106,6 +110,28 @@ def test_a_point_outlives_its_explanation(attempt):
     attempt.folder.path.joinpath("series").write_text("in the way")
     point = measure_point(attempt).point
     assert (point.verdict, point.bottleneck.stage) == ("valid", "unknown")
+
+
+def test_counters_are_read_between_the_warm_up_and_the_measured_load(attempt, monkeypatch):
+    """Otherwise a cache hit at the end of the warm-up would be counted for the point."""
+    monkeypatch.setattr(sampler, "CATCH_UP_SECONDS", PATIENCE_SECONDS)
+    counters, sampled, sampled_before_a_stage = {"cache_hits": 0}, [], []
+
+    def read_slowly():
+        row = {"process": "prefill-0", "role": "prefill", "rank": ""} | counters
+        time.sleep(0.05)
+        sampled.append(row["cache_hits"])
+        return {"servers": [row]}
+
+    def serve_a_stage():
+        sampled_before_a_stage.append(sampled[-1:])
+        eventually(lambda: len(sampled) > 1)
+        counters["cache_hits"] += 256
+
+    attempt.server.sources = [Source("prefill-0", read_slowly, "prefill")]
+    attempt.generator.meanwhile = serve_a_stage
+    measure_point(attempt)
+    assert sampled_before_a_stage[1] == [256]
 
 
 @pytest.mark.parametrize(("cores", "processes"), [(1, 1), (64, 3)])

@@ -39,6 +39,9 @@ class Telemetry(Observer):
         if stage.is_measured:
             self._started_by = float("inf")
             self._sampler.begin_anew()
+            # A counter's rise runs from the last sample before the load. That sample must come
+            # after the warm-up, or the warm-up's last requests would be counted for the point.
+            self._sampler.catch_up()
 
     def tick(self, finished: int, seconds: float) -> None:
         self._started_by = min(self._started_by, time.time() - seconds)
