@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 # A "held" stream waited once, at its start. Its TTFT is the wait that a user really has, and its
-# TPOT is nearly right. A "clumped" one has no TTFT or TPOT to speak of.
+# later chunks give its TPOT. A "clumped" one has no TTFT or TPOT to speak of.
 Start = Literal["even", "held", "clumped"]
 
 # Chunks came together if the gap is a tenth of the stream's mean, within these bounds in seconds.
@@ -20,13 +20,11 @@ def start_of(ttft: float, gaps: Sequence[float], tokens: int) -> Start:
     """
     if not gaps:
         return "clumped" if tokens > 1 else "even"
-    shortest, longest = _TOGETHER_BOUNDS
-    if gaps[0] >= longest:
+    first = chunks_with_the_first(gaps)
+    if not first:
         return "even"
     mean = sum(gaps) / len(gaps)
-    together = min(max(mean / 10, shortest), longest)
-    first = _leading_below(together, gaps)
-    second = _leading_below(together, gaps[first + 1 :])
+    second = _leading_below(_longest_gap_in_a_clump(gaps), gaps[first + 1 :])
     # A decode worker may send prefill's token along with its own first, which happens only once.
     if first == 1 and len(gaps) > 1 and not second:
         return "even"
@@ -36,6 +34,18 @@ def start_of(ttft: float, gaps: Sequence[float], tokens: int) -> Start:
         return "even"
     # A buffer fills again. sglang-router holds decode's stream only until prefill has answered.
     return "clumped" if 2 * second >= first else "held"
+
+
+def chunks_with_the_first(gaps: Sequence[float]) -> int:
+    """Count the later chunks that arrived together with the first."""
+    if not gaps or gaps[0] >= _TOGETHER_BOUNDS[1]:
+        return 0
+    return _leading_below(_longest_gap_in_a_clump(gaps), gaps)
+
+
+def _longest_gap_in_a_clump(gaps: Sequence[float]) -> float:
+    shortest, longest = _TOGETHER_BOUNDS
+    return min(max(sum(gaps) / len(gaps) / 10, shortest), longest)
 
 
 def _leading_below(limit: float, gaps: Sequence[float]) -> int:

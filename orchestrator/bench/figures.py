@@ -38,7 +38,8 @@ def compute_figures(
     starts = Counter(outcome.start for outcome in good if not simulated)
     clumped = starts["clumped"]
     is_buffered = clumped > MAX_CLUMPED_FRACTION * len(good)
-    tpots = [] if is_buffered else list(filter(None, map(tpot, good)))
+    timed = [outcome for outcome in good if simulated or outcome.start != "clumped"]
+    tpots = [] if is_buffered else list(filter(None, map(tpot, timed)))
     rate = (
         sweep.request_rate
         if isinstance(sweep.request_rate, float | int)
@@ -85,6 +86,7 @@ def compute_figures(
         blank=sum(outcome.is_blank for outcome in good),
         clumped=clumped,
         held=starts["held"],
+        bundled=sum(outcome.first_tokens > 1 and outcome.start == "even" for outcome in good),
         failures=dict(Counter(o.failure for o in outcomes if o.failure).most_common()),
         total_input_tokens=total_input,
         total_output_tokens=total_output,
@@ -157,6 +159,7 @@ def request_records(measurement: Measurement) -> list[dict[str, Any]]:
             "requested_output": request.output_tokens,
             "input": outcome.input_tokens,
             "output": outcome.output_tokens,
+            "first_tokens": outcome.first_tokens,
             "cached": outcome.cached_tokens,
             "waited": round(outcome.waited, 6),
             "resent": outcome.was_resent,
@@ -167,9 +170,9 @@ def request_records(measurement: Measurement) -> list[dict[str, Any]]:
 
 
 def tpot(outcome: Outcome) -> float:
-    """The seconds for each token after the first, or 0 if there was only one."""
-    tokens = outcome.output_tokens
-    return (outcome.last - outcome.first) / (tokens - 1) if tokens > 1 else 0.0
+    """Return the seconds for each token that came after the first text, or 0 if none did."""
+    later_tokens = outcome.output_tokens - outcome.first_tokens
+    return (outcome.last - outcome.first) / later_tokens if later_tokens > 0 else 0.0
 
 
 def _start(outcomes: Sequence[Outcome]) -> float:

@@ -73,6 +73,17 @@ class Abort(Struct, tag=True):
     pass
 
 
+class Opening(Struct, array_like=True, frozen=True, gc=False):
+    """How an answer's stream began, from which `first_tokens.py` counts the first tokens."""
+
+    later_chunks: int = 0  # after the first that had text
+    together: int = 0  # So many of those arrived together with the first.
+    text: str = ""  # of the first. It is empty if the counts leave no room for several tokens.
+    repeats: int = 0  # That text is the second chunk's so many times, as "!!!!" is "!" four times.
+    blank_tokens: int = 0  # the chunks with no text before it, except one that names the role
+    counted: int = 0  # the tokens so far, if the server counts them in each chunk unasked
+
+
 class Outcome(Struct, array_like=True, gc=False):
     """Times are on the monotonic clock, which all processes on a machine share."""
 
@@ -88,6 +99,8 @@ class Outcome(Struct, array_like=True, gc=False):
     cached_tokens: int | None = None  # None if the server did not say
     waited: float = 0.0  # for a free stream, after it was due
     was_resent: bool = False
+    opening: Opening = Opening()
+    first_tokens: int = 1  # So many had arrived by `first`. The controller sets it.
 
 
 NOT_SENT = Outcome(failure="not sent")

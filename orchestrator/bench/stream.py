@@ -8,8 +8,8 @@ import msgspec
 from msgspec import Meta, Struct
 
 from orchestrator.bench import likeness
-from orchestrator.bench.clumps import start_of
-from orchestrator.bench.messages import Outcome
+from orchestrator.bench.clumps import chunks_with_the_first, start_of
+from orchestrator.bench.messages import Opening, Outcome
 
 MAX_EVENT_BYTES = 1 << 24
 QUEUE_ALLOWANCE = 6  # times the stall timeout, for the first text
@@ -23,6 +23,7 @@ _Count = Annotated[int, Meta(ge=0, lt=1 << 32)]
 
 
 class _Delta(Struct, gc=False):
+    role: Any = None
     content: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
@@ -54,6 +55,19 @@ class _Event(Struct, gc=False):
 _decode = msgspec.json.Decoder(_Event).decode
 
 
+def wrong_length(tokens: int, wanted: int) -> tuple[str, str] | None:
+    """Return the cause of failure and its detail, if an answer is not as long as was asked for."""
+    if tokens < wanted:
+        return "too few tokens", f"{tokens} of {wanted} arrived"
+    if tokens > _most_tokens(wanted):
+        return "too many tokens", f"{tokens} were counted, and {wanted} asked for"
+    return None
+
+
+def _most_tokens(wanted: int) -> float:
+    return wanted * 1.1 + _OVERSHOOT
+
+
 class Stream:
     def __init__(self, wanted: int, sent: float) -> None:
         self.wanted, self.sent = wanted, sent
@@ -64,6 +78,9 @@ class Stream:
         self.parsed_tokens = 0
         self.first_blank = self.last_parsed = 0.0
         self.blanks = 0  # chunks before the first with text
+        self.blank_tokens = 0  # those of them that did not name the role
+        self.first_text = self.second_text = ""
+        self.first_count = 0  # the server's count of tokens in the first chunk with text, if any
         self.last_blank_run = range(0)  # the places in `times` of the latest chunks with no text
         self.usage: _Usage | None = None
         self.failure = self.detail = ""
@@ -107,7 +124,7 @@ class Stream:
         """Fails a stream that has stalled, sends only empty chunks, or runs past max_tokens."""
         chunks, patience = self.blanks + len(self.times), QUEUE_ALLOWANCE * stall_timeout
         blank_seconds = min(BLANK_SECONDS, stall_timeout)
-        if chunks > self._most_tokens:
+        if chunks > _most_tokens(self.wanted):
             self.fail(
                 "endless", f"it was still going after {chunks} chunks, for {self.wanted} tokens"
             )
@@ -119,10 +136,6 @@ class Stream:
             not self.first and self.blanks > _FEW_BLANKS and now - self.first_blank > blank_seconds
         ):
             self.fail("no text", f"{self.blanks} chunks in {blank_seconds:g} s were all empty")
-
-    @property
-    def _most_tokens(self) -> float:
-        return self.wanted * 1.1 + _OVERSHOOT
 
     def finish(self, now: float, *, is_whole: bool) -> Outcome:
         """`is_whole` says that the HTTP response had a proper end."""
@@ -137,10 +150,8 @@ class Stream:
             self.fail("cut stream", "the response ended with neither usage nor [DONE]")
         elif tokens is None:
             self.fail("missing usage", "the stream ended with no token count")
-        elif tokens < self.wanted or not self.last:
-            self.fail("too few tokens", f"{tokens if self.last else 0} of {self.wanted} arrived")
-        elif tokens > self._most_tokens:
-            self.fail("too many tokens", f"{tokens} were counted, and {self.wanted} asked for")
+        elif failure := wrong_length(tokens if self.last else 0, self.wanted):
+            self.fail(*failure)
         return Outcome(
             self.sent,
             # Special tokens have no text, and under ignore_eos a whole reply may be made of them.
@@ -155,7 +166,16 @@ class Stream:
             if self.first
             else "even",
             cached_tokens=(usage.prompt_tokens_details or _PromptDetails()).cached_tokens,
+            opening=Opening() if self.failure else self._opening(tokens or 0),
         )
+
+    def _opening(self, tokens: int) -> Opening:
+        later_chunks, together = len(self.gaps), chunks_with_the_first(self.gaps)
+        if tokens <= later_chunks + 1:  # Each chunk had one token.
+            return Opening(later_chunks, together)
+        text, second = self.first_text, self.second_text
+        repeats = len(text) // len(second) if second and not text.replace(second, "") else 0
+        return Opening(later_chunks, together, text, repeats, self.blank_tokens, self.first_count)
 
     def _feed_lines(self, piece: bytes, now: float) -> None:
         if not piece:
@@ -190,14 +210,16 @@ class Stream:
         is_plain = False
         if choices := event.choices:
             choice, delta = choices[0], choices[0].delta
-            has_text = choice.text or (
+            text = choice.text or (
                 delta and (delta.content or delta.reasoning_content or delta.reasoning)
             )
-            if has_text:
+            if text:
+                if not self.second_text:
+                    self._keep_early_text(text, event.usage)
                 self.times.append(now)
             elif not (self.times and choice.finish_reason):  # a bare finish carries no token
-                self._on_blank(now)
-            self.last_parsed, is_plain = now, bool(has_text) and not choice.finish_reason
+                self._on_blank(now, names_role=bool(delta and delta.role))
+            self.last_parsed, is_plain = now, bool(text) and not choice.finish_reason
             if choice.finish_reason in _BROKEN_OFF:
                 self.fail("aborted", f"the finish reason is {choice.finish_reason}")
         if event.usage:
@@ -208,9 +230,18 @@ class Stream:
             )
         return is_plain and event.usage is event.error is event.message is None
 
-    def _on_blank(self, now: float) -> None:
+    def _keep_early_text(self, text: str, usage: _Usage | None) -> None:
+        if self.first_text:
+            self.second_text = text
+        else:
+            self.first_text = text
+            self.first_count = (usage.completion_tokens or 0) if usage else 0
+
+    def _on_blank(self, now: float, *, names_role: bool) -> None:
         if not self.times:
             self.first_blank, self.blanks = self.first_blank or now, self.blanks + 1
+            if not names_role:
+                self.blank_tokens += 1
             return
         run, place = self.last_blank_run, len(self.times)
         self.last_blank_run = range(run.start if run.stop == place else place, place + 1)

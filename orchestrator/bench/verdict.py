@@ -44,13 +44,22 @@ def judge_requests(point: Point, examples: Mapping[str, str]) -> Iterator[Reason
         text += "look for a proxy or a setting that buffers the stream, or raise a short osl"
         yield Reason("unverified", "buffered", text)
     elif (point.clumped or 0) > NOTED_CLUMPED_FRACTION * point.completed:
-        yield Reason("note", "clumped", f"{clumps}, which raises their TTFT and lowers their TPOT")
+        text = f"{clumps}, which raises their TTFT. They are left out of TPOT"
+        yield Reason("note", "clumped", text)
     if (point.held or 0) > NOTED_CLUMPED_FRACTION * point.completed:
         text = (
             f"{point.held} of {point.completed} answers were held back at their start, as when a "
-            "router waits for prefill's reply. TTFT includes that wait, and TPOT is up to 10% low"
+            "router waits for prefill's reply. TTFT includes that wait, and TPOT is timed over the "
+            "tokens after it"
         )
         yield Reason("note", "held", text)
+    if (point.bundled or 0) > NOTED_CLUMPED_FRACTION * point.completed:
+        text = (
+            f"{point.bundled} of {point.completed} answers began with several tokens at once. "
+            "TTFT includes their time, and TPOT is timed over the tokens after them, so it is "
+            "higher than InferenceX's client would report"
+        )
+        yield Reason("note", "bundled", text)
 
 
 def judge_load(point: Point, *, has_pauses: bool = False) -> Iterator[Reason]:
@@ -128,15 +137,21 @@ def is_input_unexplained(point: Point, template_tokens: int) -> bool:
     return extra is not None and abs(extra - template_tokens) > tolerance + STRAY_TOKENS
 
 
+def has_unplanned_hits(point: Point, shared_tokens: int) -> bool:
+    """Whether more was cached than the `shared_tokens` that a prompt is meant to share."""
+    read, cached = point.achieved.mean_input or 0, point.mean_cached_input or 0
+    shared = shared_tokens + max(point.mean_extra_input or 0, 0) + STRAY_TOKENS
+    return bool(read) and cached - shared > MAX_CACHED_FRACTION * read
+
+
 def judge_cache(
-    point: Point, shared_tokens: int, *, is_flushed: bool, is_reused: bool
+    point: Point, shared_tokens: int, *, is_flushed: bool, is_reused: bool, are_prompts_new: bool
 ) -> Iterator[Reason]:
     """A cache may well hold `shared_tokens` of the mean prompt, such as its chat template."""
-    read, cached = point.achieved.mean_input or 0, point.mean_cached_input
-    shared = shared_tokens + max(point.mean_extra_input or 0, 0) + STRAY_TOKENS
     hits = ""
-    if cached and cached - shared > MAX_CACHED_FRACTION * read:
-        hits = f"the server took {cached / read:.0%} of the input from its cache"
+    if has_unplanned_hits(point, shared_tokens):
+        share = (point.mean_cached_input or 0) / (point.achieved.mean_input or 1)
+        hits = f"the server took {share:.0%} of the input from its cache"
     if is_reused and not is_flushed:
         text = f"{UNFLUSHED}, and the prompts are reused" + (f": {hits}" if hits else "")
         yield Reason("unverified", "prompts-reused", text)
@@ -144,7 +159,8 @@ def judge_cache(
     if hits:
         yield Reason("invalid", "cache-hits", f"{hits}, which the workload did not ask for")
     if not is_flushed:
-        yield Reason("note", "not-flushed", f"{UNFLUSHED}, but the prompts were new to it")
+        text = f"{UNFLUSHED}, but the prompts were new to it" if are_prompts_new else UNFLUSHED
+        yield Reason("note", "not-flushed", text)
 
 
 def judge_hit_rate(asked: float, achieved: float | None) -> Iterator[Reason]:

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from orchestrator.bench.batches import short_request
-from orchestrator.bench.generator import LoadGenerator
-from orchestrator.bench.messages import Outcome, Request, Target
+from orchestrator.bench.first_tokens import set_first_tokens, tokens_in_first_chunk
+from orchestrator.bench.generator import CarryOn, LoadGenerator, Measurement
+from orchestrator.bench.messages import Batch, Outcome, Request, Target
 from orchestrator.bench.vocabulary import Vocabulary
 from orchestrator.config.sweep import Sweep
 from orchestrator.events import Progress
@@ -35,6 +36,7 @@ class Attempt:
     notes: list[Reason] = field(default_factory=list)
     reasons_to_stop: list[Reason] = field(default_factory=list)  # any of these ends the sweep
     is_flushed: bool = False  # whether the servers' prefix caches were emptied for it
+    are_prompts_new: bool = True  # This is false if the server may have seen a dataset's rows.
 
     @property
     def concurrency(self) -> int:
@@ -69,8 +71,20 @@ class Attempt:
         while wait(futures, timeout=0.1).not_done and not self.must_stop():
             self.show(Progress(step))
 
+    def is_simulated(self, measurement: Measurement) -> bool:
+        return self.server.simulated or any(report.simulated for report in measurement.reports)
+
+    def send(self, batch: Batch, processes: int, carry_on: CarryOn) -> Measurement:
+        """Send the batch, and then count the tokens that came with each answer's first text."""
+        measurement = self.generator.run(batch, processes, carry_on)
+        # The simulator's words are not the tokenizer's, and a busy machine runs its steps together.
+        if not self.is_simulated(measurement):
+            for outcome in measurement.outcomes:
+                set_first_tokens(outcome, tokens_in_first_chunk(outcome, self.vocabulary))
+        return measurement
+
     def probe(self, words: int, osl: int) -> tuple[Request, Outcome]:
         """Sends one short request, which is in no figure."""
         batch = short_request(self.sweep, self.vocabulary, self.target, words, osl)
-        measurement = self.generator.run(batch, 1, lambda _, seconds: seconds < PROBE_SECONDS)
+        measurement = self.send(batch, 1, lambda _, seconds: seconds < PROBE_SECONDS)
         return batch.requests[0], measurement.outcomes[0]

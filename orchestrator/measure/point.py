@@ -63,7 +63,7 @@ def measure_point(attempt: Attempt) -> Measured:
 
 def _figures(attempt: Attempt, measurement: Measurement) -> Point:
     plan = attempt.server.plan
-    simulated = attempt.server.simulated or any(report.simulated for report in measurement.reports)
+    simulated = attempt.is_simulated(measurement)
     return msgspec.structs.replace(
         compute_figures(measurement, attempt.sweep, attempt.vocabulary.name, simulated=simulated),
         repeat=attempt.slot.repeat,

@@ -96,6 +96,7 @@ class Point(Struct, frozen=True, kw_only=True, rename=_json_key):
     blank: int | None = None
     clumped: int | None = None
     held: int | None = None
+    bundled: int | None = None  # answers that began with several tokens, which TPOT leaves out
     peak_concurrency: int | None = None
     peak_streaming: int | None = None
     duration: _Figure = None

@@ -10,6 +10,7 @@ import socket
 import struct
 import threading
 import time
+from collections import Counter, defaultdict
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from tests.support.streams import CHUNKED, DONE, END, chunk, event, token
@@ -76,6 +77,20 @@ class SeveralToAChunk(Sound):
         return super().decode(count // 4)
 
 
+class Bundled(Sound):
+    """Its first chunk waits for 24 tokens and carries them all. Each later chunk has one."""
+
+    bundle, tpot = 24, 0.01
+
+    def decode(self, count):
+        bundled = min(self.bundle, count)
+        time.sleep(self.tpot * (bundled - 1))
+        yield token(" a" * bundled)
+        for _ in range(count - bundled):
+            time.sleep(self.tpot)
+            yield token(" a")
+
+
 class Templated(Sound):
     """It wraps each prompt in a long system prompt, which it has cached."""
 
@@ -97,9 +112,65 @@ class WarmCache(Sound):
         return self.server.prompts.count(prompt) > 1
 
 
-class AlwaysCached(WarmCache):
-    def is_hit(self, prompt):
-        return True
+class TwoWorkers(Sound):
+    """A sound prefill and decode worker. Their metrics are vLLM's, at /ROLE/metrics."""
+
+    counting = threading.Lock()
+
+    def do_GET(self):
+        with self.counting:
+            lines = self.metrics(self.server.counts[self.path.split("/")[1]])
+        data = "".join(f"vllm:{line}\n" for line in lines).encode()
+        self.wfile.write(b"HTTP/1.1 200 .\r\nContent-Length: %d\r\n\r\n%b" % (len(data), data))
+
+    def metrics(self, counts):
+        by_source = 'prompt_tokens_by_source_total{{source="{}"}} {}'
+        return [
+            by_source.format("local_compute", counts["computed"]),
+            by_source.format("external_kv_transfer", counts["transferred"]),
+            f"prefix_cache_hits_total {counts['cached']}",
+            "num_requests_running 0",
+        ]
+
+    def prefill(self, prompt):
+        usage = super().prefill(prompt)
+        with self.counting:
+            for role, tokens in self.work_for(usage["prompt_tokens"]).items():
+                self.server.counts[role].update(tokens)
+        return usage
+
+    def work_for(self, count):
+        """Return what each worker counts for a prompt of so many tokens."""
+        return {"prefill": {"computed": count}, "decode": {"transferred": count - 1, "computed": 1}}
+
+
+class TransferAsCache(TwoWorkers):
+    """Decode reports the prompt that prefill sent it as cached. No cache is hit."""
+
+    def prefill(self, prompt):
+        usage = super().prefill(prompt)
+        return usage | {"prompt_tokens_details": {"cached_tokens": usage["prompt_tokens"]}}
+
+
+class AlwaysCached(TransferAsCache):
+    """Its metrics agree that a cache served every prompt."""
+
+    def work_for(self, count):
+        return {"prefill": {"cached": count}, "decode": {"transferred": count}}
+
+
+class IdlePrefill(TwoWorkers):
+    """Requests go straight to decode, which computes every prompt."""
+
+    def work_for(self, count):
+        return {"decode": {"computed": count}}
+
+
+class FailedTransfer(TwoWorkers):
+    """Prefill computes every prompt. Nothing reaches decode, which computes it again."""
+
+    def work_for(self, count):
+        return {"prefill": {"computed": count}, "decode": {"computed": count}}
 
 
 class OtherTokenizer(Sound):
@@ -194,6 +265,7 @@ def serving(habit):
     with _Server(("127.0.0.1", 0), habit) as server:
         server.url = f"http://127.0.0.1:{server.server_port}"
         server.prompts, server.closing = [], threading.Event()
+        server.counts = defaultdict(Counter)  # of prompt tokens, by role
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:
             yield server

@@ -71,7 +71,6 @@ def test_reused_prompts_on_a_cache_that_stays_warm_are_not_valid(orch):
 @pytest.mark.parametrize(
     ("habit", "options", "said"),
     [
-        (odd.AlwaysCached, [], "from its cache, which the workload did not ask for"),
         (odd.OtherTokenizer, ["--range-ratio=1"], "counted 320 input tokens for the 64 sent"),
         (odd.OtherTokenizer, ["--range-ratio=1", "--endpoint=chat"], "no chat template explains"),
         (odd.Truncating, ["--range-ratio=1"], "counted 48 input tokens for the 64 sent"),
@@ -92,6 +91,65 @@ def test_a_stream_that_is_held_only_at_its_start_keeps_its_figures(point_of):
     point = point_of(odd.HeldOnce, "--range-ratio=1", osl=100)
     assert (point["verdict"], point["unmeasured"]) == ("valid", [])
     assert any("held back at their start" in note for note in point["notes"])
+
+
+def test_tokens_that_come_with_the_first_chunk_do_not_lower_tpot(point_of):
+    point = point_of(odd.Bundled, "--range-ratio=1", osl=64, num_prompts=4)
+    decoding_ms = point["mean_e2el_ms"] - point["mean_ttft_ms"]
+    assert point["mean_tpot_ms"] == pytest.approx(decoding_ms / (64 - 24))
+    assert (point["verdict"], point["bundled"]) == ("valid", 4)
+    assert "began with several tokens at once" in point["notes"][0]
+
+
+@pytest.fixture
+def observed_point_of(orch):
+    def measure(habit, *more, code=0, **pages):
+        """`pages` maps each role that is named to the worker whose metrics it gets."""
+        with serving(habit) as server:
+            pages = pages or {"prefill": "prefill", "decode": "decode"}
+            metrics = [f"--metrics={r}={server.url}/{page}/metrics" for r, page in pages.items()]
+            words = command(server, "--json", *metrics, *more, warmups=4, osl=4)
+            return orch(*words, code=code).json["points"][0]
+
+    return measure
+
+
+@pytest.mark.parametrize("habit", [odd.TwoWorkers, odd.TransferAsCache])
+def test_a_prefill_worker_that_computed_every_prompt_makes_a_valid_point(observed_point_of, habit):
+    point = observed_point_of(habit)
+    assert point["verdict"] == "valid"
+    assert not point["mean_cached_input"]
+
+
+def test_hits_on_new_prompts_may_be_a_transfer_if_no_metrics_say_otherwise(point_of):
+    point = point_of(odd.TransferAsCache, "--shared-prefix=16")
+    assert (point["verdict"], point["mean_cached_input"]) == ("valid", None)
+    assert point["cache_hit_achieved"] is None
+    assert "may be a KV transfer" in point["notes"][0]
+
+
+@pytest.mark.parametrize("pages", [{}, {"server": "prefill"}])
+def test_hits_that_the_metrics_confirm_are_invalid(observed_point_of, pages):
+    point = observed_point_of(odd.AlwaysCached, code=3, **pages)
+    assert "from its cache, which the workload did not ask for" in point["reasons"][0]
+
+
+@pytest.mark.parametrize(
+    ("habit", "said"),
+    [
+        (odd.IdlePrefill, "prefill served nothing"),
+        (odd.FailedTransfer, "decode-0 computed the prompts itself"),
+    ],
+)
+def test_a_decode_worker_that_computed_the_prompts_is_invalid(observed_point_of, habit, said):
+    point = observed_point_of(habit, code=3)
+    assert said in point["reasons"][0]
+    assert (point["bottleneck"]["cause"], point["bottleneck"]["advice"]) == ("invalid-point", "")
+
+
+def test_one_idle_prefill_worker_is_no_fault_if_decode_got_its_prompts(observed_point_of):
+    point = observed_point_of(odd.TwoWorkers, prefill="spare", decode="decode")
+    assert point["verdict"] == "valid"
 
 
 @pytest.mark.parametrize("habit", [odd.Buffered, odd.AllAtOnce])

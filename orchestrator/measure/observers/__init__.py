@@ -15,6 +15,7 @@ from orchestrator.measure.observers.transfer import TransferProof
 __all__ = ["OBSERVERS", "Evidence", "Observer", "Stage"]
 
 # Telemetry sends a request as it stops, by when the canary must have had its answers.
+# The observers after it can read what it has sampled.
 OBSERVERS: tuple[type[Observer], ...] = (
     Profile,
     CanaryObserver,

@@ -60,6 +60,7 @@ class FromDataset(OwnLoad):
             # Somebody else's server gets the rows as they are at first, and its hits are judged.
             is_warm = not (attempt.is_flushed or (attempt.is_first and not attempt.server.plan))
             batches = dialogues.batches(concurrency, attempt.target, repeat, may_be_cached=is_warm)
+            attempt.are_prompts_new = is_warm  # Only then is each row given a new beginning.
             too_long = dialogues.too_long
         left_out = {f"of those drawn are longer than the context of {context}": too_long}
         for why, count in (left_out | {"ask nothing": dataset.without_a_question}).items():

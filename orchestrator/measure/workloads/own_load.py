@@ -69,7 +69,7 @@ class OwnLoad(Workload):
         shares_machine = bool(_LOOPBACK.match(attempt.server.url))
         cores = min(attempt.generator.cores - shares_machine, MOST_PROCESSES)
         processes = self.sweep.processes or processes_for(batch.concurrency, warmup, cores)
-        return attempt.generator.run(batch, processes, carry_on)
+        return attempt.send(batch, processes, carry_on)
 
 
 def _note_failures(attempt: Attempt, measurement: Measurement, what: str) -> list[Reason]:
