@@ -25,7 +25,7 @@ from orchestrator.plan import Plan
 from orchestrator.store.deployments import key_of
 from orchestrator.store.runs import RunFolder
 
-_FOR_ACCURACY = option_override("--eval", "mode", "accuracy")
+FOR_ACCURACY = option_override("--eval", "mode", "accuracy")
 
 
 class LaneRunner:
@@ -45,7 +45,7 @@ class LaneRunner:
         self._controller, self._store, self._request = controller, controller.store, request
         self._key = key_of(name, site)
         self._folder: RunFolder | None = None  # of the latest run that was not refused
-        self._remarked: set[str] = set()  # codes, so that a suite's warnings come once
+        self._remarked: set[tuple[str, str]] = set()  # Entries often share a warning.
         self._has_failed = False
         self.loads = 0  # the workers that `explore` has started
 
@@ -79,7 +79,7 @@ class LaneRunner:
         return bool((plan := self.plan) and set(plan.hosts).intersection(hosts))
 
     def has_work(self, sweep: Sweep, folder: RunFolder) -> bool:
-        return self._needs_eval(folder) or bool(missing_points(sweep, folder))
+        return self.needs_eval(folder) or bool(missing_points(sweep, folder))
 
     def run(
         self,
@@ -99,9 +99,9 @@ class LaneRunner:
                     lm_eval_command(live.plan.eval)
                 self._folder = folder
                 on_accepted()
-                if self._needs_eval(folder):
+                if self.needs_eval(folder):
                     self._evaluate(live, topology, cluster, folder)
-                if not self._needs_eval(folder) and missing_points(sweep, folder):
+                if not self.needs_eval(folder) and missing_points(sweep, folder):
                     folder.begin_new_logs()
                     self._remark(remarks_on(live.plan))
                     bring_up(live, self._request.launch, folder.logs)
@@ -154,7 +154,7 @@ class LaneRunner:
                 stopped = take_down(self._controller, footprint, logs)
             reporter.report([*stopped.deaths, *stopped.unsaved])
 
-    def _needs_eval(self, folder: RunFolder) -> bool:
+    def needs_eval(self, folder: RunFolder) -> bool:
         accuracy = folder.read_accuracy()
         return self._request.with_eval and not (accuracy and accuracy.passed)
 
@@ -168,7 +168,7 @@ class LaneRunner:
         """Launches the topology in accuracy mode, and files the score under the planned launch."""
         plan = planned.plan
         folder.begin_new_logs("logs-accuracy")
-        with self._prepared(topology.overridden(_FOR_ACCURACY), cluster) as live:
+        with self._prepared(topology.overridden(FOR_ACCURACY), cluster) as live:
             self._remark(live.plan.diagnostics)
             bring_up(live, self._request.launch, folder.logs)
             try:
@@ -181,8 +181,11 @@ class LaneRunner:
         folder.write_accuracy(replace(accuracy, differences=diff_plans(live.plan, plan)))
 
     def _remark(self, diagnostics: Sequence[Diagnostic]) -> None:
-        self.reporter.report([found for found in diagnostics if found.code not in self._remarked])
-        self._remarked.update(found.code for found in diagnostics)
+        """Report those that this lane has not yet reported with the same code and message."""
+        for remark in diagnostics:
+            if (remark.code, remark.message) not in self._remarked:
+                self._remarked.add((remark.code, remark.message))
+                self.reporter.report([remark])
 
     def _prepared(
         self, topology: LayeredTopology, cluster: ClusterFile
