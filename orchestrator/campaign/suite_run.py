@@ -2,12 +2,12 @@
 
 import functools
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from orchestrator.campaign.lane import LaneRunner
+from orchestrator.campaign.lane import FOR_ACCURACY, LaneRunner
 from orchestrator.campaign.lanes import Lanes
 from orchestrator.campaign.request import RunRequest
-from orchestrator.compiler import draft_plan
+from orchestrator.compiler import compile_plan, draft_plan
 from orchestrator.compiler.schedule import Lane, Schedule, Step, in_entries, schedule
 from orchestrator.config.cluster import ClusterFile
 from orchestrator.config.suite import Suite
@@ -22,6 +22,7 @@ from orchestrator.measure.refusals import (
     refuse_other_sweep,
     refuse_unfit,
 )
+from orchestrator.measure.sweep import missing_points
 from orchestrator.plan import Plan
 from orchestrator.results import SuiteRecord
 from orchestrator.store.runs import RunFolder
@@ -83,18 +84,36 @@ class SuiteRun:
             planned = schedule(suite, cluster, simulated=simulated)
         elif (free := self._free_hosts(planned, cluster)) != cluster:
             cluster, planned = free, schedule(suite, free, simulated=simulated)
-        self._controller.reporter.say(
-            f"{suite.name}: {len(suite.entries)} to run, with {planned.loads} loads"
-        )
         count = max(map(len, planned.stages))
         lanes = Lanes(
             self._controller, suite.name, count, cluster.spec, self._request, is_of_a_suite=True
         )
+        loads = self._loads(planned, lanes.runners[0])
+        self._controller.reporter.say(
+            f"{suite.name}: {len(suite.entries)} to run, with {loads} loads"
+        )
+
         with lanes.owning():
             self._folder.write_suite(self._record)
             self._request.save(self._folder)
             for stage in planned.stages:
                 self._run_stage(stage, lanes)
+
+    def _loads(self, planned: Schedule, runner: LaneRunner) -> int:
+        """Count the model loads to come, with accuracy launches and without finished entries."""
+        evaluated: set[str] = set()
+
+        def launches(lane: Lane, step: Step) -> Iterator[Plan]:
+            entry, folder = step.entry, self._folder.entry(step.entry.path)
+            if runner.needs_eval(folder) and entry.name not in evaluated:
+                evaluated.add(entry.name)
+                topology = entry.topology.overridden(FOR_ACCURACY)
+                yield compile_plan(topology, lane.cluster, simulated=self._request.simulated)
+            missing = missing_points(step.plan.sweep, folder)
+            if any(step.passes in (None, slot.repeat) for slot in missing):
+                yield step.plan
+
+        return planned.loads_with(launches)
 
     def _free_hosts(self, planned: Schedule, cluster: ClusterFile) -> ClusterFile:
         plans = [step.plan for step in planned.steps]

@@ -56,6 +56,21 @@ class Schedule:
     def loads(self) -> int:
         return sum(step.loads for step in self.steps)
 
+    def loads_with(self, launches: Callable[[Lane, Step], Iterable[Plan]]) -> int:
+        """Count the model loads if each step launches these plans in turn, and not just its own."""
+        loads = 0
+        kept: Needs = frozenset()  # what the first lane has loaded as a stage begins
+        for stage in self.stages:
+            for lane in stage:
+                loaded = kept if lane is stage[0] else frozenset()
+                for step in lane.steps:
+                    for needs in map(_needs, launches(lane, step)):
+                        loads += len(needs - loaded)
+                        loaded = needs
+                if lane is stage[0]:
+                    kept = loaded
+        return loads
+
     @property
     def hosts(self) -> list[str]:
         return list(dict.fromkeys(host for step in self.steps for host in step.plan.hosts))

@@ -6,6 +6,7 @@ import signal
 
 import pytest
 
+from tests.support.lm_eval import with_lm_eval
 from tests.support.system import eventually
 
 TINY = ("--isl", "8", "--osl", "2", "--warmups", "0", "--no-canary")
@@ -68,6 +69,20 @@ def test_it_carries_on_past_a_failed_entry_and_resumes_with_that_alone(local):
     assert [point["entry"] for point in second["points"]] == ["a", "b", "c"]
     assert (second["points"][::2], second["failures"]) == (first["points"], {})
     assert local.processes() == []
+
+
+def test_an_evaluated_suite_announces_its_loads_and_the_warnings_of_each_entry(local):
+    """Each entry has another benchmark-only setting, so it is launched twice and has a note."""
+    entries = "[{name: a, env.SGLANG_SIMULATE_ACC_LEN: 2}, {name: b, flags.load-format: dummy}]"
+    head = "extends: dsr1-fp8-h200\nmode: throughput\nsweep: {concurrency: 2}"
+    local.write("s.yaml", f"{head}\nvariants: {entries}")
+    run = ("run", "s.yaml", "--sim", "--eval", *TINY, "--hosts", local.hosts[0], "--out", "run")
+    said = with_lm_eval(local)(*run).err
+    logs = (local.folder / "run").rglob("logs*/server*.log")
+    assert len({log.read_text().splitlines()[0] for log in logs}) == 4
+    assert "with 4 loads" in said
+    assert ("SGLANG_SIMULATE_ACC_LEN" in said, "load-format" in said) == (True, True)
+    assert "with 0 loads" in local(*run, "--resume").err
 
 
 def test_lanes_run_at_once_and_ctrl_c_takes_them_all_down(local):
