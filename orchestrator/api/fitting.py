@@ -4,7 +4,6 @@ import contextlib
 import functools
 import re
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple, Unpack
 
 from orchestrator.agent.checkpoints import CONFIG, QUANTIZATION
@@ -50,18 +49,20 @@ def fit(
 def _from_hub(model: str, reporter: Reporter) -> Checkpoint | None:
     if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", model):
         return None
-    from huggingface_hub import hf_hub_download
+    # These imports are slow.
     from huggingface_hub.constants import HF_HUB_OFFLINE
-    from huggingface_hub.errors import EntryNotFoundError
+
+    from orchestrator.measure.hub import HubError, HubModel, MissingFileError
 
     if HF_HUB_OFFLINE:
         return None
     reporter.say(f"Asking the hub for the config of {model}")
+    on_hub = HubModel(model)
     try:
-        config = Path(hf_hub_download(model, CONFIG))
-        with contextlib.suppress(EntryNotFoundError):
-            hf_hub_download(model, QUANTIZATION)
-    except Exception as error:  # The hub's client raises its HTTP library's errors too.
-        reporter.say(f"The hub did not give it: {str(error).strip().splitlines()[0]}")
+        config = on_hub.file(CONFIG)
+        with contextlib.suppress(MissingFileError):
+            on_hub.file(QUANTIZATION)
+    except HubError as error:
+        reporter.say(f"The hub did not give it: {error}")
         return None
     return local_checkpoint(str(config.parent.absolute()), None)

@@ -65,17 +65,18 @@ def _from_path(path: Path, file: str) -> bytes | None:
 
 
 def _hub_reader(name: str) -> ReadFile:
-    from huggingface_hub import hf_hub_download
+    from orchestrator.measure.hub import HubError, HubModel  # a slow import
 
+    model = HubModel(name)
     refusals: list[str] = []
 
     def read(file: str) -> bytes | None:
         try:
-            return Path(hf_hub_download(name, file)).read_bytes()
-        except Exception as error:  # the hub's client raises its HTTP library's errors too
+            return model.file(file).read_bytes()
+        except HubError as error:
             if file == "tiktoken.model":  # which is asked for last, so there is no tokenizer
-                raise _not_found(name, f"the hub says: {refusals[0]}") from None
-            refusals.append(str(error).splitlines()[0])
+                raise _not_found(name, refusals[0]) from None
+            refusals.append(str(error))
             return None
 
     return read

@@ -1,12 +1,15 @@
-"""`orch fit` asks the hub for a config that this machine lacks. Nothing else does."""
+"""orch asks the hub for a config or a tokenizer that this machine lacks, if it can be reached."""
 
 import json
+import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 from tests.support.models import LLAMA_70B
+from tests.support.odd_servers import Sound, serving
+from tests.support.tokenizer import write_tokenizer
 
 CONFIG = json.dumps(LLAMA_70B).encode()
 
@@ -50,3 +53,35 @@ def test_plan_knows_the_model_once_fit_has_fetched_its_config(orch, asked):
 
     said = orch.finish(orch.start("fit", "t.yaml", "--set", "model=someone/else"), code=2).err
     assert ("The hub did not give it" in said, "Set model_config" in said) == (True, True)
+
+
+@pytest.fixture
+def offline(orch):
+    """The hub's address is a loopback port that refuses every connection."""
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        orch.env = {name: value for name, value in orch.env.items() if not name.startswith("HF_")}
+        orch.env["HF_ENDPOINT"] = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        orch.env["HF_HOME"] = str(orch.folder / "hf")
+        yield orch
+
+
+def test_with_no_network_fit_does_not_retry(offline):
+    offline.write("t.yaml", "model: someone/big\nserver: {parallel: TP4}")
+    said = offline.finish(offline.start("fit", "t.yaml"), code=2).err
+    assert ("cannot be reached" in said, "Retrying" in said) == (True, False)
+
+
+def test_with_no_network_a_tokenizer_comes_from_the_cache_or_is_refused_without_retries(offline):
+    sizes = ("--conc=1", "--isl=8", "--osl=1", "--num-prompts=1", "--warmups=0", "--no-canary")
+    with serving(Sound) as server:
+        sweep = ("sweep", "--url", server.url, "--model", "someone/big", *sizes, "--json")
+        said = offline.finish(offline.start(*sweep), code=2).err
+        assert ("cannot be reached" in said, "Retrying" in said) == (True, False)
+
+        offline.write("hf/hub/models--someone--big/refs/main", "a" * 40)
+        snapshot = offline.folder / "hf/hub/models--someone--big/snapshots" / ("a" * 40)
+        snapshot.mkdir(parents=True)
+        write_tokenizer(snapshot)
+        result = offline.finish(offline.start(*sweep, "--chat-template"))
+    assert (result.json["points"][0]["completed"], "Retrying" in result.err) == (1, False)
