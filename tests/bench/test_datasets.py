@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from orchestrator.bench.datasets import dataset, values
 from orchestrator.bench.datasets.dataset import dataset_of
 from orchestrator.bench.datasets.dialogues import Dialogues
-from orchestrator.bench.datasets.mooncake import trace_batches
+from orchestrator.bench.datasets.mooncake import block_tokens, trace_batches
+from orchestrator.bench.datasets.rows import Traced
 from orchestrator.bench.messages import Target
 from orchestrator.bench.vocabulary import simulated_vocabulary
 from orchestrator.config.sweep import Sweep
@@ -188,3 +189,39 @@ def test_a_prompt_may_have_a_system_text_and_a_completion(tmp_path):
     (body,) = sent(sweep_of(tmp_path, lines([row]), num_prompts=1))
     assert [x["content"] for x in body["messages"]] == ["be brief", "why"]
     assert body["max_tokens"] == 3
+
+
+UNTIMED = {key: value for key, value in TRACE[1].items() if key != "timestamp"}
+
+
+@pytest.mark.parametrize(
+    ("rows", "said"),
+    [
+        ([TRACE[0], UNTIMED, TRACE[2]], ":2: .*has no timestamp"),
+        ([UNTIMED, *TRACE], ":1: .*has no timestamp"),
+        ([*TRACE, UNTIMED | {"timestamp": None}], ":4: .*has no timestamp"),
+        ([*TRACE, UNTIMED | {"timestamp": 1.7e12}, *TRACE], ":4: .*hours after the other rows"),
+        (
+            [*(row | {"timestamp": 1.7e12} for row in TRACE), UNTIMED | {"timestamp": 0}],
+            ":4: .*hours before the other rows",
+        ),
+    ],
+)
+def test_one_odd_timestamp_does_not_change_how_a_whole_trace_is_sent(tmp_path, rows, said):
+    closed_loop = sweep_of(tmp_path, lines(rows), timestamps=False)
+    assert len(dataset_of(closed_loop).trace) == len(rows)
+    with pytest.raises(InputError, match=said):
+        dataset_of(closed_loop.model_copy(update={"timestamps": True}))
+
+
+@pytest.mark.parametrize("times", [[0, 600_000], [0, 7_200_000, 14_400_000], [0, 0, 0]])
+def test_a_sparse_trace_or_a_burst_has_no_odd_timestamp(tmp_path, times):
+    rows = [UNTIMED | {"timestamp": time} for time in times]
+    assert len(dataset_of(sweep_of(tmp_path, lines(rows))).trace) == len(times)
+
+
+@pytest.mark.parametrize("block", [16, 64, 512])
+@pytest.mark.parametrize("odd_ids", [[[7]], [[7, 8]], [[7], list(range(5000))]])
+def test_an_odd_row_does_not_change_the_size_of_every_block(block, odd_ids):
+    rows = [Traced(count * block - 3, 1, tuple(range(count))) for count in range(2, 9)]
+    assert block_tokens([*rows, *(Traced(5000, 1, tuple(ids)) for ids in odd_ids)]) == block

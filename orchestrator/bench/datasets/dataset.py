@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from orchestrator.bench.datasets.rows import FORMS, Dialogue, Traced, read_row
+from orchestrator.bench.datasets.timestamps import OddTimestamp, odd_timestamp
 from orchestrator.bench.datasets.values import rows_in
 from orchestrator.config.sweep import MAX_REQUESTS, Sweep
 from orchestrator.diagnostics import InputError, Origin
@@ -28,6 +29,7 @@ class Dataset:
     without_a_question: int  # Such rows are passed over. ShareGPT's own file has some.
     digest: str
     is_whole: bool
+    odd_timestamp: OddTimestamp | None  # With one, the trace cannot be sent at its own times.
 
 
 _latest: dict[tuple[str, int, int], Dataset] = {}
@@ -41,19 +43,24 @@ def dataset_of(sweep: Sweep) -> Dataset:
     traced = sweep.num_prompts or (None if sweep.timestamps else needed)
     key = os.path.abspath(path), path.stat().st_mtime_ns if path.exists() else 0, sweep.seed
     with _reading:
-        found = _latest.get(key)
-        is_enough = found and (
-            len(found.dialogues) >= needed or (traced and len(found.trace) >= traced)
+        dataset = _latest.get(key)
+        is_enough = dataset and (
+            len(dataset.dialogues) >= needed or (traced and len(dataset.trace) >= traced)
         )
-        if not (found and (found.is_whole or is_enough)):
+        if not (dataset and (dataset.is_whole or is_enough)):
             _latest.clear()
-            found = _latest[key] = _read(path, needed, traced, sweep.seed)
-    return found
+            dataset = _latest[key] = _read(path, needed, traced, sweep.seed)
+    if sweep.timestamps and dataset.odd_timestamp:
+        line, message = dataset.odd_timestamp
+        remedy = "Fix or remove that row, or send the trace in a closed loop with --no-timestamps."
+        raise InputError.of("bad-dataset", message, remedy, Origin(str(path), line))
+    return dataset
 
 
 def _read(path: Path, needed: int, traced: int | None, seed: int) -> Dataset:
     sample, digest, trace = _Sample(needed, seed), hashlib.sha256(), list[Traced]()
     rows = passed_over = blocks = 0
+    trace_lines: list[int] = []
     for line, value in rows_in(path):
         try:
             row = read_row(value)
@@ -68,6 +75,7 @@ def _read(path: Path, needed: int, traced: int | None, seed: int) -> Dataset:
             passed_over += 1
         elif not traced or len(trace) < max(traced, SPARE_ROWS):
             trace.append(row)
+            trace_lines.append(line)
             blocks += len(row.hash_ids)
         if not traced and (blocks > MAX_TRACE_BLOCKS or len(trace) > MAX_REQUESTS):
             message = f"passes the limit of {MAX_TRACE_BLOCKS} blocks or {MAX_REQUESTS} rows here"
@@ -79,7 +87,8 @@ def _read(path: Path, needed: int, traced: int | None, seed: int) -> Dataset:
     if not (sample.rows or trace):
         raise InputError.of("bad-dataset", "has no request", FORMS, Origin(str(path)))
     is_whole = len(sample.rows) + len(trace) + passed_over == rows
-    return Dataset(sample.in_order(), trace, passed_over, digest.hexdigest()[:16], is_whole)
+    odd = odd_timestamp(trace, trace_lines)
+    return Dataset(sample.in_order(), trace, passed_over, digest.hexdigest()[:16], is_whole, odd)
 
 
 class _Sample:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -24,11 +25,18 @@ def own_rate(rows: Sequence[Traced]) -> float | None:
 
 
 def block_tokens(rows: Sequence[Traced]) -> int:
-    """A trace does not state it. Every block of a prompt is whole, but perhaps its last."""
-    sized = [(row.input_length, len(row.hash_ids)) for row in rows if row.hash_ids]
-    if all((count - 1) * USUAL_BLOCK < length for length, count in sized):
+    """Return the size of a block that most rows imply, since a trace does not state it."""
+    # A prompt of one block shows only that a block is no smaller.
+    sizes = [_implied_block(row) for row in rows if len(row.hash_ids) > 1]
+    return statistics.median_high(sizes) if sizes else USUAL_BLOCK
+
+
+def _implied_block(row: Traced) -> int:
+    """Every block of a prompt is whole, except perhaps its last."""
+    blocks = len(row.hash_ids)
+    if (blocks - 1) * USUAL_BLOCK < row.input_length:
         return USUAL_BLOCK
-    return 1 << max(math.ceil(math.log2(max(length / count for length, count in sized))), 0)
+    return 1 << max(math.ceil(math.log2(row.input_length / blocks)), 0)
 
 
 def trace_batches(

@@ -7,7 +7,7 @@ import msgspec
 from orchestrator.bench.batches import Batches
 from orchestrator.bench.datasets.dataset import dataset_of
 from orchestrator.bench.datasets.dialogues import Dialogues
-from orchestrator.bench.datasets.mooncake import trace_batches
+from orchestrator.bench.datasets.mooncake import own_rate, trace_batches
 from orchestrator.bench.datasets.rows import Traced
 from orchestrator.bench.generator import Measurement
 from orchestrator.bench.messages import Target
@@ -52,6 +52,11 @@ class FromDataset(OwnLoad):
             rows = _fitting(first := dataset.trace[: sweep.num_prompts], context)
             too_long = len(first) - len(rows)
             rows = rows if sweep.timestamps else rows[: sweep.measured_count(concurrency)]
+            if sweep.timestamps and not sweep.request_rate and not own_rate(rows):
+                text = (
+                    "the trace's rows have no timestamps that differ, so they go in a closed loop"
+                )
+                attempt.notes.append(Reason("note", "untimed-trace", text))
             batches = trace_batches(
                 rows, sweep, concurrency, attempt.vocabulary, attempt.target, repeat
             )
