@@ -259,6 +259,10 @@ class Engine(ABC):
         """
         return {}
 
+    def chat_fields(self, worker: Process) -> dict[str, int]:
+        """Returns the fields that a chat request needs, or the worker would ignore max_tokens."""
+        return {}
+
     def prompt_tokens(self, text: str) -> PromptTokens | None:
         """Reads the totals so far from the text at `transfer_path`, or None if it has none."""
         return None
