@@ -121,7 +121,10 @@ def _is_garbled(text: str) -> bool:
 def _ask(question: Question, max_tokens: int, target: Target, http: Http) -> Answer:
     body: dict[str, Any] = {"model": target.model, "max_tokens": max_tokens, "temperature": 0}
     attempts: dict[str, dict[str, Any]] = {
-        "chat/completions": {"messages": [{"role": "user", "content": question.ask}]},
+        "chat/completions": {
+            "messages": [{"role": "user", "content": question.ask}],
+            **target.chat_fields,
+        },
         "completions": {"prompt": f"Question: {question.ask}\nAnswer:", "stop": ["\nQuestion"]},
     }
     try:

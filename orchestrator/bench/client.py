@@ -135,7 +135,8 @@ def _head(target: Target, url: SplitResult) -> bytes:
 def _body_around_prompt(batch: Batch) -> tuple[bytes, bytes]:
     """Returns the JSON on each side of a prompt, less its last brace."""
     target = batch.target
-    chat = {"messages": [_PROMPT if batch.has_messages else {"role": "user", "content": _PROMPT}]}
+    message = _PROMPT if batch.has_messages else {"role": "user", "content": _PROMPT}
+    chat = {**target.chat_fields, "messages": [message]}
     body = {
         "model": target.model,
         "temperature": 0.0,

@@ -129,7 +129,7 @@ def _lengths(requests: Sequence[Request], outcomes: Sequence[Outcome]) -> dict[s
     return {
         "requested": Lengths(
             _mean([request.input_tokens for request in requests]),
-            _mean([request.output_tokens for request in requests]),
+            _mean([request.output_tokens for request in requests if request.output_tokens]),
         ),
         "achieved": Lengths(
             _mean([outcome.input_tokens for _, outcome in counted]),

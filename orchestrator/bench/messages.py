@@ -22,6 +22,7 @@ class Target(Struct, frozen=True):
     stall_timeout: float = 300
     keeps_alive: bool = True
     others: tuple[str, ...] = ()  # These are the URLs of more front ends to the same workers.
+    chat_fields: dict[str, int] = {}  # A chat request needs these for its max_tokens to count.
 
     @property
     def urls(self) -> tuple[str, ...]:

@@ -9,9 +9,10 @@ from typing import Any
 
 import msgspec
 
-from orchestrator.bench.clumps import start_of
+from orchestrator.bench.clumps import chunks_with_the_first, start_of
 from orchestrator.bench.generator import Measurement
-from orchestrator.bench.messages import Batch, Outcome, Report, Request, Target
+from orchestrator.bench.messages import Batch, Opening, Outcome, Report, Request, Target
+from orchestrator.bench.stream import wrong_length
 from orchestrator.config.sweep import AGENTX, Sweep
 from orchestrator.config.user_files import open_text
 from orchestrator.diagnostics import InputError, Origin
@@ -56,6 +57,26 @@ class _Record(msgspec.Struct):
     def get(self, name: str, default: Any = 0) -> Any:
         return self.metrics[name].value if name in self.metrics else default
 
+    @property
+    def asked_tokens(self) -> int:
+        """The request's max_tokens, or 0. aiperf exports only how far the answer was from it."""
+        percent_off = self.get("osl_mismatch_diff_pct", None)
+        if percent_off is None or percent_off <= -100:
+            return 0
+        written: float = self.get("output_sequence_length")
+        return round(written / (1 + float(percent_off) / 100))
+
+    def outcome(self) -> Outcome:
+        sent = self.metadata.request_start_ns / 1e9
+        return Outcome(
+            sent,
+            first=sent + self.get("time_to_first_token") / 1000,
+            last=sent + self.get("request_latency") / 1000,
+            ended=self.metadata.request_end_ns / 1e9,
+            input_tokens=int(self.get("input_sequence_length")),
+            output_tokens=int(self.get("output_sequence_length")),
+        )
+
 
 def trace_files(trace: str) -> list[Path]:
     """Raises InputError if it is a path to nothing, or does not begin as JSON."""
@@ -85,6 +106,17 @@ def _plain_bytes(path: Path) -> Iterator[bytes]:
             yield text.encode(errors="surrogateescape")
 
 
+def trace_digest(trace: str) -> str:
+    """Return a short hash of the trace's text, by which two replays of it are known."""
+    if trace == AGENTX:
+        return AGENTX
+    digest = hashlib.sha256()
+    for path in trace_files(trace):
+        for piece in _plain_bytes(path):
+            digest.update(piece)
+    return digest.hexdigest()[:16]
+
+
 def plain_copy(trace: str, folder: Path) -> str:
     """Copies the trace into that folder as plain UTF-8, which is all that aiperf reads."""
     if trace == AGENTX:
@@ -103,6 +135,9 @@ def aiperf_arguments(
         *("profile", *(f"--url={url}" for url in target.urls)),
         *(f"--model={target.model}", f"--tokenizer={tokenizer}"),
         *("--endpoint-type=chat", "--streaming", "--use-server-token-count"),
+        # Every engine knows max_tokens. Some ignore max_completion_tokens, aiperf's default.
+        "--use-legacy-max-tokens",
+        *(f"--extra-inputs={name}:{value}" for name, value in target.chat_fields.items()),
         *("--extra-inputs=ignore_eos:true", f"--random-seed={_SEED + sweep.seed}"),
         *(f"--concurrency={concurrency}", f"--benchmark-duration={sweep.duration:g}"),
         *("--ui-type=none", "--no-gpu-telemetry", "--no-server-metrics", f"--artifact-dir={out}"),
@@ -126,28 +161,31 @@ def aiperf_arguments(
 
 
 def read_records(lines: Iterable[bytes], target: Target, concurrency: int) -> Measurement:
-    """Leaves out the warm-up, what the end of the run cut off, and an unfinished last line."""
+    """Read aiperf's records. An answer that is not as long as was asked for is a failure.
+
+    The warm-up, what the end of the run cut off, and an unfinished last line are left out. A
+    request's `output_tokens` is 0 if its record does not show what it asked for.
+    """
     measurement = Measurement(Batch(target, b"", "", "", [], concurrency), [])
     examples: dict[str, str] = {}
     for line in (line for line in lines if line.endswith(b"\n") and line.strip()):
         record = msgspec.json.decode(line, type=_Record)
         if record.metadata.benchmark_phase != "profiling" or record.metadata.was_cancelled:
             continue
-        sent, ended = record.metadata.request_start_ns / 1e9, record.metadata.request_end_ns / 1e9
-        tokens = int(record.get("input_sequence_length")), int(record.get("output_sequence_length"))
-        first, last = (
-            sent + record.get(k) / 1000 for k in ("time_to_first_token", "request_latency")
-        )
-        failure = "error" if record.error else "" if tokens[1] else "no tokens"
-        outcome = Outcome(sent, first, last, ended, *tokens, failure)
-        if failure:
-            examples.setdefault(failure, str((record.error or {}).get("message", ""))[:300])
+        outcome, asked_tokens = record.outcome(), record.asked_tokens
+        if record.error or not outcome.output_tokens:
+            outcome.failure = "error" if record.error else "no tokens"
+            examples.setdefault(outcome.failure, str((record.error or {}).get("message", ""))[:300])
+        elif asked_tokens and (failure := wrong_length(outcome.output_tokens, asked_tokens)):
+            outcome.failure, detail = failure
+            examples.setdefault(outcome.failure, detail)
         else:
             gaps = array("f", (ms / 1000 for ms in record.get("inter_chunk_latency", ())))
             measurement.gaps.add(gaps.tobytes())
-            outcome.start = start_of(first - sent, gaps, outcome.output_tokens)
+            outcome.start = start_of(outcome.first - outcome.sent, gaps, outcome.output_tokens)
+            outcome.opening = Opening(len(gaps), chunks_with_the_first(gaps))
             outcome.cached_tokens = record.get("usage_prompt_cache_read_tokens", None)
-        measurement.batch.requests.append(Request(0, 0, *tokens))
+        measurement.batch.requests.append(Request(0, 0, outcome.input_tokens, asked_tokens))
         measurement.outcomes.append(outcome)
     measurement.reports.append(Report(measurement.outcomes, examples, False, 0, 0, 1, 0, 0))
     return measurement
@@ -155,10 +193,6 @@ def read_records(lines: Iterable[bytes], target: Target, concurrency: int) -> Me
 
 def as_replayed(point: Point, sweep: Sweep) -> Point:
     """The point with a replay's own keys, and without fixed lengths."""
-    digest = hashlib.sha256()
-    for path in trace_files(str(sweep.trace)):
-        for piece in _plain_bytes(path):
-            digest.update(piece)
     point = msgspec.structs.replace(point, trace=Path(str(sweep.trace)).name)
     return msgspec.structs.replace(
         point,
@@ -167,7 +201,7 @@ def as_replayed(point: Point, sweep: Sweep) -> Point:
         isl=0,
         osl=0,
         client=None,
-        trace_digest=AGENTX if sweep.trace == AGENTX else digest.hexdigest()[:16],
+        trace_digest=trace_digest(str(sweep.trace)),
         canonical=not why_not_canonical(sweep),
         tput_per_gpu=point.figure("tput_per_gpu"),
         p90_interactivity=point.interactivity,

@@ -45,7 +45,7 @@ class Attempt:
     @property
     def target(self) -> Target:
         server, sweep = self.server, self.sweep
-        is_chat = sweep.endpoint == "chat"
+        is_chat = sweep.endpoint == "chat" or bool(sweep.trace)
         return Target(
             server.url,
             server.model,
@@ -54,6 +54,7 @@ class Attempt:
             sweep.stall_timeout,
             sweep.keep_alive,
             server.other_urls,
+            server.chat_fields,
         )
 
     def stop_sweep(self, code: str, why: str) -> None:

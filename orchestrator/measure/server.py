@@ -46,6 +46,7 @@ class Server:
         self.name, self.url, self.model, self.api_key = name, url, model, api_key
         self._site = site
         self.http: Http = from_here
+        self.chat_fields: dict[str, int] = {}  # See `Engine.chat_fields`.
         self.nearest_host: str | None = None  # set if this machine cannot reach the server
         self.secrets: Collection[str] = [api_key] if api_key and is_secret("KEY", api_key) else []
 
@@ -89,6 +90,7 @@ class DeployedServer(Server):
         super().__init__(plan.name, plan.url, plan.served_as, plan.api_key, live.record.cluster)
         self.probes, self.simulated = live.probes, live.record.runs_no_model
         self.other_urls = tuple(entry.url for entry in plan.entries[1:])
+        self.chat_fields = self.probes.engine.chat_fields(plan.workers[-1].leader)
         self.has_random_text = self.simulated and bool(self.probes.frontend.stand_in)
         self.secrets = secrets_of(plan)
         self.sources = () if plan.observe is False else sources_of(live)

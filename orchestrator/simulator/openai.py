@@ -27,7 +27,9 @@ class Completion:
         try:
             body = json.loads(raw)
             prompt = " ".join(map(_text_of, body["messages"])) if is_chat else body["prompt"]
-            max_tokens = int(body.get("max_completion_tokens") or body.get("max_tokens") or 16)
+            # Engines differ on which of these counts if a request has both. Here the lower does.
+            limits = (body.get("max_completion_tokens"), body.get("max_tokens"))
+            max_tokens = min((int(limit) for limit in limits if limit), default=16)
             # One token for each word, without splitting a long prompt into a list.
             return cls(body, is_chat, prompt, prompt.strip().count(" ") + 1, max_tokens)
         except (ValueError, LookupError, TypeError, AttributeError) as error:

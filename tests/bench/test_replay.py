@@ -3,6 +3,7 @@ import json
 import msgspec
 import pytest
 
+from orchestrator.bench.batches import short_request
 from orchestrator.bench.figures import compute_figures
 from orchestrator.bench.messages import Target
 from orchestrator.bench.replay import (
@@ -12,8 +13,12 @@ from orchestrator.bench.replay import (
     read_records,
     trace_files,
 )
+from orchestrator.bench.vocabulary import simulated_vocabulary
 from orchestrator.config.sweep import Sweep
 from orchestrator.diagnostics import InputError
+from orchestrator.frontends import frontend_of
+from tests.support.plans import plan_of
+from tests.support.requests import bodies
 
 TARGET = Target("http://router", "m")
 
@@ -47,6 +52,37 @@ def test_figures_follow_their_definitions():
     assert as_replayed(
         point, Sweep(trace="agentx", duration=900, aiperf_args=as_the_fork)
     ).canonical
+
+
+@pytest.mark.parametrize(
+    ("written", "asked", "failure"),
+    [(10, 10, ""), (12, 10, ""), (10, 30, "too few tokens"), (8192, 30, "too many tokens")],
+)
+def test_an_answer_of_another_length_than_was_asked_for_fails(written, asked, failure):
+    line = json.loads(record(1, 10))
+    line["metrics"]["output_sequence_length"]["value"] = written
+    line["metrics"]["osl_mismatch_diff_pct"] = {"value": (written - asked) / asked * 100}
+    measurement = read_records([json.dumps(line).encode() + b"\n"], TARGET, 1)
+    point = compute_figures(measurement, Sweep(trace="agentx"), "t")
+    assert (measurement.outcomes[0].failure, point.requested.mean_output) == (failure, asked)
+
+
+@pytest.mark.parametrize(
+    ("changes", "needs_both_keys"),
+    [([], True), (["engine_version=0.1.6", "image=rocm/atom-dev:nightly_202608201403"], False)],
+)
+def test_an_atom_build_that_knows_only_max_tokens_gets_it_through_atomesh(
+    tmp_path, changes, needs_both_keys
+):
+    """atomesh renames max_tokens to max_completion_tokens, unless the request has that too."""
+    plan = plan_of(*changes, topology="dsv4-pro-atom-disagg")
+    fields = frontend_of(plan).engine.chat_fields(plan.workers[-1].leader)
+    target = Target("http://router", "m", is_chat=True, chat_fields=fields)
+    words = aiperf_arguments(Sweep(trace="agentx"), 1, target, "t", None, tmp_path)
+    assert "--use-legacy-max-tokens" in words
+    assert ("--extra-inputs=max_completion_tokens:" in " ".join(words)) == needs_both_keys
+    (body,) = bodies(short_request(Sweep(), simulated_vocabulary(), target, words=4, osl=7))
+    assert (body["max_tokens"], "max_completion_tokens" in body) == (7, needs_both_keys)
 
 
 def test_only_a_short_scenario_overrides_aiperfs_guard(tmp_path):

@@ -1,9 +1,11 @@
-"""Real aiperf, against a simulated deployment."""
+"""Real aiperf, against a simulated deployment and against servers with bad habits."""
 
 import json
 
 import pytest
 
+from tests.support import odd_servers as odd
+from tests.support.streams import event
 from tests.support.system import ROOT
 
 pytestmark = [pytest.mark.real, pytest.mark.timeout(600)]
@@ -95,3 +97,49 @@ def test_a_mooncake_trace_of_ten_prompts_or_more(replaying):
     run = ("run", "dsr1-fp8-h200", "--sim", "--trace", "trace.jsonl", *SHORT)
     (point,) = replaying(*run, timeout=400).json["points"]
     assert (point["verdict"], point["failed"]) == ("valid", 0)
+
+
+def test_the_shipped_atom_topology_replays_the_lengths_of_its_trace(replaying):
+    replaying.write("trace.jsonl", '{"input_length": 40, "output_length": 12}\n')
+    run = ("run", "dsv4-pro-atom-disagg", "--sim", "--trace", "trace.jsonl", *SHORT)
+    (point,) = replaying(*run, timeout=400).json["points"]
+    assert (point["verdict"], point["achieved"]["mean_output"]) == ("valid", 12)
+
+
+class BundledChat(odd.Bundled):
+    """It sends the chunks of a chat, since aiperf reads no others."""
+
+    def events(self, prompt, count):
+        for piece in super().events(prompt, count):
+            data, _, rest = piece.removeprefix(b"data: ").partition(b"\n\n")
+            content = json.loads(data)
+            content["choices"] = [{"delta": {"content": c["text"]}} for c in content["choices"]]
+            yield event(object="chat.completion.chunk", **content) + rest
+
+
+class IgnoresTheLength(BundledChat):
+    def stream(self, prompt, count):
+        super().stream(prompt, 100)
+
+
+@pytest.fixture
+def replay_on(replaying):
+    def replay(habit, row, code=0):
+        replaying.write("trace.jsonl", json.dumps(row) + "\n")
+        with odd.serving(habit) as server:
+            where = ("--url", server.url, "--model", "m", "--tokenizer", "simulated")
+            sweep = ("sweep", *where, "--trace", "trace.jsonl", "--no-canary", *SHORT)
+            return replaying(*sweep, code=code, timeout=400).json["points"][0]
+
+    return replay
+
+
+def test_answers_of_another_length_make_a_replay_invalid(replay_on):
+    point = replay_on(IgnoresTheLength, {"input_length": 40, "output_length": 12}, code=3)
+    assert "100 were counted, and 12 asked for" in point["reasons"][0]
+
+
+def test_tokens_that_come_with_the_first_chunk_do_not_lower_a_replays_tpot(replay_on):
+    point = replay_on(BundledChat, {"input_length": 40, "output_length": 64})
+    decoding_ms = point["mean_e2el_ms"] - point["mean_ttft_ms"]
+    assert point["mean_tpot_ms"] == pytest.approx(decoding_ms / (64 - 24), rel=0.1)

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 from orchestrator.config.cluster import Cluster, Ports
 from orchestrator.config.settings import Written
+from orchestrator.config.sweep import MAX_TOKENS
 from orchestrator.engines.atom import releases, rules
 from orchestrator.engines.atom.memory import AtomSizer
 from orchestrator.engines.atom.signals import SIGNALS
@@ -165,6 +166,15 @@ class Atom(Engine):
         if "mooncake" in modules and devices:
             env["ATOM_MOONCAKE_IB_DEVICE"] = ",".join(devices)
         return env
+
+    def chat_fields(self, worker: Process) -> dict[str, int]:
+        """Older builds know only max_tokens, which atomesh renames to max_completion_tokens.
+
+        It leaves max_tokens alone if the request has both, so the other gets a number out of reach.
+        """
+        if releases.reads_max_completion_tokens(self.version, worker.image):
+            return {}
+        return {"max_completion_tokens": MAX_TOKENS}
 
     def parse_only(self, process: Process) -> tuple[str, tuple[str, ...]]:
         return "atom", (process.command[0], "-c", _PARSE, *process.command[3:])

@@ -24,6 +24,13 @@ def predates(image: str | None, flag: str) -> bool:
     return (build_day(image) or FLAG_SINCE[flag]) < FLAG_SINCE[flag]
 
 
+def reads_max_completion_tokens(version: str, image: str | None) -> bool:
+    """Whether the build has commit 3db4bd9e2 of 2026-06-29. The image's day decides, if any."""
+    if day := build_day(image):
+        return day >= "20260629"
+    return version_key(version) >= (0, 1, 5, 260629)
+
+
 def can_move_dp_port(version: str) -> bool:
     """Older builds declare ATOM_DP_MASTER_PORT too, but never read it."""
     return version_key(version) >= (0, 1, 6)

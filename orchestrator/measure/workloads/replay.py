@@ -8,6 +8,7 @@ from pathlib import Path
 
 import msgspec
 
+from orchestrator.bench.first_tokens import set_first_tokens, tokens_in_first_chunk
 from orchestrator.bench.generator import Measurement
 from orchestrator.bench.replay import (
     RECORDS,
@@ -39,6 +40,9 @@ _PATIENCE = ("AIPERF_DATASET_CONFIGURATION_TIMEOUT", "AIPERF_SERVICE_PROFILE_CON
 _STARTED = b"rofiling) started"  # of the phase that is measured
 _CONSOLE = "console.log"
 _KEPT = (RECORDS, "profile_export_aiperf.json", _CONSOLE)
+_ERRORS = ("error", "no tokens")  # aiperf too counts these as failures, and may exit 1 for them.
+_PROBE_WORDS, _PROBE_TOKENS = 32, 128
+_LONGEST_SPECULATIVE_STEP = 8  # tokens
 
 
 class Replay(Workload):
@@ -65,6 +69,7 @@ class Replay(Workload):
         attempt.server.require_reachable("aiperf")
         if why := why_not_canonical(self.sweep):
             attempt.notes.append(Reason("note", "non-canonical", why))
+        in_first_chunk = _tokens_in_a_first_chunk(attempt)
         observer.begin(Stage(is_measured=True))
         secrets, kept = (
             attempt.server.secrets,
@@ -76,8 +81,8 @@ class Replay(Workload):
                 write_file(kept / path.name, mask(path.read_bytes(), distinctive(secrets)))
             measurement = _read(work / RECORDS, attempt)
             console = mask((work / _CONSOLE).read_bytes(), secrets).decode(errors="replace")
-        has_failures = any(outcome.failure for outcome in measurement.outcomes)
-        if ((status and not has_failures) or not measurement.outcomes) and not attempt.must_stop():
+        has_errors = any(outcome.failure in _ERRORS for outcome in measurement.outcomes)
+        if ((status and not has_errors) or not measurement.outcomes) and not attempt.must_stop():
             last = [line for line in plain_lines(console) if line][-12:]
             remedy = (
                 f"{quoted(last)}\nAll that it printed is in {kept}. "
@@ -85,6 +90,10 @@ class Replay(Workload):
             )
             message = f"aiperf measured nothing whole, and exited {status}"
             raise RunError.of("aiperf", message, remedy)
+        if not attempt.server.simulated:
+            for outcome in measurement.outcomes:
+                set_first_tokens(outcome, in_first_chunk)
+        attempt.notes += _judge_unlimited(measurement)
         return measurement
 
     def described(self, point: Point) -> Point:
@@ -119,16 +128,39 @@ class Replay(Workload):
             return run_tethered(command, env, log, carry_on)
 
 
+def _tokens_in_a_first_chunk(attempt: Attempt) -> int:
+    """Send one request to see whether the server bundles tokens. aiperf's records have no text."""
+    if attempt.server.simulated or attempt.must_stop():
+        return 1
+    attempt.show(Progress("checking how the server streams"))
+    outcome = attempt.probe(_PROBE_WORDS, _PROBE_TOKENS)[1]
+    tokens = tokens_in_first_chunk(outcome, attempt.vocabulary)
+    # The tokens of a speculative step vary, so one request says nothing of the others.
+    return tokens if tokens > _LONGEST_SPECULATIVE_STEP else 1
+
+
+def _judge_unlimited(measurement: Measurement) -> list[Reason]:
+    """Doubt a replay that left the length of answers open. Under ignore_eos they run on and on."""
+    answers = zip(measurement.batch.requests, measurement.outcomes, strict=True)
+    count = sum(not (request.output_tokens or outcome.failure) for request, outcome in answers)
+    if not count:
+        return []
+    text = (
+        f"{count} requests asked for no length, so the server's own limit decided it: "
+        "give every row of the trace an output_length"
+    )
+    return [Reason("unverified", "no-length", text)]
+
+
 def _aiperf_command() -> list[str]:
     return find_program("aiperf", "aiperf>=0.13,<0.14")
 
 
 def _read(records: Path, attempt: Attempt) -> Measurement:
     records.touch()
-    target = msgspec.structs.replace(attempt.target, is_chat=True)
     try:
         with records.open("rb") as lines:
-            return read_records(lines, target, attempt.concurrency)
+            return read_records(lines, attempt.target, attempt.concurrency)
     except msgspec.DecodeError as error:
         message = f"aiperf's records were not understood: {error}"
         raise RunError.of("aiperf", message, "Use aiperf 0.13.") from None
