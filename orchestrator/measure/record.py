@@ -45,10 +45,13 @@ def record_run(live: LiveDeployment, sweep: Sweep, folder: RunFolder) -> None:
         disagreements=[found.message for found in probes.disagreements()],
     )
     refuse_other_run(folder, run)
-    if has_results_to_keep(folder) and (earlier := folder.read_run()).plan:
-        # The hosts may have changed. The record keeps the first, and each point names its own.
-        plan = replace(earlier.plan, sweep=run.sweep)
-        run = replace(earlier, sweep=run.sweep, plan=plan, nodes=run.nodes | earlier.nodes)
+    if has_results_to_keep(folder):
+        earlier = folder.read_run()
+        # An evaluation alone was recorded before this launch was up, so it knows less of it.
+        if earlier.plan and folder.read_points():
+            # The hosts may have changed. The record keeps the first, and each point names its own.
+            plan = replace(earlier.plan, sweep=run.sweep)
+            run = replace(earlier, sweep=run.sweep, plan=plan, nodes=run.nodes | earlier.nodes)
     elif folder.has_run and folder.read_accuracy():
         folder.set_accuracy_aside()  # it failed, and may be that of another launch
     folder.write_run(run)

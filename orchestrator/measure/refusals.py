@@ -3,6 +3,7 @@
 import resource
 
 from orchestrator.bench.datasets.dataset import dataset_of
+from orchestrator.bench.replay import trace_digest
 from orchestrator.config.sweep import Sweep, Tag
 from orchestrator.diagnostics import InputError, Origin, RunError
 from orchestrator.measure.workloads import workload_of
@@ -10,6 +11,7 @@ from orchestrator.plan import Plan
 from orchestrator.plan.identity import launch_differences
 from orchestrator.plan.secrets import masked_sweep
 from orchestrator.results import RunRecord
+from orchestrator.results.point import METHOD
 from orchestrator.store.runs import RunFolder
 
 _SPARE_FILES = 64
@@ -46,15 +48,26 @@ def refuse_unfit(sweep: Sweep, plan: Plan | None, *, here: bool = True) -> None:
 
 def refuse_other_sweep(folder: RunFolder, sweep: Sweep) -> None:
     """Raises if the folder's points were measured in another way. It needs no node."""
-    if folder.has_run and folder.read_points():
-        fixed = Tag.WORKLOAD | Tag.METHOD | Tag.JUDGING
-        earlier = folder.read_run().sweep
-        ours, theirs = (masked_sweep(each, ()).tagged(fixed) for each in (sweep, earlier))
-        if sweep.kind != earlier.kind:
-            _refuse(folder, [f"its workload was {earlier.workload}"])
-        _refuse(folder, [f"sweep.{k} was {theirs[k]}" for k in ours if ours[k] != theirs[k]])
-        if sweep.dataset and folder.read_points()[0].dataset_digest != dataset_of(sweep).digest:
-            _refuse(folder, [f"{sweep.dataset} had other rows"])
+    points = folder.read_points() if folder.has_run else []
+    if not points:
+        return
+    if other_methods := {point.method for point in points} - {METHOD}:
+        raise InputError.of(
+            "other-run",
+            f"{folder.path} holds points of measuring method {min(other_methods)}, and this orch "
+            f"uses method {METHOD}, so new points would not be comparable with them",
+            "Measure again into a new folder, or resume with the orch that began this run.",
+        )
+    fixed = Tag.WORKLOAD | Tag.METHOD | Tag.JUDGING
+    earlier = folder.read_run().sweep
+    ours, theirs = (masked_sweep(each, ()).tagged(fixed) for each in (sweep, earlier))
+    if sweep.kind != earlier.kind:
+        _refuse(folder, [f"its workload was {earlier.workload}"])
+    _refuse(folder, [f"sweep.{k} was {theirs[k]}" for k in ours if ours[k] != theirs[k]])
+    if sweep.dataset and points[0].dataset_digest != dataset_of(sweep).digest:
+        _refuse(folder, [f"{sweep.dataset} had other rows"])
+    if sweep.trace and points[0].trace_digest not in (None, trace_digest(sweep.trace)):
+        _refuse(folder, [f"{sweep.trace} had other sessions"])
 
 
 def refuse_other_run(folder: RunFolder, run: RunRecord) -> None:

@@ -6,10 +6,15 @@ from dataclasses import replace
 import pytest
 
 from orchestrator import api
+from orchestrator.bench.replay import as_replayed
+from orchestrator.config.sweep import Sweep
 from orchestrator.diagnostics import InputError
 from orchestrator.measure.record import record_run
+from orchestrator.measure.refusals import refuse_other_sweep
+from orchestrator.plan.fit import Capacity
 from orchestrator.plan.identity import launch_differences
-from orchestrator.results import Accuracy
+from orchestrator.results import Accuracy, RunRecord
+from orchestrator.results.point import METHOD
 from orchestrator.store.runs import RunFolder
 from tests.support.plans import HEADLINE, plan_of
 from tests.support.runs import point_with
@@ -48,6 +53,36 @@ def test_points_are_never_relabelled(record, folder, change, said):
     with pytest.raises(InputError, match=said):
         record(change)
     assert folder.read_run() == before
+
+
+@pytest.mark.parametrize("method", [1, METHOD + 1])
+def test_points_are_never_added_to_those_of_another_method(record, folder, method):
+    record()
+    folder.write_point(point_with(repeat=2, method=method), {})
+    with pytest.raises(InputError, match=f"method {method}, and this orch uses method {METHOD}"):
+        record()
+
+
+def test_points_are_never_added_to_a_replay_of_other_sessions(folder, tmp_path):
+    trace = tmp_path / "sessions.jsonl"
+    trace.write_text('{"session_id": "a", "input_length": 9, "output_length": 9}\n')
+    sweep = Sweep(trace=str(trace))
+    folder.write_run(RunRecord("m", "http://server", "m", False, sweep))
+    folder.write_point(as_replayed(point_with(), sweep), {})
+    refuse_other_sweep(folder, sweep)
+    trace.write_text('{"session_id": "a", "input_length": 9000, "output_length": 9}\n')
+    with pytest.raises(InputError, match="had other sessions"):
+        refuse_other_sweep(folder, sweep)
+
+
+def test_the_launch_that_is_swept_after_an_evaluation_is_the_one_on_record(fake, folder):
+    capacities = [Capacity("decode-0", "decode", 8192, 8000)]
+    with fake.prepared() as live:
+        record_run(live, live.plan.sweep, folder)  # Only the accuracy launch has been up so far.
+        folder.write_accuracy(Accuracy("gsm8k", "exact", 1, 0.9, passed=True, concurrency=1))
+        live.record = replace(live.record, capacities=capacities)
+        record_run(live, live.plan.sweep, folder)
+    assert (folder.read_run().capacities, folder.read_accuracy().passed) == (capacities, True)
 
 
 def test_other_hosts_may_add_points_and_the_first_ones_stay_on_record(fake, record, folder):
