@@ -29,6 +29,7 @@ def git_url(source):
     return f"git+{source.as_uri()}"
 
 
+@pytest.mark.downloads
 @pytest.mark.parametrize("package", [wheel, pytest.param(git_url, marks=pytest.mark.real)])
 def test_it_runs_the_headline_from_an_empty_folder(orch, tmp_path_factory, package):
     scratch = tmp_path_factory.mktemp("install")
