@@ -225,3 +225,8 @@ def test_a_sparse_trace_or_a_burst_has_no_odd_timestamp(tmp_path, times):
 def test_an_odd_row_does_not_change_the_size_of_every_block(block, odd_ids):
     rows = [Traced(count * block - 3, 1, tuple(range(count))) for count in range(2, 9)]
     assert block_tokens([*rows, *(Traced(5000, 1, tuple(ids)) for ids in odd_ids)]) == block
+
+
+def test_blocks_are_larger_than_usual_only_if_rows_of_many_lengths_show_it():
+    assert block_tokens([Traced(n * 1024 - 3, 1, tuple(range(n))) for n in range(2, 9)]) == 1024
+    assert block_tokens([Traced(2000, 1, (0, n)) for n in range(1, 9)]) == 512

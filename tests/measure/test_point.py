@@ -156,3 +156,10 @@ def test_a_worker_is_labelled_with_the_layout_that_it_runs(attempt, waived, verd
     point = measure_point(attempt).point
     assert (point.verdict, plan.groups[1].label) == (verdict, "TP8 run as DP8 EP1")
     assert aggregated_result(point, plan)["decode_dp_attention"] == "true"
+
+
+def test_a_trace_with_no_timestamps_says_that_it_went_in_a_closed_loop(attempt, tmp_path):
+    trace = tmp_path / "trace.jsonl"
+    trace.write_text('{"input_length": 9, "output_length": 2, "arrival": 5}\n' * 4)
+    attempt.sweep = Sweep(dataset=str(trace), canary=CANARY)
+    assert "closed loop" in measure_point(attempt).point.notes[0]

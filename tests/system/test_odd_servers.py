@@ -128,6 +128,15 @@ def test_hits_on_new_prompts_may_be_a_transfer_if_no_metrics_say_otherwise(point
     assert "may be a KV transfer" in point["notes"][0]
 
 
+def test_hits_on_rows_that_the_server_may_have_seen_are_in_doubt(orch, point_of):
+    class Unflushable(odd.TransferAsCache):
+        can_flush = False
+
+    rows = (json.dumps({"prompt": f"{number} {'word ' * 64}"}) for number in range(8))
+    point = point_of(Unflushable, "--dataset", orch.write("rows.jsonl", "\n".join(rows)))
+    assert (point["verdict"], point["reason_codes"]) == ("unverified", ["cache-or-transfer"])
+
+
 @pytest.mark.parametrize("pages", [{}, {"server": "prefill"}])
 def test_hits_that_the_metrics_confirm_are_invalid(observed_point_of, pages):
     point = observed_point_of(odd.AlwaysCached, code=3, **pages)

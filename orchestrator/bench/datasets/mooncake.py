@@ -15,6 +15,7 @@ from orchestrator.bench.vocabulary import Vocabulary
 from orchestrator.config.sweep import Sweep
 
 USUAL_BLOCK = 512
+_LARGER_BLOCKS = (1024, 2048, 4096)
 
 
 def own_rate(rows: Sequence[Traced]) -> float | None:
@@ -26,13 +27,23 @@ def own_rate(rows: Sequence[Traced]) -> float | None:
 
 def block_tokens(rows: Sequence[Traced]) -> int:
     """Return the size of a block that most rows imply, since a trace does not state it."""
-    # A prompt of one block shows only that a block is no smaller.
-    sizes = [_implied_block(row) for row in rows if len(row.hash_ids) > 1]
-    return statistics.median_high(sizes) if sizes else USUAL_BLOCK
+    rows = [row for row in rows if len(row.hash_ids) > 1]  # One block may be of any larger size.
+    if not rows:
+        return USUAL_BLOCK
+    for size in _LARGER_BLOCKS:
+        # Ids may also name only a prompt's first blocks, so a larger size needs strong evidence.
+        counts = [len(row.hash_ids) for row in rows if _is_cut_into(row, size)]
+        if len(counts) >= 0.9 * len(rows) and len(set(counts)) >= 3:
+            return size
+    return statistics.median_high(map(_implied_block, rows))
+
+
+def _is_cut_into(row: Traced, block: int) -> bool:
+    return math.ceil(row.input_length / block) == len(row.hash_ids)
 
 
 def _implied_block(row: Traced) -> int:
-    """Every block of a prompt is whole, except perhaps its last."""
+    """Return the usual size, or a smaller one if the prompt is too short for so many blocks."""
     blocks = len(row.hash_ids)
     if (blocks - 1) * USUAL_BLOCK < row.input_length:
         return USUAL_BLOCK

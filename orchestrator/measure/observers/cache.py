@@ -68,7 +68,7 @@ class PlannedCache(CacheFlush):
         return not server.plan and all(source.role != "server" for source in server.sources)
 
     def _hits_apart_from_transfer(self, point: Point) -> tuple[float | None, list[Reason]]:
-        """Return the true cached tokens of the mean prompt, or None if unknown, and a note on that.
+        """Return the true cached tokens of the mean prompt, or None if unknown, and the reasons.
 
         A decode worker may report the KV cache that prefill sent it as cached tokens.
         """
@@ -85,8 +85,10 @@ class PlannedCache(CacheFlush):
         if attempt.is_flushed or (attempt.are_prompts_new and not attempt.sweep.reuse_prompts):
             text = f"{said}. The prompts were new, so that count may be a KV transfer: {remedy}"
             return None, [Reason("note", "transfer-as-cache", text)]
-        text = f"if the server is disaggregated, its count of hits may be a KV transfer: {remedy}"
-        return reported, [Reason("note", "transfer-as-cache", text)]
+        if attempt.sweep.reuse_prompts:  # `judge_cache` doubts such a point in any case.
+            return reported, []
+        text = f"{said}. A cache may have had the rows, or that may be a KV transfer: {remedy}"
+        return None, [Reason("unverified", "cache-or-transfer", text)]
 
 
 def _hit_rate(point: Point) -> float | None:
