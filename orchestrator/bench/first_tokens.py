@@ -1,8 +1,8 @@
 """Counts the tokens that had arrived with an answer's first text, which TPOT must leave out.
 
 InferenceX's TPOT assumes that there was one. Servers can count each chunk's tokens if a request has
-`continuous_usage_stats`, but SGLang's router drops that option and ATOM ignores it. So orch does
-not ask for it, and tokenizes the first chunk's text after the load has ended.
+`continuous_usage_stats`, but SGLang's and vLLM's routers drop that option and ATOM ignores it. So
+orch does not ask for it, and tokenizes the first chunk's text after the load has ended.
 """
 
 from orchestrator.bench.messages import Outcome
