@@ -43,7 +43,8 @@ def test_its_deployment_is_kept_swept_changed_and_stopped_and_its_run_is_read(or
     orch("sweep", "--conc", "2", *SHORT, "--out", "new")
     assert orch("diff", "old", "new").out == "They are the same.\n"
     assert orch("compare", "old", "new", "--json").json["comparisons"]
-    resumed = orch("sweep", "--resume", "--out", "old", "--conc", "2,4", "--json").json["points"]
+    assert "method 1" in orch("sweep", "--resume", "--out", "old", "--conc", "2,4", code=2).err
+    resumed = orch("sweep", "--resume", "--out", "new", "--conc", "2,4", "--json").json["points"]
     assert [point["max_concurrency"] for point in resumed] == [2, 4]
 
     orch("up", TP8, "--sim", "--set", "decode.mtp=1")
@@ -54,11 +55,20 @@ def test_its_deployment_is_kept_swept_changed_and_stopped_and_its_run_is_read(or
     assert (orch.home / "logs" / TP8 / "prefill-0.log").read_text()
 
 
-def test_its_deployment_is_stopped_at_once_and_its_run_is_resumed(orch, earlier):
+@pytest.mark.parametrize(
+    ("earlier", "has_our_method"), [("1f27b22", False), ("4b1b0b7", True)], indirect=["earlier"]
+)
+def test_its_deployment_is_stopped_at_once_and_its_run_is_resumed_if_measured_alike(
+    orch, earlier, has_our_method
+):
     earlier("up", TP8, "--sim", "--conc", "2,4")
     earlier("sweep", *SHORT, "--out", "old")
     orch("down")
     assert orch.processes() == []
     (orch.folder / "old/points/isl32-osl8-conc4-r1.json").unlink()
-    points = orch("run", "--resume", "--out", "old", "--json").json["points"]
-    assert [point["completed"] for point in points] == [20, 40]
+    if has_our_method:
+        points = orch("run", "--resume", "--out", "old", "--json").json["points"]
+        assert [point["completed"] for point in points] == [20, 40]
+    else:
+        said = orch("run", "--resume", "--out", "old", code=2).err
+        assert ("method 1" in said, "Starting" in said) == (True, False)
