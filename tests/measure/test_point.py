@@ -1,5 +1,7 @@
 """A point's life, with a load that is only written down."""
 
+import time
+
 import pytest
 
 from orchestrator.analysis.export import aggregated_result
@@ -9,6 +11,7 @@ from orchestrator.bench.plain_http import Reply
 from orchestrator.bench.vocabulary import simulated_vocabulary
 from orchestrator.config.cluster import Cluster
 from orchestrator.config.sweep import Sweep, Tag
+from orchestrator.deploy import sampler
 from orchestrator.deploy.sources import Source
 from orchestrator.measure.attempt import Attempt
 from orchestrator.measure.point import measure_point
@@ -18,6 +21,7 @@ from orchestrator.results.point import Slot
 from orchestrator.store.runs import RunFolder
 from orchestrator.tasks import TaskGroup
 from tests.support.plans import plan_of
+from tests.support.system import PATIENCE_SECONDS, eventually
 
 CANARY = {"questions": [{"ask": "Where?", "answer": "Paris"}]}
 
@@ -108,6 +112,28 @@ def test_a_point_outlives_its_explanation(attempt):
     assert (point.verdict, point.bottleneck.stage) == ("valid", "unknown")
 
 
+def test_counters_are_read_between_the_warm_up_and_the_measured_load(attempt, monkeypatch):
+    """Otherwise a cache hit at the end of the warm-up would be counted for the point."""
+    monkeypatch.setattr(sampler, "CATCH_UP_SECONDS", PATIENCE_SECONDS)
+    counters, sampled, sampled_before_a_stage = {"cache_hits": 0}, [], []
+
+    def read_slowly():
+        row = {"process": "prefill-0", "role": "prefill", "rank": ""} | counters
+        time.sleep(0.05)
+        sampled.append(row["cache_hits"])
+        return {"servers": [row]}
+
+    def serve_a_stage():
+        sampled_before_a_stage.append(sampled[-1:])
+        eventually(lambda: len(sampled) > 1)
+        counters["cache_hits"] += 256
+
+    attempt.server.sources = [Source("prefill-0", read_slowly, "prefill")]
+    attempt.generator.meanwhile = serve_a_stage
+    measure_point(attempt)
+    assert sampled_before_a_stage[1] == [256]
+
+
 @pytest.mark.parametrize(("cores", "processes"), [(1, 1), (64, 3)])
 def test_the_load_is_spread_by_the_cores_of_the_machine_that_makes_it(attempt, cores, processes):
     attempt.generator.cores, attempt.slot = cores, Slot(5000, 0, 1)
@@ -130,3 +156,10 @@ def test_a_worker_is_labelled_with_the_layout_that_it_runs(attempt, waived, verd
     point = measure_point(attempt).point
     assert (point.verdict, plan.groups[1].label) == (verdict, "TP8 run as DP8 EP1")
     assert aggregated_result(point, plan)["decode_dp_attention"] == "true"
+
+
+def test_a_trace_with_no_timestamps_says_that_it_went_in_a_closed_loop(attempt, tmp_path):
+    trace = tmp_path / "trace.jsonl"
+    trace.write_text('{"input_length": 9, "output_length": 2, "arrival": 5}\n' * 4)
+    attempt.sweep = Sweep(dataset=str(trace), canary=CANARY)
+    assert "closed loop" in measure_point(attempt).point.notes[0]

@@ -7,7 +7,7 @@ import msgspec
 from orchestrator.bench.batches import Batches
 from orchestrator.bench.datasets.dataset import dataset_of
 from orchestrator.bench.datasets.dialogues import Dialogues
-from orchestrator.bench.datasets.mooncake import trace_batches
+from orchestrator.bench.datasets.mooncake import own_rate, trace_batches
 from orchestrator.bench.datasets.rows import Traced
 from orchestrator.bench.generator import Measurement
 from orchestrator.bench.messages import Target
@@ -52,6 +52,11 @@ class FromDataset(OwnLoad):
             rows = _fitting(first := dataset.trace[: sweep.num_prompts], context)
             too_long = len(first) - len(rows)
             rows = rows if sweep.timestamps else rows[: sweep.measured_count(concurrency)]
+            if sweep.timestamps and not sweep.request_rate and not own_rate(rows):
+                text = (
+                    "the trace's rows have no timestamps that differ, so they go in a closed loop"
+                )
+                attempt.notes.append(Reason("note", "untimed-trace", text))
             batches = trace_batches(
                 rows, sweep, concurrency, attempt.vocabulary, attempt.target, repeat
             )
@@ -60,6 +65,7 @@ class FromDataset(OwnLoad):
             # Somebody else's server gets the rows as they are at first, and its hits are judged.
             is_warm = not (attempt.is_flushed or (attempt.is_first and not attempt.server.plan))
             batches = dialogues.batches(concurrency, attempt.target, repeat, may_be_cached=is_warm)
+            attempt.are_prompts_new = is_warm  # Only then is each row given a new beginning.
             too_long = dialogues.too_long
         left_out = {f"of those drawn are longer than the context of {context}": too_long}
         for why, count in (left_out | {"ask nothing": dataset.without_a_question}).items():
