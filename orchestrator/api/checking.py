@@ -29,11 +29,11 @@ def doctor(
 ) -> Checkup:
     """Checks every node, and with a topology also what that needs. It starts no server."""
     controller, inputs = controller_for(on_event), inputs_from(topology, **keywords)
-    layered, cluster = inputs.load_topology() if topology else (None, inputs.load_cluster())
+    suite, cluster = inputs.load_suite() if topology else (None, inputs.load_cluster())
     with controller.reporter.steps() as show:
         show(Progress("checking the nodes"))
-        if layered:
-            findings, of_the_model = examine_for(controller, layered, cluster, simulated=sim)
+        if suite:
+            findings, of_the_model = examine_for(controller, suite, cluster, simulated=sim)
         else:
             findings, of_the_model = examine_cluster(controller, cluster), []
     return Checkup(findings, [*as_diagnostics(findings), *of_the_model])

@@ -1,5 +1,6 @@
 """Starts a deployment, or finds one that is up, and acts on it."""
 
+import os
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -15,6 +16,7 @@ from orchestrator.api.arguments import (
     overrides,
 )
 from orchestrator.config.inputs import Inputs
+from orchestrator.config.layers import locate
 from orchestrator.deploy.activity import Activity, watch_activity
 from orchestrator.deploy.changing import LaunchOptions, foreseen
 from orchestrator.deploy.footprints import stored_footprint
@@ -35,6 +37,7 @@ from orchestrator.plan.secrets import masked
 from orchestrator.store.deployments import (
     DeploymentRecord,
     DeploymentStore,
+    Starter,
     default_home,
 )
 from orchestrator.tasks import CancelToken
@@ -110,7 +113,7 @@ class Deployment:
             message = f"the files that {self.name} was started from are not known here"
             raise InputError.of("bad-options", message, "Call up() with its topology.")
         inputs = self._inputs.changed_by(Inputs("", [each.node for each in overrides(set)]))
-        if inputs.load_topology()[0].spec.name != self._current().name:
+        if inputs.load_suite()[0].name != self._current().name:
             message = "another name would start a second deployment"
             raise InputError.of("bad-override", message, "Call up() for that.")
         controller, simulated = self._controller_with(on_event, cancel), self._record.simulated
@@ -252,12 +255,28 @@ def changes(
 def _prepared(
     controller: Controller, inputs: Inputs, *, simulated: bool, strict: bool
 ) -> Iterator[LiveDeployment]:
-    topology, cluster = inputs.load_topology()
-    with prepared(controller, topology, cluster, simulated=simulated, strict=strict) as live:
+    suite, cluster = inputs.load_suite()
+    topology = suite.only()
+    with prepared(
+        controller,
+        topology,
+        cluster,
+        simulated=simulated,
+        strict=strict,
+        alias="" if suite.is_plain else suite.name,  # All its entries are one deployment.
+        starter=Starter(named_after=_named_after(inputs)),
+    ) as live:
         controller.reporter.report(remarks_on(live.plan))
         if former := controller.store.get(live.record.key):
             controller.reporter.report(undone(former, topology))
         yield live
+
+
+def _named_after(inputs: Inputs) -> str:
+    """Return the topology's path if neither it nor an option states a name, and else ""."""
+    path = locate(inputs.topology, inputs.files)
+    given = [inputs.files.read(path, str(path)), *inputs.overrides]
+    return "" if any(node.has("name") for node in given) else os.path.realpath(path)
 
 
 def _start(
@@ -291,10 +310,25 @@ def running_record(controller: Controller, name: str | None) -> DeploymentRecord
 
 
 def attach_all(*, on_event: OnEvent | None = None) -> list[Deployment]:
-    """Finds all that are up."""
+    """Find all the deployments that are up.
+
+    A record that cannot be read gives a warning, or an error if no record can be read.
+    """
     controller = controller_for(on_event)
-    records = (controller.store.get(each.key) for each in all_deployments(controller))
-    return [Deployment(controller, record) for record in records if record]
+    deployments: list[Deployment] = []
+    problems: list[Diagnostic] = []
+    for footprint in all_deployments(controller):
+        try:
+            record = controller.store.get(footprint.key)
+        except RunError as error:
+            problems += error.diagnostics
+            continue
+        if record:
+            deployments.append(Deployment(controller, record))
+    if problems and not deployments:
+        raise RunError(*problems)
+    controller.reporter.report(replace(problem, level="warning") for problem in problems)
+    return deployments
 
 
 def several_are_up() -> bool:

@@ -1,5 +1,7 @@
 """A deployment that lasts as long as one `orch run`, and carries one plan after another."""
 
+import os
+import shlex
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
@@ -13,8 +15,9 @@ from orchestrator.deploy.footprints import stored_footprint
 from orchestrator.deploy.lifecycle import bring_up, remarks_on
 from orchestrator.deploy.live import Controller, LiveDeployment
 from orchestrator.deploy.prepare import prepared
+from orchestrator.deploy.takeover import refuse_adoption
 from orchestrator.deploy.teardown import save_logs, take_down
-from orchestrator.diagnostics import Diagnostic, InputError, OrchError, RunError
+from orchestrator.diagnostics import Diagnostic, OrchError, RunError
 from orchestrator.events import Progress
 from orchestrator.measure.deployed import checked_sweeper, sweep_with_retries
 from orchestrator.measure.evaluate import evaluate, lm_eval_command
@@ -22,7 +25,7 @@ from orchestrator.measure.record import record_run, record_sweep
 from orchestrator.measure.server import watched
 from orchestrator.measure.sweep import Guide, missing_points
 from orchestrator.plan import Plan
-from orchestrator.store.deployments import key_of
+from orchestrator.store.deployments import Starter, key_of
 from orchestrator.store.runs import RunFolder
 
 _FOR_ACCURACY = option_override("--eval", "mode", "accuracy")
@@ -46,16 +49,18 @@ class LaneRunner:
         self._key = key_of(name, site)
         self._folder: RunFolder | None = None  # of the latest run that was not refused
         self._remarked: set[str] = set()  # codes, so that a suite's warnings come once
+        self._starter = Starter()
         self._has_failed = False
         self.loads = 0  # the workers that `explore` has started
 
     @contextmanager
-    def owning(self) -> Iterator[None]:
+    def owning(self, run_folder: RunFolder) -> Iterator[None]:
+        """Hold this lane's name for the run in that folder, and stop its deployment at the end."""
         with self._store.lock(self._key, "run"), self._store.load_lock(self._key, "run"):
             # A run that was killed has left its workers loaded, for the one that resumes it.
-            if self._store.get(self._key) and not self._request.resume:
-                remedy = "Measure it with `orch sweep`, stop it with `orch down`, or add --resume."
-                raise InputError.of("already-up", f"{self._key} is already up", remedy)
+            if running := self._store.get(self._key):
+                refuse_adoption(running, run_folder, resume=self._request.resume)
+            self._starter = Starter(run_folder=os.path.realpath(run_folder.path))
             was_refused = False
             try:
                 yield
@@ -72,7 +77,7 @@ class LaneRunner:
 
     @property
     def plan(self) -> Plan | None:
-        """That of what is up."""
+        """The plan of this lane's running deployment, or None if nothing is running."""
         return record.plan if (record := self._store.get(self._key)) else None
 
     def is_on(self, hosts: Collection[str]) -> bool:
@@ -145,7 +150,8 @@ class LaneRunner:
                     f"; logs are in {logs}" if self._folder else ""
                 )
                 remedy = (
-                    "`orch run --resume` carries on with its workers, and `orch down` stops them."
+                    f"--resume --out {shlex.quote(self._starter.run_folder)} carries on with its "
+                    "workers, and `orch down` stops them."
                 )
                 reporter.report([Diagnostic("note", "left-up", message, remedy)])
                 return
@@ -195,5 +201,6 @@ class LaneRunner:
             simulated=simulated,
             strict=strict,
             alias=self.name,
+            starter=self._starter,
             as_if_alone=self._is_of_a_suite,
         )

@@ -11,6 +11,7 @@ from orchestrator.config.cluster import Cluster
 from orchestrator.deploy.live import Controller
 from orchestrator.deploy.selection import readable_footprints
 from orchestrator.store.deployments import key_of, lane_name
+from orchestrator.store.runs import RunFolder
 from orchestrator.tasks import CancelToken, TaskGroup
 
 UNWIND_SECONDS = 30
@@ -47,10 +48,10 @@ class Lanes:
         ]
 
     @contextmanager
-    def owning(self) -> Iterator[None]:
+    def owning(self, run_folder: RunFolder) -> Iterator[None]:
         with ExitStack() as owned:
             for runner in self.runners:
-                owned.enter_context(runner.owning())
+                owned.enter_context(runner.owning(run_folder))
             yield
 
     def make_room(self, needs: Mapping[LaneRunner, Collection[str]]) -> None:

@@ -8,6 +8,7 @@ from orchestrator.deploy.live import LiveDeployment
 from orchestrator.deploy.preflight import preflight
 from orchestrator.deploy.reconcile import Changes, from_nothing, reconcile
 from orchestrator.deploy.routing import withdraw
+from orchestrator.deploy.takeover import refuse_replacement
 from orchestrator.deploy.teardown import IDLE_GRACE_SECONDS, stop
 from orchestrator.deploy.watch import Observation, observe_all
 from orchestrator.diagnostics import Diagnostic, RunError
@@ -55,6 +56,7 @@ class _Change:
         self, running: LiveDeployment, wanted: LiveDeployment, options: LaunchOptions
     ) -> None:
         self._running, former = running, running.record
+        refuse_replacement(former, wanted.record, forget=options.forget)
         self._seen = seen = observe_all(former, running.fleet)
         self._lost = {
             p.host: seen[p.name]

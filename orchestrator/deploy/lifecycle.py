@@ -131,7 +131,7 @@ def _stop_after_failure(
     except RunError as leftover:
         return list(leftover.diagnostics)
     stopped.unsaved = list(dict.fromkeys([*unsaved, *stopped.unsaved]))
-    if record.alias:  # `orch run` owns it, and reports what is left up when it ends
+    if record.belongs_to_a_run:  # The run reports what is left up when it ends.
         return stopped.unsaved
     what = "the rest" if options.keep else "what served before"
     return [*stopped.unsaved, _left_up(f"{what} is still up; {stopped.about_logs}")]

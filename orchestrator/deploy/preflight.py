@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from orchestrator.compiler.fit.rules import CODES as MODEL_CODES
 from orchestrator.config.cluster import ClusterFile
-from orchestrator.config.layers import LayeredTopology
+from orchestrator.config.suite import Suite
 from orchestrator.containers import Runtime
 from orchestrator.deploy.live import Controller, LiveDeployment
 from orchestrator.deploy.prepare import NO_CLUSTER, prepared
@@ -96,10 +96,12 @@ def _pull(live: LiveDeployment, show: Show, *, everything: bool) -> None:
 
 
 def examine_for(
-    controller: Controller, topology: LayeredTopology, cluster: ClusterFile, *, simulated: bool
+    controller: Controller, suite: Suite, cluster: ClusterFile, *, simulated: bool
 ) -> tuple[Findings, list[Diagnostic]]:
     """Makes every check that a launch would make, of the nodes and of the model as they have it."""
-    with prepared(controller, topology, cluster, simulated=simulated, tolerant=True) as live:
+    with prepared(
+        controller, suite.only(), cluster, simulated=simulated, tolerant=True, alias=suite.name
+    ) as live:
         up = controller.store.get(live.record.key)
         scope = Scope(live.plan.processes, up.plan.processes if up else ())
         examination = Examination(live.record.cluster, live.fleet, live.surveys, live.record, scope)

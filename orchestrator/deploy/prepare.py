@@ -19,7 +19,7 @@ from orchestrator.deploy.vacancy import free_hosts_first
 from orchestrator.diagnostics import Diagnostic, InputError, RunError
 from orchestrator.doctor.survey import Survey, checkpoint_on, filled, survey
 from orchestrator.plan import Plan
-from orchestrator.store.deployments import DeploymentRecord, key_of
+from orchestrator.store.deployments import DeploymentRecord, Starter, key_of
 from orchestrator.transport.slurm import SlurmTransport, this_cluster
 
 NO_CLUSTER = InputError.of(
@@ -41,12 +41,14 @@ def prepared(
     strict: bool = False,
     tolerant: bool = False,
     alias: str = "",
+    starter: Starter | None = None,
     as_if_alone: bool = False,
 ) -> Iterator[LiveDeployment]:
     """Compiles before it contacts a host, and again with what the hosts have said.
 
     Unless it is `tolerant`, a host that gives no address is an error. Unless it is placed
     `as_if_alone`, its loaded workers stay where they are, and others' hosts are passed over.
+    Without a `starter`, a running deployment keeps the one that it has.
     """
     has_hosts = bool(cluster.spec.hosts)
     if simulated and not has_hosts:
@@ -54,16 +56,17 @@ def prepared(
     plan = compile_plan(topology, cluster, strict=strict, simulated=simulated)
     if simulated:
         check_faults(plan)
-    cluster = with_hosts(controller, cluster, plan.name, len(plan.hosts), simulated=simulated)
+    name = alias or plan.name
+    cluster = with_hosts(controller, cluster, name, len(plan.hosts), simulated=simulated)
     if cluster.spec.slurm_job:
         cluster = _in_job(controller, cluster)
-        _drop_if_requeued(controller, key_of(alias or plan.name, cluster.spec))
-    up = controller.store.get(key_of(alias or plan.name, cluster.spec))
+        _drop_if_requeued(controller, key_of(name, cluster.spec))
+    up = controller.store.get(key_of(name, cluster.spec))
     topology = replace(topology, predates_observing=bool(up and up.plan.observe is None))
     hardware = plan.uses_gpus and not simulated
     loaded = None if as_if_alone else loaded_plan(up, topology)
     if has_hosts and not as_if_alone:
-        name, count, pins = alias or plan.name, len(plan.hosts), topology.spec.pinned_hosts
+        count, pins = len(plan.hosts), topology.spec.pinned_hosts
         cluster = free_hosts_first(controller, cluster, name, count, hardware=hardware, pinned=pins)
         plan = draft_plan(topology, cluster, loaded=loaded)
     hosts = plan.hosts if has_hosts else cluster.spec.hosts
@@ -90,6 +93,7 @@ def prepared(
             simulated,
             alias=alias,
             options=options_in(topology),
+            starter=starter or (up.starter if up else None),
         )
         yield LiveDeployment(controller, record, fleet, surveys)
 

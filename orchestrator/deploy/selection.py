@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shlex
 
 from orchestrator.deploy.footprints import stored_footprint
 from orchestrator.deploy.live import Controller
@@ -25,10 +26,17 @@ def all_deployments(controller: Controller) -> list[Footprint]:
 
 
 def choose_family(controller: Controller, name: str | None) -> list[Footprint]:
-    """Picks as `choose_deployment` does, but gives all the lanes of a suite together."""
+    """Pick what `down` stops: one deployment, or all the lanes of a suite."""
     candidates = _candidates(controller, name)
     candidates = [each for each in candidates if name in (each.key, each.family)] or candidates
     _refuse_several(list(dict.fromkeys(each.family for each in candidates)))
+    _, damaged = readable_footprints(controller)
+    if candidates and damaged and not name:
+        # The user may mean the deployment whose record is damaged.
+        family = candidates[0].family
+        message = f"{family} is up, and so is a deployment whose record cannot be read"
+        remedy = f"To stop {family}, add --name {shlex.quote(family)}."
+        raise InputError.of("several-deployments", message, remedy)
     return candidates
 
 

@@ -38,6 +38,14 @@ class Instance:
 
 
 @dataclass(frozen=True)
+class Starter:
+    """What started a deployment. This decides which later commands may take it over."""
+
+    run_folder: str = ""  # the folder of the `run` or `tune` that owns it; empty for `up`
+    named_after: str = ""  # the topology file, if only its file name gave the deployment's name
+
+
+@dataclass(frozen=True)
 class DeploymentRecord:
     id: str  # random, and on every process and container that it owns
     plan: Plan
@@ -47,9 +55,15 @@ class DeploymentRecord:
     ready: bool = False
     revision: int = 0  # how often processes have been replaced
     instances: dict[str, Instance] = field(default_factory=dict)  # by process name
-    alias: str = ""  # the name of a run's deployment, which carries one plan after another
+    alias: str = ""  # the name of a run's or a suite's deployment, which carries many plans in turn
     capacities: list[Capacity] = field(default_factory=list)
     options: dict[str, str] = field(default_factory=dict)  # what --set and its like gave, by key
+    starter: Starter | None = None  # None in the record of an earlier release
+
+    @property
+    def belongs_to_a_run(self) -> bool:
+        """Whether `run` or `tune` started it. In earlier releases only they gave an alias."""
+        return bool(self.starter.run_folder if self.starter else self.alias)
 
     @property
     def launched(self) -> LayeredTopology:

@@ -16,7 +16,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from orchestrator.config.cluster import ClusterFile, load_cluster
-from orchestrator.config.layers import load_topology, parse_override
+from orchestrator.config.layers import parse_override
+from orchestrator.config.suite import load_suite
 from orchestrator.deploy.live import Controller
 from orchestrator.deploy.preflight import examine_for
 from orchestrator.events.reporter import Reporter
@@ -41,8 +42,8 @@ def connect(cluster: ClusterFile, store: DeploymentStore) -> None:
 
 def preflight(cluster: ClusterFile, store: DeploymentStore) -> None:
     workers = parse_override(f"decode.workers={len(cluster.spec.hosts) - 1}")
-    topology = load_topology("dsr1-fp4-disagg", [workers])
-    findings, _ = examine_for(Controller(store, Reporter()), topology, cluster, simulated=True)
+    suite = load_suite("dsr1-fp4-disagg", [workers])
+    findings, _ = examine_for(Controller(store, Reporter()), suite, cluster, simulated=True)
     assert not [
         result for found in findings.values() for result in found if result.status == "failed"
     ]

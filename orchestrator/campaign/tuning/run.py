@@ -67,7 +67,7 @@ class TuneRun:
             self._request,
             is_of_a_suite=False,
         )
-        with lanes.owning():
+        with lanes.owning(self._folder):
             self._history.save()
             self._history.adopt_slo()
             self._request.save(self._folder)
