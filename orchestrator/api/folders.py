@@ -1,14 +1,16 @@
 """The folder that an operation writes its results into."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from orchestrator.api.arguments import AnyPath, as_path
 from orchestrator.diagnostics import Diagnostic, RunError
 from orchestrator.events.reporter import Reporter
-from orchestrator.store.deployments import default_home
+from orchestrator.store.deployments import DeploymentStore, default_home
 from orchestrator.store.history import remember
-from orchestrator.store.runs import RunFolder
+from orchestrator.store.runs import RESULTS, RunFolder
 
 
 @contextmanager
@@ -16,13 +18,14 @@ def results_folder(
     out: AnyPath | None, name: str, purpose: str, reporter: Reporter, *, resume: bool
 ) -> Iterator[RunFolder]:
     """Claims a results folder. After an interrupt or a failure, it says how to resume."""
-    with RunFolder.chosen(as_path(out), name, resume=resume).claimed(
-        purpose, resume=resume
-    ) as folder:
+    path = as_path(out)
+    if resume and not out and purpose in ("run", "tune"):
+        path = _folder_with_loaded_workers(name)
+    with RunFolder.chosen(path, name, resume=resume).claimed(purpose, resume=resume) as folder:
         remember(default_home(), folder.path)
         if resume and not out:
             nothing = "There is no run to resume in ./results."
-            reporter.say(f"Resuming {folder.path}" if folder.runs() else nothing)
+            reporter.say(f"Resuming {folder.path}" if path or folder.runs() else nothing)
         try:
             yield folder
         except KeyboardInterrupt:
@@ -36,3 +39,13 @@ def results_folder(
                 "note", "points-kept", f"finished points are in {folder.path}", remedy
             )
             raise RunError(*error.diagnostics, kept) from None
+
+
+def _folder_with_loaded_workers(name: str) -> Path | None:
+    """Find the run in ./results that has left this deployment up. It may have no results yet."""
+    job = os.environ.get("SLURM_JOB_ID")
+    record = DeploymentStore(default_home()).get(f"{name}@{job}" if job else name)
+    if not (record and record.starter and record.starter.run_folder):
+        return None
+    folder = Path(record.starter.run_folder)
+    return RESULTS / folder.name if folder.parent == RESULTS.resolve() else None

@@ -82,7 +82,7 @@ def run(
             raise InputError.of("other-run", message, "Name a new folder.")
         if suite.is_plain:
             runner = LaneRunner(controller, suite.name, cluster.spec, request)
-            with runner.owning():
+            with runner.owning(folder):
                 runner.run(suite.only(), cluster, folder, on_accepted=lambda: request.save(folder))
         else:
             SuiteRun(controller, suite, request, folder).run(cluster)

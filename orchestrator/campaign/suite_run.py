@@ -90,7 +90,7 @@ class SuiteRun:
         lanes = Lanes(
             self._controller, suite.name, count, cluster.spec, self._request, is_of_a_suite=True
         )
-        with lanes.owning():
+        with lanes.owning(self._folder):
             self._folder.write_suite(self._record)
             self._request.save(self._folder)
             for stage in planned.stages:
