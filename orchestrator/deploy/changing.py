@@ -64,7 +64,9 @@ class _Change:
             if seen[p.name].state == "unreachable"
         }
         if self._lost and not (options.forget and self._lost.keys().isdisjoint(wanted.plan.hosts)):
-            remedy = "If a host is gone for good, replace it in hosts and add --forget."
+            remedy = (
+                "If a host is gone for good, add --forget, and its workers move to spare hosts."
+            )
             raise RunError(
                 *(Diagnostic("error", "unreachable", found.tail) for found in self._lost.values()),
                 Diagnostic("note", "unchanged", f"{former.name} was left as it is", remedy),
@@ -82,11 +84,14 @@ class _Change:
             wanted.reporter.report([Diagnostic("note", "interrupts", message)])
 
     def _interrupts(self) -> bool:
-        stopping = {process.name for process in self.changes.stopping}
-        plan = self._running.plan
-        roles = [plan.routers, *([x for x in plan.ranks if x.role == g.role] for g in plan.groups)]
-        is_sound = not self._troubles
-        return is_sound and any(own and stopping >= {x.name for x in own} for own in roles)
+        """Whether the endpoint can serve now, and this change stops all that works of a role."""
+        plan, stopping = self._running.plan, {process.name for process in self.changes.stopping}
+        units = [*(worker.ranks for worker in plan.workers), *([each] for each in plan.routers)]
+        working: dict[str, set[str]] = {unit[0].role: set() for unit in units}
+        for unit in units:
+            if not any(process.name in self._troubles for process in unit):
+                working[unit[0].role].add(unit[0].name)
+        return all(working.values()) and any(names <= stopping for names in working.values())
 
     @property
     def scope(self) -> Scope:
@@ -118,13 +123,15 @@ class _Change:
 def _troubles(
     live: LiveDeployment, seen: Mapping[str, Observation], options: LaunchOptions
 ) -> dict[str, str]:
-    """Says, by name, which processes have died, or served once and do not answer now."""
-    probes, has_deaths = live.probes, any(found.state == "exited" for found in seen.values())
+    """Say what is wrong with each process that is lost, or served once and does not answer now."""
+    probes, troubles = live.probes, dict[str, str]()
 
     def trouble(name: str) -> str | None:
         process = live.plan.by_name[name]
         if seen[name].state == "exited":
             return seen[name].ending
+        if seen[name].state == "unreachable":
+            return "is on a host that cannot be reached"
         if seen[name].state != "running" or not live.record.instance(process).has_served:
             return None
         is_router, follows = process.kind == "frontend", probes.frontend.follows_workers(live.plan)
@@ -135,11 +142,15 @@ def _troubles(
             return None
         is_unrouted = problem.code == "not-routing"
         can_follow = not probes.frontend.starts_last or (follows and options.keeps_serving)
-        if is_unrouted and can_follow and (has_deaths or not live.record.ready):
+        if is_unrouted and can_follow and (troubles or not live.record.ready):
             return None  # It will get the new worker as it runs.
         return f"is {problem.text}" if is_unrouted else f"fails its health check ({problem.text})"
 
-    return {name: found for name, found in for_each(trouble, live.plan.by_name).items() if found}
+    # Front ends are judged last, since a worker's trouble explains why they do not route to it.
+    routers = [router.name for router in live.plan.routers]
+    for names in ([name for name in live.plan.by_name if name not in routers], routers):
+        troubles |= {name: why for name, why in for_each(trouble, names).items() if why}
+    return troubles
 
 
 def _in_words(former: DeploymentRecord, changes: Changes) -> str:

@@ -13,12 +13,12 @@ from orchestrator.deploy.fitting import fitted
 from orchestrator.deploy.footprints import stored_footprint
 from orchestrator.deploy.live import Controller, LiveDeployment
 from orchestrator.deploy.rehearsal import check_faults, on_loopback, unpinned
+from orchestrator.deploy.survivors import loaded_plan
 from orchestrator.deploy.teardown import close_ended
 from orchestrator.deploy.undoing import options_in
 from orchestrator.deploy.vacancy import free_hosts_first
 from orchestrator.diagnostics import Diagnostic, InputError, RunError
 from orchestrator.doctor.survey import Survey, checkpoint_on, filled, survey
-from orchestrator.plan import Plan
 from orchestrator.store.deployments import DeploymentRecord, Starter, key_of
 from orchestrator.transport.slurm import SlurmTransport, this_cluster
 
@@ -64,10 +64,17 @@ def prepared(
     up = controller.store.get(key_of(name, cluster.spec))
     topology = replace(topology, predates_observing=bool(up and up.plan.observe is None))
     hardware = plan.uses_gpus and not simulated
-    loaded = None if as_if_alone else loaded_plan(up, topology)
+    loaded = loaded_plan(controller, up, topology) if up and not as_if_alone else None
     if has_hosts and not as_if_alone:
-        count, pins = len(plan.hosts), topology.spec.pinned_hosts
-        cluster = free_hosts_first(controller, cluster, name, count, hardware=hardware, pinned=pins)
+        cluster = free_hosts_first(
+            controller,
+            cluster,
+            name,
+            len(plan.hosts),
+            hardware=hardware,
+            pinned=topology.spec.pinned_hosts,
+            keep_unreachable=tolerant,
+        )
         plan = draft_plan(topology, cluster, loaded=loaded)
     hosts = plan.hosts if has_hosts else cluster.spec.hosts
     with controller.connect(cluster.spec, hosts) as fleet:
@@ -96,11 +103,6 @@ def prepared(
             starter=starter or (up.starter if up else None),
         )
         yield LiveDeployment(controller, record, fleet, surveys)
-
-
-def loaded_plan(up: DeploymentRecord | None, topology: LayeredTopology) -> Plan | None:
-    """Whoever changes the packing means the workers to move."""
-    return up.plan if up and up.launched.spec.packing == topology.spec.packing else None
 
 
 def with_hosts(

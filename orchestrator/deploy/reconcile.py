@@ -123,13 +123,16 @@ def _reconcile(
         replaced |= {process.name for process in old}
         if same and not why:
             kept |= {new.name: former.instance(p) for new, p in zip(unit, same, strict=True)}
-            actions.append(Action("keep", first.name, first.host))
+            renamed = "" if same[0].name == first.name else f"it was {same[0].name}"
+            actions.append(Action("keep", first.name, first.host, renamed))
         else:
             starting += unit
             restart = Action("restart", first.name, first.host, why)
             actions.append(restart if old else Action("start", first.name, first.host))
     gone = (unit[0] for unit in running.values() if unit[0].name not in replaced)
-    actions += [Action("stop", each.name, each.host, "it is not in the plan") for each in gone]
+    for process in gone:
+        why = troubles.get(process.name, "is not in the plan")
+        actions.append(Action("stop", process.name, process.host, f"it {why}"))
     ids = {instance.id for instance in kept.values()}
     stopping = [p for p in former.plan.processes if former.instance(p).id not in ids]
     is_same = not (stopping or starting)

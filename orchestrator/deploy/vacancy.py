@@ -1,4 +1,4 @@
-"""Finds the hosts that somebody else is using, so that a deployment takes others."""
+"""Finds the hosts that are busy or unreachable, so that a deployment takes others."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
@@ -6,10 +6,11 @@ from collections.abc import Collection, Iterator, Mapping
 from orchestrator.config.cluster import Cluster, ClusterFile
 from orchestrator.deploy.live import Controller
 from orchestrator.deploy.selection import readable_footprints
-from orchestrator.diagnostics import Diagnostic
+from orchestrator.diagnostics import Diagnostic, RunError
 from orchestrator.doctor.checks import held_gpus
 from orchestrator.doctor.survey import Survey, survey
 from orchestrator.store.deployments import key_of
+from orchestrator.transport import UnreachableError
 
 NAMED_HOSTS = 8
 LEAST_WAVE = 4  # of hosts that are asked at once, after the first choice had a busy one
@@ -24,52 +25,71 @@ def free_hosts_first(
     hardware: bool,
     pinned: Collection[str],
     wanted: int = 0,
+    keep_unreachable: bool = False,
 ) -> ClusterFile:
-    """Leaves out the busy hosts. If too few are free they come last, and preflight decides.
+    """Return the cluster without its busy and unreachable hosts, if `needed` hosts remain.
 
-    It asks hosts only until it has as many as are needed or wanted. Pinned ones are never left out.
+    If too few remain, those hosts come last, and preflight reports any that a plan uses.
+    It asks hosts only until it has found as many as are `needed` or `wanted`, and it never
+    leaves out a pinned one. The doctor sets `keep_unreachable`, since it is to report them.
     """
-    if len(hosts := cluster.spec.hosts) <= needed:
+    hosts = cluster.spec.hosts
+    if len(hosts) <= needed and not wanted:
         return cluster
     key = key_of(name, cluster.spec)
-    own = [each for each in readable_footprints(controller)[0] if key in (each.key, each.family)]
-    ids, held = {each.id for each in own}, {host for each in own for host in each.hosts}
-    unasked, busy = (
-        [host for host in hosts if host not in held and host not in pinned],
-        dict[str, str](),
-    )
-    wanted = max(wanted, needed)
-    while unasked and (lack := wanted - (len(hosts) - len(unasked) - len(busy))) > 0:
-        count = max(lack, LEAST_WAVE * bool(busy))
-        busy |= _busy(controller, cluster.spec, unasked[:count], ids, hardware=hardware)
+    footprints, _ = readable_footprints(controller)
+    ours = [footprint for footprint in footprints if key in (footprint.key, footprint.family)]
+    our_ids = {footprint.id for footprint in ours}
+    our_hosts = {host for footprint in ours for host in footprint.hosts}
+    unpinned = [host for host in hosts if host not in pinned]
+    # Our own hosts go first. They are never busy, but they may have become unreachable.
+    unasked = sorted(unpinned, key=lambda host: host not in our_hosts)
+    busy: dict[str, str] = {}
+    unreachable: dict[str, str] = {}
+    enough = max(wanted, needed) - (len(hosts) - len(unpinned))
+    count = max(enough, len(our_hosts.intersection(unpinned)))
+    while unasked and count > 0:
+        surveys = _surveys(controller, cluster.spec, unasked[:count], hardware=hardware)
         del unasked[:count]
-    free = [host for host in hosts if host not in busy]
+        for host, answer in surveys.items():
+            if isinstance(answer, UnreachableError) and not keep_unreachable:
+                unreachable[host] = answer.diagnostics[0].message.removeprefix(f"{host}: ")
+            elif isinstance(answer, Survey) and host not in our_hosts:
+                if why := _why_busy(answer, cluster.spec, our_ids):
+                    busy[host] = why
+        lacking = enough - (len(unpinned) - len(unasked) - len(busy) - len(unreachable))
+        count = max(lacking, LEAST_WAVE) if lacking > 0 else 0
+    free = [host for host in hosts if host not in busy and host not in unreachable]
     is_enough = len(free) >= needed
-    controller.reporter.report(
-        _notes(busy, "passed over" if is_enough else "too few hosts are free")
-    )
-    return cluster.on(free if is_enough else [*free, *busy])
+    outcome = "passed over" if is_enough else "too few hosts are free"
+    for group in _grouped(busy):
+        controller.reporter.report([Diagnostic("note", "busy-hosts", f"{outcome}: {group}")])
+    for group in _grouped(unreachable):
+        remedy = "`orch doctor` checks every host."
+        warning = Diagnostic("warning", "unreachable-hosts", f"{outcome}: {group}", remedy)
+        controller.reporter.report([warning])
+    return cluster.on(free if is_enough else [*free, *busy, *unreachable])
 
 
-def _busy(
-    controller: Controller, site: Cluster, hosts: list[str], own: Collection[str], *, hardware: bool
-) -> Iterator[tuple[str, str]]:
-    """A host that cannot be asked is left to preflight, which says why."""
+def _surveys(
+    controller: Controller, site: Cluster, hosts: list[str], *, hardware: bool
+) -> dict[str, Survey | RunError]:
     with controller.connect(site, hosts) as fleet:
-        surveys = fleet.attempt(lambda node: survey(node, site, hardware=hardware))
-    for host, found in surveys.items():
-        if isinstance(found, Survey):
-            gpus = [] if isinstance(found.gpus, str) else found.gpus[: site.gpus_per_node]
-            holders = (f"held by {tenant}" for tenant in found.tenants if tenant.id not in own)
-            if why := next(holders, "") or held_gpus(dict(enumerate(gpus))):
-                yield host, why
+        return fleet.attempt(lambda node: survey(node, site, hardware=hardware))
 
 
-def _notes(busy: Mapping[str, str], outcome: str) -> Iterator[Diagnostic]:
+def _why_busy(answer: Survey, site: Cluster, our_ids: Collection[str]) -> str:
+    """Say who else is using this host, or return "" if nobody is."""
+    gpus = [] if isinstance(answer.gpus, str) else answer.gpus[: site.gpus_per_node]
+    holders = (f"held by {tenant}" for tenant in answer.tenants if tenant.id not in our_ids)
+    return next(holders, "") or held_gpus(dict(enumerate(gpus)))
+
+
+def _grouped(reasons: Mapping[str, str]) -> Iterator[str]:
+    """Yield "HOSTS (REASON)" once for each distinct reason."""
     by_reason = defaultdict(list)
-    for host, why in busy.items():
+    for host, why in reasons.items():
         by_reason[why].append(host)
     for why, hosts in by_reason.items():
-        more = f" and {len(hosts) - NAMED_HOSTS} more" * (len(hosts) > NAMED_HOSTS)
-        named = ", ".join(hosts[:NAMED_HOSTS]) + more
-        yield Diagnostic("note", "busy-hosts", f"{outcome}: {named} ({why})")
+        more = f" and {len(hosts) - NAMED_HOSTS} more" if len(hosts) > NAMED_HOSTS else ""
+        yield f"{', '.join(hosts[:NAMED_HOSTS])}{more} ({why})"

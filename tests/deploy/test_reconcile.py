@@ -64,7 +64,8 @@ def test_a_role_with_an_image_of_its_own_restarts_alone_when_that_changes():
     wanted = deployment("router.image=router:2")
     assert wanted.plan.images["router"] == "router:2" != wanted.plan.images["decode"]
     account = list(map(str, reconcile(deployment(), wanted, {}).actions))
-    assert account[1:] == ["keep decode-0 on b", "restart router on a: image unset -> router:2"]
+    why = f"image {wanted.plan.image} -> router:2"
+    assert account[1:] == ["keep decode-0 on b", f"restart router on a: {why}"]
 
 
 def test_a_packed_worker_that_moves_to_other_gpus_is_said_to_restart():

@@ -131,6 +131,8 @@ class FakeNode(Node):
         if not (server := next((p for p in running if url.startswith(f"{p.url}/")), None)):
             return {"failure": "connection refused"}
         workers = [{"url": p.url, "is_healthy": p.is_healthy} for p in running]
+        if url.startswith(f"{server.url}/workers/"):  # a router is told to drop a worker
+            return {"status": 202, "text": "{}"}
         status, document = {
             "/health": (200 if server.is_healthy else 503, {}),
             "/workers": (200, {"workers": workers}),
