@@ -53,7 +53,10 @@ class Placer:
     def place(self, groups: Sequence[Group], services: Mapping[str, Service]) -> Placement:
         self._refuse_strange_pins()
         self._former = {process.name: process for process in self._staying(groups)}
-        taken = self._pinned_hosts | {process.host for process in self._former.values()}
+        staying = self._former.values()
+        taken = self._pinned_hosts | {
+            p.host for p in staying if p.kind == "rank" or self._is_dedicated(p)
+        }
         placeholders = (f"host-{n}" for n in itertools.count(len(self._cluster.hosts) + 1))
         self._free = (
             h for h in itertools.chain(self._cluster.hosts, placeholders) if h not in taken
@@ -72,20 +75,30 @@ class Placer:
         if not (loaded := self._loaded):
             return
         usable, spec = set(self._cluster.hosts) - self._pinned_hosts, self._spec
-        wanted = {g.role: g for g in groups if not getattr(spec, g.role).hosts}
+        wanted = {g.role: g for g in groups}
+        keeps_first_role = False
         for worker in loaded.workers:
             was, now = worker.group, wanted.get(worker.group.role)
             is_wanted = now and worker.leader.worker < now.workers
+            allowed = (now and getattr(spec, now.role).hosts) or usable
             fits = all(
-                r.host in usable and r.gpus[-1] < self._cluster.gpus_per_node for r in worker.ranks
+                r.host in allowed and r.gpus[-1] < self._cluster.gpus_per_node for r in worker.ranks
             )
             if now and is_wanted and fits and (was.gpus, was.nodes) == (now.gpus, now.nodes):
+                keeps_first_role |= now is groups[0]
                 yield from worker.ranks
-        for process in (p for p in loaded.processes if p.kind != "rank" and p.host in usable):
-            own = spec.router if process.kind == "frontend" else spec.services.get(process.name)
-            was_apart = all(other.kind != "rank" for other in loaded.on_host[process.host])
-            if own and own.dedicated and was_apart:
-                yield process
+        for process in (p for p in loaded.processes if p.kind != "rank"):
+            if self._is_dedicated(process):
+                was_apart = all(other.kind != "rank" for other in loaded.on_host[process.host])
+                if was_apart and process.host in usable:
+                    yield process
+            elif keeps_first_role and process.host in self._cluster.hosts:
+                yield process  # The endpoint keeps its address, even if the worker there leaves.
+
+    def _is_dedicated(self, process: Process) -> bool:
+        is_router = process.kind == "frontend"
+        block = self._spec.router if is_router else self._spec.services.get(process.name)
+        return bool(block and block.dedicated)
 
     def _refuse_strange_pins(self) -> None:
         known = self._cluster.hosts
@@ -124,7 +137,8 @@ class Placer:
                 yield self._worker(group, index, places)
 
     def _pinned(self, group: Group, pins: Sequence[str]) -> Iterator[str]:
-        yield from pins
+        occupied = {process.host for process in self._former.values() if process.kind == "rank"}
+        yield from (host for host in pins if host not in occupied)
         message = f"{', '.join(pins)} cannot hold all the workers that are pinned there"
         remedy = 'Pin more hosts, or let small workers share one with "packing: true".'
         raise InputError.of(
@@ -161,17 +175,21 @@ class Placer:
         for index in range(spec.replicas):
             name = f"router-{index}" if spec.replicas > 1 else "router"
             blocks = self._frontend.ports(groups, self._cluster.ports)
-            former = self._former.get(name) if is_new else None
+            former = None if spec.hosts else self._former.get(name)
             host = former.host if former else next(places)
             yield replace(self._process(name, "router", index, host, blocks), kind="frontend")
 
     def _services(self, services: Mapping[str, Service], first: str) -> Iterator[Process]:
         """The dedicated ones share one host, since none is large."""
         is_wanted = any(s.spec.dedicated and not s.spec.host for s in services.values())
-        former = (p.host for p in self._former.values() if p.kind == "service")
+        staying = [p for p in self._former.values() if p.kind == "service"]
+        former = (p.host for p in staying if self._is_dedicated(p))
+        shared = {p.name: p.host for p in staying if not self._is_dedicated(p)}
         apart = next(itertools.chain(former, self._free)) if is_wanted else first
         for index, (name, service) in enumerate(services.items()):
-            host = service.spec.host or (apart if service.spec.dedicated else first)
+            host = service.spec.host or (
+                apart if service.spec.dedicated else shared.get(name, first)
+            )
             placed = self._process(name, "service", index, host, service.ports(self._cluster.ports))
             if service.spec.port not in (None, placed.port):
                 message, remedy = f"is taken by another process on {host}", "Choose another."

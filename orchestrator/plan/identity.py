@@ -40,7 +40,10 @@ def process_identity(plan: Plan, process: Process) -> Hashable:
 def launch_differences(a: Plan, b: Plan) -> list[Difference]:
     """Hosts, addresses, ports and secrets are left out, since they do not change what runs."""
     a, b = masked(a), masked(b)
-    every, observing = differences(_launch_facts(a), _launch_facts(b)), _observing(a, b)
+    # If a role has an image of its own on one side, both sides name the image that it runs.
+    own_images = {role for p in (a, b) for role, image in p.images.items() if image != p.image}
+    every = differences(_launch_facts(a, own_images), _launch_facts(b, own_images))
+    observing = _observing(a, b)
     found = [each for each in every if (each.role, each.name) not in observing]
     if None not in (a.observe, b.observe):
         found += differences(observing_facts(a), observing_facts(b))
@@ -65,7 +68,7 @@ def observing_facts(plan: Plan) -> Facts:
     return {"deployment": {} if plan.observe is None else {"observe": str(plan.observe).lower()}}
 
 
-def _launch_facts(plan: Plan) -> Facts:
+def _launch_facts(plan: Plan, own_images: set[str]) -> Facts:
     deployment = {"model": plan.model.name} | {key: getattr(plan, key) for key in _DEPLOYMENT}
     sections: dict[str, dict[str, object]] = {
         "deployment": deployment | {"packing": _packing(plan)}
@@ -74,7 +77,7 @@ def _launch_facts(plan: Plan) -> Facts:
         sections[group.role] = {key: getattr(group, key) for key in ("workers", "parallel", "mtp")}
         sections[group.role]["nodes"] = group.nodes if group.nodes > 1 else None
     for role, image in plan.images.items():
-        sections.setdefault(role, {})["image"] = image if image != plan.image else None
+        sections.setdefault(role, {})["image"] = image if role in own_images else None
     sections["deployment"] |= {"frontend": plan.frontend} | {
         f"frontend.{key}": value
         for key, value in plan.frontend_spec.model_dump(exclude_defaults=True).items()
