@@ -8,14 +8,14 @@ import os
 import re
 import socket
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Iterator, NamedTuple
 
 from orchestrator.agent.commands import Json
 
 MARKER = "ORCH_PROCESS"
 LABEL = "--orch-holds="
 
-_LISTEN = "0A"
+_ESTABLISHED, _LISTEN = "01", "0A"
 
 
 class Entry(NamedTuple):
@@ -134,29 +134,65 @@ def usage(entries: list[Entry]) -> Json:
     }
 
 
-def listeners(address: str, ports: list[int]) -> list[Listener]:
-    """The sockets that would take a connection to one of these ports."""
-    own = socket.inet_aton(address)[::-1].hex().upper()
-    found = []
+def _socket_tables() -> Iterator[Iterator[list[str]]]:
+    """Yield the rows of the kernel's IPv4 table of TCP sockets, and then those of IPv6."""
     for table in ("tcp", "tcp6"):
         with contextlib.suppress(OSError), open(f"/proc/net/{table}") as file:
             next(file)
-            # The kernel lists listeners first, and a busy node has many other sockets.
-            for row in itertools.takewhile(lambda row: row[3] == _LISTEN, map(str.split, file)):
-                bound, _, port = row[1].partition(":")
-                if int(port, 16) in ports and (bound.endswith(own) or not int(bound, 16)):
-                    found.append(Listener(int(port, 16), int(row[7]), f"socket:[{row[9]}]"))
-    return found
+            yield map(str.split, file)
+
+
+def _local_port(row: list[str]) -> int:
+    return int(row[1].partition(":")[2], 16)
+
+
+def _is_bound_to(row: list[str], address: str) -> bool:
+    bound = row[1].partition(":")[0]
+    return bound.endswith(socket.inet_aton(address)[::-1].hex().upper()) or not int(bound, 16)
+
+
+def listeners(address: str | None = None, ports: list[int] | None = None) -> list[Listener]:
+    """List the sockets that listen on this address and these ports. None stands for any."""
+    return [
+        Listener(_local_port(row), int(row[7]), f"socket:[{row[9]}]")
+        for rows in _socket_tables()
+        # The kernel lists listeners first, and a busy node has many other sockets.
+        for row in itertools.takewhile(lambda row: row[3] == _LISTEN, rows)
+        if ports is None or _local_port(row) in ports
+        if address is None or _is_bound_to(row, address)
+    ]
+
+
+def open_connections(address: str, port: int) -> int:
+    """Count the connections that clients hold open to this port."""
+    return sum(
+        row[3] == _ESTABLISHED and _local_port(row) == port and _is_bound_to(row, address)
+        for rows in _socket_tables()
+        for row in rows
+    )
+
+
+def server_among(members: list[Entry], listening: list[Listener]) -> Entry | None:
+    """Find the server itself among its wrappers and children: the oldest that has such a socket."""
+    links = {listener.link for listener in listening}
+    for entry in sorted(members, key=lambda entry: (entry.born, entry.pid)):
+        with contextlib.suppress(OSError):
+            if not links.isdisjoint(_open_files(entry)):
+                return entry
+    return None
+
+
+def _open_files(entry: Entry) -> Iterator[str]:
+    folder = f"/proc/{entry.pid}/fd"
+    for name in os.listdir(folder):
+        with contextlib.suppress(FileNotFoundError):
+            yield os.readlink(f"{folder}/{name}")
 
 
 def may_hold(entry: Entry, listener: Listener) -> bool:
     """Where its files are hidden, as root's are in a container, the user has to match."""
-    folder = f"/proc/{entry.pid}/fd"
     try:
-        for name in os.listdir(folder):
-            with contextlib.suppress(FileNotFoundError):
-                if os.readlink(f"{folder}/{name}") == listener.link:
-                    return True
+        return listener.link in _open_files(entry)
     except PermissionError:
         with contextlib.suppress(OSError):
             return f"Uid:\t{listener.uid}\t" in Path(f"/proc/{entry.pid}/status").read_text(

@@ -37,10 +37,13 @@ from orchestrator.agent.processes import (
     is_alive,
     is_file_system,
     listeners,
+    look_up,
     marked,
     may_hold,
+    open_connections,
     process_table,
     send,
+    server_among,
     supervised_pid,
     usage,
     with_descendants,
@@ -120,6 +123,9 @@ class Agent:
 
     def connects(self, address: str, port: int) -> bool:
         return connects(address, port)
+
+    def open_connections(self, address: str, port: int) -> int:
+        return open_connections(address, port)
 
     def unreached(self, peers: dict[str, list[Any]]) -> Json:
         return unreached(peers)
@@ -218,19 +224,48 @@ class Agent:
         except (FileNotFoundError, NotADirectoryError):
             return {"data": "", "end": 0}
 
+    def ask_to_stop(self, process: str, address: str, port: int) -> None:
+        """Send SIGTERM to the server on this port, and to none of its children. Do not wait.
+
+        A server in a daemon's container is out of sight, and its client passes the signal on.
+        """
+        record, members = read_record(self._folder(process)), self._members([process])
+        self._note_stop(process, record)
+        server = server_among(members, listeners(address, [port]))
+        if not server and is_alive(record.get("main")):
+            server = look_up(record["main"][0])
+        if server:
+            send(server, signal.SIGTERM)
+
     def stop(self, containers: dict[str, Json | None], grace: float) -> dict[str, Json]:
-        """Stops these processes and their containers. Gives the status of those that had died."""
+        """Stop these processes and their containers. Return the status of those that had died.
+
+        A server gets SIGTERM before its children do, because it needs them to finish its requests.
+        Whatever is left after `grace` seconds gets SIGKILL.
+        """
         started = [n for n in containers if self._folder(n).exists() or self._members([n])]
         records = {name: read_record(self._folder(name)) for name in started}
         gone = [name for name, found in records.items() if self._note_stop(name, found)]
         supervisors = [record.get("supervisor") for record in records.values()]
         spared = {recorded[0] for recorded in supervisors if recorded and is_alive(recorded)}
-        for entry in self._members(list(containers)):
-            if entry.pid not in spared:
-                send(entry, signal.SIGTERM)
+        servers: dict[str, Entry | None] = {}  # by process, until all its members have had SIGTERM
+        listening = listeners()
+        for name in started:
+            own = [entry for entry in self._members([name]) if entry.pid not in spared]
+            servers[name] = server = server_among(own, listening)
+            if server:
+                send(server, signal.SIGTERM)
+            for entry in own:
                 send(entry, signal.SIGCONT)
         kill_at = time.monotonic() + grace
         while members := self._members(list(containers)):
+            living = {entry.pid for entry in members}
+            for name, server in list(servers.items()):
+                if not server or server.pid not in living:
+                    del servers[name]
+                    for entry in self._members([name]):
+                        if entry.pid not in spared:
+                            send(entry, signal.SIGTERM)
             if time.monotonic() > kill_at + KILL_SECONDS:
                 pids = ", ".join(str(entry.pid) for entry in members)
                 raise RefusedError(

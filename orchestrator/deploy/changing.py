@@ -7,16 +7,14 @@ from orchestrator.deploy.footprints import footprint_of, save
 from orchestrator.deploy.live import LiveDeployment
 from orchestrator.deploy.preflight import preflight
 from orchestrator.deploy.reconcile import Changes, from_nothing, reconcile
-from orchestrator.deploy.routing import withdraw
+from orchestrator.deploy.routing import drain, withdraw
 from orchestrator.deploy.takeover import refuse_replacement
-from orchestrator.deploy.teardown import IDLE_GRACE_SECONDS, stop
+from orchestrator.deploy.teardown import GRACE_SECONDS, IDLE_GRACE_SECONDS, stop
 from orchestrator.deploy.watch import Observation, observe_all
 from orchestrator.diagnostics import Diagnostic, RunError
 from orchestrator.doctor.examine import Scope
 from orchestrator.store.deployments import DeploymentRecord
 from orchestrator.tasks import for_each
-
-LAST_ANSWER_SECONDS = 120  # An engine that is told to stop may first finish its requests.
 
 
 @dataclass(frozen=True)
@@ -64,9 +62,7 @@ class _Change:
             if seen[p.name].state == "unreachable"
         }
         if self._lost and not (options.forget and self._lost.keys().isdisjoint(wanted.plan.hosts)):
-            remedy = (
-                "If a host is gone for good, add --forget, and its workers move to spare hosts."
-            )
+            remedy = "If a host is gone for good, add --forget. Spare hosts then take its workers."
             raise RunError(
                 *(Diagnostic("error", "unreachable", found.tail) for found in self._lost.values()),
                 Diagnostic("note", "unchanged", f"{former.name} was left as it is", remedy),
@@ -104,20 +100,22 @@ class _Change:
             process.name for process in self.changes.stopping if process.host not in self._lost
         }
         leaving = {process.name for process in self.changes.stopping if process.kind == "rank"}
-        draining: set[str] = set()
+        grace = IDLE_GRACE_SECONDS
         if self.changes.serving and leaving:
-            whole = (
-                w.ranks for w in plan.workers if not any(r.name in self._troubles for r in w.ranks)
-            )
-            draining = names.intersection(rank.name for ranks in whole for rank in ranks)
-            withdraw(running, leaving, draining)
+            withdraw(running, leaving)
+            healthy = [
+                worker
+                for worker in plan.workers
+                if worker.leader.name in names
+                and not any(rank.name in self._troubles for rank in worker.ranks)
+            ]
+            if healthy:
+                drain(running, healthy)
+                # Dynamo's workers are idle by now, and would only wait out their grace period.
+                grace = grace if running.probes.frontend.discovers_workers else GRACE_SECONDS
         logs = running.store.logs(running.record.key) / "replaced"
-        for some, grace in (
-            (names - draining, IDLE_GRACE_SECONDS),
-            (draining, LAST_ANSWER_SECONDS),
-        ):
-            stopped = stop(footprint_of(running.record), running.fleet, some, logs, grace)
-            running.reporter.report(stopped.unsaved)
+        stopped = stop(footprint_of(running.record), running.fleet, names, logs, grace)
+        running.reporter.report(stopped.unsaved)
 
 
 def _troubles(

@@ -55,7 +55,8 @@ def free_hosts_first(
             if isinstance(answer, UnreachableError) and not keep_unreachable:
                 unreachable[host] = answer.diagnostics[0].message.removeprefix(f"{host}: ")
             elif isinstance(answer, Survey) and host not in our_hosts:
-                if why := _why_busy(answer, cluster.spec, our_ids):
+                why = _why_busy(answer, cluster.spec, our_ids)
+                if why:
                     busy[host] = why
         lacking = enough - (len(unpinned) - len(unasked) - len(busy) - len(unreachable))
         count = max(lacking, LEAST_WAVE) if lacking > 0 else 0

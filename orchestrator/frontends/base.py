@@ -18,6 +18,7 @@ from orchestrator.plan import Group, Key, Model, Plan, Probe, Process, Worker
 from orchestrator.plan.rules import Rule
 
 CATALOGS = Path(__file__).with_name("catalogs")
+DRAIN_SECONDS = 300  # A worker that leaves a serving deployment has this long to finish.
 
 # The package that a process runs, and a command that only parses the process's flags with it.
 Parser = tuple[str, tuple[str, ...]]

@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import signal
 from collections.abc import Mapping, Sequence
 
 import aiohttp
@@ -70,6 +71,8 @@ def main(argv: Sequence[str], env: Mapping[str, str]) -> None:
         await listen(server.application(), arguments.host, arguments.port)
         await warm_up(behaviour)
         server.model.is_healthy = True
+        if "ignore-sigterm" not in behaviour.faults:
+            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, server.drain)
         log.info("The server is fired up and ready to roll!")
 
     run(serve, behaviour, ranks_of(argv), arguments.log_level)
@@ -127,6 +130,18 @@ class Server:
         routes += [web.route("*", "/flush_cache", self._flush_cache)]
         routes += [web.get("/metrics", self._metrics)] * self._has_metrics
         return self.model.application(self._complete, routes)
+
+    def drain(self) -> None:
+        """Like SGLang, finish the open requests before obeying SIGTERM."""
+        log.warning("SIGTERM received, with %d requests to finish.", self.model.in_flight)
+        self._exit_once_idle()
+
+    def _exit_once_idle(self) -> None:
+        if self.model.in_flight:
+            asyncio.get_running_loop().call_later(0.1, self._exit_once_idle)
+        else:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            signal.raise_signal(signal.SIGTERM)
 
     async def _health(self, request: web.Request) -> web.Response:
         if self._arguments.node_rank > 0:

@@ -8,7 +8,7 @@ from orchestrator.plan import Plan, Process, Worker
 
 _ADDED_TIMEOUTS = {
     "SGLANG_TIMEOUT_KEEP_ALIVE", "VLLM_HTTP_TIMEOUT_KEEP_ALIVE", "VLLM_ENGINE_READY_TIMEOUT_S",
-    "--timeout-keep-alive", "--request-timeout-secs",
+    "--timeout-keep-alive", "--request-timeout-secs", "DYN_GRACEFUL_SHUTDOWN_GRACE_PERIOD_SECS",
 }  # fmt: skip
 
 

@@ -6,7 +6,9 @@ import os
 import secrets
 import shutil
 import signal
+import socket
 import subprocess
+import sys
 from pathlib import Path
 
 import psutil
@@ -63,6 +65,34 @@ def test_the_exit_status_is_kept_and_what_was_left_behind_is_killed(server):
     orphan = server.printed_pid()
     eventually(lambda: server.status["state"] == "exited" and not is_running(orphan))
     assert server.status["exit_status"] == 7
+
+
+# On SIGTERM it needs one more answer from its child, as an engine's server needs its scheduler.
+DRAINING = """
+import signal, socket, subprocess
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+unblock = lambda: signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+listener = socket.create_server(("127.0.0.1", 0))
+child = subprocess.Popen("cat", stdin=-1, stdout=-1, text=True, preexec_fn=unblock)
+print(listener.getsockname()[1], flush=True)
+signal.sigwait([signal.SIGTERM])
+subprocess.run("true")
+print(child.communicate("drained")[0], flush=True)
+"""
+
+
+@pytest.mark.parametrize("request_name", ["stop", "ask_to_stop"])
+def test_a_server_gets_sigterm_before_its_wrapper_and_its_children(server, request_name):
+    server.start(f"{sys.executable} -c '{DRAINING}'; exit")
+    place = {"address": "127.0.0.1", "port": server.printed_pid()}
+    with socket.create_connection(tuple(place.values())):
+        assert server.node.call("open_connections", **place) == 1
+    if request_name == "stop":
+        server.stop()
+    else:
+        server.node.call("ask_to_stop", process=server.id, **place)
+    eventually(lambda: server.status["state"] == "exited")
+    assert (server.status["tail"].split()[-1], server.status["exit_status"]) == ("drained", 0)
 
 
 def test_a_launcher_may_exit_and_leave_its_child_serving(server):

@@ -134,3 +134,9 @@ def test_only_under_dynamo_does_a_server_with_no_connector_get_a_side_channel():
     lone = ("engine=vllm", "prefill=null", "decode=null", "server.parallel=TP8")
     envs = [plan_of(*lone, *more, topology=DYNAMO).ranks[0].env for more in ([], ["frontend=null"])]
     assert ["VLLM_NIXL_SIDE_CHANNEL_PORT" in env for env in envs] == [True, False]
+
+
+def test_a_worker_that_is_told_to_stop_keeps_its_requests_for_as_long_as_orch_waits():
+    plan = plan_of(topology=DYNAMO)
+    graces = {w.leader.env["DYN_GRACEFUL_SHUTDOWN_GRACE_PERIOD_SECS"] for w in plan.workers}
+    assert graces == {"300"}

@@ -37,6 +37,8 @@ class FakeCluster:
         self.habits = {}  # by name, the fields that a process will start with
         self.unreachable = set()
         self.completion = (200, {"usage": {"completion_tokens": 4}})
+        self.connections = lambda: 0  # that clients hold open to any one worker
+        self.metrics = lambda: ""  # the page of any one worker
         self.events = []
         reporter = Reporter(self.events.append)
         self.controller = Controller(DeploymentStore(folder / "home"), reporter, self._connect)
@@ -45,8 +47,8 @@ class FakeCluster:
         inputs = inputs_from(topology, set=changes, hosts=self.hosts, cluster="none")
         return prepared(self.controller, *inputs.load_topology(), simulated=True)
 
-    def up(self, changes=(), **options):
-        with self.prepared(changes) as live:
+    def up(self, changes=(), topology=TP8, **options):
+        with self.prepared(changes, topology) as live:
             bring_up(live, LaunchOptions(preflight=False, **options), self.logs)
             return live.record
 
@@ -121,6 +123,15 @@ class FakeNode(Node):
             found[key].exit_status = -15
             self.cluster.history.append(f"stop {found[key].name}")
         return dead
+
+    def _ask_to_stop(self, process, **_):
+        self._stop([process], grace=0)
+
+    def _open_connections(self, address, port):
+        return self.cluster.connections()
+
+    def _scrape(self, url, **_):
+        return self.cluster.metrics()
 
     def _forget(self, containers):
         for key in containers:

@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
@@ -65,6 +66,24 @@ def test_no_request_fails_while_workers_come_and_go(local):
     assert pids(shrunk.json) == pids(first)
     assert list(outcomes) == [200]
     assert "undoes what an earlier --set or option gave: prefill.workers=2, decode" in shrunk.err
+
+
+def test_a_worker_with_no_metrics_finishes_its_streams_before_it_leaves(local):
+    up = ("up", TP8, "--sim", "--no-preflight", "--json")
+    up += tuple(sets("observe=false", "router.flags.decode-policy=round_robin"))
+    first = local(*up, *sets("decode.workers=2")).json
+    body = {"model": first["model"], "prompt": "hi", "max_tokens": 500, "ignore_eos": True}
+    # The eighth request at a worker, and any later one, is held until this file goes.
+    held = local.write("pauses/sweep", "")
+    with ThreadPoolExecutor(20) as pool:
+        url = f"{first['url']}/v1/completions"
+        answers = [pool.submit(requests.post, url, json=body, timeout=300) for _ in range(20)]
+        local.wait_for_log("decode-1", "Paused")
+        shrinking = local.start(*up)
+        local.wait_for_log("decode-1", "SIGTERM")
+        held.unlink()
+    assert {answer.result().status_code for answer in answers} == {200}
+    assert "decode-1" not in pids(local.finish(shrinking).json)
 
 
 def test_a_new_worker_that_fails_never_gets_a_request(local):

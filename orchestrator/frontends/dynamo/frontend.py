@@ -14,7 +14,7 @@ from orchestrator.config.settings import Written
 from orchestrator.config.values import UNKNOWN
 from orchestrator.engines.base import Flags, PortBlock, Wiring
 from orchestrator.engines.catalog import Catalog, all_catalogs, nearest_catalog
-from orchestrator.frontends.base import CATALOGS, Frontend, Parser, Peers
+from orchestrator.frontends.base import CATALOGS, DRAIN_SECONDS, Frontend, Parser, Peers
 from orchestrator.frontends.dynamo import rules
 from orchestrator.frontends.dynamo.ranks import RANKS, Ranks
 from orchestrator.frontends.dynamo.release import NEWEST, install_script, needs_nats, release_of
@@ -147,7 +147,10 @@ class Dynamo(Frontend):
         if rank.takes_requests or not rank.rank:
             # The engine's HTTP port is free, so it gets the worker's health and metrics.
             system = {"DYN_SYSTEM_HOST": rank.address, "DYN_SYSTEM_PORT": str(rank.port)}
-            wiring = replace(wiring, env=wiring.env | system)
+            # After SIGTERM a worker unregisters, waits this long, and then aborts its requests.
+            # The default is 5 s. orch stops the worker as soon as it is idle.
+            grace = {"DYN_GRACEFUL_SHUTDOWN_GRACE_PERIOD_SECS": str(DRAIN_SECONDS)}
+            wiring = replace(wiring, env=wiring.env | system | grace)
         return self._joined(wiring, rank, peers)
 
     def rank_probe(self, worker: Worker, rank: Process) -> Probe:
