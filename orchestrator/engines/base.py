@@ -195,6 +195,7 @@ class Engine(ABC):
     phases: ClassVar[Mapping[str, str]]
     health_path: ClassVar[str] = "/health"
     flush_path: ClassVar[str | None] = None  # A request to this path empties the prefix cache.
+    drains_on_sigterm: ClassVar[bool] = False  # Its server finishes its requests before it exits.
     report_paths: ClassVar[tuple[str, ...]]  # A worker describes itself at these paths.
     capacity_pattern: ClassVar[str] = ""  # Its last match in a log is one DP rank's KV tokens.
     # If decode can answer without a KV transfer, `prompt_tokens` reads the answer from this path.

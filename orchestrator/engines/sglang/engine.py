@@ -89,6 +89,7 @@ class SGLang(Engine):
     }
     api_key = Key("flag", "api-key")
     flush_path = "/flush_cache"
+    drains_on_sigterm = True
     report_paths = ("/server_info",)
     capacity_pattern = r"max_total_num_tokens=(\d{1,12})"
     signals = SIGNALS
