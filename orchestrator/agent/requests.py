@@ -248,24 +248,15 @@ class Agent:
         gone = [name for name, found in records.items() if self._note_stop(name, found)]
         supervisors = [record.get("supervisor") for record in records.values()]
         spared = {recorded[0] for recorded in supervisors if recorded and is_alive(recorded)}
-        servers: dict[str, Entry | None] = {}  # by process, until all its members have had SIGTERM
-        listening = listeners()
-        for name in started:
-            own = [entry for entry in self._members([name]) if entry.pid not in spared]
-            servers[name] = server = server_among(own, listening)
-            if server:
-                send(server, signal.SIGTERM)
-            for entry in own:
-                send(entry, signal.SIGCONT)
+        servers = self._signal_servers(started, spared)
         kill_at = time.monotonic() + grace
         while members := self._members(list(containers)):
             living = {entry.pid for entry in members}
-            for name, server in list(servers.items()):
-                if not server or server.pid not in living:
-                    del servers[name]
-                    for entry in self._members([name]):
-                        if entry.pid not in spared:
-                            send(entry, signal.SIGTERM)
+            serverless = [name for name, pid in servers.items() if pid not in living]
+            for entry in self._members(serverless) if serverless else ():
+                if entry.pid not in spared:
+                    send(entry, signal.SIGTERM)
+            servers = {name: pid for name, pid in servers.items() if pid in living}
             if time.monotonic() > kill_at + KILL_SECONDS:
                 pids = ", ".join(str(entry.pid) for entry in members)
                 raise RefusedError(
@@ -304,6 +295,19 @@ class Agent:
     @functools.cached_property
     def _hardware(self) -> Sensors:
         return Sensors()
+
+    def _signal_servers(self, processes: list[str], spared: set[int]) -> dict[str, int | None]:
+        """Send SIGTERM to each process's server, and return its pid, or None if none listens."""
+        pids, listening = {}, listeners()
+        for name in processes:
+            members = [entry for entry in self._members([name]) if entry.pid not in spared]
+            server = server_among(members, listening)
+            pids[name] = server.pid if server else None
+            if server:
+                send(server, signal.SIGTERM)
+            for entry in members:
+                send(entry, signal.SIGCONT)
+        return pids
 
     def _note_stop(self, process: str, record: Json) -> bool:
         """Gives whether the process has died by itself, and not from an earlier `stop`."""

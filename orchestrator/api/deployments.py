@@ -54,8 +54,14 @@ class Deployment:
     """A deployment that is up. As a context manager, it takes that down on leaving."""
 
     def __init__(
-        self, controller: Controller, record: DeploymentRecord, inputs: Inputs | None = None
+        self,
+        controller: Controller,
+        record: DeploymentRecord,
+        inputs: Inputs | None = None,
+        *,
+        canary: bool = True,
     ) -> None:
+        self._canary = canary  # whether `change` checks the text
         self._controller, self._record, self._inputs = controller, record, inputs
 
     def __enter__(self) -> Self:
@@ -117,9 +123,8 @@ class Deployment:
             message = "another name would start a second deployment"
             raise InputError.of("bad-override", message, "Call up() for that.")
         controller, simulated = self._controller_with(on_event, cancel), self._record.simulated
-        self._record = _start(
-            controller, inputs, LaunchOptions(keeps_serving=True), simulated=simulated, strict=False
-        )
+        options = LaunchOptions(keeps_serving=True, canary=self._canary)
+        self._record = _start(controller, inputs, options, simulated=simulated, strict=False)
         self._inputs = inputs
 
     def sweep(
@@ -222,17 +227,19 @@ def up(
     cold: bool = False,
     keep: bool = False,
     forget: bool = False,
+    canary: bool = True,
     on_event: OnEvent | None = None,
     cancel: CancelToken | None = None,
     **keywords: Unpack[InputKeywords],
 ) -> Deployment:
-    """Starts a deployment, or changes the one of that name. It returns once that serves."""
-    inputs, options = (
-        inputs_from(topology, **keywords),
-        LaunchOptions(preflight, cold, keep, forget, keeps_serving=True),
-    )
+    """Start a deployment, or change the one of that name, and return once it serves.
+
+    If its answers are nonsense, this raises RunError and leaves the workers loaded.
+    """
+    inputs = inputs_from(topology, **keywords)
+    options = LaunchOptions(preflight, cold, keep, forget, keeps_serving=True, canary=canary)
     record = _start(controller_for(on_event, cancel), inputs, options, simulated=sim, strict=strict)
-    return Deployment(controller_for(on_event), record, inputs)
+    return Deployment(controller_for(on_event), record, inputs, canary=canary)
 
 
 def changes(

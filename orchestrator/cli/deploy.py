@@ -16,6 +16,8 @@ from orchestrator.tasks import for_each
 if TYPE_CHECKING:
     from orchestrator.deploy.status import ProcessStatus
 
+_BENCHMARK_ONLY = "for benchmarks only"
+
 
 def up(
     topology: options.Topology,
@@ -24,6 +26,9 @@ def up(
     cold: Annotated[bool, Option("--cold", help="Restart everything, changed or not.")] = False,
     forget: Annotated[
         bool, Option("--forget", help="Give up on unreachable hosts that the plan has left.")
+    ] = False,
+    no_canary: Annotated[
+        bool, Option("--no-canary", help="Call it ready without checking its answers.")
     ] = False,
     dry_run: Annotated[
         bool, Option("--dry-run", help="Say what it would keep, restart and stop, and do nothing.")
@@ -44,6 +49,7 @@ def up(
         **launch.keywords(),
         cold=cold,
         forget=forget,
+        canary=not no_canary,
         on_event=Terminal(),
         **inputs.where(),
     )
@@ -52,7 +58,8 @@ def up(
     else:
         from orchestrator.api.deployments import several_are_up
 
-        out.print(wrapped(f"{deployment.title} is ready at {deployment.url}"))
+        state = f"up {_BENCHMARK_ONLY}" if deployment.plan.benchmark_only else "ready"
+        out.print(wrapped(f"{deployment.title} is {state} at {deployment.url}"))
         which = f", with --name {shlex.quote(deployment.key)}" if several_are_up() else ""
         say(f"Next: `orch sweep`, `orch status`, `orch logs` or `orch down`{which}.")
 
@@ -61,26 +68,38 @@ def status(name: options.Name = None, json: options.Json = False) -> None:
     """Show the state of each process, in every deployment that is up."""
     every = [] if name else api.attach_all(on_event=Terminal())
     chosen = every or [api.attach(name, on_event=Terminal())]
-    found = for_each(lambda deployment: deployment.status(), chosen)
+    statuses = for_each(lambda deployment: deployment.status(), chosen)
     if json:
-        documents = list(map(vars, found.values()))
+        documents = list(map(vars, statuses.values()))
         print_json({"deployments": documents} if documents[1:] else documents[0])
         return
-    for number, (deployment, own) in enumerate(found.items()):
-        job = f", as {deployment.key}" * (bool(every[1:]) and deployment.key != deployment.name)
-        title = f"{deployment.title}{job} at {own.url}, serving {own.model}"
-        out.print(wrapped("\n" * bool(number) + title), style="bold")
+    for number, (deployment, state) in enumerate(statuses.items()):
+        if number:
+            out.print()
+        needs_key = len(every) > 1 and deployment.key != deployment.name
+        job = f", as {deployment.key}" if needs_key else ""
+        title = f"{deployment.title}{job} at {state.url}, serving {state.model}"
+        out.print(wrapped(title), style="bold")
+        ready = _BENCHMARK_ONLY if state.benchmark_only else "ready"
+        if state.benchmark_only:
+            settings = " and ".join(state.benchmark_only)
+            out.print(wrapped(f"Its text means nothing, because of {settings}."), style="yellow")
+        if state.canary_failure:
+            ready = "loaded"
+            out.print(wrapped(f"It is not usable, as {state.canary_failure}"), style="red")
         headers = ("process", "host", "address", "pid", "state", "elapsed", "")
-        print_table(headers, map(_row, own.processes), right=[3, 5])
+        print_table(headers, (_row(process, ready) for process in state.processes), right=[3, 5])
 
 
-def _row(process: "ProcessStatus") -> tuple[object, ...]:
+def _row(process: "ProcessStatus", ready: str) -> tuple[object, ...]:
+    """`ready` is the word for a healthy process in this deployment."""
+    state = ready if process.state == "ready" else process.state
     return (
         process.name,
         process.host,
-        process.address + f":{process.port}" * bool(process.port),
+        f"{process.address}:{process.port}" if process.port else process.address,
         process.pid or "",
-        Text(process.state, STATE_STYLES.get(process.state, "")),
+        Text(state, STATE_STYLES.get(state, "")),
         clock(process.seconds),
         process.problem,
     )

@@ -24,6 +24,7 @@ class LaunchOptions:
     keep: bool = False  # stop nothing after a failure
     forget: bool = False  # give up on an unreachable host that the new plan does not use
     keeps_serving: bool = False  # Others may be sending requests, and those must not fail.
+    canary: bool = False  # Check the text before calling it ready. A sweep does that itself.
 
 
 def foreseen(wanted: LiveDeployment, options: LaunchOptions) -> Changes:

@@ -5,8 +5,10 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NoReturn
 
 from orchestrator.config.secrets import distinctive
+from orchestrator.deploy.answers import check_endpoint, check_workers
 from orchestrator.deploy.capacity import in_words, large_differences, read_capacities
 from orchestrator.deploy.changing import LaunchOptions, stop_what_changes
 from orchestrator.deploy.footprints import footprint_of, save
@@ -30,14 +32,23 @@ from orchestrator.plan.secrets import mask, secrets_of
 from orchestrator.store.files import write_file
 
 
+class _NonsenseError(RunError):
+    """New workers have loaded, but have failed the canary."""
+
+
 def bring_up(live: LiveDeployment, options: LaunchOptions, logs: Path) -> None:
-    """On failure, stops whatever has not served before, and gathers the logs in `logs`."""
+    """Start the deployment, or change the running one, and return once it serves.
+
+    After a failure this stops whatever has not served before, and gathers the logs in `logs`.
+    If only the canary fails, the workers stay loaded, since the canary may be mistaken.
+    """
     store, reporter = live.store, live.reporter
     with store.lock(live.record.key, "up"):
         serving: Sequence[Process] = ()
         if former := store.get(live.record.key):
             changes = stop_what_changes(former, live, options)
-            live.record, serving = changes.record, changes.serving
+            live.record = replace(changes.record, canary_failure=former.canary_failure)
+            serving = changes.serving
         else:
             preflight(live, check=options.preflight)
             reporter.say(f"Starting {live.record.title}")
@@ -46,9 +57,11 @@ def bring_up(live: LiveDeployment, options: LaunchOptions, logs: Path) -> None:
         save(store, live.record)
         try:
             if serving:
-                _hand_over(live, serving)
+                _hand_over(live, serving, asks_canary=options.canary)
             with reporter.steps() as show:
                 warnings = Startup(record := live.record, live.fleet, show).run()
+        except _NonsenseError as failure:
+            _keep_loaded(live, failure.diagnostics, logs, "the new workers get no requests")
         except RunError as failure:
             file_failure(live.plan, failure.diagnostics, logs)
             with reporter.uninterrupted():
@@ -58,8 +71,16 @@ def bring_up(live: LiveDeployment, options: LaunchOptions, logs: Path) -> None:
         for sentence in in_words(capacities):
             reporter.say(sentence)
         reporter.report([*warnings, *large_differences(live.plan, capacities)])
+        remarks: list[Diagnostic] = []
+        if options.canary:
+            remarks = check_workers(live, live.plan.workers) or check_endpoint(live)
         served = {p.name: replace(record.instance(p), has_served=True) for p in live.plan.processes}
-        live.record = replace(record, ready=True, instances=served, capacities=capacities)
+        live.record = replace(
+            record, ready=True, instances=served, capacities=capacities, canary_failure=""
+        )
+        if any(remark.level == "error" for remark in remarks):
+            _keep_loaded(live, remarks, logs, f"{live.plan.url} still takes requests")
+        reporter.report(remarks)
         try:
             save(store, live.record)
         except RunError as error:
@@ -86,7 +107,7 @@ def repair(live: LiveDeployment, logs: Path) -> None:
 def remarks_on(plan: Plan) -> list[Diagnostic]:
     """What to tell the user before it starts."""
     message = f"the server's text means nothing, because of {' and '.join(plan.benchmark_only)}"
-    remedy = "Its timings are what this mode is for. For real answers, add --set mode=accuracy."
+    remedy = "It is for benchmarks only. For real answers, add --set mode=accuracy."
     note = [Diagnostic("note", "benchmark-only", message, remedy)] if plan.benchmark_only else []
     return [*plan.diagnostics, *note]
 
@@ -98,10 +119,28 @@ def file_failure(plan: Plan, diagnostics: Sequence[Diagnostic], logs: Path) -> N
         write_file(logs / "diagnosis.txt", shown.encode(errors="replace"))
 
 
-def _hand_over(live: LiveDeployment, serving: Sequence[Process]) -> None:
+def _keep_loaded(
+    live: LiveDeployment, failures: Sequence[Diagnostic], logs: Path, traffic: str
+) -> NoReturn:
+    """Record that the canary failed, and raise with the user's choices. Nothing is stopped."""
+    live.record = replace(live.record, canary_failure=failures[0].message)
+    save(live.store, live.record)
+    file_failure(live.plan, failures, logs)
+    message = f"{live.record.name} is not ready. Its workers stay loaded, and {traffic}"
+    remedy = (
+        "Fix the cause and run `orch up` again, which restarts only what changed. If such answers "
+        "are expected of this model, add --no-canary. `orch down` stops everything."
+    )
+    raise RunError(*failures, Diagnostic("note", "left-up", message, remedy)) from None
+
+
+def _hand_over(live: LiveDeployment, serving: Sequence[Process], *, asks_canary: bool) -> None:
     """Front ends get new workers once those are proven. One that cannot take them is replaced."""
     with live.reporter.steps() as show:
         Startup(live.record, live.fleet, show).load_workers()
+    new = [w for w in live.plan.workers if not live.record.instance(w.leader).has_served]
+    if asks_canary and (failures := check_workers(live, new)):
+        raise _NonsenseError(*failures)
     if names := {router.name for router in serving if not enlist(live, router)}:
         record, logs = live.record, live.store.logs(live.record.key) / "replaced"
         live.reporter.say(f"Restarting {', '.join(sorted(names))} with the new workers")

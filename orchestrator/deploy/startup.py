@@ -218,7 +218,8 @@ class Startup:
             attempt = self._tasks.start(pass_a_request, self._probes)
             self._watch_until(attempt.done)
             if not (problem := attempt.result()):
-                self._probed = {process.name: "ready" for process in self._plan.processes}
+                phase = "healthy" if self._plan.benchmark_only else "ready"
+                self._probed = {process.name: phase for process in self._plan.processes}
                 return self._show(self._phases())
             problems += [problem.text] if time.monotonic() >= counted_from else []
             # If the request killed a worker, that is the better thing to report.

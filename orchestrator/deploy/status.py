@@ -42,6 +42,8 @@ class Status:
     simulated: bool
     processes: list[ProcessStatus]
     capacities: list[Capacity]
+    benchmark_only: list[str]  # the settings in force that make its text meaningless
+    canary_failure: str  # empty unless `up` took its answers for nonsense
 
 
 def deployment_status(record: DeploymentRecord, fleet: Fleet, *, probe: bool = True) -> Status:
@@ -68,7 +70,8 @@ def deployment_status(record: DeploymentRecord, fleet: Fleet, *, probe: bool = T
         return ProcessStatus(name, process.role, process.host, *own, process.address, port)
 
     processes = list(for_each(status, [process.name for process in plan.listed]).values())
-    is_ready = record.ready and not any(process.problem for process in processes)
+    has_problems = record.canary_failure or any(process.problem for process in processes)
+    is_ready = record.ready and not has_problems
     return Status(
         record.name,
         plan.url,
@@ -77,6 +80,8 @@ def deployment_status(record: DeploymentRecord, fleet: Fleet, *, probe: bool = T
         record.runs_no_model,
         processes,
         record.capacities,
+        list(plan.benchmark_only),
+        record.canary_failure,
     )
 
 

@@ -59,6 +59,7 @@ class DeploymentRecord:
     capacities: list[Capacity] = field(default_factory=list)
     options: dict[str, str] = field(default_factory=dict)  # what --set and its like gave, by key
     starter: Starter | None = None  # None in the record of an earlier release
+    canary_failure: str = ""  # why `up` took its answers for nonsense, if it did
 
     @property
     def belongs_to_a_run(self) -> bool:

@@ -39,6 +39,7 @@ class FakeCluster:
         self.completion = (200, {"usage": {"completion_tokens": 4}})
         self.connections = lambda: 0  # that clients hold open to any one worker
         self.metrics = lambda: ""  # the page of any one worker
+        self.model = None  # from a process's name and a request, to a text and a finish reason
         self.events = []
         reporter = Reporter(self.events.append)
         self.controller = Controller(DeploymentStore(folder / "home"), reporter, self._connect)
@@ -137,11 +138,15 @@ class FakeNode(Node):
         for key in containers:
             self.cluster.processes.pop(key, None)
 
-    def _fetch(self, url, **_):
+    def _fetch(self, url, body, **_):
         running = self.cluster.running.values()
         if not (server := next((p for p in running if url.startswith(f"{p.url}/")), None)):
             return {"failure": "connection refused"}
         workers = [{"url": p.url, "is_healthy": p.is_healthy} for p in running]
+        if self.cluster.model and "ignore_eos" not in (body or "ignore_eos"):  # the canary asks
+            text, finish = self.cluster.model(server.name, json.loads(body))
+            choice = {"text": text, "finish_reason": finish}
+            return {"status": 200, "text": json.dumps({"choices": [choice]})}
         if url.startswith(f"{server.url}/workers/"):  # a router is told to drop a worker
             return {"status": 202, "text": "{}"}
         status, document = {
