@@ -19,12 +19,13 @@ decode:
   # flags: {mem-fraction-static: 0.9}
   # env: {MORI_APP_LOG_LEVEL: DEBUG}
 
-# The recipe has InferenceX's published limits. These leave out its MoE cap, which can drop tokens,
-# and give both roles one context. To compare with published figures, run dsr1-fp4-disagg.
+# The recipe has InferenceX's published limits. These leave out its MoE cap in every mode, since it
+# can drop tokens, and give both roles one context.
 limits: {moe_max_input_tokens: null, context_length: 9217}
 
 # The limits of DEP workers are derived from the highest concurrency.
 sweep: {isl: 8192, osl: 1024, concurrency: [128, 256, 512]}
 
-# Throughput mode routes experts at random, so the text means nothing. For real answers:
-# mode: accuracy
+# This gives real answers. InferenceX's published figures are for experts that are routed at
+# random, which makes the text meaningless. To benchmark in that way, run dsr1-fp4-disagg, or add:
+# mode: throughput

@@ -2,6 +2,7 @@
 name: dsr1-fp4-suite
 description: The DeepSeek-R1 FP4 frontier on three MI355X nodes, with and without MTP
 extends: recipes/dsr1-fp4-mi355x-sglang.yaml
+mode: throughput  # as InferenceX measures it, with settings that make the text meaningless
 
 prefill: {parallel: TP8}
 decode:  {parallel: TP8}

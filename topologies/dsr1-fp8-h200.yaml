@@ -9,6 +9,7 @@ model: deepseek-ai/DeepSeek-R1-0528
 model_config: {quantization_config: {quant_method: fp8, weight_block_size: [128, 128]}}
 image: lmsysorg/sglang:v0.5.12-cu130  # InferenceX's dsr1-fp8-h200-sglang runs this image.
 labels: {hardware: h200, model: dsr1, precision: fp8}
+mode: throughput
 
 server: {parallel: TP8}
 

@@ -2,6 +2,7 @@
 name: dsv4-pro-atom-disagg
 description: DeepSeek-V4-Pro on MI355X with ATOM, TP8 prefill and TP8 decode, over Mooncake
 extends: recipes/dsv4-pro-mi355x-atom.yaml
+mode: throughput
 engine_version: 0.1.4.260610  # commit 087b82d9c, which InferenceX gives as this image's
 # InferenceX's dsv4-fp4-mi355x-atom-disagg runs this image. ATOM's docker/Dockerfile builds it, with
 # AITER, Mooncake and atomesh.

@@ -6,6 +6,7 @@ engine: vllm
 model: deepseek-ai/DeepSeek-V4.1-Flash
 model_config: {architectures: [DeepseekV41ForCausalLM]}  # orch cannot size this one.
 labels: {hardware: mi355x, model: dsv41flash, precision: fp4}
+mode: throughput
 
 # Put the two that you want to compare here. vLLM's .buildkite/scripts/publish-release-images.sh
 # pushes these tags. InferenceX ran deepseekv41-flash-0909 and a nightly, which are not releases.

@@ -12,6 +12,7 @@ model_config: {quantization_config: {quant_method: mxfp4}}
 # docker/Dockerfile.rocm has AITER, MoRI and Quark, and no router.
 image: vllm/vllm-openai-rocm:v0.35.0
 labels: {hardware: mi355x, model: kimik2.5, precision: fp4}
+mode: throughput
 
 prefill: {workers: 1, parallel: TP8}
 decode:  {workers: 1, parallel: TP8, flags: {all2all-backend: mori_low_latency}}

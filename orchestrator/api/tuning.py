@@ -64,9 +64,10 @@ def tune(
         inputs = replace(inputs, files=read_frozen_files(frozen_files))
     launch = LaunchOptions(preflight)
     request = RunRequest(inputs, sim, gpus=gpus, strict=strict, resume=resume, launch=launch)
+    request = replace(request, mode_rule="real-answers").resuming(as_path(out))
     if not topology:
         request = request.continuing(as_path(out), has_own_cluster=bool(keywords.get("cluster")))
-    suite, cluster = request.inputs.load_suite()
+    suite, cluster = request.load_suite()
     if request.simulated and not cluster.spec.hosts:
         suite = unpinned_suite(suite)
     layouts = layouts_of(suite, cluster, request.gpus, strict=strict, here=not dry_run)

@@ -2,13 +2,22 @@
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
+from orchestrator.config.cluster import ClusterFile
 from orchestrator.config.inputs import Inputs
+from orchestrator.config.layers import option_override
+from orchestrator.config.suite import Entry, Suite
 from orchestrator.deploy.changing import LaunchOptions
 from orchestrator.diagnostics import InputError, Origin
 from orchestrator.store.files import read_document, write_document
 from orchestrator.store.runs import RunFolder
+
+# How a request's topologies get their mode:
+# - "as-written" leaves it to them, as `run` does.
+# - "real-answers" is for `tune`. It takes throughput mode only from an option, never from a file.
+# - "throughput-unless-stated" is what a request of an earlier release meant.
+ModeRule = Literal["as-written", "real-answers", "throughput-unless-stated"]
 
 
 @dataclass(frozen=True)
@@ -17,6 +26,7 @@ class _Stored:
     simulated: bool = False
     with_eval: bool = False
     gpus: int | None = None
+    mode_rule: ModeRule = "throughput-unless-stated"
 
 
 @dataclass(frozen=True)
@@ -28,12 +38,36 @@ class RunRequest:
     strict: bool = False
     resume: bool = False
     launch: LaunchOptions = field(default_factory=LaunchOptions)
+    mode_rule: ModeRule = "as-written"
+
+    def load_suite(self) -> tuple[Suite, ClusterFile]:
+        """Load the topologies, each in the mode in which this request runs it."""
+        suite, cluster = self.inputs.load_suite()
+        return replace(suite, entries=list(map(self._in_its_mode, suite.entries))), cluster
+
+    def _in_its_mode(self, entry: Entry) -> Entry:
+        topology, stated = entry.topology, entry.topology.spec.mode
+        is_from_an_option = stated and topology.node.origin("mode").file.startswith("--")
+        if self.mode_rule == "real-answers" and stated != "accuracy" and not is_from_an_option:
+            change = option_override("orch tune", "mode", "serving")
+        elif self.mode_rule == "throughput-unless-stated" and not stated:
+            change = option_override("--resume", "mode", "throughput")
+        else:
+            return entry
+        return replace(entry, topology=topology.overridden(change))
+
+    def resuming(self, out: Path | None) -> Self:
+        """Keep the mode rule of the request in `out`, for a run that names its topology again."""
+        if not (self.resume and out and RunFolder(out).request.exists()):
+            return self
+        return replace(self, mode_rule=_read(RunFolder(out)).mode_rule)
 
     def save(self, folder: RunFolder) -> None:
         """A request for one entry never replaces that of the whole suite."""
         if self.inputs.entry and folder.request.exists() and not folder.read_tuning():
             return
-        stored = _Stored(self.inputs.frozen()[0], self.simulated, self.with_eval, self.gpus)
+        inputs = self.inputs.frozen()[0]
+        stored = _Stored(inputs, self.simulated, self.with_eval, self.gpus, self.mode_rule)
         write_document(folder.request, stored)
 
     def continuing(self, out: Path | None, *, has_own_cluster: bool) -> Self:
@@ -46,6 +80,7 @@ class RunRequest:
             simulated=self.simulated or earlier.simulated,
             with_eval=self.with_eval or earlier.with_eval,
             gpus=self.gpus or earlier.gpus,
+            mode_rule=earlier.mode_rule,
         )
 
     @classmethod
@@ -53,9 +88,13 @@ class RunRequest:
         """Reads request.json, or else builds the request from topology.yaml and cluster.yaml."""
         folder = RunFolder(out or Path())
         if out and folder.request.exists():
-            stored = read_document(folder.request, _Stored, "Name the topology again.")
+            stored = _read(folder)
             return cls(
-                Inputs.thawed(stored.inputs), stored.simulated, stored.with_eval, stored.gpus
+                Inputs.thawed(stored.inputs),
+                stored.simulated,
+                stored.with_eval,
+                stored.gpus,
+                mode_rule=stored.mode_rule,
             )
         if not (out and folder.has_run and folder.topology.exists()):
             message = f"{out} does not say what to resume" if out else "no topology is given"
@@ -67,3 +106,7 @@ class RunRequest:
         run = folder.read_run()
         was_rehearsal = run.simulated and not (run.plan and run.plan.is_mock)
         return cls(inputs, was_rehearsal, bool(folder.read_accuracy()))
+
+
+def _read(folder: RunFolder) -> _Stored:
+    return read_document(folder.request, _Stored, "Name a new folder.")

@@ -106,9 +106,20 @@ class Assignments:
             yield from self._worker_block(own, layer.node, (group.role,))
         for index, case in enumerate(layer.spec.cases):
             block = list(self._worker_block(case, layer.node, ("cases", index)))
-            yield from block if self._holds(case.when, group) else []
+            yield from block if self._holds(case.when, group, layer) else []
 
-    def _holds(self, when: Condition, group: Group) -> bool:
+    def _modes_for(self, layer: Layer) -> set[str]:
+        """Return the modes whose cases hold in this layer.
+
+        If the topology states no mode, the files that it extends are in serving mode. Its own
+        cases for throughput mode hold as well, because the user wrote those for this topology.
+        """
+        if mode := self.topology.spec.mode:
+            return {mode}
+        is_own = layer.node.file == self.topology.node.file or layer in self.topology.overrides
+        return {"serving", "throughput"} if is_own else {"serving"}
+
+    def _holds(self, when: Condition, group: Group, layer: Layer) -> bool:
         if bound := when.engine_version:
             is_older = version_key(self.engine.version) < version_key(bound.lstrip("<>= "))
             if is_older != bound.startswith("<"):
@@ -117,7 +128,7 @@ class Assignments:
             (when.role is None or group.role in when.role)
             and (when.layout is None or group.layout in when.layout)
             and (when.gpu_arch is None or self.cluster.spec.gpu_arch in when.gpu_arch)
-            and when.mode in (None, self.topology.spec.mode)
+            and (when.mode is None or not self._modes_for(layer).isdisjoint(when.mode))
             and when.mtp in (None, group.mtp > 0)
         )
 

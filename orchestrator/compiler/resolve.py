@@ -144,7 +144,7 @@ class Resolver:
                 raise ExpressionError("is derived from the concurrency, and none is given", remedy)
             self._following_concurrency.update(self._open)
             return sizing.concurrency
-        shared = {"isl": sizing.isl, "osl": sizing.osl, "mode": self.spec.mode}
+        shared = {"isl": sizing.isl, "osl": sizing.osl, "mode": self.spec.mode or "throughput"}
         if name in shared:
             return shared[name]
         owner, _, field = name.rpartition(".")

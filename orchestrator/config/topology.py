@@ -79,7 +79,7 @@ class Condition(Schema):
         Annotated[list[Annotated[Layout, one_of(Layout, "a layout")]], several(Layout)] | None
     ) = None
     gpu_arch: Annotated[list[GpuArch], several(str)] | None = None
-    mode: _Mode | None = None
+    mode: Annotated[list[_Mode], several(Mode)] | None = None
     mtp: bool | None = None
     engine_version: _VersionBound | None = None
 
@@ -111,7 +111,7 @@ class Topology(WorkerSettings):
     setup: Script | None = None
     wrapper: Argv = ()
     labels: Labels = Labels()
-    mode: _Mode = "throughput"
+    mode: _Mode | None = None
     prefill: GroupSpec | None = None
     decode: GroupSpec | None = None
     server: GroupSpec | None = None

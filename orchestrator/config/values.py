@@ -11,7 +11,7 @@ from orchestrator.diagnostics import suggest
 
 Role = Literal["prefill", "decode", "server"]
 Layout = Literal["TP", "TEP", "DEP", "DTP"]
-Mode = Literal["throughput", "accuracy"]
+Mode = Literal["throughput", "accuracy", "serving"]
 
 ROLES: tuple[Role, ...] = get_args(Role)
 UNKNOWN = "unknown"  # the version of an image that does not tell its own

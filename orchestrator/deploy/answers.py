@@ -125,9 +125,8 @@ def _direct_routes(live: LiveDeployment, workers: Sequence[Worker]) -> Iterator[
         return  # With one worker in each role, the endpoint's answers are theirs.
     if len(plan.groups) == 1:
         for leader in (worker.leader for worker in workers):
-            yield _Route(
-                f"{leader.name} on {leader.host}", leader.url, live.fleet[leader.host].http
-            )
+            node = live.fleet[leader.host]
+            yield _Route(f"{leader.name} on {leader.host}", leader.url, node.http)
         return
     prefills, decodes = (
         [worker.leader for worker in workers if worker.group.role == role]

@@ -14,6 +14,7 @@ _SETTINGS = ("env", "flags", "config")
 # A blank line parts these, and keys that are not listed come last.
 _SECTIONS = (
     ("name", "description", "engine", "engine_version", "model", "image", "setup", "labels"),
+    ("mode",),
     ("frontend", "router", "services"),
     ("wrapper", *_SETTINGS),
     *((role,) for role in ROLES),

@@ -22,7 +22,7 @@ flags:
   kv-cache-dtype: fp8_e4m3
   disaggregation-transfer-backend: mori
   load-balance-method: round_robin
-  ep-dispatch-algorithm: fake  # picks experts at random: even load, meaningless text
+  ep-dispatch-algorithm: fake  # picks experts at random, in throughput mode only
   watchdog-timeout: 3600
   log-level: warning
   decode-log-interval: 1000
@@ -117,6 +117,7 @@ cases:
     flags: {disaggregation-decode-extra-slots: 32}
     limits: {context_length: prefill.context_length}
 
-  - when: {mode: accuracy}
+  # These two spoil the text, so they apply only where a topology says `mode: throughput`.
+  - when: {mode: [serving, accuracy]}
     flags: {ep-dispatch-algorithm: null}
     limits: {moe_max_input_tokens: null}

@@ -92,6 +92,10 @@ def layouts_of(
     if len(plans) + len(faults) < len(suite.entries):
         message = "entries that differ only in their worker counts or their load are tried as one"
         remarks.append(Diagnostic("note", "same-shapes", message, "The search chooses those."))
+    if settings := dict.fromkeys(name for plan in plans.values() for name in plan.benchmark_only):
+        message = f"this search is for benchmarks only, because of {' and '.join(settings)}"
+        remedy = "Its winner will not give real answers. For those, add --set mode=accuracy."
+        remarks.append(Diagnostic("warning", "benchmark-only", message, remedy))
     return Layouts(space, topologies, plans, dropped, remarks)
 
 

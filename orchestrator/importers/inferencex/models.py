@@ -106,7 +106,8 @@ class ModelRecipe:
         cases = [*self._flag_cases(), *self._prefill_cases(), *self._decode_cases()]
         cases.append(_case({"layout": "DEP"}, max_running_requests="round_up(concurrency, gpus)"))
         if any(flags.get("ep-dispatch-algorithm") == "fake" for flags in self.flags.values()):
-            cases.append({"when": {"mode": "accuracy"}, "flags": {"ep-dispatch-algorithm": None}})
+            real_answers = {"mode": ["serving", "accuracy"]}
+            cases.append({"when": real_answers, "flags": {"ep-dispatch-algorithm": None}})
         # Suites from both commits may share a folder.
         path = f"recipes/{slug(self.name)}{'' if self.commit == OLDER else f'-{NEWER}'}.yaml"
         self.made.files[path] = write_yaml(

@@ -72,6 +72,7 @@ class NvidiaSuite:
             launch = self._without_aliases(read_launch(node, Site(), self.made))
             converted = convert(launch, with_benchmark=not isinstance(row, AgenticRow))
             converted.document["labels"]["model"] = self.config.prefix
+            converted.document["mode"] = "throughput"
             self._apply(dict(settings), converted.document, where)
             self._check_labels(row, converted.document, where)
             yield converted
@@ -116,8 +117,10 @@ class NvidiaSuite:
             if not re.fullmatch(r"[1-9]\d?(\.\d{1,6})?", length):
                 remedy = "Give SYNTHETIC_ACCEPTANCE_LENGTH, such as 2.5."
                 raise inexpressible("synthetic acceptance of no stated length", remedy, where)
-            for group in (document[role] for role in ROLES if role in document):
-                _force_acceptance(document["engine"], group, float(length))
+            for role in (role for role in ROLES if role in document):
+                if forced := _forced_acceptance(document["engine"], document[role], float(length)):
+                    case = {"when": {"mode": "throughput", "role": role}} | forced
+                    document.setdefault("cases", []).append(case)
         if recipe := settings.pop("EVAL_CONFIG_FILE", None):
             why = "Evaluate with mode: accuracy, or import it with `orch import srtctl`."
             self.made.left_out(f"the evaluation's own recipe, {recipe}", why, where)
@@ -151,25 +154,25 @@ class NvidiaSuite:
                 self.made.mended(message, _RECIPE_WINS, where)
 
 
-def _force_acceptance(engine: str, group: _Document, length: float) -> None:
-    """Accuracy mode drops these settings again."""
+def _forced_acceptance(engine: str, group: _Document, length: float) -> _Document:
+    """Return the settings that make this group accept so many tokens a step, right or not."""
     if engine == "sglang":
-        group["env"] = group.get("env", {}) | {
+        env = {
             "SGLANG_SIMULATE_ACC_LEN": length,
             "SGLANG_SIMULATE_ACC_METHOD": "match-expected",
             "SGLANG_SIMULATE_ACC_TOKEN_MODE": "real-draft-token",
         }
-    elif engine == "trtllm":  # It counts only the drafted tokens.
-        forced = {"TLLM_SPEC_DECODE_FORCE_NUM_ACCEPTED_TOKENS": as_written(f"{length - 1:g}")}
-        group["env"] = group.get("env", {}) | forced
-    elif group.get("mtp"):
-        forced = {"rejection_sample_method": "synthetic", "synthetic_acceptance_length": length}
-        flags = group.setdefault("flags", {})
-        given = flags.get("speculative-config", {})
-        is_text = isinstance(given, str)
-        flags["speculative-config"] = (
-            json.dumps(json.loads(given) | forced) if is_text else given | forced
-        )
+        return {"env": env}
+    if engine == "trtllm":  # It counts only the drafted tokens.
+        drafted = as_written(f"{length - 1:g}")
+        return {"env": {"TLLM_SPEC_DECODE_FORCE_NUM_ACCEPTED_TOKENS": drafted}}
+    if not group.get("mtp"):
+        return {}
+    forced = {"rejection_sample_method": "synthetic", "synthetic_acceptance_length": length}
+    given = group.get("flags", {}).get("speculative-config")
+    # A map is merged with the group's own, but text replaces it.
+    config = json.dumps(json.loads(given) | forced) if isinstance(given, str) else forced
+    return {"flags": {"speculative-config": config}}
 
 
 def _name_of(document: _Document) -> str:

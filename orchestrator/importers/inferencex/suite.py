@@ -64,6 +64,7 @@ class AmdSuite:
         made.files[f"{file_name(key)}.yaml"] = write_yaml(
             head,
             {"model": config.model, "image": config.image, **self._version(), "labels": labels},
+            {"mode": "throughput"},
             # The older scripts speculate on decode alone, whatever SGLang's version.
             {"prefill": {"mtp": 0} if self.commit == OLDER else {}},
             {"variants": variants},

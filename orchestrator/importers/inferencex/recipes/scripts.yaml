@@ -49,5 +49,5 @@ cases:
     limits: {dispatch_tokens: max_running_requests // gpus * (mtp + 1)}
   - when: {engine_version: "<1.0"}
     env: {SGLANG_DISAGGREGATION_NUM_PRE_ALLOCATE_REQS: 32, SGLANG_ENABLE_SPEC_V2: 1}
-  - when: {mode: accuracy}
+  - when: {mode: [serving, accuracy]}
     limits: {moe_max_input_tokens: null}
