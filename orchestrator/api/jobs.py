@@ -15,6 +15,7 @@ from orchestrator.api.arguments import (
     seconds_in,
 )
 from orchestrator.campaign import job
+from orchestrator.campaign.request import RunRequest
 from orchestrator.campaign.suite_run import refuse_other_entries, refuse_unfit_entries
 from orchestrator.campaign.tuning.layouts import layouts_of
 from orchestrator.compiler.schedule import schedule
@@ -66,7 +67,8 @@ def submit(
     varies = any(change.option.startswith("--vary") for change in changes)
     _refuse_mixed(tune=tune, of_tune=bool(gpus or budget or varies), of_run=eval or keep)
     reporter, inputs = Reporter(on_event), inputs_from(topology, **keywords)
-    suite, cluster = inputs.load_suite()
+    request = RunRequest(inputs, resume=resume, mode_rule="real-answers" if tune else "as-written")
+    suite, cluster = request.resuming(as_path(out)).load_suite()
     cluster = cluster.for_a_new_job(keep_hosts=bool(inputs.hosts))
     specs = [entry.topology.spec for entry in suite.entries]
     pins = list(dict.fromkeys(host for spec in specs for host in spec.pinned_hosts))

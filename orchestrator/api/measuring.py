@@ -69,7 +69,8 @@ def run(
     request = RunRequest(inputs, sim, eval, strict=strict, resume=resume, launch=launch)
     if not topology:
         request = request.continuing(as_path(out), has_own_cluster=bool(keywords.get("cluster")))
-    suite, cluster = request.inputs.load_suite()
+    request = request.resuming(as_path(out))
+    suite, cluster = request.load_suite()
     with results_folder(out, suite.name, "run", controller.reporter, resume=resume) as folder:
         if folder.read_tuning():
             message, remedy = (

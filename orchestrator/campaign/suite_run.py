@@ -53,7 +53,7 @@ def refuse_other_entries(planned: Schedule, folder: RunFolder) -> None:
 def earlier_plans(folder: RunFolder) -> dict[tuple[str, ...], Plan]:
     """Compiles the stored request, since a stored plan also holds what the nodes said."""
     try:
-        suite, cluster = RunRequest.load(folder.path).inputs.load_suite()
+        suite, cluster = RunRequest.load(folder.path).load_suite()
         entries = suite.entries if folder.request.exists() else ()
         return {entry.path: draft_plan(entry.topology, cluster.on([])) for entry in entries}
     except OrchError:

@@ -80,7 +80,7 @@ def draft_plan(
         name=spec.name,
         engine=spec.engine,
         engine_version=engine.version,
-        mode=spec.mode,
+        mode=spec.mode or ("throughput" if benchmark_only else "serving"),
         model=model,
         served_as=engine.served_name(groups[-1]) or model.path,
         api_key=next(

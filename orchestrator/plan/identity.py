@@ -40,10 +40,7 @@ def process_identity(plan: Plan, process: Process) -> Hashable:
 def launch_differences(a: Plan, b: Plan) -> list[Difference]:
     """Hosts, addresses, ports and secrets are left out, since they do not change what runs."""
     a, b = masked(a), masked(b)
-    # If a role has an image of its own on one side, both sides name the image that it runs.
-    own_images = {role for p in (a, b) for role, image in p.images.items() if image != p.image}
-    every = differences(_launch_facts(a, own_images), _launch_facts(b, own_images))
-    observing = _observing(a, b)
+    every, observing = differences(_launch_facts(a, b), _launch_facts(b, a)), _observing(a, b)
     found = [each for each in every if (each.role, each.name) not in observing]
     if None not in (a.observe, b.observe):
         found += differences(observing_facts(a), observing_facts(b))
@@ -68,8 +65,13 @@ def observing_facts(plan: Plan) -> Facts:
     return {"deployment": {} if plan.observe is None else {"observe": str(plan.observe).lower()}}
 
 
-def _launch_facts(plan: Plan, own_images: set[str]) -> Facts:
+def _launch_facts(plan: Plan, other: Plan) -> Facts:
+    """List what `plan` launches, for a comparison with `other`."""
+    # If a role has an image of its own on one side, both sides name the image that it runs.
+    own_images = {r for p in (plan, other) for r, image in p.images.items() if image != p.image}
     deployment = {"model": plan.model.name} | {key: getattr(plan, key) for key in _DEPLOYMENT}
+    if {plan.mode, other.mode} == {"serving", "throughput"}:
+        del deployment["mode"]  # Whatever these two change is listed among the settings.
     sections: dict[str, dict[str, object]] = {
         "deployment": deployment | {"packing": _packing(plan)}
     }
