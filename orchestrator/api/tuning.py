@@ -71,10 +71,9 @@ def tune(
     if request.simulated and not cluster.spec.hosts:
         suite = unpinned_suite(suite)
     layouts = layouts_of(suite, cluster, request.gpus, strict=strict, here=not dry_run)
-    if (
-        not dry_run
-        and (free := _free_hosts(controller, suite.name, layouts, cluster, request)) != cluster
-    ):
+    asked = layouts.space
+    free = cluster if dry_run else _free_hosts(controller, suite.name, layouts, cluster, request)
+    if free != cluster:
         cluster, layouts = free, layouts_of(suite, free, request.gpus, strict=strict, here=True)
     for plan in layouts.plans.values() if request.simulated else ():
         check_faults(plan)
@@ -89,7 +88,7 @@ def tune(
         if (folder.has_run or folder.read_suite()) and not folder.read_tuning():
             message = f"{folder.path} holds another kind of run"
             raise InputError.of("other-run", message, "Name a new folder.")
-        TuneRun(controller, suite, layouts, request, folder).run(cluster, seconds)
+        TuneRun(controller, suite, layouts, asked, request, folder).run(cluster, seconds)
     if (tuning := Tuning.read(folder.path)).results.runs:
         report(folder.path)
     return tuning
@@ -105,7 +104,7 @@ def _free_hosts(
         name,
         needed=max(len(plan.hosts) for plan in plans),
         pinned=[host for topology in topologies for host in topology.spec.pinned_hosts],
-        wanted=layouts.hosts_needed(cluster) * len(plans),
+        wanted=len(cluster.spec.hosts),  # A trial prefers idle hosts, so it may take any of them.
         hardware=not request.simulated and any(plan.uses_gpus for plan in plans),
     )
 

@@ -59,6 +59,8 @@ def tune(
     if not tuning.best:
         has_only_failed = tuning.results.failures and not tuning.ranking
         raise typer.Exit(RunError.exit_code if has_only_failed else EXIT_INVALID)
+    if tuning.missing:
+        raise typer.Exit(EXIT_INVALID)
 
 
 def tuning_document(tuning: "Tuning") -> dict[str, Any]:
@@ -71,6 +73,8 @@ def tuning_document(tuning: "Tuning") -> dict[str, Any]:
         "conclusion": tuning.ranking and tuning.ranking.conclusion,
         "trials": tuning.trials,
         "failures": results.failures,
+        "missing": tuning.missing,
+        "benchmark_only": tuning.benchmark_only,
         "front": [
             {"name": name, "concurrency": load.concurrency}
             | {"tput_per_gpu": load.throughput, "interactivity": load.interactivity}
@@ -103,4 +107,12 @@ def _print_tuning(tuning: "Tuning") -> None:
         out.print(f"The report is {results.report}")
     if tuning.best:
         path = shlex.quote(str(results.folder / tuning.best.topology.name))
-        out.print(f"To deploy the best: orch up {path}{' --sim' * results.simulated}", style="bold")
+        command = f"orch up {path} --sim" if results.simulated else f"orch up {path}"
+        if tuning.missing:
+            resume = f"orch tune --resume --out {shlex.quote(str(results.folder))}"
+            advice = f"{path} is only the best so far. To finish the search: {resume}"
+        elif tuning.benchmark_only:
+            advice = f"The best is for benchmarks only, as its text means nothing: {command}"
+        else:
+            advice = f"To deploy the best: {command}"
+        out.print(advice, style="bold")

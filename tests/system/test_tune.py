@@ -2,6 +2,7 @@
 
 import json
 import signal
+import socket
 
 import pytest
 
@@ -67,6 +68,19 @@ def test_entries_run_side_by_side_and_one_that_crashes_stops_no_other(local):
     assert "Not enough memory" in ended.json["failures"]["crashing/1P1D"]
     assert "lane 2: Trial" in ended.err
     assert local.processes() == []
+
+
+def test_an_unreachable_host_is_passed_over_and_a_trial_that_needs_it_is_missed(ssh_orch, sshd):
+    orch, first = ssh_orch, sshd.cluster["hosts"][0]
+    closed = f"{first.rpartition('.')[0]}.200"
+    shapes = "[{name: small}, {name: wide, server.parallel: TP16}]"
+    orch.write("s.yaml", f"{{model: org/model, server: {{parallel: TP8}}, variants: {shapes}}}")
+    search = ("tune", "s.yaml", *TINY, "--isl", "8", "--conc", "1", "--hosts", f"{closed},{first}")
+    with socket.socket() as refusing:
+        refusing.bind((closed, sshd.port))  # It never listens, so SSH cannot connect.
+        result = orch(*search, "--json", code=3).json
+        assert f"passed over: {closed}" in orch(*search, "--entry", "small").err
+    assert (result["best"]["name"], list(result["missing"])) == ("small/server", ["wide/server"])
 
 
 def test_a_search_that_was_killed_goes_on_with_its_points_and_its_workers(local):

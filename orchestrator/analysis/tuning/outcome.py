@@ -48,6 +48,17 @@ class Tuning:
         )
 
     @property
+    def missing(self) -> dict[str, str]:
+        """By name, why each trial that could change the answer was not measured."""
+        return self.record.missing
+
+    @property
+    def benchmark_only(self) -> list[str]:
+        """The winner's settings that make its text meaningless."""
+        winner = self.ranking.winner if self.ranking else None
+        return list(winner.run.plan.benchmark_only) if winner and winner.run.plan else []
+
+    @property
     def front(self) -> list[tuple[str, Load]]:
         """The Pareto front of all that was measured, within the SLO or not."""
         named = ((run.name, load) for run in self.results.runs for load in loads_of(run.points))

@@ -1,6 +1,7 @@
 """The trials of a search, as its folder holds them. Lanes add to it side by side."""
 
 import threading
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from operator import attrgetter
 
@@ -17,11 +18,12 @@ from orchestrator.store.runs import RunFolder
 class History:
     """The folder is also a suite's, with an entry for each trial."""
 
-    def __init__(self, name: str, space: Space, folder: RunFolder) -> None:
+    def __init__(self, name: str, space: Space, asked: Space, folder: RunFolder) -> None:
+        """`asked` is the space with every host, since an earlier trial may have had more free."""
         self.space, self._name, self._folder = space, name, folder
         self._changing = threading.RLock()
         stored = (folder.read_tuning() or TuneRecord()).trials
-        allowed = {x.name: x for family in space.families for x in space.candidates(family)}
+        allowed = {x.name: x for family in asked.families for x in asked.candidates(family)}
         if strange := [record.name for record in stored if record.name not in allowed]:
             message = f"{folder.path} holds another search, which tried {strange[0]}"
             raise InputError.of("other-run", message, "Repeat its options, or name a new folder.")
@@ -65,10 +67,11 @@ class History:
             self._records[candidate].loads += loads
             self.save()
 
-    def save(self, account: list[str] | None = None) -> None:
+    def save(self, account: Sequence[str] = (), missing: dict[str, str] | None = None) -> None:
         failures = {x.candidate.name: x.setbacks[-1].why for x in self.trials if x.has_failed}
         entries = [list(candidate.path) for candidate in self._records]
-        self._folder.write_tuning(TuneRecord(list(self._records.values()), account or []))
+        record = TuneRecord(list(self._records.values()), list(account), missing or {})
+        self._folder.write_tuning(record)
         self._folder.write_suite(SuiteRecord(self._name, entries, failures))
 
 

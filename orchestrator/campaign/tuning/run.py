@@ -8,7 +8,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from orchestrator.analysis.tuning.choice import Chooser, Proposal
-from orchestrator.analysis.tuning.space import ATTEMPTS, Candidate
+from orchestrator.analysis.tuning.holes import missing_trials
+from orchestrator.analysis.tuning.space import ATTEMPTS, Candidate, Space
 from orchestrator.analysis.tuning.wording import account_of
 from orchestrator.campaign.lane import LaneRunner
 from orchestrator.campaign.lanes import Lanes
@@ -30,6 +31,8 @@ from orchestrator.store.runs import RunFolder
 from orchestrator.tasks import Cancelled, CancelToken
 
 _INTERRUPTED = "The search was interrupted."
+# After these errors a trial's own workers are at fault. After any other it may be the cluster.
+_WORKER_FAULTS = ("process-exited", "startup-timeout", "differs-from-plan")
 
 
 class _Placed(NamedTuple):
@@ -44,13 +47,18 @@ class TuneRun:
         controller: Controller,
         suite: Suite,
         layouts: Layouts,
+        asked: Space,
         request: RunRequest,
         folder: RunFolder,
     ) -> None:
+        """`layouts` are for the hosts that are free, and `asked` is the space with every host."""
         self._controller, self._reporter = controller, controller.reporter
         self._name, self._layouts, self._space = suite.name, layouts, layouts.space
         self._request, self._folder = request, folder
-        self._history = History(suite.name, layouts.space, folder)
+        self._history = History(suite.name, layouts.space, asked, folder)
+        # Without --gpus, the user has asked only for the best on whatever hosts are free.
+        self._asked = asked if request.gpus else layouts.space
+        self._hindered: set[Candidate] = set()  # the trials that met a fault of the cluster
         self._quickest: float = 0  # of the rounds that have measured something, in seconds
         self._refuse_other_trials(suite)
 
@@ -136,8 +144,12 @@ class TuneRun:
                     runner.explore(topology, cluster, folder, guide)
             except OrchError as error:
                 runner.reporter.report(error.diagnostics)
-                tries = ATTEMPTS if isinstance(error, InputError) else 1  # It would only recur.
-                setbacks = [Setback(None, str(error.diagnostics[0]))] * tries
+                errors = (each for each in error.diagnostics if each.level == "error")
+                cause, is_input = next(errors, error.diagnostics[0]), isinstance(error, InputError)
+                if cause.code == "too-few-hosts" or not (is_input or cause.code in _WORKER_FAULTS):
+                    self._hindered.add(candidate)
+                tries = ATTEMPTS if is_input else 1  # Wrong input would only be wrong again.
+                setbacks = [Setback(None, str(cause))] * tries
             finally:
                 self._history.add(candidate, *setbacks, loads=runner.loads - loads)
 
@@ -159,7 +171,11 @@ class TuneRun:
         within = [(best, trial.candidate) for trial in trials if (best := trial.best(slo))]
         if not within and self._folder.best.exists():
             account.append(f"{self._folder.best.name} was removed, as it misses this SLO.")
-        self._history.save(account)
+        missing = missing_trials(self._asked, self._space.room, trials, self._hindered)
+        for name, why in missing.items():
+            reason = why.partition("\n")[0].rstrip(".")
+            account.append(f"{name} is missing, and could change the answer: {reason}.")
+        self._history.save(account, missing)
         winner = max(within, key=lambda pair: pair[0].throughput, default=None)
         self._folder.write_best(winner and self._as_topology(*winner, cluster))
         if winner and ending == _INTERRUPTED:
