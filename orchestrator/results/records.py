@@ -86,3 +86,5 @@ class TuneRecord:
 
     trials: list[TrialRecord] = field(default_factory=list)
     account: list[str] = field(default_factory=list)  # of what was not measured, in sentences
+    # By name, why each trial that could change the answer was not measured.
+    missing: dict[str, str] = field(default_factory=dict)
