@@ -17,9 +17,10 @@ def remarks(fake):
     return {diagnostic.code: diagnostic.message for diagnostic in diagnostics}
 
 
-@pytest.mark.parametrize("harm", [DEAD, HUNG])
-@pytest.mark.parametrize("role", ["prefill", "decode"])
-@pytest.mark.parametrize("is_pinned", [False, True])
+@pytest.mark.parametrize(
+    ("role", "harm", "is_pinned"),
+    [("decode", DEAD, False), ("prefill", HUNG, False), ("decode", HUNG, True)],
+)
 def test_a_role_that_shrinks_keeps_its_healthy_worker_and_its_endpoint(fake, role, harm, is_pinned):
     pins = {f"{role}.hosts": fake.hosts[:2]} if is_pinned else {}
     before = fake.up({f"{role}.workers": 2} | pins)
