@@ -1,6 +1,6 @@
 """Chooses which running processes a new plan should leave where they are."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
 from orchestrator.config.layers import LayeredTopology
@@ -41,7 +41,9 @@ def loaded_plan(
     return replace(plan, processes=(*ranks, *others))
 
 
-def _healthy_first(plan: Plan, roles: Collection[str], states: dict[str, str]) -> Iterator[Process]:
+def _healthy_first(
+    plan: Plan, roles: Collection[str], states: Mapping[str, str]
+) -> Iterator[Process]:
     """Renumber these roles' workers, since a role that shrinks loses its highest numbers."""
     worth = {"ready": 0, "starting": 1}
     for group in plan.groups:

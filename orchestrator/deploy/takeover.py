@@ -44,7 +44,7 @@ def refuse_adoption(running: DeploymentRecord, folder: RunFolder, *, resume: boo
         is_own = running.belongs_to_a_run and folder.request.exists()
     if resume and is_own:
         return
-    message = f"{running.key} is already up"
+    message = f"{running.key} is {'still' if resume else 'already'} up"
     if not is_own:
         message += ", and this run did not start it"
     if owner:

@@ -117,9 +117,11 @@ def test_a_resumed_suite_clears_a_later_stage_off_the_hosts_that_it_needs(local)
 
 
 def test_a_resume_that_is_refused_leaves_the_workers_loaded(local):
-    local("up", "dsr1-fp4-disagg", "--sim")
-    said = local("run", "dsr1-fp4-disagg", "--sim", "--resume", "--isl", "99999", code=2).err
+    run = ("run", "dsr1-fp4-disagg", "--sim", "--out", "kept", "--set", "mode=accuracy")
+    local(*run, "--keep", "--set", "env.ORCH_SIM_FAULT=garbage", code=3)
+    said = local(*run, "--resume", "--isl", "99999", code=2).err
     assert "is still up" in said
+    assert "did not start it" not in said
     assert {process["state"] for process in local.status().values()} == {"ready"}
 
 

@@ -100,3 +100,14 @@ def test_a_record_that_cannot_be_read_hides_no_other_and_misleads_no_down(local)
         copy.write_text("{")
     assert "--name sound" in local("down", code=2).err
     assert local.status()["server-0"]["state"] == "ready"
+
+
+def test_up_and_status_call_neither_nonsense_nor_a_benchmark_ready(local):
+    up = ("up", "lone.yaml", *QUICK, *sets("env.ORCH_SIM_FAULT=garbage"))
+    failed = local(*up, code=1)
+    assert "the canary failed" in failed.err
+    assert "ready" not in failed.out + local("status").out
+    assert "is ready" in local(*up, "--no-canary").out
+    for said in (local(*up, *sets("flags.load-format=dummy")).out, local("status").out):
+        assert "for benchmarks only" in said
+        assert "ready" not in said
