@@ -81,23 +81,23 @@ def _judge(live: LiveDeployment, route: _Route) -> list[Diagnostic]:
     """Ask for short answers first, and spend more time only on a model that seems wrong."""
     canary = _canary_of(live)
     chat = _ask(live, route, _short(canary))
-    if not chat.failure:
+    if not (chat.failure or chat.doubt):
         return []
-    # A base model may have a chat template and still be unable to chat.
+    # Without the chat template, a base model can answer and a reasoning model answers at once.
     plain = _ask(live, route._replace(http=_without_chat(route.http)), _short(canary))
-    if not plain.failure:
+    right = max(_count(chat, "right"), _count(plain, "right"))
+    if not (plain.failure or plain.doubt) or (right and not chat.failure):
         return []
     is_garbled = _count(chat, "garbled") and _count(plain, "garbled")
-    right = max(_count(chat, "right"), _count(plain, "right"))
     if right and not is_garbled and not canary.questions:
         message = f"{route.name} got only {right} of the canary's {len(chat.answers)} answers right"
         remedy = "A small or base model may do so. Give it its own sweep.canary.questions."
         return [Diagnostic("warning", "canary-doubtful", message, remedy)]
     # A model that thinks aloud may not have come to its answers yet.
     last = chat if is_garbled or canary == _short(canary) else _ask(live, route, canary)
-    if not last.failure:
-        return []
-    return [Diagnostic("error", "canary-failed", mask(last.failure, secrets_of(live.plan)))]
+    if last.failure:
+        return [Diagnostic("error", "canary-failed", mask(last.failure, secrets_of(live.plan)))]
+    return [Diagnostic("warning", "canary-cut-off", last.doubt)] if last.doubt else []
 
 
 def _count(asked: Round, grade: str) -> int:

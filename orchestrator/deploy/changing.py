@@ -55,13 +55,13 @@ class _Change:
         self, running: LiveDeployment, wanted: LiveDeployment, options: LaunchOptions
     ) -> None:
         self._running, former = running, running.record
-        refuse_replacement(former, wanted.record, forget=options.forget)
         self._seen = seen = observe_all(former, running.fleet)
         self._lost = {
             p.host: seen[p.name]
             for p in former.plan.processes
             if seen[p.name].state == "unreachable"
         }
+        refuse_replacement(former, wanted.record, has_lost_hosts=bool(self._lost))
         if self._lost and not (options.forget and self._lost.keys().isdisjoint(wanted.plan.hosts)):
             remedy = "If a host is gone for good, add --forget. Spare hosts then take its workers."
             raise RunError(

@@ -9,9 +9,12 @@ from orchestrator.store.runs import RunFolder
 
 
 def refuse_replacement(
-    running: DeploymentRecord, wanted: DeploymentRecord, *, forget: bool
+    running: DeploymentRecord, wanted: DeploymentRecord, *, has_lost_hosts: bool
 ) -> None:
-    """Raise if `wanted` has the running deployment's name, but looks like another deployment."""
+    """Raise if `wanted` has the running deployment's name, but looks like another deployment.
+
+    A deployment that has lost hosts may move to wholly different ones.
+    """
     if wanted.belongs_to_a_run:
         return  # A run has already checked that it started this deployment.
     remedy = f"To start this beside it, add --set name=OTHER. To replace it, {_stop_it(running)}."
@@ -19,7 +22,7 @@ def refuse_replacement(
     is_elsewhere = set(running.plan.hosts).isdisjoint(wanted.cluster.hosts)
     if wanted.simulated and not running.simulated:
         problem = "and --sim would replace it with simulated workers"
-    elif is_elsewhere and not running.simulated and not forget:
+    elif is_elsewhere and not running.simulated and not has_lost_hosts:
         problem = f"on {running.plan.hosts[0]}, and this cluster has none of the hosts that it uses"
     elif other_file:
         problem = f"and was started from {other_file}, which is another file"

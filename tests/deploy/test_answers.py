@@ -19,6 +19,12 @@ def sound(_, request):
 
 
 def reasoning(_, request):
+    if "messages" in request:
+        return "<think>Let me work this out", "length"
+    return right_answer(request), "stop"
+
+
+def never_concludes(_, request):
     return "<think>Let me work this out", "length"
 
 
@@ -49,13 +55,20 @@ def status_of(fake):
         return deployment_status(record, live.fleet)
 
 
-@pytest.mark.parametrize("model", [sound, reasoning, thinks_without_tags, base, small])
-def test_a_model_that_makes_sense_is_ready(fake, model):
+@pytest.mark.parametrize(
+    ("model", "warnings"),
+    [
+        *((model, []) for model in (sound, reasoning, thinks_without_tags, base)),
+        (small, ["canary-doubtful"]),
+        (never_concludes, ["canary-cut-off"]),
+    ],
+)
+def test_a_model_that_makes_sense_is_ready(fake, model, warnings):
     fake.model = model
     fake.up(canary=True)
     assert status_of(fake).ready
     codes = [event.diagnostic.code for event in fake.events if isinstance(event, Diagnosed)]
-    assert ("canary-doubtful" in codes) == (model is small)
+    assert [code for code in codes if code.startswith("canary")] == warnings
 
 
 def test_dummy_weights_are_not_asked_and_are_for_benchmarks_only(fake):

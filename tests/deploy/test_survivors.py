@@ -62,3 +62,11 @@ def test_a_worker_leaves_an_unreachable_host_only_with_forget(fake):
     fake.history.clear()
     assert hosts_of(fake.up(forget=True))["decode-0"] == fake.hosts[2]
     assert "stop prefill-0" not in fake.history
+
+
+def test_a_deployment_that_has_lost_all_its_hosts_can_move(fake):
+    fake.up()
+    fake.unreachable = set(fake.hosts[:2])
+    with pytest.raises(RunError, match="add --forget"):
+        fake.up()
+    assert fake.up(forget=True).plan.hosts == fake.hosts[2:]
