@@ -13,13 +13,13 @@ from orchestrator.deploy.fitting import fitted
 from orchestrator.deploy.footprints import stored_footprint
 from orchestrator.deploy.live import Controller, LiveDeployment
 from orchestrator.deploy.rehearsal import check_faults, on_loopback, unpinned
+from orchestrator.deploy.survivors import loaded_plan
 from orchestrator.deploy.teardown import close_ended
 from orchestrator.deploy.undoing import options_in
 from orchestrator.deploy.vacancy import free_hosts_first
 from orchestrator.diagnostics import Diagnostic, InputError, RunError
 from orchestrator.doctor.survey import Survey, checkpoint_on, filled, survey
-from orchestrator.plan import Plan
-from orchestrator.store.deployments import DeploymentRecord, key_of
+from orchestrator.store.deployments import DeploymentRecord, Starter, key_of
 from orchestrator.transport.slurm import SlurmTransport, this_cluster
 
 NO_CLUSTER = InputError.of(
@@ -41,12 +41,14 @@ def prepared(
     strict: bool = False,
     tolerant: bool = False,
     alias: str = "",
+    starter: Starter | None = None,
     as_if_alone: bool = False,
 ) -> Iterator[LiveDeployment]:
     """Compiles before it contacts a host, and again with what the hosts have said.
 
     Unless it is `tolerant`, a host that gives no address is an error. Unless it is placed
     `as_if_alone`, its loaded workers stay where they are, and others' hosts are passed over.
+    Without a `starter`, a running deployment keeps the one that it has.
     """
     has_hosts = bool(cluster.spec.hosts)
     if simulated and not has_hosts:
@@ -54,17 +56,25 @@ def prepared(
     plan = compile_plan(topology, cluster, strict=strict, simulated=simulated)
     if simulated:
         check_faults(plan)
-    cluster = with_hosts(controller, cluster, plan.name, len(plan.hosts), simulated=simulated)
+    name = alias or plan.name
+    cluster = with_hosts(controller, cluster, name, len(plan.hosts), simulated=simulated)
     if cluster.spec.slurm_job:
         cluster = _in_job(controller, cluster)
-        _drop_if_requeued(controller, key_of(alias or plan.name, cluster.spec))
-    up = controller.store.get(key_of(alias or plan.name, cluster.spec))
+        _drop_if_requeued(controller, key_of(name, cluster.spec))
+    up = controller.store.get(key_of(name, cluster.spec))
     topology = replace(topology, predates_observing=bool(up and up.plan.observe is None))
     hardware = plan.uses_gpus and not simulated
-    loaded = None if as_if_alone else loaded_plan(up, topology)
+    loaded = loaded_plan(controller, up, topology) if up and not as_if_alone else None
     if has_hosts and not as_if_alone:
-        name, count, pins = alias or plan.name, len(plan.hosts), topology.spec.pinned_hosts
-        cluster = free_hosts_first(controller, cluster, name, count, hardware=hardware, pinned=pins)
+        cluster = free_hosts_first(
+            controller,
+            cluster,
+            name,
+            len(plan.hosts),
+            hardware=hardware,
+            pinned=topology.spec.pinned_hosts,
+            keep_unreachable=tolerant,
+        )
         plan = draft_plan(topology, cluster, loaded=loaded)
     hosts = plan.hosts if has_hosts else cluster.spec.hosts
     with controller.connect(cluster.spec, hosts) as fleet:
@@ -90,13 +100,9 @@ def prepared(
             simulated,
             alias=alias,
             options=options_in(topology),
+            starter=starter or (up.starter if up else None),
         )
         yield LiveDeployment(controller, record, fleet, surveys)
-
-
-def loaded_plan(up: DeploymentRecord | None, topology: LayeredTopology) -> Plan | None:
-    """Whoever changes the packing means the workers to move."""
-    return up.plan if up and up.launched.spec.packing == topology.spec.packing else None
 
 
 def with_hosts(

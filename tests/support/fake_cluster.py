@@ -37,6 +37,9 @@ class FakeCluster:
         self.habits = {}  # by name, the fields that a process will start with
         self.unreachable = set()
         self.completion = (200, {"usage": {"completion_tokens": 4}})
+        self.connections = lambda: 0  # that clients hold open to any one worker
+        self.metrics = lambda: ""  # the page of any one worker
+        self.model = None  # from a process's name and a request, to a text and a finish reason
         self.events = []
         reporter = Reporter(self.events.append)
         self.controller = Controller(DeploymentStore(folder / "home"), reporter, self._connect)
@@ -45,8 +48,8 @@ class FakeCluster:
         inputs = inputs_from(topology, set=changes, hosts=self.hosts, cluster="none")
         return prepared(self.controller, *inputs.load_topology(), simulated=True)
 
-    def up(self, changes=(), **options):
-        with self.prepared(changes) as live:
+    def up(self, changes=(), topology=TP8, **options):
+        with self.prepared(changes, topology) as live:
             bring_up(live, LaunchOptions(preflight=False, **options), self.logs)
             return live.record
 
@@ -122,15 +125,30 @@ class FakeNode(Node):
             self.cluster.history.append(f"stop {found[key].name}")
         return dead
 
+    def _ask_to_stop(self, process, **_):
+        self._stop([process], grace=0)
+
+    def _open_connections(self, address, port):
+        return self.cluster.connections()
+
+    def _scrape(self, url, **_):
+        return self.cluster.metrics()
+
     def _forget(self, containers):
         for key in containers:
             self.cluster.processes.pop(key, None)
 
-    def _fetch(self, url, **_):
+    def _fetch(self, url, body, **_):
         running = self.cluster.running.values()
         if not (server := next((p for p in running if url.startswith(f"{p.url}/")), None)):
             return {"failure": "connection refused"}
         workers = [{"url": p.url, "is_healthy": p.is_healthy} for p in running]
+        if self.cluster.model and "ignore_eos" not in (body or "ignore_eos"):  # the canary asks
+            text, finish = self.cluster.model(server.name, json.loads(body))
+            choice = {"text": text, "finish_reason": finish}
+            return {"status": 200, "text": json.dumps({"choices": [choice]})}
+        if url.startswith(f"{server.url}/workers/"):  # a router is told to drop a worker
+            return {"status": 202, "text": "{}"}
         status, document = {
             "/health": (200 if server.is_healthy else 503, {}),
             "/workers": (200, {"workers": workers}),
