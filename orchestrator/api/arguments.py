@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypedDict
 
 from orchestrator.config.cluster import find_cluster_file
-from orchestrator.config.hostlist import read_host_file
+from orchestrator.config.host_files import read_host_file
 from orchestrator.config.inputs import Inputs, Override
 from orchestrator.config.schema import BadValueError
 from orchestrator.config.values import parse_duration

@@ -1,22 +1,17 @@
 """Expands host lists in SLURM's notation: `node[01-04,07],login`."""
 
 import itertools
-import json
 import math
 import re
 from collections import Counter
 
-from orchestrator.config.reader import MAX_FILE_BYTES
 from orchestrator.config.schema import BadValueError, describe
-from orchestrator.diagnostics import InputError, Origin
 
 MAX_HOSTS = 16384
 
 _ENTRY = re.compile(r"(?:[^\s,\[]|\[[^\[\]]*\]|\[)+")
 _RANGE = re.compile(r"\s*([0-9]{1,9})(?:\s*-\s*([0-9]{1,9}))?\s*")
 _HOST = re.compile(r"\w[\w.-]{0,252}", re.ASCII)
-# As in `node01 slots=8`, `node01:8` and `node01 8`.
-_HOW_MANY = re.compile(r"[ \t][\w-]+ ?= ?\S+|[: \t]\d{1,4}(?![\w.,\]-])")
 _REMEDY = "Write names or IPv4 addresses, such as node[01-04] or [gpu-a, gpu-b]."
 
 
@@ -61,29 +56,3 @@ def _ranges(text: str, entry: str) -> list[tuple[range, int]]:
             )
         ranges.append((numbers, len(match[1])))
     return ranges
-
-
-def read_host_file(path: str) -> list[str]:
-    """Reads a plain list, or a host file of Open MPI, MPICH or PBS, which may repeat a host."""
-    try:
-        with open(path, "rb") as file:
-            raw = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        message = f"cannot be read: {error.strerror}"
-        raise InputError.of("unreadable-file", message, "Check the path.", Origin(path)) from None
-    hosts: dict[str, None] = {}
-    for number, line in enumerate(raw.decode(json.detect_encoding(raw), "replace").splitlines(), 1):
-        try:
-            if text := _HOW_MANY.sub("", line.partition("#")[0]).strip(" \t,"):
-                hosts |= dict.fromkeys(expand_hosts(text))
-            if len(hosts) > MAX_HOSTS or len(raw) > MAX_FILE_BYTES:
-                raise BadValueError(
-                    f"is past the limit of {MAX_HOSTS} hosts or 1 MiB", "Shorten it."
-                )
-        except BadValueError as error:
-            raise InputError.of(
-                "bad-value", str(error), error.remedy, Origin(path, number)
-            ) from None
-    if not hosts:
-        raise InputError.of("bad-value", "names no host", "Write one on each line.", Origin(path))
-    return list(hosts)
