@@ -25,6 +25,10 @@ class Mooncake(Service):
             "enable_http_metadata_server": True,
             "http_metadata_server_port": own.ports["metadata"],
             "metrics_port": own.ports["metrics"],
+            "rpc_address": own.address,
+            "http_metadata_server_host": own.address,
+            "metrics_host": own.address,
+            "undefok": "metrics_host",  # An older master has no such flag, and must still start.
         }
         return Wiring(self.program_on(cluster), flags, joins_values=True)
 
