@@ -1,15 +1,14 @@
 """Whose deployment a process on a node belongs to, as any other user can see it."""
 
 import contextlib
-import getpass
 import json
-import os
 import socket
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import msgspec
 
+from orchestrator.config.account import user_name
 from orchestrator.plan import Process
 from orchestrator.store.deployments import DeploymentRecord
 
@@ -28,10 +27,8 @@ class Tenant(NamedTuple):
 
 
 def label_of(record: DeploymentRecord, process: Process) -> str:
-    user = str(os.getuid())
-    with contextlib.suppress(KeyError, OSError):  # A container's user may have no name.
-        user = getpass.getuser()
-    tenant = Tenant(record.id, record.key, f"{user}@{socket.gethostname()}", process.address)
+    user = f"{user_name()}@{socket.gethostname()}"
+    tenant = Tenant(record.id, record.key, user, process.address)
     return json.dumps(tenant)
 
 

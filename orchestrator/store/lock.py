@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import getpass
 import json
 import os
 import secrets
@@ -16,6 +15,7 @@ from typing import Any
 
 import psutil
 
+from orchestrator.config.account import user_name
 from orchestrator.diagnostics import RunError
 from orchestrator.store.files import CannotWriteError, write_document, writing
 
@@ -42,7 +42,7 @@ def locked(
     claim = path.with_name(f".{token}.claim")
     owner = {
         "purpose": purpose,
-        "user": getpass.getuser(),
+        "user": user_name(),
         "host": socket.gethostname(),
         "pid": os.getpid(),
         "born": _born(os.getpid()),

@@ -13,8 +13,14 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import paramiko
+from paramiko.hostkeys import InvalidHostKey
+
+from orchestrator.config.account import has_account, user_name
 from orchestrator.config.cluster import Ssh
 from orchestrator.transport.base import UnreachableError
+
+_SITES_KNOWN_HOSTS = "/etc/ssh/ssh_known_hosts"
 
 
 @dataclass(frozen=True)
@@ -31,6 +37,8 @@ class Destination:
 
 
 def resolve(host: str, ssh: Ssh, through: Sequence[str] = ()) -> Destination:
+    if not has_account():
+        return _resolved_without_openssh(host, ssh)
     given = {
         "-J": ",".join(through),
         "-F": ssh.config or _config_in_other_home(),
@@ -60,6 +68,41 @@ def resolve(host: str, ssh: Ssh, through: Sequence[str] = ()) -> Destination:
         login=["ssh", *options, host],
         jumps=[jump for listed in config["proxyjump"] for jump in listed.split(",")],
     )
+
+
+def _resolved_without_openssh(host: str, ssh: Ssh) -> Destination:
+    """Reads ssh_config with Paramiko, as OpenSSH does not run for a uid with no passwd entry."""
+    own_name = user_name()  # Paramiko needs one to read its config.
+    path = ssh.config or os.path.expanduser("~/.ssh/config")
+    parsed = paramiko.SSHConfig.from_path(path) if os.path.isfile(path) else paramiko.SSHConfig()
+    config = parsed.lookup(host)
+    if "proxyjump" in config or "proxycommand" in config:
+        raise no_account(host, "it is behind a jump host")
+    hostname, port = config["hostname"], ssh.port or int(config.get("port", 22))
+    usual_keys = [f"~/.ssh/id_{kind}" for kind in ("rsa", "ecdsa", "ed25519")]
+    keys = [ssh.identity_file] if ssh.identity_file else config.get("identityfile", usual_keys)
+    known_hosts = config.get("userknownhostsfile", "~/.ssh/known_hosts").split()
+    known_hosts = [ssh.known_hosts] if ssh.known_hosts else [*known_hosts, _SITES_KNOWN_HOSTS]
+    return Destination(
+        hostname=hostname,
+        port=port,
+        user=ssh.user or config.get("user", own_name),
+        identity_files=list(filter(os.path.exists, map(os.path.expanduser, keys))),
+        is_direct=True,
+        key_name=config.get("hostkeyalias", key_name(hostname, port)),
+        known_hosts=list(map(os.path.expanduser, known_hosts)),
+        login=["ssh", host],
+        jumps=[],
+    )
+
+
+def no_account(host: str, why: str) -> UnreachableError:
+    message = f"{host}: {why}, and OpenSSH does not run for uid {os.getuid()}, which has no account"
+    remedy = (
+        "Give ssh.user, ssh.identity_file and ssh.known_hosts in the cluster file, "
+        "or add that uid to /etc/passwd."
+    )
+    return UnreachableError.of("ssh-login", message, remedy)
 
 
 def jump_hosts(destination: Destination, ssh: Ssh) -> Iterator[Destination]:
@@ -111,6 +154,8 @@ def key_name(hostname: str, port: int) -> str:
 
 def known_keys(destination: Destination) -> list[tuple[str, str]]:
     """The type and base64 text of each key that is trusted for the host."""
+    if not has_account():
+        return _keys_without_openssh(destination)
     # Like ssh, fall back on an entry that has no port.
     for name in dict.fromkeys([destination.key_name, destination.hostname]):
         rows = [
@@ -123,6 +168,17 @@ def known_keys(destination: Destination) -> list[tuple[str, str]]:
         if rows:
             return [(r[1], r[2]) for r in rows if not r[0].startswith("@") and r[2] not in revoked]
     return []
+
+
+def _keys_without_openssh(destination: Destination) -> list[tuple[str, str]]:
+    known = paramiko.HostKeys()
+    for path in filter(os.path.isfile, destination.known_hosts):
+        try:
+            known.load(path)
+        except (OSError, InvalidHostKey) as error:  # A line such as @revoked must not be skipped.
+            raise no_account(destination.hostname, f"{path} needs OpenSSH to read it") from error
+    keys = known.lookup(destination.key_name) or known.lookup(destination.hostname)
+    return [(kind, key.get_base64()) for kind, key in keys.items()] if keys else []
 
 
 def _run(host: str, argv: list[str], ok: tuple[int, ...]) -> str:

@@ -15,6 +15,7 @@ from collections.abc import Sequence
 import fabric
 import paramiko
 
+from orchestrator.config.account import has_account
 from orchestrator.config.cluster import Ssh
 from orchestrator.transport.base import Channel, Transport, UnreachableError
 from orchestrator.transport.local import local_channel
@@ -23,6 +24,7 @@ from orchestrator.transport.openssh import (
     jump_hosts,
     key_name,
     known_keys,
+    no_account,
     refusal,
     resolve,
     unattended,
@@ -71,6 +73,8 @@ class SshTransport(Transport):
                 failure = error
         if isinstance(failure, OSError):
             raise _explained(host, destination, str(failure.strerror or failure))
+        if not has_account():
+            raise no_account(host, f"cannot log in as {destination.user} ({failure})")
         strict = isinstance(failure, paramiko.BadHostKeyException) or bool(
             self._settings.known_hosts
         )
