@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import pwd
 import re
 import resource
 import signal
@@ -79,11 +80,22 @@ def command_of(launch: Json) -> tuple[list[bytes], dict[bytes, bytes]]:
     keep = INHERITED | (SLURM_GPUS if "SLURM_STEP_ID" in os.environ else set())
     pattern = launch["client_env"] if launch["is_client"] else "|".join(keep)
     inherited = {k: v for k, v in os.environ.items() if re.fullmatch(pattern, k)}
+    if not launch["is_client"]:
+        inherited = {**stand_in_account(), **inherited}
     copied = launch.get("copied_env", {})
     inherited.update((k, os.environ[v]) for k, v in copied.items() if v in os.environ)
     env = {os.fsencode(name): os.fsencode(value) for name, value in inherited.items()}
     env.update((name.encode(), value.encode()) for name, value in launch["env"].items())
     return [word.encode() for word in launch["argv"]], env
+
+
+def stand_in_account() -> dict[str, str]:
+    """Names a uid that has no entry in /etc/passwd, since PyTorch fails on a user with no name."""
+    try:
+        pwd.getpwuid(os.getuid())
+    except KeyError:
+        return {"USER": str(os.getuid())}
+    return {}
 
 
 def wait_for(main: int, may_detach: bool) -> int:

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from orchestrator.config.cluster import Cluster
 from orchestrator.config.layers import LayeredTopology, layered
 from orchestrator.config.reader import read_text
+from orchestrator.diagnostics import InputError
 from orchestrator.plan import Plan, Process
 from orchestrator.plan.fit import Capacity
 from orchestrator.store.files import (
@@ -137,8 +138,13 @@ def lane_name(suite: str, lane: int) -> str:
 
 
 def default_home() -> Path:
-    state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
-    return Path(os.environ.get("ORCH_HOME") or state / "orch").absolute()
+    if home := os.environ.get("ORCH_HOME"):
+        return Path(home).absolute()
+    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    if state.startswith("~"):
+        message = f"uid {os.getuid()} has no home folder in which to keep orch's state"
+        raise InputError.of("no-home", message, "Export ORCH_HOME or HOME.")
+    return Path(state, "orch").absolute()
 
 
 class DeploymentStore:
