@@ -10,13 +10,15 @@ from orchestrator.doctor.fabric import RdmaDevice
 from orchestrator.doctor.findings import Check, CheckStatus
 from orchestrator.doctor.hardware import GPU_FAULT, Gpu
 from orchestrator.doctor.survey import Survey
+from orchestrator.engines import engine_for
 from orchestrator.engines.shared_rules import BNXT_SEND_QUEUE, SEND_QUEUE, SHORTER_QUEUE
-from orchestrator.plan import Process
+from orchestrator.plan import Plan, Process
 
 GIB = 1 << 30
 IDLE_GPU_MIB = 2048
 IDLE_GPU_FRACTION = 0.03
 LEAST_DISK, COMFORTABLE_DISK = 64 << 20, 2 * GIB
+_HOW_TO_LOAD = ("load-format", "load-dummy")  # Dummy weights are asked for with one of these.
 
 
 @dataclass(frozen=True)
@@ -122,6 +124,20 @@ def _limits(limits: Mapping[str, int], needs: Needs) -> Check:
     return Check("limits", "ok", f"{limits['nofile']} files")
 
 
+def loads_weights(plan: Plan, host: str) -> bool:
+    """Whether a worker on this host reads the model's weights, and does not make up its own."""
+    engine = engine_for(plan.engine, plan.engine_version)
+    dummy_roles = {
+        group.role
+        for group in plan.groups
+        for key, setting in group.active.items()
+        if key.name.replace("_", "-") in _HOW_TO_LOAD
+        and engine.is_benchmark_only(key, setting.value)
+    }
+    ranks = [rank for rank in plan.ranks if rank.host == host] or plan.ranks
+    return not plan.is_mock and any(rank.role not in dummy_roles for rank in ranks)
+
+
 def judge_model(folder: str, found: Mapping[str, Any], *, needs_weights: bool = True) -> Check:
     remedy = "Download it again, or fix model_dir."
     if found["unreadable"]:
@@ -136,6 +152,8 @@ def judge_model(folder: str, found: Mapping[str, Any], *, needs_weights: bool = 
             return Check(
                 "model", "failed", f"{folder} {fault} {', '.join(names[:3])}{more}", remedy
             )
+    if not needs_weights:
+        return Check("model", "ok", "has its config, and no weights are loaded")
     return Check("model", "ok", f"{found['bytes'] / GIB:.1f} GiB")
 
 

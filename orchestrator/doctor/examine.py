@@ -14,6 +14,7 @@ from orchestrator.doctor.checks import (
     judge_send_queue,
     judge_survey,
     judge_traffic_class,
+    loads_weights,
 )
 from orchestrator.doctor.fabric import fabric_of
 from orchestrator.doctor.findings import Check, Findings, Surveys, gathered
@@ -97,7 +98,9 @@ class Examination:
         yield from self._likeness(host, survey)
         yield from self._file_discovery(host, survey)
         if folder and record:
-            yield judge_model(folder, found["model"], needs_weights=not record.plan.is_mock)
+            yield judge_model(
+                folder, found["model"], needs_weights=loads_weights(record.plan, host)
+            )
 
     def _likeness(self, host: str, survey: Survey) -> Iterator[Check]:
         """Finds what is wrong with a host only when it is set beside the others."""

@@ -87,6 +87,14 @@ def test_a_missing_shard_and_one_that_was_cut_short(orch, node):
     assert "lacks model-2.safetensors" in refusal(orch)
 
 
+def test_dummy_weights_need_only_the_models_config(orch, node):
+    for path in orch.model.glob("model*"):
+        path.unlink()
+    checks = orch("doctor", HEADLINE, "--set", "flags.load-format=dummy", "--json").json["checks"]
+    assert {check["status"] for check in checks if check["check"] == "model"} == {"ok"}
+    assert "lacks any weights" in refusal(orch, "--set", "decode.flags.load-format=dummy")
+
+
 def test_a_flag_that_the_installed_engine_refuses(orch, node):
     assert "unrecognized arguments" in refusal(
         orch, "--set", "decode.flags.enable-mfu-metrics=true"
