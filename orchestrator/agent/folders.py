@@ -16,6 +16,7 @@ from pathlib import Path
 from orchestrator.agent.commands import RefusedError
 
 _CLAIMS = ".orch-claims"
+_TRACES = "traces.json"
 
 
 def make_private(folder: Path) -> None:
@@ -50,7 +51,25 @@ def claim(owner: Path, folders: list[str], files: dict[str, str]) -> None:
         write_atomically(Path(path), text, 0o644)
 
 
+def note_traces(owner: Path, folder: str | None, earlier: list[str]) -> None:
+    """Has `release` remove the traces that appear in this folder. None takes the note back."""
+    if owner.is_dir():
+        write_atomically(owner / _TRACES, json.dumps({"folder": folder, "earlier": earlier}))
+
+
+def _remove_traces(owner: Path) -> None:
+    with contextlib.suppress(OSError, ValueError):
+        note = json.loads((owner / _TRACES).read_text())
+        if note["folder"]:
+            folder = Path(note["folder"])
+            for trace in folder.rglob("*.trace.json*"):
+                if str(trace.relative_to(folder)) not in note["earlier"]:
+                    trace.unlink()
+            folder.rmdir()
+
+
 def release(owner: Path) -> None:
+    _remove_traces(owner)
     with contextlib.suppress(OSError, ValueError):
         for folder in map(Path, json.loads((owner / "folders.json").read_text())):
             with contextlib.suppress(OSError):

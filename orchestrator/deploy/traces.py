@@ -74,9 +74,12 @@ class Profiler:
             self._stop()
             for rank in self.worker.ranks if self._how.folder == self._own_folder else ():
                 self._run(rank.name, _REMOVE_FOLDER)
+            self._expect_traces(None, set())
 
     def capture(self, to: Path, load_has_ended: threading.Event) -> list[Path]:
         earlier, how = set(self._listed()), self._how
+        if how.folder in (self._own_folder, _USUAL_FOLDER):  # Any other folder is the user's.
+            self._expect_traces(how.folder, earlier)
         self._is_running = True
         self._tell("start", how.body)
         deadline = time.monotonic() + (WRITING_SECONDS if how.counts_steps else UNCOUNTED_SECONDS)
@@ -96,6 +99,16 @@ class Profiler:
             message = f"only {len(taken)} of {name}'s {expected} GPUs gave a whole trace"
             self._live.reporter.report([Diagnostic("warning", "traces-missing", message, remedy)])
         return taken
+
+    def _expect_traces(self, folder: str | None, earlier: set[str]) -> None:
+        """Tells the nodes what to remove when the worker stops, in case this command is killed."""
+        for rank in self.worker.ranks:
+            self._live.fleet[rank.host].call(
+                "expect_traces",
+                process=process_id(self._live.record, rank),
+                folder=folder,
+                earlier=sorted(earlier),
+            )
 
     def _collect(self, earlier: set[str], expected: int, to: Path) -> list[Path]:
         """A file is tried once it has stopped growing, and is kept if it reads to its end."""
