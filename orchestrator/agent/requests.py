@@ -27,7 +27,7 @@ from orchestrator.agent.commands import (
     run,
     run_all,
 )
-from orchestrator.agent.folders import claim, make_private, release, write_atomically
+from orchestrator.agent.folders import claim, make_private, note_traces, release, write_atomically
 from orchestrator.agent.inspection import connects, facts, fetch, is_busy, unreached
 from orchestrator.agent.processes import (
     LABEL,
@@ -204,6 +204,10 @@ class Agent:
         if status:
             raise RefusedError(f"cannot read {folder}: {output[-300:]}", "Check its permissions.")
         return output
+
+    def expect_traces(self, process: str, folder: str | None, earlier: list[str]) -> None:
+        """Notes where a profile is written, so that `forget` clears up after one that is killed."""
+        note_traces(self._folder(process), folder, earlier)
 
     def log(self, process: str, offset: int, limit: int) -> Json:
         path = str(self._folder(process) / "log")
