@@ -11,10 +11,24 @@ from orchestrator.engines.signals import Signal, timer
 from orchestrator.engines.vllm.connectors import MORIIO, ROUTER_NAMES, connector_of, extras_of
 from orchestrator.engines.vllm.dialect import EXTRAS, TRANSFER, as_flag, as_map
 from orchestrator.frontends import vllm_router_rules
-from orchestrator.frontends.base import Peers
-from orchestrator.frontends.sglang_router import SglangRouter, router_flags, worker_list
+from orchestrator.frontends.base import Parser, Peers
+from orchestrator.frontends.sglang_router import (
+    SglangRouter,
+    router_flags,
+    worker_list,
+    workers_key,
+)
 from orchestrator.plan import Group, Plan, Probe, Process, Worker
 from orchestrator.plan.rules import rules_in
+
+_LAUNCHER = "vllm_router.launch_router"
+# The binary reads this variable. The Python package has the setting, but no way to give it.
+_CHECKING_KEYS = (
+    "import functools, os, runpy, vllm_router.router as package; "
+    'urls = os.environ["API_KEY_VALIDATION_URLS"].split(","); '
+    "package._Router = functools.partial(package._Router, api_key_validation_urls=urls); "
+    f'runpy.run_module("{_LAUNCHER}", run_name="__main__", alter_sys=True)'
+)
 
 
 class VllmRouter(SglangRouter):
@@ -45,11 +59,18 @@ class VllmRouter(SglangRouter):
             "kv-connector": ROUTER_NAMES.get(connector or ""),
             "worker-startup-check-interval": 1,  # it does not listen until it has found them
         }
-        program = (peers.cluster.python, "-m", "vllm_router.launch_router")
-        if "discovery" not in own.ports:
-            return Wiring(program, flags, trailing=worker_list(workers))
-        discovery = f"{own.address}:{own.ports['discovery']}"
-        return Wiring(program, flags | {"vllm-discovery-address": discovery})
+        program = (peers.cluster.python, "-m", _LAUNCHER)
+        wiring = Wiring(program, flags, trailing=worker_list(workers))
+        if "discovery" in own.ports:
+            discovery = f"{own.address}:{own.ports['discovery']}"
+            wiring = Wiring(program, flags | {"vllm-discovery-address": discovery})
+        key = workers_key(workers)
+        return _with_key(wiring, key, workers) if key and connector else wiring
+
+    def parse_only(self, process: Process) -> Parser:
+        if process.argv[1] == "-c":
+            process = replace(process, argv=(process.argv[0], "-m", _LAUNCHER, *process.argv[3:]))
+        return super().parse_only(process)
 
     def in_own_image(self, wiring: Wiring) -> Wiring:
         # vllm/vllm-router has the Rust binary and not the Python package, which has this name too.
@@ -70,6 +91,10 @@ class VllmRouter(SglangRouter):
         config[EXTRAS] = extras_of(worker.group) | registration
         return replace(wiring, final=wiring.final | {TRANSFER.name: as_flag(config)})
 
+    def without_workers(self, plan: Plan, own: Process) -> Process:
+        env = {name: value for name, value in own.env.items() if name != "API_KEY_VALIDATION_URLS"}
+        return replace(super().without_workers(plan, own), env=env)
+
     def follows_workers(self, plan: Plan) -> bool:
         """It refuses to add a prefill or a decode worker."""
         return len(plan.groups) == 1
@@ -85,3 +110,13 @@ class VllmRouter(SglangRouter):
         found = {role for count, role in re.findall(r"([1-9]\d*) (prefill|decode)", text)}
         leaders = (worker.leader for worker in plan.workers)
         return [leader.name for leader in leaders if status != 200 and leader.role not in found]
+
+
+def _with_key(wiring: Wiring, key: str, workers: Sequence[Worker]) -> Wiring:
+    """Before prefill and decode, the router drops a client's key and sends its own.
+
+    Anybody could then use the workers through it, so it has a worker check each client's key.
+    """
+    urls = ",".join(f"{worker.leader.url}/v1/models" for worker in workers)
+    env = {"OPENAI_API_KEY": key, "API_KEY_VALIDATION_URLS": urls}
+    return replace(wiring, program=(wiring.program[0], "-c", _CHECKING_KEYS), env=wiring.env | env)
