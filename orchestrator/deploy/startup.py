@@ -230,6 +230,11 @@ class Startup:
         remedy = "Health checks do not use the KV transfer. Check rdma_devices and interface."
         if "HTTP 404" in problem:
             remedy = f"It knows no model {self._plan.served_as}. The front end's log may say why."
+        if any(sign in problem for sign in ("HTTP 401", "HTTP 403", "Unauthorized")):
+            remedy = (
+                "It was refused for its key. Give flags.api-key once, at the top of the topology, "
+                "so that the workers, the router and orch all use the same one."
+            )
         message = f"every worker is healthy, but {problem}"
         failure = Diagnostic("error", "request-failed", message, remedy)
         return RunError(failure, *clues(self._plan, self._read_logs()))
