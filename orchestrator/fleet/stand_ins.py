@@ -33,6 +33,8 @@ def rehearsed(plan: Plan, cluster: Cluster, process: Process) -> Process:
         return replace(process, argv=(*_SIMULATOR, module, folder, *command))
     if process.kind == "frontend" and command[1] == "-m":  # orch depends on that package
         return replace(process, argv=(*_SIMULATOR, "router", *command[2:]))
+    if process.kind == "frontend" and command[1] == "-c":
+        return replace(process, argv=(*OWN_PYTHON, *command[1:]))
     return replace(process, argv=(*_SIMULATOR, plan.engine, *command))
 
 

@@ -10,7 +10,7 @@ from orchestrator.config.cluster import Ports
 from orchestrator.engines.base import Flags, PortBlock, Wiring
 from orchestrator.engines.signals import Signal, timer
 from orchestrator.frontends.base import Call, Frontend, Parser, Peers
-from orchestrator.plan import Group, Plan, Probe, Process, Worker
+from orchestrator.plan import Group, Key, Plan, Probe, Process, Worker
 
 _PARSE = (
     "import argparse; from {package}.router_args import RouterArgs; "
@@ -45,6 +45,8 @@ class SglangRouter(Frontend):
     def wire(self, own: Process, peers: Peers) -> Wiring:
         workers = peers.workers
         flags: Flags = {"pd-disaggregation": workers[0].group.role != "server" or None}
+        # With the key it can ask its workers about themselves, and it turns other clients away.
+        flags["api-key"] = workers_key(workers)
         program = (peers.cluster.python, "-m", "sglang_router.launch_router")
         return Wiring(program, flags | router_flags(own), trailing=worker_list(workers))
 
@@ -102,6 +104,15 @@ def router_flags(router: Process) -> Flags:
         # The default cuts a stream off after half an hour, however steadily it flows.
         "request-timeout-secs": 24 * 3600,
     }
+
+
+def workers_key(workers: Sequence[Worker]) -> str | None:
+    """Gives a key that the workers accept, if they ask for one."""
+    for worker in reversed(workers):
+        setting = worker.group.active.get(Key("flag", "api-key"))
+        if setting and isinstance(setting.value, tuple):
+            return setting.value[0]
+    return None
 
 
 def worker_list(workers: Sequence[Worker]) -> tuple[str, ...]:
