@@ -1,10 +1,11 @@
 """When two launches are the same. Reuse, --resume, `diff` and `compare` all ask here."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
+from orchestrator.config.secrets import MASK
 from orchestrator.plan.model import Plan, Process
-from orchestrator.plan.secrets import masked
+from orchestrator.plan.secrets import fingerprint, is_masked_form, masked
 from orchestrator.plan.settings import OBSERVE, Setting, show_value
 
 Facts = dict[str, dict[str, str]]  # by section, then by name
@@ -38,7 +39,7 @@ def process_identity(plan: Plan, process: Process) -> Hashable:
 
 
 def launch_differences(a: Plan, b: Plan) -> list[Difference]:
-    """Hosts, addresses, ports and secrets are left out, since they do not change what runs."""
+    """Hosts, addresses, ports and credentials are left out, since they do not change what runs."""
     a, b = masked(a), masked(b)
     every, observing = differences(_launch_facts(a), _launch_facts(b)), _observing(a, b)
     found = [each for each in every if (each.role, each.name) not in observing]
@@ -48,7 +49,33 @@ def launch_differences(a: Plan, b: Plan) -> list[Difference]:
         found += differences(
             {"deployment": a.container_options}, {"deployment": b.container_options}
         )
-    return found
+    found = [each for each in found if not _is_only_masked(each, a, b)]
+    return [*found, *_hidden_differences(a, b, found)]
+
+
+def _is_only_masked(difference: Difference, a: Plan, b: Plan) -> bool:
+    """Whether the two sides have one value, of which only one side hides some or all."""
+    if difference.a is None or difference.b is None:
+        return False
+    place = f"{difference.role} {difference.name}"
+    sides = [(difference.a, a), (difference.b, b)]
+    # A mask with no fingerprint hides a credential, or is from an earlier release.
+    for (text, plan), (other, _) in (sides, sides[::-1]):
+        if MASK in text and place not in plan.fingerprints and is_masked_form([text], [other]):
+            return True
+    if place not in a.fingerprints | b.fingerprints:
+        return False
+    return len({plan.fingerprints.get(place) or fingerprint(text) for text, plan in sides}) == 1
+
+
+def _hidden_differences(a: Plan, b: Plan, shown: list[Difference]) -> Iterator[Difference]:
+    """Finds the values that read the same on both sides, since they differ behind a mask."""
+    ours, theirs = a.fingerprints, b.fingerprints
+    listed = {f"{each.role} {each.name}" for each in shown}
+    for place in sorted(ours.keys() & theirs.keys() - listed):
+        if ours[place] != theirs[place]:
+            role, _, name = place.partition(" ")
+            yield Difference(role, name, MASK, "<another secret>")
 
 
 def differences(a: Facts, b: Facts) -> list[Difference]:
