@@ -1,5 +1,7 @@
 """Sweeps one of orch's own deployments, and restarts its workers where that is asked for."""
 
+from dataclasses import replace
+
 from orchestrator.config.cluster import ClusterFile
 from orchestrator.config.layers import layered, option_override
 from orchestrator.config.node import YamlNode
@@ -93,6 +95,7 @@ def resized(
         return record
     change = option_override("--conc", "sweep.concurrency", ",".join(map(str, sweep.concurrency)))
     topology = layered([read_text(record.topology, plan.name)], [change], plan.name)
+    topology = replace(topology, from_env=plan.from_env)
     cluster = ClusterFile(record.cluster, YamlNode({}, "its cluster"))
     with prepared(
         controller, topology, cluster, simulated=record.simulated, alias=record.alias

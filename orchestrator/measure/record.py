@@ -5,10 +5,9 @@ from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
 
-import yaml
-
 from orchestrator.compiler.flatten import flatten
 from orchestrator.config.sweep import Sweep
+from orchestrator.config.writer import write_yaml
 from orchestrator.deploy.live import LiveDeployment
 from orchestrator.diagnostics import RunError
 from orchestrator.doctor.software import digest_in
@@ -16,7 +15,8 @@ from orchestrator.fleet import Node
 from orchestrator.fleet.launches import runtimes_on
 from orchestrator.measure.refusals import has_results_to_keep, refuse_other_run
 from orchestrator.measure.server import Server
-from orchestrator.plan.secrets import masked, masked_argv, masked_sweep, secrets_of
+from orchestrator.plan.marking import CONTAINER_ARGS, PlanMarker
+from orchestrator.plan.secrets import masked, masked_sweep
 from orchestrator.results import RunRecord
 from orchestrator.store.deployments import DeploymentRecord
 from orchestrator.store.runs import RunFolder
@@ -31,7 +31,7 @@ def run_of_server(server: Server, sweep: Sweep) -> RunRecord:
 
 def run_of_deployment(record: DeploymentRecord, sweep: Sweep) -> RunRecord:
     """What is known of the run before its servers have been asked."""
-    plan = masked(replace(record.plan, sweep=masked_sweep(sweep, ())))
+    plan = masked(replace(record.plan, sweep=sweep))
     return RunRecord(plan.name, plan.url, plan.served_as, record.runs_no_model, plan.sweep, plan)
 
 
@@ -57,7 +57,7 @@ def record_run(live: LiveDeployment, sweep: Sweep, folder: RunFolder) -> None:
 
 def record_sweep(live: LiveDeployment, sweep: Sweep, folder: RunFolder) -> None:
     """For a sweep whose points were not known beforehand. It asks no server."""
-    run, shown = folder.read_run(), masked_sweep(sweep, secrets_of(live.plan))
+    run, shown = folder.read_run(), masked(replace(live.plan, sweep=sweep)).sweep
     folder.write_run(replace(run, sweep=shown, plan=run.plan and replace(run.plan, sweep=shown)))
     folder.write_inputs(_topology_text(live.record, sweep), _cluster_text(live.record))
 
@@ -88,7 +88,7 @@ def _topology_text(record: DeploymentRecord, sweep: Sweep) -> str:
     """Returns the run's topology.yaml, with this sweep and the launch's own sized_for."""
     launched = record.launched
     pinned = launched.spec.model_copy(update={"sized_for": launched.spec.sizing})
-    plan = replace(record.plan, sweep=masked_sweep(sweep, secrets_of(record.plan)))
+    plan = replace(record.plan, sweep=sweep)
     return flatten(plan, replace(launched, spec=pinned), keep_secrets=False)
 
 
@@ -97,5 +97,7 @@ def _cluster_text(record: DeploymentRecord) -> str:
     left_out = _OF_A_JOB if cluster.slurm_job else set()
     keys = cluster.model_dump(mode="json", exclude_defaults=True, exclude=left_out)
     if cluster.container_args:
-        keys["container_args"] = list(masked_argv(cluster.container_args, secrets_of(record.plan)))
-    return yaml.safe_dump(keys, sort_keys=False)
+        keys["container_args"] = list(
+            PlanMarker(record.plan).words(CONTAINER_ARGS, cluster.container_args)
+        )
+    return write_yaml(keys) or "{}\n"

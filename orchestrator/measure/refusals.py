@@ -8,7 +8,7 @@ from orchestrator.diagnostics import InputError, Origin, RunError
 from orchestrator.measure.workloads import workload_of
 from orchestrator.plan import Plan
 from orchestrator.plan.identity import launch_differences
-from orchestrator.plan.secrets import masked_sweep
+from orchestrator.plan.secrets import is_masked_form, masked_sweep
 from orchestrator.results import RunRecord
 from orchestrator.store.runs import RunFolder
 
@@ -50,6 +50,8 @@ def refuse_other_sweep(folder: RunFolder, sweep: Sweep) -> None:
         fixed = Tag.WORKLOAD | Tag.METHOD | Tag.JUDGING
         earlier = folder.read_run().sweep
         ours, theirs = (masked_sweep(each, ()).tagged(fixed) for each in (sweep, earlier))
+        if is_masked_form(earlier.aiperf_args, sweep.aiperf_args):
+            ours.pop("aiperf_args", None)
         if sweep.kind != earlier.kind:
             _refuse(folder, [f"its workload was {earlier.workload}"])
         _refuse(folder, [f"sweep.{k} was {theirs[k]}" for k in ours if ours[k] != theirs[k]])

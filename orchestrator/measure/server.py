@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 from orchestrator.bench import generator
 from orchestrator.bench.plain_http import Http, HttpError, from_here
 from orchestrator.config.cluster import Cluster
+from orchestrator.config.marks import masked_text
 from orchestrator.config.secrets import is_secret
 from orchestrator.deploy.diagnosis import clues, diagnose, read_living
 from orchestrator.deploy.live import LiveDeployment
@@ -155,7 +156,10 @@ def foreign_server(
         if connects_from_here:
             socket.create_connection((parts.hostname, port), timeout=15).close()
     except ValueError:
-        message, remedy = f'"{url}" is not a server\'s URL', "Write it like http://node01:30000."
+        message, remedy = (
+            f'"{masked_text("", url)}" is not a server\'s URL',
+            "Write it like http://node01:30000. A key goes in --api-key.",
+        )
         raise InputError.of("bad-value", message, remedy, Origin("--url")) from None
     except OSError as error:
         message = f"cannot connect to {root}: {error.strerror or error}"

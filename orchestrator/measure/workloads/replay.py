@@ -21,6 +21,7 @@ from orchestrator.bench.replay import (
 from orchestrator.bench.vocabulary import TemplateUse, Vocabulary
 from orchestrator.config.secrets import distinctive
 from orchestrator.config.sweep import AGENTX, Sweep
+from orchestrator.containers.hiding import hidden_from_ps
 from orchestrator.diagnostics import InputError, Origin, RunError
 from orchestrator.events import Progress
 from orchestrator.failures.log import plain_lines, quoted
@@ -30,7 +31,7 @@ from orchestrator.measure.observers.cache import CacheFlush
 from orchestrator.measure.programs import find_program, run_tethered
 from orchestrator.measure.workloads.base import Workload
 from orchestrator.plan import Plan
-from orchestrator.plan.secrets import hidden_from_ps, mask
+from orchestrator.plan.secrets import mask, secrets_in_sweep
 from orchestrator.results import Point, Reason
 from orchestrator.store.files import write_file
 
@@ -67,7 +68,7 @@ class Replay(Workload):
             attempt.notes.append(Reason("note", "non-canonical", why))
         observer.begin(Stage(is_measured=True))
         secrets, kept = (
-            attempt.server.secrets,
+            [*attempt.server.secrets, *secrets_in_sweep(self.sweep)],
             attempt.folder.unused(f"aiperf-conc{attempt.concurrency}"),
         )
         with tempfile.TemporaryDirectory(prefix="orch-aiperf-") as name:
