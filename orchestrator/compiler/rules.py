@@ -4,7 +4,7 @@ import re
 import sys
 from collections.abc import Iterator
 
-from orchestrator.compiler import engine_file_rules, spelling
+from orchestrator.compiler import engine_file_rules, secret_places, spelling
 from orchestrator.compiler.fit import rules as model_rules
 from orchestrator.compiler.resolve import ACCURACY_MODE
 from orchestrator.config.values import UNKNOWN, version_key
@@ -28,6 +28,7 @@ _OF_FRONTENDS = {found.code for frontend in FRONTENDS.values() for found in fron
 def rules_for(plan: Plan) -> list[Rule]:
     frontend = frontend_of(plan)
     general = rules_in(sys.modules[__name__], spelling, engine_file_rules, model_rules)
+    general += rules_in(secret_places)
     return general + frontend.engine.rules() + frontend.own_rules
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from orchestrator.config.layers import LayeredTopology
 from orchestrator.config.node import YamlNode
 from orchestrator.diagnostics import Diagnostic
-from orchestrator.plan.secrets import masked_value, secrets_of
+from orchestrator.plan.secrets import masked_message
 from orchestrator.store.deployments import DeploymentRecord
 
 
@@ -19,11 +19,11 @@ def options_in(topology: LayeredTopology) -> dict[str, str]:
 
 def undone(former: DeploymentRecord, wanted: LayeredTopology) -> Iterator[Diagnostic]:
     """An option is not undone if it is given anew, or if the file has come to say the same."""
-    given, secrets, lost = options_in(wanted), secrets_of(former.plan), []
+    given, lost = options_in(wanted), []
     for key, text in former.options.items():
         now = wanted.node.child(*key.split("."))
         if key not in given and text != (_text(now) if now else "null"):
-            lost.append(f"{key}={masked_value(key.rpartition('.')[2], text, secrets)}")
+            lost.append(masked_message(former.plan, f"{key}={text}"))
     if lost:
         message = f"this undoes what an earlier --set or option gave: {', '.join(lost)}"
         yield Diagnostic("warning", "undoes-option", message, "To keep that, give it again.")
