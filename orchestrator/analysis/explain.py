@@ -64,10 +64,11 @@ def _typed(plan: Plan, topology: LayeredTopology) -> Iterator[Explanation]:
             origin = topology.node.origin(group.role, key) if is_given else Origin("orch's default")
             yield Explanation(group.role, Setting(Key("limit", key), getattr(group, key), origin))
         spec, role = topology.spec, group.role
+        rank = next(rank for rank in plan.ranks if rank.role == role)  # Its secrets are masked.
         given = {
             "image": spec.image_of(role),
-            "setup": spec.setup_of(role),
-            "wrapper": spec.wrapper_of(role),
+            "setup": spec.setup_of(role) and rank.setup,
+            "wrapper": rank.argv[: len(spec.wrapper_of(role))],
             "hosts": tuple(getattr(spec, role).hosts),
         }
         for key, value in given.items():

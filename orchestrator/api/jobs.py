@@ -20,7 +20,6 @@ from orchestrator.campaign.tuning.layouts import layouts_of
 from orchestrator.compiler.schedule import schedule
 from orchestrator.diagnostics import InputError, RunError
 from orchestrator.events.reporter import Reporter
-from orchestrator.plan.secrets import secrets_of
 from orchestrator.store.files import write_file, writing
 from orchestrator.store.runs import RunFolder
 from orchestrator.tasks import CancelToken
@@ -77,16 +76,18 @@ def submit(
         reporter.report(layouts.remarks)
         seconds = seconds_in(budget, "--budget")
         reporter.say(intent_of(suite.name, layouts.sweep.described, layouts.space, seconds))
-        plans, needed = list(layouts.plans.values()), nodes or layouts.hosts_needed(cluster)
+        needed = nodes or layouts.hosts_needed(cluster)
         hosts = (offered or [*pins, *(f"node-{n}" for n in range(needed))])[:needed]
     else:
         planned = schedule(suite, cluster.on(offered), strict=strict, simulated=sim)
         refuse_unfit_entries(planned, simulated=sim, here=False)
         reporter.report(planned.diagnostics)
-        plans, used = [step.plan for step in planned.steps], planned.hosts
+        used = planned.hosts
         # Lanes start at fixed places, so the job needs every node up to the last that is used.
         hosts = offered[: max(map(offered.index, used)) + 1] if offered else used
 
+    frozen, env = replace(inputs, overrides=()).frozen()
+    options, env = job.without_secrets(changes, env)
     switches = {
         "sim": sim,
         "eval": eval,
@@ -100,13 +101,10 @@ def submit(
         f"--cluster={inputs.cluster.absolute() if inputs.cluster else 'none'}",
     ]
     arguments += [f"--entry={inputs.entry}"] if inputs.entry else []
-    arguments += [override.option for override in changes]
+    arguments += options
     arguments += [f"--{name}" for name, is_on in switches.items() if is_on]
     arguments += [f"--gpus={layouts.space.gpus}"] if tune else []
     arguments += [f"--budget={seconds:.0f}s"] if (seconds := seconds_in(budget, "--budget")) else []
-    known = {k: v for plan in plans for k, v in secrets_of(plan).items()}
-    frozen, env = replace(inputs, overrides=()).frozen()
-    arguments, env = job.without_secrets(arguments, known, env)
 
     def job_in(folder: Path) -> Job:
         script = job.job_script(

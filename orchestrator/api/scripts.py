@@ -1,54 +1,70 @@
 """A runnable script for each process of a plan."""
 
+import re
 import shlex
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from orchestrator.assets import render_template
 from orchestrator.config.cluster import Cluster
-from orchestrator.config.secrets import distinctive, is_secret
+from orchestrator.config.marks import MARKED, times_escaped
 from orchestrator.containers import mpi, runtime_of_process
+from orchestrator.containers.hiding import private_launch
 from orchestrator.diagnostics import InputError, Origin
-from orchestrator.plan import Plan
+from orchestrator.plan import Plan, Process
 from orchestrator.plan.commands import command_text, files_text
-from orchestrator.plan.secrets import secrets_of, with_secrets_in_env
+from orchestrator.plan.marking import PlanMarker
 from orchestrator.store.files import write_file
 from orchestrator.store.ownership import refuse_to_replace
 
 _MARK = "# Written by `orch plan --emit`, which will replace or remove it."
+# A script copies each secret first, since it may go on to export another value under that name.
+_COPY = "secret_"
+_ESCAPE_FOR_JSON = r"""sed -e 's/[\\"]/\\&/g' -e '$!s/$/\\n/' | tr -d '\n'"""
 
 
 def emit_scripts(plan: Plan, cluster: Cluster, folder: Path) -> list[Path]:
     refuse_to_replace((folder / f"{process.name}.sh" for process in plan.processes), "--emit")
     _remove_earlier_scripts(folder)
-    secrets, paths = secrets_of(plan), []
-    quoted = {secret: secrets[secret] for secret in distinctive(secrets)}
+    marker, paths = PlanMarker(plan), []
     for process in plan.processes:
         runtime = runtime_of_process(plan.container, cluster, process)
         if process.follows_mpi_leader:
             process = replace(process, node_variables=(*process.node_variables, mpi.DAEMON))
-        launch = runtime.launch(with_secrets_in_env(process, secrets), plan.model, "script")
-        env = {
-            name: _reading_secrets(value, secrets if is_secret(name, value) else quoted)
-            for name, value in launch.env.items()
-        }
+        launch = private_launch(runtime, process, marker, plan.model, "script", is_marked=True)
+        env = {name: _reading_secrets(value) for name, value in launch.env.items()}
         values = {"plan": plan, "process": process, "env": env, "mark": _MARK}
-        values["files"] = files_text(process, lambda text: _reading_secrets(text, quoted))
-        script = render_template("process.sh.j2", command=command_text(launch.argv), **values)
+        values["files"] = files_text(marker.process(process), _reading_secrets)
+        command = command_text(launch.argv, quote=_reading_secrets)
+        values["secrets"] = _variables_in([*launch.argv, *launch.env.values()], marker, process)
+        script = render_template("process.sh.j2", command=command, **values)
         write_file(path := folder / f"{process.name}.sh", script.encode(), mode=0o700)
         paths.append(path)
     return paths
 
 
-def _reading_secrets(text: str, secrets: Mapping[str, str]) -> str:
-    """One word of shell, which takes any secret in the text from the script's environment."""
-    for secret in sorted(secrets, key=len, reverse=True):
-        before, found, after = text.partition(secret)
-        if found:
-            sides = [_reading_secrets(side, secrets) if side else "" for side in (before, after)]
-            return f'"${{{secrets[secret]}:?is a secret, so export it first}}"'.join(sides)
-    return shlex.quote(text)
+def _variables_in(texts: list[str], marker: PlanMarker, process: Process) -> dict[str, str]:
+    """Gives the variables that a script reads, each with the shell's own name for its value."""
+    marks = MARKED.finditer(" ".join([*texts, *marker.process(process).files.values()]))
+    return {_shell_name(mark): _COPY + _shell_name(mark) for mark in marks}
+
+
+def _shell_name(mark: re.Match[str]) -> str:
+    return re.sub(r"\W", "_", mark["variable"], flags=re.ASCII)
+
+
+def _reading_secrets(marked: str) -> str:
+    """One word of shell, which takes each secret in the text from the script's environment."""
+    word, position = "", 0
+    for mark in MARKED.finditer(marked):
+        value = f'"${_COPY}{_shell_name(mark)}"'
+        for _ in range(times_escaped(mark)):
+            value = f'"$(printf %s {value} | {_ESCAPE_FOR_JSON})"'
+        before = marked[position : mark.start()]
+        word += (shlex.quote(before) if before else "") + value
+        position = mark.end()
+    rest = marked[position:]
+    return word + (shlex.quote(rest) if rest or not word else "")
 
 
 def _remove_earlier_scripts(folder: Path) -> None:

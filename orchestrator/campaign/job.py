@@ -1,6 +1,9 @@
 """A SLURM job that runs `orch run` or `orch tune`."""
 
 import contextlib
+import functools
+import json
+import operator
 import os
 import re
 import shlex
@@ -15,11 +18,11 @@ from orchestrator.assets import render_template
 from orchestrator.config.cluster import Cluster
 from orchestrator.config.files import Files
 from orchestrator.config.freezing import thawed
-from orchestrator.config.secrets import distinctive, is_secret
+from orchestrator.config.inputs import Override
+from orchestrator.config.marks import Marker, as_template
 from orchestrator.config.topology import Topology
 from orchestrator.diagnostics import InputError, Origin, RunError
 from orchestrator.events.reporter import Reporter
-from orchestrator.plan.secrets import mask
 from orchestrator.store.files import encode_document, file_name, read_document
 from orchestrator.transport.slurm import (
     ControllerAwayError,
@@ -105,30 +108,25 @@ def read_frozen_files(path: str | os.PathLike[str]) -> Files:
 
 
 def without_secrets(
-    arguments: Sequence[str], secrets: Mapping[str, str], env: Mapping[str, str]
+    changes: Sequence[Override], env: Mapping[str, str]
 ) -> tuple[list[str], dict[str, str]]:
-    """Gives arguments that read each secret from the environment, and `env` with those added."""
-    words, env = [], dict(env)
-    for word in arguments:
-        setting, _, value = word.removeprefix("--set=").partition("=")
-        secret = value.strip("\"' ")
-        is_named_so = is_secret(setting.rpartition(".")[2], secret)
-        if (
-            word.startswith("--set=")
-            and secret in secrets
-            and (is_named_so or distinctive([secret]))
-        ):
-            variable = secrets[secret]
-            while env.setdefault(variable, secret) != secret:  # two secrets may have one name
-                variable += "_"
-            word = f"--set={setting}=!env {variable}"
-        if (shown := mask(word, distinctive(secrets))) != word:
-            message = f"{shown} would put a secret in the job's script"
-            raise InputError.of(
-                "bad-value", message, "Export it, and write !env NAME in its place."
-            )
-        words.append(word)
-    return words, env
+    """Gives options that read each secret from the environment, and `env` with those added."""
+    marker, options = Marker({**os.environ, **env}), []
+    for change in changes:
+        texts = list(change.node.texts())
+        marked = marker.in_data("", change.node.literal())
+        if marked == change.node.literal():
+            options.append(change.option)
+            continue
+        path, key = texts[0][0], change.option.removeprefix("--set=").partition("=")[0]
+        if len(texts) > 1 or ".".join(map(str, path)) != key.strip():
+            message = f"the option for {key} would put a secret in the job's script"
+            remedy = "Export it, and write !env NAME in its place."
+            raise InputError.of("bad-value", message, remedy)
+        template = as_template(functools.reduce(operator.getitem, path, marked))
+        is_name = template.isidentifier()
+        options.append(f"--set={key}=!env {template if is_name else json.dumps(template)}")
+    return options, {**env, **marker.secrets}
 
 
 def log_name(job: object) -> str:

@@ -24,6 +24,7 @@ from orchestrator.cli import (
 )
 from orchestrator.cli.groups import with_option_groups
 from orchestrator.cli.output import out, print_diagnostics, print_json
+from orchestrator.cli.own_command import hide_own_arguments
 from orchestrator.cli.signals import handle_signals
 from orchestrator.diagnostics import Diagnostic, OrchError
 
@@ -111,6 +112,7 @@ def _options(
 
 
 def run_command() -> None:
+    hide_own_arguments()
     handle_signals()
     try:
         app(prog_name="orch")

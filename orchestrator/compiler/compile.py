@@ -14,6 +14,7 @@ from orchestrator.diagnostics import Diagnostic, InputError, Level
 from orchestrator.engines import engine_for
 from orchestrator.plan import Group, Plan
 from orchestrator.plan.rules import Draft
+from orchestrator.plan.secrets import masked_diagnostics
 
 # These hold whatever the layout and the load.
 _OF_SPELLING = (
@@ -44,7 +45,8 @@ def compile_plan(
     if topology.is_guessed:
         sure = (each for each in found if each.code in _OF_SPELLING)
         found = dict.fromkeys([*topology.problems, *sure])
-    diagnostics = sorted(found, key=lambda diagnostic: get_args(Level).index(diagnostic.level))
+    shown = masked_diagnostics(plan, found)
+    diagnostics = sorted(shown, key=lambda diagnostic: get_args(Level).index(diagnostic.level))
     worst = diagnostics[0].level if diagnostics else None
     if strict and worst == "warning":
         remedy = "Mend them, or list their codes under waive in the topology."

@@ -3,12 +3,14 @@
 import functools
 import posixpath
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from orchestrator.compiler.adapters import frontend_for, services_for
 from orchestrator.compiler.assignments import Assignments, History
 from orchestrator.compiler.groups import shape_groups
 from orchestrator.compiler.placement import Placement, Placer
 from orchestrator.compiler.resolve import Resolver
+from orchestrator.compiler.secret_places import check_shown_keys, settings_from_env
 from orchestrator.compiler.wiring import Wirer
 from orchestrator.config.checkpoint import folder_of
 from orchestrator.config.cluster import Cluster, ClusterFile
@@ -16,8 +18,8 @@ from orchestrator.config.layers import LayeredTopology
 from orchestrator.config.sweep import Sweep
 from orchestrator.containers import MODEL_MOUNT, runtime_for
 from orchestrator.diagnostics import Diagnostic, InputError
-from orchestrator.plan import Group, Model, Plan, Process, Setting, show_value
-from orchestrator.plan.secrets import masked_argv
+from orchestrator.plan import Group, Key, Model, Plan, Process, Setting, show_value
+from orchestrator.plan.secrets import masked_diagnostics
 
 _CONTAINER_KEYS = {"model_dir", "mounts", "devices", "ulimits", "privileged", "container_args"}
 _PACK = ' With "packing: true", small workers share a host.'
@@ -30,7 +32,7 @@ def draft_plan(
     loaded: Plan | None = None,
 ) -> Plan:
     """The plan's diagnostics say what could not be compiled."""
-    spec = topology.spec
+    spec, notes = topology.spec, check_shown_keys(topology, cluster)
     try:
         frontend = frontend_for(topology)
         engine, services = frontend.engine, services_for(topology, frontend)
@@ -75,17 +77,17 @@ def draft_plan(
         *resolver.diagnostics,
         *_host_problems(topology, cluster, placement),
         *_image_problems(topology, cluster, processes, container),
+        *notes,
     ]
-    return Plan(
+    settings = {group.role: group.settings for group in groups} | others
+    plan = Plan(
         name=spec.name,
         engine=spec.engine,
         engine_version=engine.version,
         mode=spec.mode,
         model=model,
         served_as=engine.served_name(groups[-1]) or model.path,
-        api_key=next(
-            (show_value(s.value) for s in reversed(in_force) if s.key == engine.api_key), None
-        ),
+        api_key=_api_key(in_force, engine.api_key),
         container=container,
         image=spec.image,
         groups=tuple(groups),
@@ -106,8 +108,15 @@ def draft_plan(
         is_mock=engine.is_mock,
         observe=topology.observe,
         container_options=_container_options(cluster.spec) if container != "none" else {},
-        diagnostics=tuple(dict.fromkeys(problems)),
+        from_env=settings_from_env(topology, cluster, histories, settings),
     )
+    return replace(plan, diagnostics=masked_diagnostics(plan, dict.fromkeys(problems)))
+
+
+def _api_key(in_force: Sequence[Setting], flag: Key | None) -> str | None:
+    """Gives the key that clients send: the router's, if it has one. vLLM takes several."""
+    values = [setting.value for setting in in_force if setting.key == flag]
+    return values[-1][0] if values and isinstance(values[-1], tuple) else None
 
 
 def _sweep(sweep: Sweep, groups: Sequence[Group]) -> Sweep:
@@ -127,7 +136,7 @@ def _model(name: str, model_dir: str | None, container: str) -> Model:
 def _container_options(cluster: Cluster) -> dict[str, str]:
     given = cluster.model_dump(include=_CONTAINER_KEYS, exclude_defaults=True)
     return {
-        key: " ".join(masked_argv(value, ())) if isinstance(value, list) else str(value)
+        key: " ".join(value) if isinstance(value, list) else str(value)
         for key, value in given.items()
     }
 

@@ -8,7 +8,6 @@ from orchestrator.engines import engine_for
 from orchestrator.engines.settings import GroupSettings, each_complete_group
 from orchestrator.plan import Key
 from orchestrator.plan.rules import Finding, rule
-from orchestrator.plan.secrets import masked_value
 
 _CONFIG = Key("flag", CONFIG_FLAG)
 _SOURCE = "the engine's argument parser"
@@ -53,7 +52,5 @@ def config_overridden(worker: GroupSettings) -> Iterator[Finding]:
             wins = (*argv, "")[argv.index(str(key)) + 1]
             is_address = key.name in ("host", "port")
             if written not in (wins, plan.model.name):
-                message = (
-                    f"is not used, since the command has {key} {masked_value(key.name, wins, ())}"
-                )
+                message = f"is not used, since the command has {key} {wins}"
                 yield Finding(message, "Remove it.", origin, "note" if is_address else None)

@@ -12,6 +12,8 @@ from jinja2 import StrictUndefined, TemplateError, nodes
 from jinja2.parser import Parser
 from jinja2.sandbox import SandboxedEnvironment
 
+from orchestrator.config.marks import masked_text
+
 MAX_LENGTH = 1000
 MAX_MAGNITUDE = 1 << 63
 MAX_ITEMS = 1 << 16
@@ -135,7 +137,8 @@ def _compile(text: str) -> Any:
     except (RecursionError, SyntaxError, MemoryError):
         raise ExpressionError("is nested too deeply", "Simplify it.") from None
     except TemplateError as error:
-        raise ExpressionError(f'"{text}" is not an expression: {error}', _SYNTAX) from None
+        message = f'"{masked_text("", text)}" is not an expression: {error}'
+        raise ExpressionError(message, _SYNTAX) from None
 
 
 def _call(name: str, *arguments: nodes.Node) -> nodes.Call:

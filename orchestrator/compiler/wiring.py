@@ -15,6 +15,7 @@ from orchestrator.engines.base import Wiring
 from orchestrator.frontends import Frontend
 from orchestrator.frontends.base import Peers
 from orchestrator.plan import Process, Setting, Worker
+from orchestrator.plan.secrets import mask
 from orchestrator.plan.settings import config_in
 from orchestrator.services import Service
 
@@ -118,4 +119,5 @@ class Wirer:
             return str(evaluate(written.text, look_up, look_up).value)
         except ExpressionError as error:
             origin = self._node.origin("services", own.name, key)
-            raise InputError.of("bad-expression", str(error), error.remedy, origin) from None
+            message = mask(str(error), written.from_env.values.values() if written.from_env else ())
+            raise InputError.of("bad-expression", message, error.remedy, origin) from None

@@ -13,6 +13,7 @@ from orchestrator.config.files import Files
 from orchestrator.config.gpus import PRODUCTS, GpuArch, GpuName, product_in
 from orchestrator.config.hostlist import expand_hosts
 from orchestrator.config.node import YamlNode
+from orchestrator.config.reader import undotted
 from orchestrator.config.schema import BadValueError, Schema, describe, validate
 from orchestrator.config.settings import Env
 from orchestrator.config.values import (
@@ -174,9 +175,9 @@ def find_cluster_file(given: Path | None) -> Path | None:
     """`none` stands for no cluster, even where a file would be found."""
     if named := given or os.environ.get("ORCH_CLUSTER"):
         return None if str(named) == "none" else Path(named)
-    config = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
+    config = Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"))
     candidates = [Path("cluster.yaml"), config / "orch" / "cluster.yaml"]
-    return next((path for path in candidates if path.exists()), None)
+    return next((path for path in candidates if os.path.exists(path)), None)
 
 
 def load_cluster(
@@ -184,6 +185,7 @@ def load_cluster(
 ) -> ClusterFile:
     """`options` are keys from the command line."""
     node = (files or Files()).read(path, str(path)) if path else YamlNode({}, "the default cluster")
+    node = undotted(node)
     for key, value in options.items():
         if value is not None:
             node = node.overlaid(YamlNode({key: YamlNode(value, f"--{key}")}, node.file, node.line))

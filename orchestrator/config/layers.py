@@ -17,8 +17,9 @@ from orchestrator.config.checkpoint import (
 )
 from orchestrator.config.engine_files import EngineFile, read_engine_files
 from orchestrator.config.files import Files
+from orchestrator.config.marks import EnvSetting, masked_text
 from orchestrator.config.node import Bare, YamlNode, nested
-from orchestrator.config.reader import MAX_DEPTH, read_text
+from orchestrator.config.reader import MAX_DEPTH, read_text, undotted
 from orchestrator.config.salvage import without_fault
 from orchestrator.config.schema import S, faults_in, validate
 from orchestrator.config.topology import Topology
@@ -51,6 +52,8 @@ class LayeredTopology:
     is_guessed: bool = False  # One of the problems is a size, and another stands in for it.
     # It is up already, from a release that turned no metrics on. They are not worth a model load.
     predates_observing: bool = False
+    # A deployment's stored topology has no `!env` left in it, so its plan says what `!env` gave.
+    from_env: tuple[EnvSetting, ...] = ()
 
     @property
     def observe(self) -> bool | None:
@@ -63,6 +66,7 @@ class LayeredTopology:
         return replace(
             changed,
             checkpoint=self.checkpoint,
+            from_env=self.from_env,
             problems=(*self.problems, *changed.problems),
             is_guessed=self.is_guessed or changed.is_guessed,
         )
@@ -116,8 +120,9 @@ def parse_override(text: str) -> YamlNode:
     key, equals, value = text.partition("=")
     path = key.strip().split(".")
     if not equals or not all(path) or len(path) > MAX_DEPTH:
+        message = f'"{masked_text("", text)}" sets nothing'
         remedy = "Write dotted.key=value, such as decode.workers=2."
-        raise InputError.of("bad-override", f'"{text}" sets nothing', remedy, Origin("--set"))
+        raise InputError.of("bad-override", message, remedy, Origin("--set"))
     if path[0] == "extends":
         remedy = "Write a file that extends the other one."
         raise InputError.of("bad-override", "cannot change extends", remedy, Origin("--set"))
@@ -202,7 +207,8 @@ def read_with_parents(
     seen: set[Path] | None = None,
 ) -> list[YamlNode]:
     """The file, or this `node` of it, and all that it extends, parents first and each once."""
-    real, node, seen = path.resolve(), node or files.read(path, _label(path)), seen or set()
+    real, seen = path.resolve(), seen or set()
+    node = node or undotted(files.read(path, _label(path)))
     seen.add(real)
     assert isinstance(node.value, dict)
     extends = YamlNode({key: node.value[key] for key in node.value.keys() & {"extends"}}, node.file)

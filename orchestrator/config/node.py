@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from orchestrator.config.environment import FromEnv
 from orchestrator.diagnostics import Origin
 
 
@@ -23,6 +24,7 @@ class Formula:
     """An expression, to be evaluated by the compiler."""
 
     text: str
+    from_env: FromEnv | None = None  # the same text, if `!env_expr` gave it
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,32 @@ class YamlNode:
         if isinstance(self.value, list):
             return [child.plain() for child in self.value]
         return self.value
+
+    def literal(self) -> Any:
+        """Gives its plain data as it was typed: expressions as text, and `!env` as its template."""
+        if isinstance(self.value, dict):
+            return {key: child.literal() for key, child in self.value.items()}
+        if isinstance(self.value, list):
+            return [child.literal() or "" for child in self.value]
+        return self.text.template if isinstance(self.text, FromEnv) else self.text
+
+    @property
+    def text(self) -> str | None:
+        """The text of a scalar or an expression."""
+        if isinstance(self.value, Formula):
+            return self.value.from_env or self.value.text
+        return self.value if isinstance(self.value, str) else None
+
+    def texts(self, *path: str | int) -> Iterator[tuple[tuple[str | int, ...], str]]:
+        """Gives the text of each scalar and expression below it, with the path that leads there."""
+        if isinstance(self.value, dict):
+            for key, child in self.value.items():
+                yield from child.texts(*path, key)
+        elif isinstance(self.value, list):
+            for index, child in enumerate(self.value):
+                yield from child.texts(*path, index)
+        elif self.text is not None:
+            yield path, self.text
 
     def child(self, *path: str) -> YamlNode | None:
         return self._along(path)[-1] if self.has(*path) else None

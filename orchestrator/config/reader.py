@@ -5,7 +5,6 @@ key win in silence, and put no bound on nesting or alias expansion.
 """
 
 import json
-import os
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -13,7 +12,9 @@ from pathlib import Path
 
 import yaml
 
-from orchestrator.config.node import Bare, Formula, YamlNode
+from orchestrator.config.environment import FromEnv
+from orchestrator.config.marks import masked_text
+from orchestrator.config.node import Bare, Formula, YamlNode, nested
 from orchestrator.diagnostics import InputError, Origin
 
 MAX_FILE_BYTES = 1 << 20
@@ -24,6 +25,7 @@ MAX_EXPANDED_CHARACTERS = 8 * MAX_FILE_BYTES
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _NULLS = {"", "~", "null", "Null", "NULL"}
 _TEXT_TAG = "tag:yaml.org,2002:str"
+_OWN_TAGS = ("!expr", "!env", "!public_env", "!env_expr")
 _TYPOGRAPHIC_QUOTES = set("\u2018\u2019\u201c\u201d\u201e")
 _TOO_DEEP = f"is nested deeper than the limit of {MAX_DEPTH} levels"
 _UNDECODABLE = "\N{REPLACEMENT CHARACTER}"
@@ -92,6 +94,38 @@ def read_text(
             "Remove the control character, and save the file as UTF-8.",
             Origin(label, line if numbered else None),
         ) from None
+
+
+def undotted(root: YamlNode) -> YamlNode:
+    """Nests the top-level keys that have dots: `decode.mtp: 1` stands for `decode: {mtp: 1}`."""
+    assert isinstance(root.value, dict)
+    result = replace(root, value={key: v for key, v in root.value.items() if "." not in key})
+    for key, value in root.value.items():
+        if len(path := key.split(".")) == 1:
+            continue
+        if not all(path) or len(path) > MAX_DEPTH:
+            remedy = "Give a key such as decode.workers."
+            raise InputError.of("unknown-key", "does not fit here", remedy, root.origin(key))
+        if path[0] == "matrix":  # An axis is itself a dotted key.
+            path = ["matrix", key.partition(".")[2]]
+        given = nested(path, value)
+        short = result.child("frontend")
+        if path[0] == "frontend" and short and isinstance(short.value, str):
+            result = result.overlaid(nested(["frontend", "type"], short))
+        if earlier := _given_twice(result, given):
+            message = f"is given twice, also on line {earlier.line}"
+            raise InputError.of("duplicate-key", message, "Keep one of them.", root.origin(key))
+        result = result.overlaid(given)
+    return replace(result, line=root.line)
+
+
+def _given_twice(first: YamlNode, second: YamlNode) -> YamlNode | None:
+    """Gives the value in `first` that `second` would replace, if there is one."""
+    if not (isinstance(first.value, dict) and isinstance(second.value, dict)):
+        return first
+    shared = (key for key in second.value if key in first.value)
+    clashes = (_given_twice(first.value[key], second.value[key]) for key in shared)
+    return next(filter(None, clashes), None)
 
 
 def _syntax_error(error: yaml.MarkedYAMLError, text: str, label: str, numbered: bool) -> InputError:
@@ -186,15 +220,12 @@ class _Builder:
         if _UNDECODABLE in event.value or "\0" in event.value:
             message = "has a NUL, or bytes that are not UTF-8"
             raise self.error("bad-encoding", line, path, message, "Save the file as UTF-8.")
-        if self.is_foreign and event.tag in ("!expr", "!env"):
+        if self.is_foreign and event.tag in _OWN_TAGS:
             raise self.error("yaml-syntax", line, path, f"has orch's tag {event.tag}", "Remove it.")
         if event.tag == "!expr":
             return Formula(event.value)
-        if event.tag == "!env":
-            if event.value not in os.environ:
-                message, remedy = f"${event.value} is not set", "Export it where orch runs."
-                raise self.error("unset-variable", line, path, message, remedy)
-            return os.fsencode(os.environ[event.value]).decode(errors="replace")
+        if event.tag in _OWN_TAGS:
+            return self.from_environment(event, line, path)
         if event.tag not in (None, _TEXT_TAG):
             raise self.unknown_tag(event.tag, line, path)
         if event.tag or event.style:
@@ -204,6 +235,20 @@ class _Builder:
             remedy = "Use straight quotes: instead of them or, to keep them, around them."
             raise self.error("yaml-syntax", line, path, message, remedy)
         return None if event.value in _NULLS else Bare(event.value)
+
+    def from_environment(
+        self, event: yaml.ScalarEvent, line: int | None, path: tuple[str, ...]
+    ) -> str | Formula:
+        try:
+            text = FromEnv.read(event.value, is_expression=event.tag == "!env_expr")
+        except KeyError as error:
+            # The secret itself may stand where the variable's name belongs.
+            message = f"${masked_text('', error.args[0])} is not set"
+            remedy = "Export it where orch runs."
+            raise self.error("unset-variable", line, path, message, remedy) from None
+        if event.tag == "!env_expr":
+            return Formula(str(text), text)
+        return str(text) if event.tag == "!public_env" else text
 
     def mapping(self, path: tuple[str, ...]) -> dict[str, YamlNode]:
         own: dict[str, YamlNode] = {}
@@ -247,7 +292,9 @@ class _Builder:
             raise self.error("input-too-large", line, (), message, "Use fewer values or aliases.")
 
     def unknown_tag(self, tag: str, line: int | None, path: tuple[str, ...]) -> InputError:
-        remedy = "The only tags are !expr and !env, on text. Quote text that starts with !."
+        remedy = (
+            f"The only tags are {', '.join(_OWN_TAGS)}, on text. Quote text that starts with !."
+        )
         return self.error("yaml-syntax", line, path, f"the tag {tag} is not allowed here", remedy)
 
     def error(

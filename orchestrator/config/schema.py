@@ -8,6 +8,8 @@ from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
+from orchestrator.config.environment import FromEnv, describe_variables
+from orchestrator.config.marks import masked_text
 from orchestrator.config.node import Formula, YamlNode
 from orchestrator.diagnostics import Diagnostic, InputError, suggest
 
@@ -66,7 +68,10 @@ def faults_in(schema: type[Schema], node: YamlNode) -> list[Fault]:
 
 def describe(value: object) -> str:
     """A value as an error message names it."""
+    if isinstance(value, FromEnv):
+        return f"the value of {describe_variables(value.values)}"
     if isinstance(value, str):
+        value = masked_text("", value)
         return f'"{value}"' if len(value) <= 60 else f'"{value[:57]}..."'
     kinds = {dict: "a map", list: "a list", Formula: "an !expr", type(None): "null"}
     return kinds.get(type(value), str(value))

@@ -14,6 +14,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from orchestrator.config.checkpoint import with_config_read
+from orchestrator.config.environment import FromEnv, can_hide
 from orchestrator.config.files import Files
 from orchestrator.config.layers import LayeredTopology, layered, locate, read_with_parents
 from orchestrator.config.node import YamlNode, nested
@@ -217,6 +218,8 @@ def _label(key: str, value: YamlNode) -> str:
     """Empty for what cannot name a folder, or might be a secret."""
     text = "null" if value.value is None else value.value
     if not isinstance(text, str) or is_secret(key, text):
+        return ""
+    if isinstance(text, FromEnv) and can_hide([key]):
         return ""
     is_plain = re.fullmatch(r"[\w.+,:/-]+", text, re.ASCII)
     label = re.split("[:/]", text)[-1] if is_plain else ""  # an image goes by its tag

@@ -3,12 +3,14 @@
 import enum
 import math
 import re
+from collections.abc import Callable
 from pathlib import PurePath
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, WrapValidator, model_validator
 from pydantic.fields import FieldInfo
 
+from orchestrator.config.environment import FromEnv
 from orchestrator.config.schema import BadValueError, Schema, describe
 from orchestrator.config.slo import FROM_TEXT, Goodput, Limits
 from orchestrator.config.values import (
@@ -124,6 +126,12 @@ def _rates(value: object) -> object:
     return rates if rates[1:] else rates[0]
 
 
+def _still_from_env(value: object, validate: Callable[[object], str]) -> str:
+    """A sweep may have no plan to say which of its words are secret, so the word itself says."""
+    text = validate(value)
+    return value if isinstance(value, FromEnv) else text
+
+
 class Sweep(Schema):
     isl: Annotated[_Tokens, _LENGTHS] = 1024
     osl: Annotated[_Tokens, _REQUESTS] = 1024
@@ -162,7 +170,7 @@ class Sweep(Schema):
     tags: Annotated[Words, Tag.EXTENT] = []
     trace: Annotated[Text | None, _TRACE] = None  # AGENTX, or a file
     duration: Annotated[Seconds, _TRACE] = 3600
-    aiperf_args: Annotated[list[Text], _TRACE] = []
+    aiperf_args: Annotated[list[Annotated[Text, WrapValidator(_still_from_env)]], _TRACE] = []
     # Without it each request connects anew, and its times include that.
     keep_alive: Annotated[bool, _SENDING] = True
     stall_timeout: Annotated[Seconds, Tag.EXTENT] = 300

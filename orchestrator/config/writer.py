@@ -3,13 +3,13 @@
 import contextlib
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import yaml
 from yaml.representer import SafeRepresenter
 from yaml.resolver import Resolver
 
+from orchestrator.config.marks import as_template, has_marks
 from orchestrator.config.node import Bare, Formula
 
 FAST_DUMPER = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
@@ -18,18 +18,16 @@ _TYPED_BY_THE_READER = re.compile(r"true|false|-?[\d.]+e[+-]?\d+", re.IGNORECASE
 _TAG = "tag:yaml.org,2002:"
 
 
-@dataclass(frozen=True)
-class FromEnv:
-    variable: str
-
-
 class _Dumper(yaml.SafeDumper):
     def increase_indent(self, flow: bool = False, indentless: bool = False) -> None:
         super().increase_indent(flow, False)  # a list is indented below its key
 
 
 def write_yaml(*sections: Mapping[str, Any], comment: str = "") -> str:
-    """A blank line parts the sections. Their keys with an empty map or list are left out."""
+    """A blank line parts the sections. Their keys with an empty map or list are left out.
+
+    Text in which secrets are marked is written with `!env`.
+    """
     kept = ({k: v for k, v in section.items() if v not in ({}, [])} for section in sections)
     nodes = [
         yaml.MappingNode(f"{_TAG}map", _node(section).value, flow_style=False)
@@ -59,14 +57,17 @@ def _node(value: Any) -> yaml.Node:
             return yaml.SequenceNode(f"{_TAG}seq", list(map(_node, value)), flow_style=is_flat)
         pairs = [(_node(key), _node(each)) for key, each in value.items()]
         return yaml.MappingNode(f"{_TAG}map", pairs, flow_style=is_short)
+    if isinstance(value, Formula) and has_marks(value.text):
+        return yaml.ScalarNode("!env_expr", as_template(value.text))
     if isinstance(value, Formula):
         return yaml.ScalarNode("!expr", value.text)
-    if isinstance(value, FromEnv):
-        return yaml.ScalarNode("!env", value.variable)
+    if isinstance(value, str) and has_marks(value):
+        return yaml.ScalarNode("!env", as_template(value), style="|" if "\n" in value else None)
     if isinstance(value, Bare):  # unquoted, as it was read, so that `true` keeps its meaning
         return yaml.ScalarNode(implied_tag(value), str(value))
-    style = _quotes_for(value) if isinstance(value, str) else None
-    return SafeRepresenter(default_style=style).represent_data(value)
+    if isinstance(value, str):
+        return SafeRepresenter(default_style=_quotes_for(value)).represent_data(str(value))
+    return SafeRepresenter().represent_data(value)
 
 
 def _quotes_for(text: str) -> str | None:

@@ -15,6 +15,7 @@ _PULL = (
 class Apptainer(OwnContainer):
     pulls_at_start = False
     shares_images = True
+    env_options = ("--env",)
 
     def launch(self, process: Process, model: Model | None, deployment_id: str) -> Launch:
         # Without --no-eval, a shell would expand the $ and the quotes in every value.
@@ -34,6 +35,13 @@ class Apptainer(OwnContainer):
             is_parent=True,
             copied_env={f"APPTAINERENV_{name}": name for name in process.node_variables},
         )
+
+    def variables_in(self, value: str) -> dict[str, str]:
+        """Apptainer takes several at once, with commas between them."""
+        variables: dict[str, str] = {}
+        for assignment in re.split(r",(?=\w+=)", value):
+            variables |= super().variables_in(assignment)
+        return variables
 
     def unsuitable(self) -> str:
         if self.image.startswith("/") or self.cluster.image_dir:

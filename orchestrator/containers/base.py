@@ -61,9 +61,11 @@ class Runtime:
     # Whether root starts its containers, which are then outside a SLURM job's cgroup.
     is_run_by_root = False
     keeps_setup = False  # What a set-up script does lasts for the job, and only in the container.
+    env_options: tuple[str, ...] = ()  # These set a variable, if they stand in `container_args`.
 
     def __init__(self, cluster: Cluster, image: str, setup: str = "") -> None:
         self.cluster, self.image, self.setup = cluster, image, setup
+        self.script = setup  # what stands for the set-up script on a command line
 
     def launch(self, process: Process, model: Model | None, deployment_id: str) -> Launch:
         """Wraps the process. With no `model`, the container gets no weights and no devices."""
@@ -89,7 +91,12 @@ class Runtime:
 
     def set_up(self) -> Command:
         """Returns the words that run the set-up script, and then the command that follows them."""
-        return ("sh", "-c", f'{_SET_UP_IN_TURN} && exec "$@"', self.setup, self.cluster.work_dir)
+        return ("sh", "-c", f'{_SET_UP_IN_TURN} && exec "$@"', self.script, self.cluster.work_dir)
+
+    def variables_in(self, value: str) -> dict[str, str]:
+        """Reads the value of one of `env_options`."""
+        name, equals, text = value.partition("=")
+        return {name: text} if equals and name.isidentifier() else {}
 
     def unsuitable(self) -> str:
         """What the cluster file lacks for this runtime, as a remedy."""
@@ -128,7 +135,7 @@ class OwnContainer(Runtime):
     mpi_by_srun = False  # srun cannot start a rank inside such a container.
 
     def set_up(self) -> Command:
-        return ("sh", "-c", f'{SET_UP}; exec "$@"', self.setup)
+        return ("sh", "-c", f'{SET_UP}; exec "$@"', self.script)
 
 
 def bind_option(mount: Mount) -> str:

@@ -1,5 +1,7 @@
 """Docker, and Podman, which takes nearly the same commands."""
 
+import re
+
 from orchestrator.config.secrets import is_secret
 from orchestrator.containers.base import (
     Command,
@@ -11,6 +13,10 @@ from orchestrator.containers.base import (
 from orchestrator.plan import Model, Process
 
 _ULIMITS = {"memlock": "-1", "stack": str(64 << 20), "nofile": "524288"}
+# In the client's own environment these would change the client, and sudo would drop some.
+_READ_BY_THE_CLIENT = re.compile(
+    r"PATH|HOME|TMPDIR|(LD|XDG|DOCKER|CONTAINERS?)_.*|PYTHON(PATH|HOME)"
+)
 # An image that was built on the node has an id, and no registry's digest.
 _DIGEST = "{{if .RepoDigests}}{{index .RepoDigests 0}}{{else}}{{.Id}}{{end}}"
 
@@ -18,13 +24,14 @@ _DIGEST = "{{if .RepoDigests}}{{index .RepoDigests 0}}{{else}}{{.Id}}{{end}}"
 class Docker(OwnContainer):
     sets_limits = True
     is_run_by_root = True
+    env_options = ("--env", "-e")
     program = "docker"
     nvidia_option = "--gpus=all"
 
     def launch(self, process: Process, model: Model | None, deployment_id: str) -> Launch:
         labels = [f"orch.deployment={deployment_id}", f"orch.process={process.name}"]
         # A secret goes by name, from the client's environment, since anyone can read a command.
-        secrets = {k: v for k, v in process.env.items() if is_secret(k, v)}
+        secrets = {k: v for k, v in process.env.items() if _goes_by_name(process, k)}
         variables = [k if k in secrets else f"{k}={v}" for k, v in process.env.items()]
         by_name = [*secrets, *process.node_variables]
         argv = [
@@ -123,6 +130,11 @@ class Podman(Docker):
 
     def _memory_options(self) -> list[str]:
         return ["--ipc=host"]  # it refuses a size for the host's shared memory
+
+
+def _goes_by_name(process: Process, name: str) -> bool:
+    is_from_env = name in process.secret_variables and not _READ_BY_THE_CLIENT.fullmatch(name)
+    return is_from_env or is_secret(name, process.env[name])
 
 
 def _repeated(option: str, values: list[str]) -> list[str]:

@@ -50,7 +50,7 @@ class Pyxis(Runtime):
         return Launch(tuple(argv), process.env, is_client=True, client_env=inherited)
 
     def set_up(self) -> Command:
-        return ("sh", "-c", _SET_UP_ONCE, self.setup)
+        return ("sh", "-c", _SET_UP_ONCE, self.script)
 
     def unsuitable(self) -> str:
         if self.cluster.transport != "slurm" and self.cluster.hosts:

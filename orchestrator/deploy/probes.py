@@ -14,7 +14,7 @@ from orchestrator.engines.base import Disagreement
 from orchestrator.fleet import Fleet
 from orchestrator.frontends import frontend_of
 from orchestrator.plan import Plan, Process
-from orchestrator.plan.secrets import mask, secrets_of
+from orchestrator.plan.secrets import mask, masked_message, secrets_of
 from orchestrator.tasks import for_each
 
 HEALTH_SECONDS = 25  # SGLang allows its own probe 20
@@ -101,7 +101,12 @@ class Probes:
             return []
         reports = for_each(lambda name: self.report(self.workers[name].leader), self.workers)
         return [
-            Diagnostic(level, "differs-from-plan", f"{name} on {worker.leader.host} {what}", remedy)
+            Diagnostic(
+                level,
+                "differs-from-plan",
+                f"{name} on {worker.leader.host} {masked_message(self.plan, what)}",
+                remedy,
+            )
             for name, worker in self.workers.items()
             for level, what, remedy in (
                 self.engine.disagreements(worker.group, reports[name])

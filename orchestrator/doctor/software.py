@@ -11,14 +11,15 @@ from orchestrator.config.engine_files import CONFIG_FLAG
 from orchestrator.containers import Runtime
 from orchestrator.containers.base import SETUP_FAILED
 from orchestrator.doctor import inside
+from orchestrator.doctor.checks import loads_weights
 from orchestrator.doctor.findings import Check, Findings, Surveys, gathered
 from orchestrator.doctor.programs import needed_programs
 from orchestrator.failures.log import plain_lines
 from orchestrator.fleet import Fleet, Node
-from orchestrator.fleet.launches import runtime_of, runtimes_on
+from orchestrator.fleet.launches import launch_of, runtime_of, runtimes_on
 from orchestrator.frontends import FRONTENDS, frontend_of
 from orchestrator.plan import Key, Process
-from orchestrator.plan.secrets import mask, masked_argv, secrets_of
+from orchestrator.plan.secrets import mask, masked_message, secrets_of
 from orchestrator.store.deployments import DeploymentRecord
 
 TRY_SECONDS = 300
@@ -104,7 +105,7 @@ class SoftwareExamination:
         for package, argv in (
             frontend.rank_parsers(process) if is_rank else [frontend.parse_only(process)]
         ):
-            answer = self._try(node, process, masked_argv(argv, self._secrets))
+            answer = self._try(node, process, argv)
             yield (parsed := judge_engine(process.name.partition(".")[0], *answer, package))
             if not is_rank or "cannot start" in parsed.detail:
                 return
@@ -122,11 +123,12 @@ class SoftwareExamination:
         plan = self._plan
         group = next(group for group in plan.groups if group.role == process.role)
         is_mounted = plan.container != "none" and plan.model.host_folder
+        is_read = is_mounted and loads_weights(plan, process.host)
         crosses_nodes = group.nodes > 1 or (group.role != "server" and len(plan.hosts) > 1)
         named = (group.text(Key("flag", name)) or "" for name in _FLAGS_THAT_NAME_FILES)
         return Contents(
             self._frontend.engine.needed_modules(group),
-            plan.model.path if is_mounted else None,
+            plan.model.path if is_read else None,
             self._record.cluster.rdma_devices if crosses_nodes and plan.uses_gpus else [],
             [path for path in named if path.startswith("/")],
         )
@@ -136,22 +138,14 @@ class SoftwareExamination:
         runtime = runtime_of(self._record, process)
         # A launch would repeat a set-up that is not kept, and fail just as soon on a bad flag.
         setup = runtime.setup if runtime.keeps_setup else ""
-        trial = replace(
-            process,
-            name=f"{process.name}-check",
-            argv=argv,
-            setup=setup,
-            spans=(),
-            files={},
-            folders=(),
-        )
-        model = None if self._record.simulated else self._plan.model
-        launch = runtime_of(self._record, trial).launch(trial, model, self._record.id)
+        trial = replace(process, argv=argv, wrapped=0, setup=setup, spans=(), files={}, folders=())
+        launch = launch_of(self._record, trial, f"{process.name}-check")
         seconds = SETUP_SECONDS if setup else TRY_SECONDS
         status, output = node.call(
             "try_launch", seconds + 90, launch=asdict(launch), seconds=seconds
         )
-        return status, mask("\n".join(plain_lines(output)).strip(), self._secrets)
+        text = mask("\n".join(plain_lines(output)).strip(), self._secrets)
+        return status, masked_message(self._plan, text) if status else text
 
 
 def _before_setup(runtime: Runtime, checks: Iterable[Check]) -> Iterator[Check]:

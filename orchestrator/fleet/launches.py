@@ -5,11 +5,12 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from orchestrator.containers import Launch, Runtime, mpi, runtime_of_process
+from orchestrator.containers.hiding import private_launch
 from orchestrator.fleet.stand_ins import rehearsed, with_interpreter_mounted
 from orchestrator.fleet.tenants import label_of
-from orchestrator.plan import Process
+from orchestrator.plan import Model, Process
 from orchestrator.plan.identity import process_identity
-from orchestrator.plan.secrets import secrets_of, with_secrets_in_env
+from orchestrator.plan.marking import PlanMarker
 from orchestrator.store.deployments import DeploymentRecord
 
 
@@ -46,7 +47,7 @@ def agent_launch(record: DeploymentRecord, process: Process, daemon: str = "") -
         markers = (process_id(record, rank) for rank in record.plan.worker_of(process).ranks)
         process = replace(process, env=process.env | {mpi.MARKERS: ",".join(markers)})
     process = _as_it_runs(record, process)
-    launch = _launch(record, process, record.id, record.instance(process).id)
+    launch = launch_of(record, process, record.instance(process).id)
     needs = {"folders": process.folders, "files": process.files} if process.folders else {}
     # Some routers' launchers exit and leave a child serving. A worker that does so has failed.
     return (
@@ -66,7 +67,9 @@ def container_of(record: DeploymentRecord, process: Process) -> dict[str, Any] |
 def launch_identity(record: DeploymentRecord, process: Process) -> Hashable:
     """The process's identity in its plan, together with how the cluster wraps and runs it."""
     place = (record.cluster.transport, record.cluster.work_dir)
-    launch = _launch(record, _as_it_runs(record, process), "", "")
+    # Its secrets are left in place, since which values are secret does not change what runs.
+    unnamed = replace(_as_it_runs(record, process), name="")
+    launch = runtime_of(record, unnamed).launch(unnamed, _mounted_model(record), "")
     return process_identity(record.plan, process), place, repr(launch)
 
 
@@ -74,8 +77,11 @@ def _as_it_runs(record: DeploymentRecord, process: Process) -> Process:
     return rehearsed(record.plan, record.cluster, process) if record.simulated else process
 
 
-def _launch(record: DeploymentRecord, process: Process, deployment_id: str, name: str) -> Launch:
-    plan = record.plan
-    process = with_secrets_in_env(replace(process, name=name), secrets_of(plan))
-    model = None if record.simulated else plan.model
-    return runtime_of(record, process).launch(process, model, deployment_id)
+def launch_of(record: DeploymentRecord, process: Process, name: str) -> Launch:
+    """The process in its container, which gets this name, with no secret in its command."""
+    runtime, marker = runtime_of(record, process), PlanMarker(record.plan)
+    return private_launch(runtime, process, marker, _mounted_model(record), record.id, name=name)
+
+
+def _mounted_model(record: DeploymentRecord) -> Model | None:
+    return None if record.simulated else record.plan.model

@@ -22,15 +22,17 @@ def files_text(process: Process, quote: Callable[[str], str] = shlex.quote) -> l
     return lines
 
 
-def command_text(argv: Sequence[str], *, abbreviate: bool = False) -> str:
+def command_text(
+    argv: Sequence[str], *, abbreviate: bool = False, quote: Callable[[str], str] = shlex.quote
+) -> str:
     """One flag to a line. `abbreviate` writes 1 2 ... 512 as $(seq 1 512)."""
     starts = [n for n, word in enumerate(argv) if n == 0 or word[:2] == "--"]
     lines = (tuple(argv[start:end]) for start, end in itertools.pairwise([*starts, len(argv)]))
-    return " \\\n  ".join(_line(words, abbreviate) for words in lines)
+    return " \\\n  ".join(_line(words, abbreviate, quote) for words in lines)
 
 
 @functools.lru_cache(maxsize=256)  # the workers of a group share nearly all their lines
-def _line(words: tuple[str, ...], abbreviate: bool) -> str:
+def _line(words: tuple[str, ...], abbreviate: bool, quote: Callable[[str], str]) -> str:
     if abbreviate and len(words) > 9 and words[1:] == tuple(map(str, range(1, len(words)))):
         return f"{shlex.quote(words[0])} $(seq 1 {len(words) - 1})"
-    return shlex.join(words)
+    return " ".join(map(quote, words))

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
+from orchestrator.config.marks import EnvSetting
 from orchestrator.config.parallel import Parallel, Sizes
 from orchestrator.config.serving import FrontendSpec
 from orchestrator.config.sweep import Eval, Sweep
@@ -136,6 +137,7 @@ class Process:
     spans: tuple[str, ...] = ()
     # Its engine's package starts MPI when it is imported, which fails in a step that has none.
     imports_mpi: bool = False
+    secret_variables: tuple[str, ...] = ()  # the names in `env` whose values no command may show
 
     @property
     def url(self) -> str:
@@ -215,6 +217,8 @@ class Plan:
     service_settings: dict[str, tuple[Setting, ...]] = field(default_factory=dict)  # by name
     is_mock: bool = False  # Its engine only pretends to run a model.
     observe: bool | None = None  # With None it is observed, and no metrics were turned on for that.
+    from_env: tuple[EnvSetting, ...] = ()  # what `!env` gave. It is empty once the plan is masked
+    fingerprints: dict[str, str] = field(default_factory=dict)  # These tell masked values apart.
 
     @cached_property
     def by_name(self) -> dict[str, Process]:

@@ -265,6 +265,7 @@ CASES = [
     ("speculation-mismatch", "warning", ["decode.mtp=1"], [V1, "decode.mtp=1"], "prefill.mtp=1"),
     ("speculation-mismatch", "warning", [V1, "decode={mtp: 1, flags: {speculative-algorithm: EAGLE}}"],
      ["decode.mtp=1", "prefill.mtp=1"], "EAGLE on decode"),
+    ("secret-in-ps", "warning", ["wrapper=[run, --password, hunter2]"], ["flags.api-key=hunter2"], "run gets a secret"),
 ]  # fmt: skip
 
 
