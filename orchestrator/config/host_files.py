@@ -71,7 +71,8 @@ def _rows_of(lines: Sequence[str]) -> list[_Row]:
     for start, line in enumerate(lines, 1):
         titles = [re.sub(r"[\W_]", "", cell).lower() for cell in _cells(line, line)]
         title = next((title for title in _TITLES if title in titles), None)
-        if title and not any(cell[-1:].isdigit() for cell in titles) and any(lines[start:]):
+        is_whole_file = len(titles) == 1 and not any(lines[start:])  # It may be a host's name.
+        if title and not is_whole_file and not any(cell[-1:].isdigit() for cell in titles):
             column = titles.index(title)
             cells = (_cells(row, line)[column : column + 1] for row in lines[start:])
             lines = [*[""] * start, *map("".join, cells)]
@@ -89,6 +90,8 @@ def _cells(line: str, header: str) -> list[str]:
 def _fields(line: str) -> list[str]:
     words = _FIELD.findall(_SETTING.sub("", line).removeprefix("- "))
     if words[1:] and _is_address(words[0]) and any(map(_OF_EVERY_MACHINE.fullmatch, words[1:])):
+        return []
+    if words and words[0].lower() in ("total", "total:"):  # the last row of a spreadsheet
         return []
     fields = [word if _is_address(word) else _SLOTS.sub("", word) for word in words]
     names = [field for field in fields if field and not _is_remark(field)]

@@ -39,6 +39,7 @@ def hosts_in(tmp_path, text):
         ("node01 slots=8 max_slots=8\nnode02:8\nnode01", NAMES),
         ("[gpu]\nnode01 ansible_host=10.0.0.1\nnode02 ansible_user=me", NAMES),
         ("host,gpus\nnode01,8\nnode02,8", NAMES),
+        ("host,gpus\nnode01,8\nnode02,8\nTotal,16", NAMES),
         ("hostname\nnode01\nnode02", NAMES),
         ('Our GPUs\n\nRack;IP;Host name\n"a; top";10.0.0.1;"node01"\nb;;node02\n;;', NAMES),
         ("NODELIST NODES PARTITION STATE\nnode[01-02] 2 gpu* idle", NAMES),
