@@ -26,7 +26,7 @@ class Mooncake(Service):
             "http_metadata_server_port": own.ports["metadata"],
             "metrics_port": own.ports["metrics"],
             "rpc_address": own.address,
-            "http_metadata_server_host": own.address,
+            "http_metadata_server_host": own.address,  # Up to 0.3.13 at least, it ignores this.
             "metrics_host": own.address,
             "undefok": "metrics_host",  # An older master has no such flag, and must still start.
         }

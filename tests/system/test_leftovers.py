@@ -1,29 +1,34 @@
 """What a deployment leaves open while it runs, and leaves behind once it is down."""
 
 import re
+import subprocess
+import threading
 from pathlib import Path
 
 import pytest
 
-from tests.support.cli import SHORT, sets
-from tests.support.system import ROOT, dynamo_cluster, eventually
+from orchestrator.deploy.live import Controller
+from orchestrator.deploy.traces import Profiler
+from orchestrator.events.reporter import Reporter
+from orchestrator.store.deployments import DeploymentStore
+from orchestrator.store.files import CannotWriteError
+from tests.support.cli import sets
+from tests.support.system import ROOT, dynamo_cluster
 
 
 def test_the_traces_of_a_killed_profile_go_with_the_deployment(orch):
     orch.write_cluster()
     orch("up", "dsr1-fp8-h200", "--sim")
-    profile = orch.start("profile", *SHORT)
-
-    def written():
-        traces = Path("/tmp").glob("orch-traces-*/*")
-        notes = "".join(path.read_text() for path in orch.folder.glob("nodes/*/*/*/traces.json"))
-        return [trace for trace in traces if str(trace.parent) in notes]
-
-    eventually(written)
-    profile.kill()
-    (trace,) = written()
+    controller = Controller(DeploymentStore(orch.home), Reporter())
+    with controller.reach(controller.store.get("dsr1-fp8-h200")) as live:
+        # It stops once the worker has written a trace, and like a killed command it clears nothing.
+        profiler = Profiler(live, None, steps=1)
+        with pytest.raises(CannotWriteError):
+            profiler.capture(orch.write("a-file", "") / "traces", threading.Event())
+    folder = Path(profiler._how.folder)
+    assert list(folder.iterdir())
     orch("down")
-    assert not trace.parent.exists()
+    assert not folder.exists()
 
 
 @pytest.mark.real
@@ -35,7 +40,10 @@ def test_services_and_front_ends_listen_only_on_their_hosts_address(orch, networ
         f"services.mooncake.command=[{ROOT}/.venv-sglang/bin/mooncake_master]",
     )
     orch("up", "smollm2-mocker", *changes, "--no-preflight")
-    table = Path(f"/proc/{orch.status()['mooncake']['pid']}/net/tcp").read_text()
-    listening = re.findall(r"^ *\d+: (\w{8}):\w+ \w+:\w+ 0A", table, re.MULTILINE)
-    assert len(listening) > 8
-    assert "00000000" not in listening
+    master = orch.status()["mooncake"]
+    in_its_network = ["nsenter", "--net", f"--target={master['pid']}"]
+    sockets = subprocess.check_output([*in_its_network, "ss", "-ltnpH"], text=True).splitlines()
+    assert len(sockets) > 8
+    addresses = [line.split()[3] for line in sockets]
+    on_all = {address for address in addresses if re.match(r"0\.0\.0\.0:|\*:|\[::\]:", address)}
+    assert on_all <= {f"0.0.0.0:{master['port'] + 1}"}  # Its metadata server ignores its host.
