@@ -62,6 +62,26 @@ def test_a_cached_model_and_the_nodes_token_and_cache_are_there_inside(orch, ima
     orch("down")
 
 
+def test_secrets_get_inside_and_onto_no_command_line(orch, image, cluster):
+    cluster(rdma_devices=[], container_args=["--no-privs", "--env", "A=1,DB_PASSWORD=hushed 1"])
+    lines = [
+        f"extends: {HEADLINE}",
+        f"image: {image}",
+        "setup: |",
+        "  REDIS_PASS=hushed3",
+        '  echo "set up with ${#REDIS_PASS} letters"',
+        "wrapper: [env, !env 'WRAPPED=${WORD}']",
+        "env: {PLAIN: !env WORD}",
+    ]
+    orch.env["WORD"] = "hushed2"
+    orch("up", orch.write("t.yaml", "\n".join(lines)))
+    env = psutil.Process(orch.status()["decode-0"]["pid"]).environ()
+    assert (env["A"], env["DB_PASSWORD"], env["WRAPPED"]) == ("1", "hushed 1", "hushed2")
+    assert "hushed" not in str([process.cmdline() for process in orch.processes()])
+    assert "set up with 7 letters" in orch("logs", "decode-0", "-n", "100").out
+    orch("down")
+
+
 def test_a_config_file_that_is_on_the_host_and_not_in_the_container(orch, image, cluster):
     cluster(rdma_devices=[], container_args=["--no-privs", "--contain"])
     config = orch.write("engine.yaml", "log-level: info")

@@ -77,6 +77,7 @@ def test_a_deployment_and_its_run_folder(orch, planted):
     assert leaks_in(said | files_of(orch)) == {}
 
 
+@pytest.mark.real
 def test_a_suite_a_search_and_a_failure(orch, planted):
     orch.write("suite.yaml", planted.suite("t.yaml"))
     orch.env |= planted.variables
