@@ -96,6 +96,7 @@ def resized(
         return record
     change = option_override("--conc", "sweep.concurrency", ",".join(map(str, sweep.concurrency)))
     topology = layered([read_text(record.topology, plan.name)], [change], plan.name)
+    topology = replace(topology, from_env=plan.from_env)
     cluster = ClusterFile(record.cluster, YamlNode({}, "its cluster"))
     with prepared(
         controller, topology, cluster, simulated=record.simulated, alias=record.alias
