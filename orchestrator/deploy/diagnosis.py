@@ -1,12 +1,12 @@
 """Says which process failed first, and why. Those that fell after it only hide the cause."""
 
 import contextlib
-import signal
 from collections.abc import Mapping
 
 from orchestrator.deploy.watch import Observation, observe
 from orchestrator.diagnostics import Diagnostic, RunError
 from orchestrator.failures import Failure, read_failure
+from orchestrator.failures.signals import death_by
 from orchestrator.fleet import Fleet, Node
 from orchestrator.fleet.launches import process_id
 from orchestrator.plan import Plan, Process
@@ -20,10 +20,6 @@ MOST_CLUES = 3
 Seen = Mapping[str, Observation]
 Logs = Mapping[str, str]
 
-_KILLED = (
-    "It was killed from outside: by the kernel for want of host memory, or by kill -9.\n"
-    "See `dmesg` there. Under SLURM, check the job's memory limit."
-)
 _VANISHED = "Its supervisor went with it. Check `uptime` there, and who else uses the node."
 _UNKNOWN = "orch does not know this failure. Read its whole log, or look around with --keep."
 
@@ -92,8 +88,9 @@ def _evidence(seen: Observation, failure: Failure) -> str:
         return str(failure)
     advice = _UNKNOWN
     # An engine ends itself with SIGKILL too, but not without a word.
-    if seen.exit_status == -signal.SIGKILL and not failure.errors:
-        advice = _KILLED
+    if seen.exit_status and seen.exit_status < 0 and not failure.errors:
+        how, remedy = death_by(-seen.exit_status)
+        advice = f"It {how}.\n{remedy}"
     elif seen.exit_status is None and seen.state == "exited" and not failure.errors:
         advice = _VANISHED
     return f"{str(failure) or 'Its log is empty.'}\n{advice}"

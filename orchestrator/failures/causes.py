@@ -8,6 +8,7 @@ from string import Template
 from orchestrator.engines import engine_for
 from orchestrator.failures.knowledge import Kind, Signature, knowledge
 from orchestrator.failures.log import Line
+from orchestrator.failures.signals import death_by
 
 NEAR_LINES = 12  # on each side, not counting repeats
 
@@ -55,6 +56,9 @@ def text_near(lines: Sequence[Line], at: int) -> str:
 
 
 def _filled(signature: Signature, groups: dict[str, str], launched: Launched) -> Cause:
+    if number := groups.get("signal"):
+        how, remedy = death_by(int(number))
+        return Cause(signature.code, signature.kind, f"one of its child processes {how}", remedy)
     engine = signature.engine or launched.engine
     texts = (signature.cause, signature.remedy_for(engine))
     cause, remedy = (Template(text).safe_substitute(groups) for text in texts)

@@ -70,21 +70,23 @@ def read_failure(
     telling = [error for error in errors if error.weight == heaviest]
     was_survived = bool(errors) and not final
     cause = hang or _first_cause(lines, leading(lines, telling), launched)
+    is_unexplained = not cause or not cause.text or cause.kind == "casualty"
+    if final and (is_unexplained or _any_real(final)):
+        cause = _child_death(lines, start, final, launched) or cause
     if was_survived and cause and cause.kind != "transfer":  # Any other would have ended it.
         cause = None
 
     shown = _shown(lines, errors, found, has_cause=bool(cause))
     is_told = bool(final) and (heaviest == Weight.REAL or bool(cause and not hang))
     gists = {line.gist for line in shown}
-    end = [] if is_told else [x for x in lines[-_SEARCHED_LINES:] if x.gist not in gists]
-    last = _last_distinct(end)
+    last = [] if is_told else _last_lines(lines, gists)
     warnings = _warnings(lines, gists | {line.gist for line in last})
     return Failure(
         launched.engine,
         collapsed(shown),
         cause,
         collapsed(warnings)[:MOST_WARNINGS],
-        collapsed(last),
+        collapsed(last[::-1])[::-1],  # Of repeated lines, this shows the latest.
         is_dying=any(error.weight == Weight.WRAPPER for error in final),
         was_survived=was_survived,
         is_of_another_engine=bool(plan) and not launched.is_planned,
@@ -118,12 +120,37 @@ def _first_cause(
         said = "\n".join(line.message for line in (with_frame if is_bare else whole)(lines, error))
 
         def fits(signature: Signature) -> bool:
-            return signature.kind != "hang" and (error == errors[0] or not signature.may_be_effect)
+            if signature.kind in ("hang", "child"):
+                return False
+            return error == errors[0] or not signature.may_be_effect
 
         return cause_of(said, text_near(lines, error.at), launched, fits)
 
     causes = map(cause, errors[:MOST_ERRORS])
     return min(filter(None, causes), key=lambda found: not found.text, default=None)
+
+
+def _child_death(
+    lines: Sequence[Line], start: int, errors: Sequence[Error], launched: Launched
+) -> Cause | None:
+    """Finds the engine's first report, from `start` on, that one of its child processes died.
+
+    A report that follows a real error is its effect. But vague errors may come first, since the
+    other ranks notice a lost peer sooner. vLLM logs the death of its engine core as a warning.
+    """
+    first_real = next((error.at for error in errors if error.weight == Weight.REAL), len(lines))
+
+    def is_report(signature: Signature) -> bool:
+        return signature.kind == "child"
+
+    def is_sure_report(signature: Signature) -> bool:
+        return is_report(signature) and not signature.may_be_effect
+
+    for at in range(start, min(first_real, start + _SEARCHED_LINES)):
+        fits = is_report if at <= errors[0].at else is_sure_report
+        if cause := cause_of(lines[at].message, "", launched, fits):
+            return cause
+    return None
 
 
 def _hang(lines: Sequence[Line], launched: Launched) -> Cause | None:
@@ -148,9 +175,18 @@ def _shown(
     return shown + [lines[e.at] for e in every if e.at not in spread and lines[e.at].gist in gists]
 
 
-def _last_distinct(lines: Sequence[Line]) -> list[Line]:
-    gists = list(dict.fromkeys(line.gist for line in reversed(lines) if line.gist))[:LAST_LINES]
-    return [line for line in lines if line.gist in gists]
+def _last_lines(lines: Sequence[Line], shown: set[str]) -> list[Line]:
+    """Returns the end of the log, without the lines whose gists are already `shown`.
+
+    Repeats count as one line, so that a flood does not hide where the process stopped. But the
+    search ends just before the last sign of life, or a busy log would give its start-up lines.
+    """
+    end = lines[-_SEARCHED_LINES:]
+    alive = [at for at, line in enumerate(end) if knowledge().alive.search(line.message)]
+    start = max(alive[-1] + 1 - LAST_LINES, 0) if alive else 0
+    recent = [line for line in end[start:] if line.gist and line.gist not in shown]
+    gists = list(dict.fromkeys(line.gist for line in reversed(recent)))[:LAST_LINES]
+    return [line for line in recent if line.gist in gists]
 
 
 def _warnings(lines: Sequence[Line], shown: set[str]) -> list[Line]:

@@ -12,7 +12,9 @@ from orchestrator.engines import ENGINES
 
 # A process failed by itself ("fatal") or because another had ("casualty"). After a "transfer"
 # failure it may live on. A "hang" is a line that is normal unless the log gets no further.
-Kind = Literal["fatal", "casualty", "transfer", "hang"]
+# "child" is an engine's report that one of its child processes died. If its pattern captures the
+# group `signal`, the cause and the remedy are those of that signal.
+Kind = Literal["fatal", "casualty", "transfer", "hang", "child"]
 
 
 @dataclass(frozen=True)

@@ -104,6 +104,8 @@ LINES = [
     ("unknown-config-key", "ValueError: LLM got invalid argument: use_cuda_graph"),
     ("no-transceiver", "AssertionError: kv_cache_transceiver is disabled, please set 'cache_transceiver_config'"),
     ("rank-killed", "[TRT-LLM] ready\nmpirun noticed that process rank 2 with PID 0 on node a exited on signal 9 (Killed)."),
+    ("child-killed", "Subprocess scheduler_0 (pid=7) crashed with exit code -9. Triggering SIGQUIT for cleanup..."),
+    ("child-died", "Worker proc VllmWorker-0 died unexpectedly, shutting down executor."),
     ("prefill-overlaps", "ValueError: Context only requests are not supported in pytorch backend when overlap is enabled."),
     ("frontend-flag", "2026-01-01T10:00:00.1Z ERROR main.parse_args: Unknown arguments specified: ['--x']"),
     ("no-model-card", "Exception: Failed to fetch model '/no/such' at revision 'main' from HuggingFace."),

@@ -9,6 +9,7 @@ vague:
   - '[Ww]atchdog timeout \('
   - 'Initialization failed\. warmup error'
   - scheduler died during initialization|crashed with exit code
+  - ^Scheduler( or DataParallelController)? \d+ terminated with -\d
   - (Prefill|Decode) (bootstrap|handshake|transfer) failed
   - there are other ranks that didn't finish loading
 wrappers:
@@ -64,6 +65,13 @@ signatures:
     pattern: 'scheduler died during initialization \(exit code: -9\)'
     cause: a rank was killed with SIGKILL while it loaded
     remedy: The kernel does that for want of host memory. See `dmesg` there, and any job's limit.
+  - code: child-killed
+    kind: child
+    pattern: '(crashed with exit code|died during initialization \(exit code:) -(?P<signal>\d{1,2})\b'
+  - code: child-killed
+    kind: child
+    may_be_effect: true  # It also logs this for the children that it kills as it shuts down.
+    pattern: '^Scheduler( or DataParallelController)? \d+ terminated with -(?P<signal>\d{1,2})\b'
   - code: bootstrap-failed
     kind: transfer
     pattern: (Prefill bootstrap|Decode handshake) failed

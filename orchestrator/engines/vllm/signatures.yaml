@@ -14,6 +14,7 @@ wrappers:
   - (EngineCore|WorkerProc) (failed to start|encountered a fatal error)
   - WorkerProc initialization failed|Engine core initialization failed
   - EngineCore encountered an issue
+  - '^RuntimeError: Executor failed\.'
 harmless:
   - '^RuntimeError: cancelled'
   - Error retrieving safetensors|Failed to import (from amdsmi|vendored)
@@ -43,6 +44,17 @@ signatures:
     pattern: Timed out waiting for engine core processes
     cause: its engine was not ready within vLLM's own time limit
     remedy: If it was still loading or compiling, raise VLLM_ENGINE_READY_TIMEOUT_S.
+  - code: child-killed
+    kind: child
+    pattern: >-
+      (died unexpectedly \(exit code:|died with exit code|Failed (core|frontend) proc\(s\): \{[^}]*:) -(?P<signal>\d{1,2})\b
+  - code: child-died
+    kind: child
+    pattern: 'engine core exited unexpectedly|died unexpectedly($|[.,]| \(exit code: None)'
+    cause: one of its child processes died without logging an error, and vLLM did not log its signal
+    remedy: >-
+      The host's out-of-memory killer does that, and so does a person's kill. See `dmesg` there.
+      Under SLURM or in a container, check the memory limit.
   - code: kv-mismatch
     kind: transfer
     pattern: NIXL compatibility hash mismatch
