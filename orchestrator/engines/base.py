@@ -26,6 +26,14 @@ from orchestrator.plan.rules import Draft, Rule
 Flags = dict[str, Value]
 
 
+class CacheCap(NamedTuple):
+    """A setting that fixes the size of a group's KV cache, whatever memory is free."""
+
+    key: str  # as --set takes it, after the role
+    value: int
+    counts_tokens: bool  # If so, a narrower cache format holds no more tokens.
+
+
 @dataclass(frozen=True)
 class LimitTarget:
     """The engine takes a limit through this flag or variable."""
@@ -208,6 +216,10 @@ class Engine(ABC):
     def for_observing(self, group: Group) -> dict[Key, Written]:
         """Returns the settings that turn its metrics on."""
         return {}
+
+    def cache_caps(self, group: Group) -> list[CacheCap]:
+        """Returns the group's settings that fix the size of its KV cache."""
+        return []
 
     def capture(self, group: Group, steps: int, new_folder: str) -> Capture | str:
         """Returns how to profile a worker, or else the setting that it must be started with.

@@ -64,15 +64,15 @@ class Sizer(ABC):
         stated = self.stated_cache_dtype or "auto"
         self.cache_format = self.default_cache_format if stated == "auto" else cache_format(stated)
 
-    def option(self, key: Key, value: object, field: str = "") -> str:
-        """Gives the --set that changes one of the group's flags, or a field of its config."""
+    def change(self, key: Key, value: object, field: str = "") -> str:
+        """Returns the KEY=VALUE that changes one of the group's flags, or a field of its config."""
         name = f"flags.{key.name}" if key.kind == "flag" else f"config.{key.name}.{field}"
-        return f"--set {self.group.role}.{name}={value}"
+        return f"{self.group.role}.{name}={value}"
 
-    @property
-    def fp8_cache_option(self) -> str:
-        """Both roles must store it alike."""
-        return f"--set flags.{self.cache_dtype_key.name}=fp8"
+    @classmethod
+    def fp8_cache_change(cls) -> str:
+        """Returns the KEY=VALUE that gives both roles an FP8 cache, since they must agree."""
+        return f"flags.{cls.cache_dtype_key.name}=fp8"
 
     def flag(self, name: str) -> str | None:
         return self.settings.text(Key("flag", name))

@@ -9,7 +9,6 @@ from orchestrator.compiler.fit.estimate import WEIGHTS_DOUBT, longest_request, p
 from orchestrator.diagnostics import Level
 from orchestrator.engines.sizer import GIB, Sizer
 
-_HIGH_FRACTION = 0.9
 _MATRICES = {"dense": "the dense MLP", "shared": "the shared expert", "experts": "each expert"}
 
 
@@ -19,6 +18,7 @@ class Fault(NamedTuple):
     level: Level = "error"
     remedy: str = ""
     is_of_memory: bool = False  # whether a larger GPU would mend it
+    lacks_cache: bool = False  # whether a larger cache on the same GPU might
 
 
 def faults_of(sized: Sized) -> list[Fault]:
@@ -106,29 +106,17 @@ def _cache_fault(sizer: Sizer, luck: int) -> Fault | None:
         at = f"{whose}{fraction} {sizer.fraction:.3g}"
         message = f"{_weights_in_words(sizer)}, and leave no KV cache at {at}"
         is_starved = not (pools.holds_a_context and pools.requests(length))
-        return Fault("weights-too-large", message, remedy=_more(sizer)) if is_starved else None
+        return Fault("weights-too-large", message, lacks_cache=True) if is_starved else None
     holds = f"its KV cache holds about {likely.tokens:,} tokens"
     if not (pools.requests(length) or sweep.has_own_lengths):
         message = f"{holds}, and has no room for one of the sweep's requests, of {length:,}"
-        return Fault("request-exceeds-cache", message, remedy=pools.remark(length) or _more(sizer))
+        remark = pools.remark(length)
+        return Fault("request-exceeds-cache", message, remedy=remark, lacks_cache=True)
     if not pools.holds_a_context:
         message = f"{holds}, and it starts only if a whole context of {sizer.context:,} fits"
         shorter = settings.set_limit("context_length", sweep.isl + sweep.osl + 1)
         return Fault("request-exceeds-cache", message, remedy=f"To shorten the context: {shorter}")
     return None
-
-
-def _more(sizer: Sizer) -> str:
-    """A higher fraction is offered only if it would leave a cache."""
-    if not sizer.memory:
-        return "Give it a larger cache."
-    has_room = max(map(sizer.loaded, sizer.stages)) < (_HIGH_FRACTION - 0.05) * sizer.memory
-    if not has_room or (sizer.stated_fraction or sizer.fraction) >= _HIGH_FRACTION:
-        return ""
-    option = sizer.option(
-        sizer.worker.memory_fraction.key, _HIGH_FRACTION, "free_gpu_memory_fraction"
-    )
-    return f"Or give the cache more of the GPU, and activations less: {option}"
 
 
 def _weights_in_words(sizer: Sizer) -> str:

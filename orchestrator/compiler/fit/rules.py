@@ -1,6 +1,5 @@
 """The rules that need to know the model."""
 
-import math
 import sys
 from collections.abc import Iterator
 
@@ -8,6 +7,7 @@ from orchestrator.compiler.fit.assessment import Sized, assess
 from orchestrator.compiler.fit.estimate import longest_request, pools_of
 from orchestrator.compiler.fit.faults import faults_of
 from orchestrator.compiler.fit.nearest import nearest_layouts
+from orchestrator.compiler.fit.remedies import to_hold_one_request, to_hold_the_sweep
 from orchestrator.config.checkpoint import MODEL_CONFIG
 from orchestrator.models.architecture import BadConfigError
 from orchestrator.plan.rules import Draft, Finding, rule, rules_in, whole
@@ -98,6 +98,7 @@ def _layout_findings(sized: Sized, code: str) -> Iterator[Finding]:
         remedies = [
             _other_layouts(draft, group.role) if index == len(faults) - 1 else "",
             fault.remedy,
+            *(to_hold_one_request(sized) if fault.lacks_cache else ()),
             gpu if is_assumed and fault.is_of_memory and sized.at_best.memory else "",
         ]
         yield Finding(
@@ -144,17 +145,12 @@ def sweep_exceeds_cache(sized: Sized) -> Iterator[Finding]:
     if not (settings.generates and fit.requests and high) or sweep.has_own_lengths or sized.doubts:
         return
     highest = max(sweep.concurrency, default=0)
-    if fit.requests < (running := min(highest, fit.running_limit or highest)):
-        workers = math.ceil(running * sizer.group.workers / fit.requests)
-        remedies = [f"To hold them all: --set {settings.role}.workers={workers}"]
-        if fit.kv_format not in ("FP8", "NVFP4"):
-            remedies.append(f"An FP8 cache holds twice as many: {sizer.fp8_cache_option}")
-        if sizer.model.is_latent and (tp := sizer.sharding.attention) > 1:
-            remedies.append(f"Its cache is repeated on {tp} GPUs, which DP attention would avoid.")
+    running = min(highest, fit.running_limit or highest)
+    if fit.requests < running:
         yield Finding(
             f"{settings.role}'s KV cache fills at a concurrency of about {fit.requests:,}, with "
             f"requests of {fit.request_tokens:,} tokens, and the sweep goes to {highest:,}",
-            "\n".join(remedies),
+            "\n".join(to_hold_the_sweep(sized, running)),
             settings.draft.topology.node.origin("sweep", "concurrency"),
             None if high.requests(fit.request_tokens) < running else "note",
         )

@@ -11,6 +11,7 @@ from orchestrator.config.cluster import Cluster, Ports
 from orchestrator.config.settings import Written
 from orchestrator.config.values import as_count, version_key
 from orchestrator.engines.base import (
+    CacheCap,
     Capture,
     Disagreement,
     Engine,
@@ -22,7 +23,7 @@ from orchestrator.engines.base import (
     network_env,
 )
 from orchestrator.engines.effective import Effective
-from orchestrator.engines.flag_checks import Problem
+from orchestrator.engines.flag_checks import Problem, read_int
 from orchestrator.engines.network import KEEP_ALIVE_SECONDS, mori_env, nixl_env
 from orchestrator.engines.sglang import names
 from orchestrator.engines.sglang.memory import SglangSizer
@@ -123,6 +124,10 @@ class SGLang(Engine):
 
     def for_observing(self, group: Group) -> dict[Key, Written]:
         return {Key("flag", "enable-metrics"): True}
+
+    def cache_caps(self, group: Group) -> list[CacheCap]:
+        tokens = read_int(group.text(names.MAX_TOTAL_TOKENS) or "")
+        return [CacheCap("limits.max_total_tokens", tokens, counts_tokens=True)] if tokens else []
 
     def capture(self, group: Group, steps: int, new_folder: str) -> Capture:
         """Python's stacks would be most of the trace, and would slow the steps."""

@@ -126,9 +126,9 @@ class SglangSizer(Sizer):
         is_sparse_fp8 = self.model.index_head_dim and self.gpu.is_blackwell
         return FP8 if is_sparse_fp8 or self.model.compress_ratios else super().default_cache_format
 
-    @property
-    def fp8_cache_option(self) -> str:
-        return f"{super().fp8_cache_option}_e4m3"
+    @classmethod
+    def fp8_cache_change(cls) -> str:
+        return f"{super().fp8_cache_change()}_e4m3"
 
     @property
     def stated_fraction_text(self) -> str | None:

@@ -11,6 +11,7 @@ from orchestrator.config.cluster import Cluster, Ports
 from orchestrator.config.settings import Data, Written
 from orchestrator.config.values import UNKNOWN, version_key
 from orchestrator.engines.base import (
+    CacheCap,
     Disagreement,
     Engine,
     Flags,
@@ -113,6 +114,14 @@ class TrtLlm(Engine):
         """The statistics of each step cost more, so they are left to the user."""
         is_old = self.version != UNKNOWN and version_key(self.version) < (1, 1)
         return {} if is_old else {Key("config", "return_perf_metrics"): Data(True)}
+
+    def cache_caps(self, group: Group) -> list[CacheCap]:
+        caps = []
+        for name, counts_tokens in (("max_tokens", True), ("max_gpu_total_bytes", False)):
+            value = field(group, KV_CACHE, name).value
+            if isinstance(value, int) and value > 0:
+                caps.append(CacheCap(f"config.{KV_CACHE.name}.{name}", value, counts_tokens))
+        return caps
 
     def effective(self, draft: Draft, group: Group) -> Effective:
         settings, tokens = GroupSettings(draft, group), draft_tokens(config_of(group))

@@ -76,9 +76,9 @@ class TrtLlmSizer(Sizer):
     def stated_cache_dtype(self) -> str | None:
         return str(field(self.group, KV_CACHE, "dtype", "auto").value)
 
-    @property
-    def fp8_cache_option(self) -> str:
-        return f"--set config.{KV_CACHE.name}.dtype=fp8"
+    @classmethod
+    def fp8_cache_change(cls) -> str:
+        return f"config.{KV_CACHE.name}.dtype=fp8"
 
     @property
     def fraction(self) -> float:

@@ -10,6 +10,7 @@ from orchestrator.config.cluster import Cluster, Ports
 from orchestrator.config.settings import Written
 from orchestrator.config.values import UNKNOWN, version_key
 from orchestrator.engines.base import (
+    CacheCap,
     Capture,
     Disagreement,
     Engine,
@@ -202,6 +203,17 @@ class Vllm(Engine):
         for labels in caches[:1]:  # vLLM prints one such line for each DP rank.
             report |= dict(re.findall(r'(\w+)="([^"]*)"', labels), engines=len(caches))
         return report
+
+    def cache_caps(self, group: Group) -> list[CacheCap]:
+        """Of these settings, the first that is given overrides the others."""
+        for key, setting, counts_tokens in (
+            ("flags.num-gpu-blocks-override", Key("flag", "num-gpu-blocks-override"), True),
+            ("env.VLLM_CPU_KVCACHE_SPACE", Key("env", "VLLM_CPU_KVCACHE_SPACE"), False),
+            ("flags.kv-cache-memory-bytes", Key("flag", "kv-cache-memory-bytes"), False),
+        ):
+            if value := read_int(group.text(setting) or ""):
+                return [CacheCap(key, value, counts_tokens)]
+        return []
 
     def capture(self, group: Group, steps: int, new_folder: str) -> Capture | str:
         version = version_key(self.default_version if self.version == UNKNOWN else self.version)

@@ -1,0 +1,85 @@
+"""Finds the settings that give a group more KV cache. Each is compiled before it is advised."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from orchestrator.compiler.fit.assessment import Sized
+from orchestrator.compiler.fit.estimate import longest_request, pools_of
+from orchestrator.compiler.fit.trial import sized_after
+from orchestrator.config.inputs import Override
+from orchestrator.engines import engine_for
+from orchestrator.engines.base import CacheCap
+
+_HIGH_FRACTION = 0.9
+_LEAST_GAIN = 1.1  # A change must hold so many times the requests to be worth advising.
+
+
+def to_hold_the_sweep(sized: Sized, running: int) -> Iterator[str]:
+    """Gives the ways to hold more requests, for a cache that holds fewer than are `running`."""
+    sizer, held = sized.sizer, sized.fit.requests or 1
+    plan, role = sizer.settings.draft.plan, sizer.group.role
+
+    def advise(what: str, changes: Sequence[str]) -> Iterator[str]:
+        after = _after(sized, changes)
+        requests = (after.fit.requests or 0) if after else 0
+        if requests >= min(running, _LEAST_GAIN * held):
+            yield f"{what} holds {requests:,}: {_as_options(changes)}"
+
+    yield from advise("A higher cap on the cache", _raised_caps(sized, running / held))
+    # More workers also run more requests, so they must hold the whole sweep.
+    workers = math.ceil(max(plan.sweep.concurrency) * sizer.group.workers / held)
+    yield f"To hold them all: --set {role}.workers={workers}"
+    if plan.uses_gpus:  # The engines' CPU kernels do not all read an FP8 cache.
+        yield from advise("An FP8 cache", [sizer.fp8_cache_change()])
+    if sizer.model.is_latent and sizer.sharding.attention > 1:
+        copies = sizer.sharding.attention
+        yield f"Its cache is repeated on {copies} GPUs, which DP attention would avoid."
+
+
+def to_hold_one_request(sized: Sized) -> Iterator[str]:
+    """Gives the ways to make room for the longest request, for a cache that has none."""
+    sizer, length = sized.sizer, longest_request(sized.sizer)
+
+    def advise(what: str, changes: Sequence[str]) -> Iterator[str]:
+        after = _after(sized, changes)
+        larger = pools_of(after.sizer) if after else None
+        if larger and larger.requests(length):
+            yield f"{what}: {_as_options(changes)}"
+
+    pools = pools_of(sizer)
+    needs_a_context = pools and not pools.holds_a_context  # vLLM does not start without one.
+    needed = max(length, (sizer.context or 0) if needs_a_context else 0)
+    growth = (needed + sizer.page) / max(sized.fit.kv_tokens or 0, 1)
+    yield from advise("Raise the cap on the cache", _raised_caps(sized, growth))
+    if sizer.memory and (sizer.stated_fraction or sizer.fraction) < _HIGH_FRACTION:
+        key = sizer.worker.memory_fraction.key
+        higher = sizer.change(key, _HIGH_FRACTION, "free_gpu_memory_fraction")
+        yield from advise("Or give the cache more of the GPU, and activations less", [higher])
+
+
+def _raised_caps(sized: Sized, growth: float) -> list[str]:
+    """Returns the changes that multiply the cache's caps by `growth`, as far as memory allows."""
+    role, caps = sized.sizer.group.role, _caps_of(sized)
+    uncapped = _after(sized, [f"{role}.{cap.key}=null" for cap in caps])
+    if uncapped and uncapped.fit.kv_tokens_range and sized.fit.kv_tokens:
+        # vLLM takes what a cap asks for without checking, so this is the low end of the estimate.
+        growth = min(growth, uncapped.fit.kv_tokens_range[0] / sized.fit.kv_tokens)
+    if growth <= 1:
+        return []
+    return [f"{role}.{cap.key}={math.ceil(cap.value * growth)}" for cap in caps]
+
+
+def _caps_of(sized: Sized) -> list[CacheCap]:
+    plan = sized.sizer.settings.draft.plan
+    return engine_for(plan.engine, plan.engine_version).cache_caps(sized.sizer.group)
+
+
+def _after(sized: Sized, changes: Sequence[str]) -> Sized | None:
+    if not changes:
+        return None
+    draft, role = sized.sizer.settings.draft, sized.sizer.group.role
+    return sized_after(draft, role, *map(Override.parse, changes))
+
+
+def _as_options(changes: Sequence[str]) -> str:
+    return " ".join(f"--set {change}" for change in changes)
