@@ -1,4 +1,5 @@
 import threading
+from dataclasses import replace
 
 import pytest
 
@@ -6,6 +7,7 @@ from orchestrator.deploy.sampler import Sampler
 from orchestrator.deploy.sources import READER, Source, foreign_sources
 from orchestrator.diagnostics import InputError
 from orchestrator.plan.identity import launch_differences
+from orchestrator.plan.settings import OBSERVE
 from orchestrator.store.series import FIGURES
 from orchestrator.tasks import TaskGroup
 from tests.support.plans import DYNAMO, TRTLLM, flags, plan_of
@@ -83,13 +85,23 @@ def test_observing_turns_the_engines_metrics_on_and_is_one_setting():
     assert len(launch_differences(on, plan_of("flags.enable-metrics=false"))) == 2
 
 
-@pytest.mark.parametrize(
-    ("topology", "change", "is_on"),
-    [
-        (TRTLLM, "name=a", True),
-        (TRTLLM, "engine_version=1.0.0", False),
-        (DYNAMO, "engine=trtllm", False),
-    ],
-)
-def test_trtllms_metrics_are_turned_on_where_they_can_be_read(topology, change, is_on):
-    assert ("return_perf_metrics" in plan_of(change, topology=topology).groups[0].config) == is_on
+@pytest.mark.parametrize(("topology", "change"), [(TRTLLM, "name=a"), (DYNAMO, "engine=trtllm")])
+def test_trtllms_metrics_slow_its_steps_so_only_the_user_turns_them_on(topology, change):
+    default = plan_of(change, topology=topology)
+    assert "return_perf_metrics" not in default.groups[0].config
+    asked = plan_of(change, "config.return_perf_metrics=true", topology=topology)
+    assert asked.groups[0].config["return_perf_metrics"] is True
+
+
+def test_a_setting_that_an_earlier_release_added_for_observing_shows_as_a_difference():
+    asked = plan_of("config.return_perf_metrics=true", topology=TRTLLM)
+    groups = []
+    for group in asked.groups:
+        settings = [
+            replace(s, origin=OBSERVE) if s.key.name == "return_perf_metrics" else s
+            for s in group.settings
+        ]
+        groups.append(replace(group, settings=tuple(settings)))
+    earlier = replace(asked, groups=tuple(groups))
+    differences = launch_differences(earlier, plan_of(topology=TRTLLM))
+    assert ["return_perf_metrics" in found.name for found in differences] == [True, True]

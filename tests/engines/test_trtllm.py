@@ -16,7 +16,6 @@ def test_the_layout_goes_into_each_roles_config_file():
         "pipeline_parallel_size": 1,
         "enable_attention_dp": True,
         "max_batch_size": 8,
-        "return_perf_metrics": True,
         "cache_transceiver_config": {"backend": "DEFAULT"},
         "speculative_config": {"decoding_type": "MTP", "num_nextn_predict_layers": 2},
     }

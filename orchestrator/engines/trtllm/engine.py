@@ -110,11 +110,6 @@ class TrtLlm(Engine):
         config = {Key("config", name): Data(value) for name, value in layout_keys(group).items()}
         return as_settings({"model-path": model.path}, network_env(cluster)) | config
 
-    def for_observing(self, group: Group) -> dict[Key, Written]:
-        """The statistics of each step cost more, so they are left to the user."""
-        is_old = self.version != UNKNOWN and version_key(self.version) < (1, 1)
-        return {} if is_old else {Key("config", "return_perf_metrics"): Data(True)}
-
     def cache_caps(self, group: Group) -> list[CacheCap]:
         caps = []
         for name, counts_tokens in (("max_tokens", True), ("max_gpu_total_bytes", False)):
