@@ -13,7 +13,7 @@ Row = dict[str, Any]  # It lacks the columns that were not measured.
 
 _TIMERS = (
     "request", "first_token", "queue", "admission", "forward", "send", "kv_wait", "transfer",
-    "handover",
+    "handover", "next_token",
 )  # fmt: skip
 # A row's first columns are text, and say what was measured.
 NAMES: dict[Table, tuple[str, ...]] = {
@@ -25,7 +25,7 @@ FIGURES: dict[Table, tuple[str, ...]] = {
     "servers": (
         "running", "waiting", "unadmitted", "awaiting_kv", "sending", "in_flight", "kv_usage",
         "accept_length", "prompt_tokens", "output_tokens", "retractions", "failed_transfers",
-        "cache_hits", "drafts", "accepted", "retries", "errors",
+        "cache_hits", "drafts", "accepted", "retries", "errors", "kv_tokens", "logged_throughput",
         *(f"{timer}_{part}" for timer in _TIMERS for part in ("seconds", "count")),
     ),
     "gpus": (
