@@ -1,5 +1,6 @@
 """What each worker and front end is doing now."""
 
+import itertools
 import statistics
 import time
 from collections import defaultdict, deque
@@ -9,13 +10,15 @@ from dataclasses import dataclass
 from orchestrator.deploy.live import LiveDeployment
 from orchestrator.deploy.sampler import Sampler
 from orchestrator.deploy.sources import sources_of
+from orchestrator.engines.signals import repeats_stale_gauges
 from orchestrator.plan import Process
 from orchestrator.store.series import NAMES, Row, Table
 from orchestrator.tasks import TaskGroup
 
 EVERY_SECONDS = 2
 STALE_SECONDS = 5
-_KEPT = 4  # samples of each source, over which its rates are taken
+_RATE_SAMPLES = 4  # A rate is taken over so many samples of its source.
+_KEPT = 10  # A gauge that did not move in so many samples of a busy SGLang is stale.
 
 
 @dataclass(frozen=True)
@@ -59,44 +62,64 @@ def watch_activity(live: LiveDeployment) -> Iterator[list[Activity]]:
                 if time.time() - last["time"] < STALE_SECONDS and not has_failed:
                     fresh[last.get("process")].append(rows)
             yield [
-                _activity(
+                activity_of(
                     unit[0],
-                    [x for p in unit for x in fresh[p.name]],
+                    [rows for process in unit for rows in fresh[process.name]],
                     problems.get(unit[0].name, ""),
                 )
                 for unit in units
             ]
 
 
-def _activity(leader: Process, series: Sequence[Sequence[Row]], problem: str) -> Activity:
-    def now(combine: Callable[[list[float]], float], *columns: str) -> float | None:
-        found = [rows[-1][column] for rows in series for column in columns if column in rows[-1]]
-        return combine(found) if found else None
+def activity_of(leader: Process, series: Sequence[Sequence[Row]], problem: str) -> Activity:
+    """Sums up a worker from the recent samples of each of its ranks and GPUs."""
+    in_prefill, generating = _rate(series, "forward_seconds"), _rate(series, "next_token_seconds")
+    is_idle = not (in_prefill or generating)
+    current = [rows[-1] for rows in series if not _is_stale(rows, is_idle=is_idle)]
 
-    def rate(column: str) -> float | None:
-        spans = [
-            (rows[0], rows[-1]) for rows in series if column in rows[0].keys() & rows[-1].keys()
-        ]
-        found = [
-            max(b[column] - a[column], 0) / (b["time"] - a["time"])
-            for a, b in spans
-            if b["time"] > a["time"]
-        ]
-        return sum(found) if found else None
+    def latest(combine: Callable[[list[float]], float], *columns: str) -> float | None:
+        values = [row[column] for row in current for column in columns if column in row]
+        return combine(values) if values else None
 
-    running, throttled = now(sum, "running"), now(lambda x: sum(s >= 0.1 for s in x), "throttled")
+    # SGLang's gauge leaves out the requests that it has just admitted. Its timers gain a second
+    # in each second for each running request.
+    if leader.role == "prefill" and any("logged_throughput" in rows[-1] for rows in series):
+        running = in_prefill
+    elif generating is not None:
+        running = generating + (in_prefill or 0)
+    else:
+        running = latest(sum, "running")
+    throttled = latest(lambda shares: sum(share >= 0.1 for share in shares), "throttled")
     return Activity(
         name=leader.name,
         role=leader.role,
         host=leader.host,
-        request_rate=rate("request_count"),
-        prompt_token_rate=rate("prompt_tokens"),
-        output_token_rate=rate("output_tokens"),
-        running=now(sum, "in_flight") if running is None else running,
-        waiting=now(sum, "waiting", "unadmitted"),
-        kv_usage=now(max, "kv_usage"),
-        gpu_busy=now(statistics.fmean, "busy"),
-        power_w=now(sum, "power_w"),
+        request_rate=_rate(series, "request_count"),
+        prompt_token_rate=_rate(series, "prompt_tokens"),
+        output_token_rate=_rate(series, "output_tokens"),
+        running=latest(sum, "in_flight") if running is None else running,
+        waiting=latest(sum, "waiting", "unadmitted"),
+        kv_usage=latest(max, "kv_usage"),
+        gpu_busy=latest(statistics.fmean, "busy"),
+        power_w=latest(sum, "power_w"),
         throttled_gpus=None if throttled is None else int(throttled),
         problem=problem,
     )
+
+
+def _is_stale(rows: Sequence[Row], *, is_idle: bool) -> bool:
+    """Tells whether a rank's gauges are from before these samples, and may be wrong by now."""
+    last = rows[-1]
+    has_moved = not all(itertools.starmap(repeats_stale_gauges, itertools.pairwise([*rows, last])))
+    shows_idle = not any(last.get(name) for name in ("running", "waiting", "unadmitted"))
+    return not has_moved and not (is_idle and shows_idle)
+
+
+def _rate(series: Sequence[Sequence[Row]], column: str) -> float | None:
+    """Returns how fast a counter rises in a second, summed over the ranks that have it."""
+    rates = []
+    for rows in series:
+        first, last = rows[-_RATE_SAMPLES:][0], rows[-1]
+        if column in first and column in last and last["time"] > first["time"]:
+            rates.append(max(last[column] - first[column], 0) / (last["time"] - first["time"]))
+    return sum(rates) if rates else None

@@ -212,10 +212,15 @@ class Engine(ABC):
 
     metrics_path: ClassVar[str] = "/metrics"
     signals: ClassVar[tuple[Signal, ...]] = ()  # These are what orch reads at that path.
+    metrics_advice: ClassVar[str] = ""  # This says how to turn them on, if `observe` does not.
 
     def for_observing(self, group: Group) -> dict[Key, Written]:
         """Returns the settings that turn its metrics on."""
         return {}
+
+    def request_limit_for(self, group: Group, requests_per_rank: int) -> int:
+        """Returns the `max_running_requests` with which each DP rank runs so many requests."""
+        return requests_per_rank
 
     def cache_caps(self, group: Group) -> list[CacheCap]:
         """Returns the group's settings that fix the size of its KV cache."""

@@ -15,6 +15,11 @@ from prometheus_client.samples import Sample
 _RANK_LABELS = ("dp_rank", "engine")
 _COPY_LABELS = ("tp_rank", "pp_rank", "moe_ep_rank")  # Each of these ranks reports the same.
 
+# A scheduler sets these all at once.
+SCHEDULER_GAUGES = (
+    "running", "waiting", "unadmitted", "awaiting_kv", "sending", "kv_usage", "accept_length",
+)  # fmt: skip
+
 
 class Signal(NamedTuple):
     column: str
@@ -28,6 +33,15 @@ def timer(column: str, histogram: str, *, scale: float = 1, **labels: str) -> tu
         Signal(f"{column}_seconds", f"{histogram}_sum", labels, scale),
         Signal(f"{column}_count", f"{histogram}_count", labels),
     )
+
+
+def repeats_stale_gauges(before: Mapping[str, object], row: Mapping[str, object]) -> bool:
+    """Tells whether a rank's scheduler has not set its gauges between two samples.
+
+    Only SGLang's can be stale. It sets them with `logged_throughput`, and after each prefill.
+    """
+    columns = ("logged_throughput", "prompt_tokens", *SCHEDULER_GAUGES)
+    return "logged_throughput" in row and all(row.get(c) == before.get(c) for c in columns)
 
 
 class MetricsReader:

@@ -87,6 +87,10 @@ class Frontend(ABC):
         """A lone server can take the requests itself, unless the topology asks for a front end."""
         return sum(group.workers for group in groups) > 1 or bool(self.spec.type)
 
+    def takes_replicas(self, plan: Plan) -> bool:
+        """Tells whether several copies of this front end can serve the plan's workers."""
+        return True
+
     def services(self) -> list[str]:
         """The names of the services that it cannot do without."""
         return []

@@ -31,6 +31,9 @@ class VllmRouter(SglangRouter):
         *timer("request", "vllm_router_pd_request_duration_seconds"),
     )
 
+    def takes_replicas(self, plan: Plan) -> bool:
+        return connector_of(plan.groups[0]) != MORIIO
+
     def ports(self, groups: Sequence[Group], first: Ports) -> list[PortBlock]:
         blocks = super().ports(groups, first)
         if connector_of(groups[0]) == MORIIO:

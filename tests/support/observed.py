@@ -41,7 +41,7 @@ def gpu(role, number, times=range(99, 113), **figures):
     ]
 
 
-def observed(folder, *units, ttft=1.0, e2el=2.0, solo=(0.1, 10), plan=None, **keys):
+def observed(folder, *units, ttft=1.0, e2el=2.0, solo=(0.1, 10), plan=None, unheard=(), **keys):
     """Gives the point. Times are in seconds, but `solo` is a TTFT and then a TPOT in ms."""
     series = SeriesFolder(folder)
     series.clear()
@@ -51,5 +51,6 @@ def observed(folder, *units, ttft=1.0, e2el=2.0, solo=(0.1, 10), plan=None, **ke
     if solo:
         times = {"ttft_ms": 1000 * solo[0], "e2el_ms": 1000 * solo[0] + 300, "tpot_ms": solo[1]}
         figures["solo"] = {"start": 111.1, "end": 111.9} | times
-    point = point_with(**figures | {"request_throughput": 10, "completed": 100} | keys)
-    return msgspec.structs.replace(point, **explained(point, plan, series, WINDOW, []))
+    figures |= {"request_throughput": 10, "completed": 100, "duration": WINDOW.seconds}
+    point = point_with(**figures | keys)
+    return msgspec.structs.replace(point, **explained(point, plan, series, WINDOW, list(unheard)))

@@ -7,8 +7,8 @@ request that ran alone, and against what the gauges of that place show.
 from dataclasses import dataclass
 from functools import cached_property
 
+from orchestrator.analysis.observed.obstacle import FULL_CACHE, Queue
 from orchestrator.analysis.observed.passage import MOST_OVERLAP, Passage
-from orchestrator.analysis.observed.role import FULL_CACHE
 
 
 @dataclass(frozen=True)
@@ -33,8 +33,8 @@ class Blame:
         # What a slow front end does not add to TTFT, it adds to the steps that the client sees.
         late = max(self._later_start - room, 0)
         steps = max(self._slower_steps - max(front - late, 0), 0)
-        prefill, backlog = self._at_prefill(late - front), loaded.prefill.pressure
-        if room and backlog and (backlog.kv_usage or 0) >= FULL_CACHE:
+        prefill = self._at_prefill(late - front)
+        if room and (Queue(loaded.prefill).kv_usage or 0) >= FULL_CACHE:
             prefill, room = 0, room + prefill  # Prefill is full of what decode has not fetched.
         found = {"prefill": prefill, "room": room, "steps": steps, "router": front}
         return found | {"transfer": loaded.transfer or 0}
@@ -62,22 +62,22 @@ class Blame:
         if loaded.generator.seconds("admission") is not None:  # These timers need no gauge's word.
             usual = (self.alone and self.alone.admission) or 0
             return min(max(admission - usual, 0) * own + queued, loaded.ttft)
-        return min((admission + queued) * own, loaded.ttft) if loaded.generator.obstacle else 0
+        return min((admission + queued) * own, loaded.ttft) if loaded.queue.obstacle else 0
 
     @cached_property
     def _held_for_prefill(self) -> float:
         """The share of decode's room that is taken by requests in prefill's queue."""
-        loaded, pressure = self.loaded, self.loaded.generator.pressure
+        loaded, occupancy = self.loaded, self.loaded.queue.occupancy
         if (waited := loaded.generator.seconds("kv_wait")) is not None:
             usual = (
                 (self.alone.generator.seconds("kv_wait") or self.alone.ttft) if self.alone else 0
             )
             return max(waited - usual, 0) / (waited + loaded.whole - loaded.ttft or 1)
-        held = pressure.running + pressure.awaiting_kv if pressure else 0
+        held = occupancy.running + occupancy.awaiting_kv if occupancy else 0
         both = (loaded.generator_queue or 0) + (loaded.at_prefill or 0)
         return (
-            pressure.awaiting_kv / held
-            if pressure and held and both > MOST_OVERLAP * loaded.ttft
+            occupancy.awaiting_kv / held
+            if occupancy and held and both > MOST_OVERLAP * loaded.ttft
             else 0
         )
 

@@ -7,9 +7,9 @@ from orchestrator.analysis.observed.bottleneck import bottleneck_of
 from orchestrator.analysis.observed.energy import energy_of, why_unmeasured
 from orchestrator.analysis.observed.findings import findings_of, listed
 from orchestrator.analysis.observed.passage import Passage
-from orchestrator.analysis.observed.role import Role
+from orchestrator.analysis.observed.role import Role, Traffic
 from orchestrator.analysis.observed.summary import Unit, Window, summarise
-from orchestrator.plan import Group, Plan
+from orchestrator.plan import Plan
 from orchestrator.results import Point
 from orchestrator.results.observed import Finding
 from orchestrator.store.series import SeriesFolder
@@ -18,10 +18,12 @@ from orchestrator.store.series import SeriesFolder
 def explained(
     point: Point, plan: Plan | None, series: SeriesFolder, window: Window, unheard: list[str]
 ) -> dict[str, Any]:
-    roles, alone = _roles(point, plan, series, window), None
+    roles, alone = _roles(plan, series, window, _traffic_of(point)), None
     if solo := point.solo:
-        own = _roles(point, plan, series, Window(solo.start, solo.end))
-        alone = Passage(own, *_in_seconds(solo.e2el_ms, solo.ttft_ms, solo.tpot_ms), is_alone=True)
+        solo_roles = _roles(plan, series, Window(solo.start, solo.end), Traffic(requests=1))
+        alone = Passage(
+            solo_roles, *_in_seconds(solo.e2el_ms, solo.ttft_ms, solo.tpot_ms), is_alone=True
+        )
     loaded = Passage(
         roles,
         *_in_seconds(point.mean_e2el_ms, point.mean_ttft_ms, point.mean_tpot_ms),
@@ -32,7 +34,7 @@ def explained(
     alone = loaded if loaded.is_alone else alone
     gpus = summarise(series, "gpus", window)
     findings = findings_of(roles.values(), gpus, summarise(series, "nics", window))
-    bottleneck = bottleneck_of(point, Blame(loaded, alone), unheard)
+    bottleneck = bottleneck_of(point, Blame(loaded, alone), unheard, plan)
     if unheard and bottleneck.cause != "no-metrics":
         text = f"the figures leave out {listed(unheard)}"
         findings.append(Finding("partial-metrics", text))
@@ -57,16 +59,22 @@ def _in_seconds(
     return (e2el or 0) / 1000, (ttft or 0) / 1000, (tpot or 0) / 1000
 
 
+def _traffic_of(point: Point) -> Traffic:
+    return Traffic(
+        requests=point.completed,
+        rate=point.request_throughput or 0,
+        peak_streaming=point.peak_streaming or 0,
+        tpot=(point.mean_tpot_ms or 0) / 1000,
+        uncached_input=(point.requested.mean_input or 0) * (1 - (point.cache_hit_asked or 0)),
+        output=point.requested.mean_output or 0,
+    )
+
+
 def _roles(
-    point: Point, plan: Plan | None, series: SeriesFolder, window: Window
+    plan: Plan | None, series: SeriesFolder, window: Window, traffic: Traffic
 ) -> dict[str, Role]:
-    groups: dict[str, Group] = {group.role: group for group in plan.groups} if plan else {}
     by_role: dict[str, list[Unit]] = {"prefill": [], "decode": [], "server": [], "router": []}
     for unit in summarise(series, "servers", window):
         if any(column.covered for column in unit.columns.values()):
             by_role[unit.names["role"]].append(unit)
-    return {
-        name: Role(name, units, groups.get(name), point.completed)
-        for name, units in by_role.items()
-        if units
-    }
+    return {name: Role(name, units, plan, traffic) for name, units in by_role.items() if units}

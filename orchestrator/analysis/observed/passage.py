@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
+from orchestrator.analysis.observed.obstacle import Queue
 from orchestrator.analysis.observed.role import Role
 
 MOST_OVERLAP = 1.25  # Stages that add up to more than this times TTFT have run side by side.
@@ -33,6 +34,11 @@ class Passage:
     def generator(self) -> Role:
         """The role that makes the answer."""
         return self.role("server" if "server" in self.roles else "decode")
+
+    @cached_property
+    def queue(self) -> Queue:
+        """The generator's queue."""
+        return Queue(self.generator)
 
     def _waited(self, requests: float | None) -> float | None:
         """Little's law turns the mean length of a queue into the mean wait."""
@@ -84,7 +90,7 @@ class Passage:
         if self._in_prefill is None:
             return None
         queued, awaited = self.generator.seconds("queue") or 0, self.generator.mean("awaiting_kv")
-        seen = queued if self.is_alone else 0 if self.generator.obstacle else self._waited(awaited)
+        seen = queued if self.is_alone else 0 if self.queue.obstacle else self._waited(awaited)
         # Decode may get the request together with prefill, and then waits for that as well.
         return min(
             max(seen or 0, self.usual_transfer), queued, max(self.ttft - self._in_prefill, 0)

@@ -1,34 +1,29 @@
 """What the workers of one role did during a point."""
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple
 
 from orchestrator.analysis.observed.summary import Unit, total
-from orchestrator.plan import Group
+from orchestrator.plan import Group, Plan
 from orchestrator.results.observed import RoleLoad
 
-FULL_CACHE = 0.9
-AT_THE_LIMIT = 0.9
-ROOM_TO_ADMIT = 1.5  # times what a running request holds, since a new one may be longer
-OFTEN_EVICTED = 0.05  # of the requests
-OFTEN_QUEUED = 0.25  # of the samples
 _HELD = ("running", "waiting", "unadmitted", "awaiting_kv", "sending")
 _LEAST_MEAN_LOAD = 0.5
 
-Obstacle = Literal["kv-full", "request-limit", "queue"]
 
+class Traffic(NamedTuple):
+    """What the client saw of a point. A figure that it did not measure is 0."""
 
-class Pressure(NamedTuple):
-    """The means for one rank, at the times when it kept requests waiting."""
-
-    running: float
-    waiting: float
-    awaiting_kv: float
-    kv_usage: float | None
+    requests: int = 0
+    rate: float = 0  # requests a second
+    peak_streaming: int = 0
+    tpot: float = 0  # seconds
+    # These are the tokens of the mean request.
+    uncached_input: float = 0
+    output: float = 0
 
 
 class Busiest(NamedTuple):
@@ -44,8 +39,13 @@ class Role:
 
     name: str
     units: Sequence[Unit]
-    group: Group | None = None  # for a deployment of orch's own
-    requests: int = 0  # that the point completed
+    plan: Plan | None = None  # for a deployment of orch's own
+    traffic: Traffic = field(default_factory=Traffic)
+
+    @cached_property
+    def group(self) -> Group | None:
+        groups = self.plan.groups if self.plan else ()
+        return next((group for group in groups if group.role == self.name), None)
 
     def mean(self, *columns: str) -> float | None:
         return total(unit.gauge(column) for unit in self.units for column in columns)
@@ -58,60 +58,59 @@ class Role:
         count = self.rise(f"{timer}_count")
         return (self.rise(f"{timer}_seconds") or 0) / count if count else None
 
-    @property
-    def workers(self) -> int:
-        return self.group.workers if self.group else len({u.names["process"] for u in self.units})
+    def mean_in(self, timer: str) -> float | None:
+        """The mean number of requests in a timer's stage. Little's law gives it from their time."""
+        seconds = self.seconds(timer)
+        return seconds * self.traffic.rate if seconds is not None and self.traffic.rate else None
 
     @cached_property
-    def pressure(self) -> Pressure | None:
-        sums: Counter[str] = Counter()
-        for unit in self.units:
-            sums.update(unit.while_queued)
-        if not (count := sums["samples"]):
-            return None
-        waiting = sums["waiting"] + sums["unadmitted"]
-        kv_usage = sums["kv_usage"] / count if "kv_usage" in sums else None
-        return Pressure(
-            sums["running"] / count, waiting / count, sums["awaiting_kv"] / count, kv_usage
-        )
-
-    @property
-    def evicts_often(self) -> bool:
-        return (self.rise("retractions") or 0) > OFTEN_EVICTED * self.requests
+    def ranks(self) -> int:
+        """The number of schedulers that share the role's requests."""
+        if self.group:
+            return self.group.workers * self.group.sizes[0]
+        schedulers = (u for u in self.units if u.columns.keys() & {"running", "logged_throughput"})
+        return max(len(list(schedulers)), 1)
 
     @cached_property
-    def obstacle(self) -> Obstacle | None:
-        """Says what kept its requests waiting, if its gauges show that anything of its own did."""
-        if not (found := self.pressure):
-            return "kv-full" if self.evicts_often else None
-        limit = (self.group and self.group.requests_per_rank) or math.inf
-        if found.running >= AT_THE_LIMIT * limit:
-            return "request-limit"
-        held, usage = found.running + found.awaiting_kv, found.kv_usage or 0
-        with_another = usage + ROOM_TO_ADMIT * usage / max(held, 1)
-        if usage >= FULL_CACHE or with_another >= 1 or self.evicts_often:
-            return "kv-full"
-        if self.mean("unadmitted"):  # SGLang keeps room for each answer, which its usage omits.
-            if held >= AT_THE_LIMIT * limit:
-                return "request-limit"
-            return "kv-full" if self.group else "queue"
-        if limit < math.inf or not self._stays_at_its_peak(found):
-            return None
-        return "queue" if found.kv_usage is None else "request-limit"
+    def has_lagging_gauges(self) -> bool:
+        """Whether it runs SGLang, whose gauges may be stale or leave new requests out."""
+        return any(unit.columns.keys() & {"logged_throughput", "unadmitted"} for unit in self.units)
 
-    def _stays_at_its_peak(self, found: Pressure) -> bool:
-        """That is how a limit shows when its value is not known."""
-        queueing = [unit for unit in self.units if unit.while_queued and "running" in unit.columns]
-        is_often = any(u.while_queued["samples"] >= OFTEN_QUEUED * u.samples for u in queueing)
-        peak = max((unit.columns["running"].peak for unit in queueing), default=0)
-        return is_often and peak > 0 and found.running >= AT_THE_LIMIT * peak
+    @property
+    def timed_running(self) -> float | None:
+        """The mean number of running requests by the timers, where the gauges are not trusted."""
+        if not self.has_lagging_gauges:
+            return None
+        if self.name == "prefill":
+            return self.mean_in("forward")
+        held, before_first_token = self.mean_in("request"), self.mean_in("first_token")
+        if held is None or before_first_token is None:
+            return None
+        return max(held - before_first_token, 0) + (self.mean_in("forward") or 0)
+
+    @property
+    def timed_waiting(self) -> float | None:
+        """The mean number of waiting requests by the timers, where the gauges are not trusted."""
+        if not self.has_lagging_gauges:
+            return None
+        return total([self.mean_in("queue"), self.mean_in("admission")])
+
+    @property
+    def running(self) -> float | None:
+        return self.mean("running") if self.timed_running is None else self.timed_running
+
+    @property
+    def waiting(self) -> float | None:
+        timed = self.timed_waiting
+        return self.mean("waiting", "unadmitted") if timed is None else timed
 
     @property
     def accept_length(self) -> float | None:
         if drafts := self.rise("drafts"):
             return 1 + (self.rise("accepted") or 0) / drafts
-        samples = sum(unit.accept_lengths["samples"] for unit in self.units)
-        return sum(unit.accept_lengths["sum"] for unit in self.units) / samples if samples else None
+        seconds = sum(unit.while_decoding["seconds"] for unit in self.units)
+        integral = sum(unit.while_decoding["accept_length"] for unit in self.units)
+        return integral / seconds if seconds else None
 
     @cached_property
     def busiest(self) -> list[Busiest]:
@@ -128,8 +127,8 @@ class Role:
     def load(self) -> RoleLoad:
         usages = [usage for unit in self.units if (usage := unit.gauge("kv_usage")) is not None]
         figures = {
-            "running": self.mean("running"),
-            "waiting": self.mean("waiting", "unadmitted"),
+            "running": self.running,
+            "waiting": self.waiting,
             "kv_usage": max(usages, default=None),
             "cache_hits": None if self.name == "decode" else self.rise("cache_hits"),
             "retractions": self.rise("retractions"),

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from orchestrator.engines.signals import SCHEDULER_GAUGES, repeats_stale_gauges
 from orchestrator.store.series import NAMES, Row, SeriesFolder, Table
 
 LEAST_SAMPLES = 3
@@ -28,6 +29,7 @@ class Column:
     longest_gap: float = 0
     rise: float = 0
     peak: float = 0
+    samples: int = 0  # inside the window
     _last: tuple[float, float] | None = None
 
     @property
@@ -38,6 +40,7 @@ class Column:
         before, self._last = self._last, (time, value)
         if window.start <= time <= window.end:
             self.peak = max(self.peak, value)
+            self.samples += 1
         if not before:
             return
         then, old = before
@@ -56,19 +59,63 @@ class Unit:
     names: dict[str, str]
     columns: dict[str, Column] = field(default_factory=dict)
     samples: int = 0
-    # The sums of the samples at which requests were kept waiting. "samples" counts them.
-    while_queued: Counter[str] = field(default_factory=Counter)
-    accept_lengths: Counter[str] = field(default_factory=Counter)
+    # These two hold each gauge's integral over some of the time, and that time as "seconds".
+    while_queued: Counter[str] = field(default_factory=Counter)  # while requests were waiting
+    while_decoding: Counter[str] = field(default_factory=Counter)
+    _last_row: Row | None = None
+    _last_gauges: tuple[float, Row] | None = None
 
     def mean(self, column: str) -> float | None:
-        return found.mean if (found := self.columns.get(column)) and found.covered else None
+        return self.columns[column].mean if self.seconds_covered(column) else None
 
     def gauge(self, column: str) -> float | None:
         """A queue is empty at both ends of a point, so only samples between them show it."""
-        return self.mean(column) if self.samples >= LEAST_SAMPLES else None
+        is_sampled = column in self.columns and self.columns[column].samples >= LEAST_SAMPLES
+        return self.mean(column) if is_sampled else None
 
     def rise(self, column: str) -> float | None:
-        return found.rise if (found := self.columns.get(column)) and found.covered else None
+        return self.columns[column].rise if self.seconds_covered(column) else None
+
+    def peak(self, column: str) -> float:
+        return self.columns[column].peak if column in self.columns else 0
+
+    def seconds_covered(self, column: str) -> float:
+        return self.columns[column].covered if column in self.columns else 0
+
+    def add(self, time: float, row: Row, window: Window, answered_before: float | None) -> None:
+        """Adds a sample. `answered_before` is the time of the process's previous sample."""
+        before, self._last_row = self._last_row, row
+        if repeats_stale_gauges(before or row, row):  # The first gauges may be of any age.
+            row = {name: value for name, value in row.items() if name not in SCHEDULER_GAUGES}
+        for name, value in row.items():
+            if name not in self.columns:
+                self.columns[name] = Column()
+                # An engine leaves a metric out until it has something to count.
+                if answered_before is not None and name not in (before or ()):
+                    self.columns[name].add(answered_before, 0, window)
+            self.columns[name].add(time, value, window)
+        if window.start <= time <= window.end:
+            self.samples += 1
+        if gauges := {name: row[name] for name in SCHEDULER_GAUGES if name in row}:
+            self._weigh_gauges(time, gauges, window)
+
+    def _weigh_gauges(self, time: float, gauges: Row, window: Window) -> None:
+        """Gives each of two neighbouring samples half of the time between them.
+
+        Samples are frequent at first and rare later, so a plain mean would describe the start.
+        """
+        before, self._last_gauges = self._last_gauges, (time, gauges)
+        if not before:
+            return
+        half = (min(time, window.end) - max(before[0], window.start)) / 2
+        for moment, sample in (before, (time, gauges)):
+            if half <= 0 or not window.start <= moment <= window.end:
+                continue
+            weighted = {name: value * half for name, value in sample.items()} | {"seconds": half}
+            if sample.get("waiting") or sample.get("unadmitted"):
+                self.while_queued.update(weighted)
+            if sample.get("accept_length"):  # It is 0 while nothing is decoded.
+                self.while_decoding.update(weighted)
 
 
 def summarise(series: SeriesFolder, table: Table, window: Window) -> list[Unit]:
@@ -79,23 +126,8 @@ def summarise(series: SeriesFolder, table: Table, window: Window) -> list[Unit]:
         unit = units.setdefault(tuple(names.values()), Unit(names))
         times = answers[names["process"]] if table == "servers" else []
         times[:] = times if time in times else [*times[-1:], time]
-        for name, value in row.items():
-            if name not in unit.columns:
-                unit.columns[name] = Column()
-                if times[1:]:  # An engine leaves a metric out until it has something to count.
-                    unit.columns[name].add(times[0], 0, window)
-            unit.columns[name].add(time, value, window)
-        if window.start <= time <= window.end:
-            _note_sample(unit, row)
+        unit.add(time, row, window, answered_before=times[0] if len(times) > 1 else None)
     return list(units.values())
-
-
-def _note_sample(unit: Unit, row: Row) -> None:
-    unit.samples += 1
-    if row.get("waiting") or row.get("unadmitted"):
-        unit.while_queued.update(row | {"samples": 1})
-    if length := row.get("accept_length"):  # It is 0 while nothing is decoded.
-        unit.accept_lengths.update({"sum": length, "samples": 1})
 
 
 def total(figures: Iterable[float | None]) -> float | None:

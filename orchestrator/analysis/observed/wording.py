@@ -1,18 +1,19 @@
 """Puts each kind of bottleneck into words: the figures that show it, and what to try."""
 
-import math
 from collections.abc import Callable, Mapping
 
+from orchestrator.analysis.observed import advice
 from orchestrator.analysis.observed.blame import Blame
+from orchestrator.analysis.observed.obstacle import FULL_CACHE, Queue
 from orchestrator.analysis.observed.passage import Passage
-from orchestrator.analysis.observed.role import FULL_CACHE, Role
 from orchestrator.analysis.observed.summary import LEAST_SAMPLES
+from orchestrator.plan import Plan
 from orchestrator.results.observed import SUBJECTS, Bottleneck, Stage
 
 Shares = dict[str, float]
 
 _SLOWER = 1.05  # A smaller difference is not worth a sentence.
-_CHECK_THE_ROLES = "Check that --metrics names every worker, under its true role."
+_LONGER_POINT = "Raise --num-prompts."
 _GENERATORS: Mapping[str, Stage] = {"decode": "decode", "server": "server"}
 
 
@@ -23,44 +24,52 @@ def duration(seconds: float) -> str:
 
 
 def _first_token(loaded: Passage, alone: Passage | None) -> str:
-    usual = f", against {duration(alone.ttft)} alone" if alone else ""
+    usual = f", against {duration(alone.ttft)} alone" if alone and not loaded.is_alone else ""
     return f"The mean TTFT is {duration(loaded.ttft)}{usual}"
 
 
 def of_prefill(blame: Blame, shares: Shares) -> Bottleneck:
     lost = f"{duration(blame.costs['prefill'])} of it is lost at prefill"
     evidence = f"It is short of compute. {_first_token(blame.loaded, blame.alone)}, and {lost}."
-    return Bottleneck(
-        "prefill", "compute", evidence, f"Try {_one_more(blame.loaded.prefill)}.", shares
-    )
+    remedy = advice.for_compute(blame.loaded.prefill)
+    return Bottleneck("prefill", "compute", evidence, remedy, shares)
 
 
 def of_room(blame: Blame, shares: Shares) -> Bottleneck:
-    role = blame.loaded.generator
-    cause, found, more = role.obstacle or "queue", role.pressure, _one_more(role)
+    queue = blame.loaded.queue
+    cause = queue.obstacle or "queue"
     waited = f"A request waits {duration(blame.costs['room'])} for room."
-    if blame.costs["room"] < blame.costs["steps"] and role.evicts_often:
+    if blame.costs["room"] < blame.costs["steps"] and queue.evicts_often:
         waited = "Running requests are evicted, and must be computed again."
-    counts = ""
-    if found:
-        where = " on a rank" if sum(bool(u.while_queued) for u in role.units) > 1 else ""
-        running, waiting = round(found.running), round(found.waiting)
-        run = "1 request runs" if running == 1 else f"{running} requests run"
-        counts = f": {run} and {waiting} wait{'s' * (waiting == 1)}{where}"
     if cause == "kv-full":
-        usage = f", with {found.kv_usage:.0%} in use" if found and found.kv_usage else ""
-        if usage and role.mean("unadmitted") and found and (found.kv_usage or 0) < FULL_CACHE:
-            usage += " and more set aside for the answers"
-        evidence = f"Its KV cache is full{counts}{usage}. {waited}"
-        is_narrow = role.group and role.group.fit and role.group.fit.kv_format in ("FP8", "NVFP4")
-        advice = f"Try {more}, or {'a larger' if is_narrow else 'an FP8'} cache."
+        evidence = f"Its KV cache is full{_counts(queue)}{_usage_of_a_full_cache(queue)}. {waited}"
+        remedy = advice.for_full_cache(queue)
     elif cause == "request-limit":
-        evidence = f"It runs as many requests as it may{counts}. {waited}"
-        advice = f"Try {_higher_limit(role)}, or {more}."
+        usage = "" if queue.kv_usage is None else f", with {queue.kv_usage:.0%} of its cache in use"
+        evidence = f"It runs as many requests as it may{_counts(queue)}{usage}. {waited}"
+        remedy = advice.for_request_limit(queue)
     else:
         evidence = f"{waited} Its metrics do not show whether the cache or a limit is the cause."
-        advice = f"Try {more}."
-    return Bottleneck(_GENERATORS[role.name], cause, evidence, advice, shares)
+        remedy = advice.for_compute(queue.role)
+    return Bottleneck(_GENERATORS[queue.role.name], cause, evidence, remedy, shares)
+
+
+def _counts(queue: Queue) -> str:
+    if not queue.occupancy:
+        return ""
+    running, waiting = queue.running_while_full, round(queue.occupancy.waiting)
+    run = "1 request runs" if running == 1 else f"{running} requests run"
+    wait = "1 waits" if waiting == 1 else f"{waiting} wait"
+    where = " on a rank" if queue.role.ranks > 1 else ""
+    return f": {run} and {wait}{where}"
+
+
+def _usage_of_a_full_cache(queue: Queue) -> str:
+    if not queue.kv_usage:
+        return ""
+    if queue.role.has_lagging_gauges and queue.kv_usage < FULL_CACHE:
+        return f", with {queue.kv_usage:.0%} in use and more set aside for the answers"
+    return f", with {queue.kv_usage:.0%} in use"
 
 
 def of_steps(blame: Blame, shares: Shares) -> Bottleneck:
@@ -71,14 +80,12 @@ def of_steps(blame: Blame, shares: Shares) -> Bottleneck:
     if role.name == "server" and (loaded.generator_queue or 0) > loaded.ttft / 4:
         said.append(f"A request queues for {duration(loaded.generator_queue or 0)}.")
     if alone and alone.tpot and loaded.tpot and loaded.tpot > _SLOWER * alone.tpot:
-        running = role.mean("running") or 0
+        running = role.running or 0
         batch = f"With {running:.0f} requests running" if running >= 1.5 else "Under load"
         steps = f"{duration(loaded.tpot)}, against {duration(alone.tpot)} alone"
         said.append(f"{batch}, a token takes {steps}.")
     evidence = " ".join(said)
-    return Bottleneck(
-        _GENERATORS[role.name], "compute", evidence, f"Try {_one_more(role)}.", shares
-    )
+    return Bottleneck(_GENERATORS[role.name], "compute", evidence, advice.for_compute(role), shares)
 
 
 def of_transfer(blame: Blame, shares: Shares) -> Bottleneck:
@@ -86,10 +93,10 @@ def of_transfer(blame: Blame, shares: Shares) -> Bottleneck:
         f"Moving a request's KV cache takes {duration(blame.costs['transfer'])} of its "
         f"{duration(blame.loaded.whole)}."
     )
-    advice = (
+    remedy = (
         "Check rdma_devices with `orch doctor`, and that the transfer has not fallen back to TCP."
     )
-    return Bottleneck("transfer", "slow-transfer", evidence, advice, shares)
+    return Bottleneck("transfer", "slow-transfer", evidence, remedy, shares)
 
 
 def of_router(blame: Blame, shares: Shares) -> Bottleneck:
@@ -97,11 +104,8 @@ def of_router(blame: Blame, shares: Shares) -> Bottleneck:
         f"A request is in no worker for {duration(blame.loaded.outside or 0)} of its "
         f"{duration(blame.loaded.whole)}: it is in the front end, or on its way to a worker."
     )
-    count = blame.loaded.role("router").workers or 1
-    advice = f"Try --set router.replicas={count + 1}, or more CPU for it."
-    if not blame.loaded.generator.group:
-        advice = f"{_CHECK_THE_ROLES} If so, try more front ends."
-    return Bottleneck("router", "front-end", evidence, advice, shares)
+    remedy = advice.for_front_end(blame.loaded.generator)
+    return Bottleneck("router", "front-end", evidence, remedy, shares)
 
 
 OF_STAGE: Mapping[str, Callable[[Blame, Shares], Bottleneck]] = {
@@ -117,10 +121,18 @@ def of_client(why: str) -> Bottleneck:
 
 
 def of_nothing(blame: Blame, shares: Shares, *, keeps_up: bool) -> Bottleneck:
-    alone = blame.loaded.whole - (blame.lost or 0)
-    evidence = f"A request takes {duration(blame.loaded.whole)}, against {duration(alone)} alone."
-    advice = f"Try a higher {'rate' if keeps_up else 'concurrency'}."
-    return Bottleneck("none", "unsaturated", evidence, advice, shares)
+    takes = f"A request takes {duration(blame.loaded.whole)}"
+    if blame.loaded.is_alone:
+        evidence = f"{takes}. Only one was in flight at a time, so none waited for another."
+    else:
+        evidence = f"{takes}, against {duration(blame.loaded.whole - (blame.lost or 0))} alone."
+    remedy = f"Try a higher {'rate' if keeps_up else 'concurrency'}."
+    return Bottleneck("none", "unsaturated", evidence, remedy, shares)
+
+
+def of_short_point(seconds: float, shares: Shares) -> Bottleneck:
+    evidence = f"The point lasted {duration(seconds)}, which gave too few samples to name a stage."
+    return Bottleneck("unknown", "undecided", evidence, _LONGER_POINT, shares)
 
 
 def of_a_tie(first: str, second: str, shares: Shares) -> Bottleneck:
@@ -132,21 +144,19 @@ def of_a_tie(first: str, second: str, shares: Shares) -> Bottleneck:
 def of_unexplained(blame: Blame, share: float, shares: Shares) -> Bottleneck:
     evidence = f"A request loses {share:.0%} of its time where no worker's metrics account for it."
     generator = blame.loaded.generator
-    advice = "" if generator.group else _CHECK_THE_ROLES
+    remedy = "" if generator.group else advice.CHECK_THE_ROLES
     if all(unit.samples < LEAST_SAMPLES for unit in generator.units):
-        advice = "The point was too short to sample its queues. Raise --num-prompts."
-    return Bottleneck("unknown", "unexplained", evidence, advice, shares)
+        remedy = f"The point was too short to sample its queues. {_LONGER_POINT}"
+    return Bottleneck("unknown", "unexplained", evidence, remedy, shares)
 
 
 def of_no_evidence(
-    unheard: list[str], missing_roles: list[str], *, is_buffered: bool
+    unheard: list[str], missing_roles: list[str], plan: Plan | None, *, is_buffered: bool
 ) -> Bottleneck:
     if unheard:
         more = f", or from {len(unheard) - 2} more" if unheard[2:] else ""
         evidence = f"No metrics came from {', or from '.join(unheard[:2])}{more}."
-        return Bottleneck(
-            "unknown", "no-metrics", evidence, "docs/observing.md says what each engine needs."
-        )
+        return Bottleneck("unknown", "no-metrics", evidence, advice.for_no_metrics(plan))
     if missing_roles:
         evidence = f"No queue decides it, and there are no metrics of {' or '.join(missing_roles)}."
         return Bottleneck("unknown", "no-metrics", evidence, "Give --metrics for every worker.")
@@ -155,18 +165,3 @@ def of_no_evidence(
         return Bottleneck("unknown", "undecided", evidence, "Try a longer --osl.")
     evidence = "No queue decides it, and the load could not be set against a lone request."
     return Bottleneck("unknown", "undecided", evidence)
-
-
-def _one_more(role: Role) -> str:
-    if role.group:
-        return f"--set {role.name}.workers={role.workers + 1}"
-    return "another worker" if role.name == "server" else f"another {role.name} worker"
-
-
-def _higher_limit(role: Role) -> str:
-    if not (role.group and (limit := role.group.request_limit)):
-        return "a higher limit on running requests"
-    found = role.pressure
-    times = 1 + found.waiting / found.running if found and found.running else 2
-    enough = limit * 2 ** max(math.ceil(math.log2(times)), 1)
-    return f"--set {role.name}.limits.max_running_requests={enough}"

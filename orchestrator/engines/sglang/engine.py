@@ -125,6 +125,9 @@ class SGLang(Engine):
     def for_observing(self, group: Group) -> dict[Key, Written]:
         return {Key("flag", "enable-metrics"): True}
 
+    def request_limit_for(self, group: Group, requests_per_rank: int) -> int:
+        return requests_per_rank * group.sizes[0]
+
     def cache_caps(self, group: Group) -> list[CacheCap]:
         tokens = read_int(group.text(names.MAX_TOTAL_TOKENS) or "")
         return [CacheCap("limits.max_total_tokens", tokens, counts_tokens=True)] if tokens else []

@@ -1,4 +1,9 @@
-"""SGLang's gauges move only every 40 decode steps, so its waits are taken from its timers."""
+"""SGLang's metrics.
+
+Its scheduler sets the gauges only after a prefill batch, after every `--decode-log-interval`
+decode steps, and every 30 s while idle. After a prefill batch, `num_running_reqs` leaves out the
+requests of that batch. Its counters and timers are always up to date, so they are preferred.
+"""
 
 from orchestrator.engines.signals import Signal, timer
 
@@ -12,7 +17,10 @@ SIGNALS = (
     Signal("awaiting_kv", "sglang:num_decode_transfer_queue_reqs", _TOTAL),
     Signal("sending", "sglang:num_prefill_inflight_queue_reqs", _TOTAL),
     Signal("kv_usage", "sglang:token_usage"),
+    Signal("kv_tokens", "sglang:max_total_num_tokens"),
     Signal("accept_length", "sglang:spec_accept_length"),
+    # This changes whenever a decode step sets the gauges, so it shows whether they are stale.
+    Signal("logged_throughput", "sglang:gen_throughput"),
     Signal("prompt_tokens", "sglang:realtime_tokens_total", {"mode": "prefill_compute"}),
     Signal("cache_hits", "sglang:realtime_tokens_total", {"mode": "prefill_cache"}),
     Signal("output_tokens", "sglang:realtime_tokens_total", {"mode": "decode"}),
@@ -21,6 +29,7 @@ SIGNALS = (
     Signal("failed_transfers", "sglang:num_transfer_failed_reqs_total"),
     *timer("request", "sglang:e2e_request_latency_seconds"),
     *timer("first_token", "sglang:time_to_first_token_seconds"),
+    *timer("next_token", "sglang:inter_token_latency_seconds"),
     *timer("queue", "sglang:queue_time_seconds"),
     # The stage also has the handshake, which may wait for a busy prefill.
     *timer("admission", "sglang:kv_transfer_alloc_ms", scale=0.001),

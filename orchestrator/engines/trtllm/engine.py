@@ -86,6 +86,10 @@ class TrtLlm(Engine):
     }
     report_paths = ()
     metrics_path, signals = "/prometheus/metrics", SIGNALS  # Reading /metrics would drain them.
+    metrics_advice = (
+        "To find the limit, add --set config.return_perf_metrics=true. It times every step, which "
+        "slows the engine, so leave it off for figures that you report."
+    )
     capacity_pattern = r"for max tokens in paged KV cache \((\d{1,12})\)"  # The first is a trial's.
 
     @cached_property
