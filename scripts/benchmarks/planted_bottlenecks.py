@@ -70,7 +70,8 @@ CPU_FLAGS: dict[str, dict[str, Any]] = {
     "vllm": {"enforce-eager": True, "gpu-memory-utilization": 0.1, "block-size": VLLM_BLOCK_TOKENS},
 }
 TRANSFER_FLAGS: dict[str, dict[str, Any]] = {
-    "sglang": {"disaggregation-transfer-backend": "mooncake", "num-reserved-decode-tokens": 64},
+    # SGLang's decode needs a GPU to evict a request, so it reserves room for the longest answer.
+    "sglang": {"disaggregation-transfer-backend": "mooncake", "num-reserved-decode-tokens": 200},
     "vllm": {"kv-transfer-config": {"kv_connector": "NixlConnector", "kv_buffer_device": "cpu"}},
 }
 CPU_ENV: dict[str, dict[str, Any]] = {

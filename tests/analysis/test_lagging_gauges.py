@@ -89,6 +89,27 @@ def test_room_that_sglang_keeps_for_long_answers_fills_its_cache(tmp_path):
     assert point.bottleneck.cause == "kv-full"
 
 
+@pytest.mark.parametrize(
+    ("tokens", "has_plan", "cause"),
+    [(5000, True, "kv-full"), (5000, False, "queue"), (500_000, False, "request-limit")],
+)
+def test_what_sglangs_decode_reserves_is_not_taken_for_a_limit(tmp_path, tokens, has_plan, cause):
+    timers = {"request": 2.4, "first_token": 1.6, "kv_wait": 0.01, "admission": 1.55}
+    decode = worker("decode-0", timers, running=8, unadmitted=15, kv_usage=0.1, kv_tokens=tokens)
+    prefill = worker("prefill-0", {"request": 0.05})
+    plan = plan_of("limits.max_running_requests=null", topology="smollm2-cpu-disagg")
+    keys = TIMES | {"requested": {"mean_input": 32, "mean_output": 32}}
+    point = observed(tmp_path, prefill, decode, plan=plan if has_plan else None, **keys)
+    assert point.bottleneck.cause == cause
+
+
+def test_vllms_decode_calls_requests_deferred_whose_kv_has_long_arrived(tmp_path):
+    timers = {"request": 2.35, "queue": 1.6, "transfer": 0.05}
+    decode = worker("decode-0", timers, running=8, waiting=0, awaiting_kv=16, kv_usage=0.1)
+    point = observed(tmp_path, worker("prefill-0", {"request": 0.05}), decode, **TIMES)
+    assert (point.bottleneck.cause, point.roles["decode"].waiting) == ("request-limit", 15.5)
+
+
 def test_a_queue_that_the_free_slots_could_hold_is_not_the_limits_fault(tmp_path):
     timers = {"request": 0.8, "first_token": 0.4, "queue": 0.25, "forward": 0.15}
     server = worker("server-0", timers, running=3, waiting=4, unadmitted=0, kv_usage=0.1)

@@ -21,6 +21,7 @@ OFTEN_QUEUED = 0.25  # of the time
 AT_THE_LIMIT, NEAR_THE_LIMIT = 0.9, 0.6
 AT_THE_PEAK = 0.8  # This takes their place if the limit is not known.
 LEAST_QUEUE = 0.1  # requests on a rank, on average
+RESERVED_TOKENS = 512  # SGLang's decode sets so many aside for each request, by default.
 LEAST_STEP_BUDGET = 200  # Nobody limits a step to fewer tokens than this.
 
 Obstacle = Literal["kv-full", "request-limit", "queue"]
@@ -50,13 +51,13 @@ class Queue:
         if self._is_cache_full:
             return "kv-full"
         if self.is_at_its_limit:
-            knows_the_cache = self.kv_usage is not None or self._cache_needed is not None
+            knows_the_cache = self.kv_usage is not None or self._cache_needed() is not None
             return "request-limit" if self.limit or knows_the_cache else "queue"
-        if self._waits_for_admission:  # SGLang keeps room for each answer, which its usage omits.
+        if self._waits_for_admission:
             held = self.occupancy.running + self.occupancy.awaiting_kv
             if self.limit and held >= AT_THE_LIMIT * self.limit:
                 return "request-limit"
-            return "kv-full" if self.role.group else "queue"
+            return "kv-full" if self.role.group and self._may_be_all_reserved else "queue"
         return None
 
     @property
@@ -95,7 +96,9 @@ class Queue:
     def kv_usage(self) -> float | None:
         """The share of the cache that was in use while requests waited."""
         sums = self._while_queued
-        return sums["kv_usage"] / sums["seconds"] if "kv_usage" in sums else None
+        if "kv_usage" in sums:
+            return sums["kv_usage"] / sums["seconds"]
+        return self.role.load.kv_usage if self._timed else None
 
     @cached_property
     def is_at_its_limit(self) -> bool:
@@ -103,7 +106,9 @@ class Queue:
         if self.limit:
             limit: float = self.limit
             least_share = NEAR_THE_LIMIT if self.peak >= limit else AT_THE_LIMIT
-        elif self.peak and self._is_often_queued and not self._may_fill_each_step:
+        elif self._may_fill_each_step or self._may_be_all_reserved:
+            return False  # Either of these would also keep the running requests level.
+        elif self.peak and self._is_often_queued:
             limit, least_share = self.peak, AT_THE_PEAK
         else:
             return False
@@ -132,7 +137,7 @@ class Queue:
     @cached_property
     def _timed(self) -> Occupancy | None:
         role = self.role
-        running, waiting = role.timed_running, role.timed_waiting
+        running, waiting = role.running, role.timed_waiting
         if running is None or waiting is None or waiting < LEAST_QUEUE * role.ranks:
             return None
         totals = (running, waiting, role.mean_in("kv_wait") or 0)
@@ -143,10 +148,9 @@ class Queue:
         assert self.occupancy
         held, usage = self.occupancy.running + self.occupancy.awaiting_kv, self.kv_usage or 0
         with_another = usage + ROOM_TO_ADMIT * usage / max(held, 1)
-        return usage >= FULL_CACHE or with_another >= 1 or (self._cache_needed or 0) >= 1
+        return usage >= FULL_CACHE or with_another >= 1 or (self._cache_needed() or 0) >= 1
 
-    @cached_property
-    def _cache_needed(self) -> float | None:
+    def _cache_needed(self, reserved: int = 0) -> float | None:
         """The share of a rank's cache that its requests and one more need, answers included.
 
         SGLang admits a request only if there is room for the answers, however little is in use.
@@ -156,7 +160,13 @@ class Queue:
         if not (capacity and tokens and self.occupancy) or self.role.name == "prefill":
             return None
         held = self.occupancy.running + self.occupancy.awaiting_kv
-        return (held + ROOM_TO_ADMIT) * tokens / capacity
+        return (held + ROOM_TO_ADMIT) * (tokens + reserved) / capacity
+
+    @property
+    def _may_be_all_reserved(self) -> bool:
+        """Whether SGLang's decode may have set its whole cache aside, which its usage omits."""
+        needed = self._cache_needed(RESERVED_TOKENS)
+        return self._waits_for_admission and (needed is None or needed >= FULL_CACHE)
 
     @property
     def _waits_for_admission(self) -> bool:
@@ -172,7 +182,7 @@ class Queue:
 
     @property
     def _may_fill_each_step(self) -> bool:
-        """Whether prompts may use up each step's tokens, which also holds the running count level.
+        """Whether prompts may use up the tokens that each step is allowed.
 
         That does not happen in SGLang, which computes all the prompts that it can admit first.
         """

@@ -91,9 +91,11 @@ class Role:
     @property
     def timed_waiting(self) -> float | None:
         """The mean number of waiting requests by the timers, where the gauges are not trusted."""
-        if not self.has_lagging_gauges:
-            return None
-        return total([self.mean_in("queue"), self.mean_in("admission")])
+        queued, fetching = self.mean_in("queue"), self.mean_in("transfer")
+        if self.has_lagging_gauges:
+            return total([queued, self.mean_in("admission")])
+        # vLLM's decode still counts a request as awaiting its KV while that waits for a slot.
+        return None if queued is None or fetching is None else max(queued - fetching, 0)
 
     @property
     def running(self) -> float | None:
