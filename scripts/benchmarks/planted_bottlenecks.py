@@ -17,10 +17,12 @@ import json
 import os
 import random
 import shutil
+import signal
 import subprocess
 import sys
+import threading
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -58,6 +60,7 @@ KV_BYTES_PER_TOKEN = 2 * 2 * 4 * 64 * 4  # layers x (key, value) x heads x head 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
 LARGE_CACHE_TOKENS = 65536
 VLLM_BLOCK_TOKENS = 32
+ROUTER_RUNS_SECONDS, ROUTER_PAUSES_SECONDS = 0.1, 3
 
 CPU_FLAGS: dict[str, dict[str, Any]] = {
     "sglang": {
@@ -95,6 +98,7 @@ class Plant:
     cause: str
     sweep: dict[str, Any]
     transfer_seconds: float = 0  # If set, the network is throttled until a transfer takes so long.
+    pauses_router: bool = False
 
 
 @dataclass(frozen=True)
@@ -202,28 +206,47 @@ def draw_launches(seed: int, engine: str, layout: str) -> list[Launch]:
     if layout == "disaggregated":
         sweep = load(1, draw(200, 400), draw(8, 16), 6)
         roomy.append(Plant("slow-network", "transfer", "slow-transfer", sweep, draw(15, 25) / 10))
-    launches.append(Launch("roomy", roomy))
-    # With a small budget for each step, prompts queue although no request limit or cache is met.
-    chunked = {f"{prompt_role}.limits.chunked_prefill_size": pick([256, 512])}
-    if layout == "aggregated":
-        launches.append(Launch("chunked", [long_prompts("chunked-prompts", draw(8, 16))], chunked))
+        sweep = load(draw(2, 3), 16, 1, 12)
+        roomy.append(Plant("starved-router", "router", "front-end", sweep, pauses_router=True))
     else:
-        throttled = {
-            "router.flags.max-concurrent-requests": 1,
-            "router.flags.rate-limit-tokens-per-second": 1,
-        }
-        sweep = load(draw(6, 10), 32, draw(4, 8), 24)
-        plant = Plant("throttled-router", "router", "front-end", sweep)
-        launches.append(Launch("router", [plant], throttled))
-    return launches
+        # With a small budget for each step, prompts queue although no limit or cache is reached.
+        chunked = {"server.limits.chunked_prefill_size": pick([256, 512])}
+        launches.append(Launch("chunked", [long_prompts("chunked-prompts", draw(8, 16))], chunked))
+    return [Launch("roomy", roomy), *reversed(launches)]
+
+
+@contextlib.contextmanager
+def starved_router(deployment: api.Deployment) -> Iterator[Callable[[object], None]]:
+    """Lets the router run for only moments at a time, as if the load had used up its CPU.
+
+    Yields a listener for the sweep's events, which ends that before the lone request is timed.
+    """
+    pid = next(process.pid for process in deployment.status().processes if process.role == "router")
+    assert pid
+    load_is_over = threading.Event()
+
+    def starve() -> None:
+        while not load_is_over.wait(ROUTER_RUNS_SECONDS):
+            os.kill(pid, signal.SIGSTOP)
+            load_is_over.wait(ROUTER_PAUSES_SECONDS)
+            os.kill(pid, signal.SIGCONT)
+
+    def listen(event: object) -> None:
+        if isinstance(event, api.Progress) and "alone" in event.step:
+            load_is_over.set()
+
+    thread = threading.Thread(target=starve)
+    thread.start()
+    try:
+        yield listen
+    finally:
+        load_is_over.set()
+        thread.join()
 
 
 @contextlib.contextmanager
 def throttled_transfers(plant: Plant, plan: api.Plan) -> Iterator[None]:
     """Slows the loopback device's large packets, except for the workers' HTTP answers."""
-    if not plant.transfer_seconds:
-        yield
-        return
     bits_per_second = round(8 * plant.sweep["isl"] * KV_BYTES_PER_TOKEN / plant.transfer_seconds)
     match = "filter add dev lo parent 1: protocol ip prio"
     http_ports = {process.ports["http"] for process in plan.processes}
@@ -246,6 +269,14 @@ def has_point(folder: Path) -> bool:
     return any(folder.glob("points/*.json"))
 
 
+def measure_plant(deployment: api.Deployment, plant: Plant, out: Path) -> None:
+    with contextlib.ExitStack() as stack:
+        if plant.transfer_seconds:
+            stack.enter_context(throttled_transfers(plant, deployment.plan))
+        listener = stack.enter_context(starved_router(deployment)) if plant.pauses_router else None
+        deployment.sweep(out=out, canary=False, warmups=2, on_event=listener, **plant.sweep)
+
+
 def measure(folder: Path, engine: str, layout: str, launches: list[Launch]) -> None:
     topology, cluster = (
         write_topology(folder, engine, layout),
@@ -261,8 +292,7 @@ def measure(folder: Path, engine: str, layout: str, launches: list[Launch]) -> N
             for plant in plants:
                 out = folder / launch.name / plant.name
                 shutil.rmtree(out, ignore_errors=True)
-                with throttled_transfers(plant, deployment.plan):
-                    deployment.sweep(out=out, canary=False, warmups=2, **plant.sweep)
+                measure_plant(deployment, plant, out)
     finally:
         if deployment:
             deployment.down()

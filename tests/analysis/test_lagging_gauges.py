@@ -80,13 +80,16 @@ def test_gauges_that_were_never_set_are_neither_believed_nor_shown(tmp_path, tok
     assert (load.running, load.waiting, load.kv_usage) == (8, 15.5, None)
 
 
-def test_room_that_sglang_keeps_for_long_answers_fills_its_cache(tmp_path):
+@pytest.mark.parametrize(("limit", "cause"), [(64, "kv-full"), (8, "request-limit")])
+def test_room_kept_for_long_answers_fills_the_cache_unless_the_limit_is_reached(
+    tmp_path, limit, cause
+):
     gauges = {"running": 8, "waiting": 16, "unadmitted": 0, "kv_usage": 0.45, "kv_tokens": 9000}
     server = worker("server-0", AT_A_LIMIT_OF_8, **gauges)
-    plan = server_plan("limits.max_running_requests=64")
+    plan = server_plan(f"limits.max_running_requests={limit}")
     lengths = {"mean_input": 20, "mean_output": 1000}
     point = observed(tmp_path, server, plan=plan, requested=lengths, **TIMES)
-    assert point.bottleneck.cause == "kv-full"
+    assert point.bottleneck.cause == cause
 
 
 @pytest.mark.parametrize(

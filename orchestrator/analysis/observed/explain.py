@@ -12,6 +12,7 @@ from orchestrator.analysis.observed.summary import Unit, Window, summarise
 from orchestrator.plan import Plan
 from orchestrator.results import Point
 from orchestrator.results.observed import Finding
+from orchestrator.results.point import Lengths
 from orchestrator.store.series import SeriesFolder
 
 
@@ -60,13 +61,15 @@ def _in_seconds(
 
 
 def _traffic_of(point: Point) -> Traffic:
+    """A replay's prompts share prefixes that orch has not counted, so its lengths are left out."""
+    lengths = Lengths() if point.trace else point.requested
     return Traffic(
         requests=point.completed,
         rate=point.request_throughput or 0,
         peak_streaming=point.peak_streaming or 0,
         tpot=(point.mean_tpot_ms or 0) / 1000,
-        uncached_input=(point.requested.mean_input or 0) * (1 - (point.cache_hit_asked or 0)),
-        output=point.requested.mean_output or 0,
+        uncached_input=(lengths.mean_input or 0) * (1 - (point.cache_hit_asked or 0)),
+        output=lengths.mean_output or 0,
     )
 
 

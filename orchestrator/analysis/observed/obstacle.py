@@ -148,7 +148,11 @@ class Queue:
         assert self.occupancy
         held, usage = self.occupancy.running + self.occupancy.awaiting_kv, self.kv_usage or 0
         with_another = usage + ROOM_TO_ADMIT * usage / max(held, 1)
-        return usage >= FULL_CACHE or with_another >= 1 or (self._cache_needed() or 0) >= 1
+        if usage >= FULL_CACHE or with_another >= 1:
+            return True
+        # Requests seldom reach their full lengths together, so a limit that is reached is surer.
+        fills_its_slots = bool(self.limit and self.occupancy.running >= AT_THE_LIMIT * self.limit)
+        return not fills_its_slots and (self._cache_needed() or 0) >= 1
 
     def _cache_needed(self, reserved: int = 0) -> float | None:
         """The share of a rank's cache that its requests and one more need, answers included.
