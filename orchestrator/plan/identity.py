@@ -40,9 +40,7 @@ def process_identity(plan: Plan, process: Process) -> Hashable:
 def launch_differences(a: Plan, b: Plan) -> list[Difference]:
     """Hosts, addresses, ports and secrets are left out, since they do not change what runs."""
     a, b = masked(a), masked(b)
-    every = differences(_launch_facts(a), _launch_facts(b))
-    # Two releases may turn on different settings for the same `observe`, and that must show.
-    observing = _observing(a, b) if a.observe != b.observe else set()
+    every, observing = differences(_launch_facts(a), _launch_facts(b)), _observing(a, b)
     found = [each for each in every if (each.role, each.name) not in observing]
     if None not in (a.observe, b.observe):
         found += differences(observing_facts(a), observing_facts(b))
@@ -100,6 +98,8 @@ def _launch_facts(plan: Plan) -> Facts:
 
 def _observing(a: Plan, b: Plan) -> set[tuple[str, str]]:
     """The key `observe` stands for these settings, unless a topology has removed one."""
+    if a.observe == b.observe:  # Two releases may still turn different settings on.
+        return set()
     found = {
         (group.role, str(setting.key), setting.value is not None)
         for group in (*a.groups, *b.groups)
