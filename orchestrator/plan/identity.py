@@ -130,6 +130,8 @@ def _launch_facts(plan: Plan, other: Plan) -> Facts:
 
 def _observing(a: Plan, b: Plan) -> set[tuple[str, str]]:
     """The key `observe` stands for these settings, unless a topology has removed one."""
+    if a.observe == b.observe:  # Two releases may still turn different settings on.
+        return set()
     found = {
         (group.role, str(setting.key), setting.value is not None)
         for group in (*a.groups, *b.groups)

@@ -11,6 +11,7 @@ from orchestrator.config.cluster import Cluster, Ports
 from orchestrator.config.settings import Data, Written
 from orchestrator.config.values import UNKNOWN, version_key
 from orchestrator.engines.base import (
+    CacheCap,
     Disagreement,
     Engine,
     Flags,
@@ -85,6 +86,10 @@ class TrtLlm(Engine):
     }
     report_paths = ()
     metrics_path, signals = "/prometheus/metrics", SIGNALS  # Reading /metrics would drain them.
+    metrics_advice = (
+        "To find the limit, add --set config.return_perf_metrics=true. It times every step, which "
+        "slows the engine, so leave it off for figures that you report."
+    )
     capacity_pattern = r"for max tokens in paged KV cache \((\d{1,12})\)"  # The first is a trial's.
 
     @cached_property
@@ -109,10 +114,13 @@ class TrtLlm(Engine):
         config = {Key("config", name): Data(value) for name, value in layout_keys(group).items()}
         return as_settings({"model-path": model.path}, network_env(cluster)) | config
 
-    def for_observing(self, group: Group) -> dict[Key, Written]:
-        """The statistics of each step cost more, so they are left to the user."""
-        is_old = self.version != UNKNOWN and version_key(self.version) < (1, 1)
-        return {} if is_old else {Key("config", "return_perf_metrics"): Data(True)}
+    def cache_caps(self, group: Group) -> list[CacheCap]:
+        caps = []
+        for name, counts_tokens in (("max_tokens", True), ("max_gpu_total_bytes", False)):
+            value = field(group, KV_CACHE, name).value
+            if isinstance(value, int) and value > 0:
+                caps.append(CacheCap(f"config.{KV_CACHE.name}.{name}", value, counts_tokens))
+        return caps
 
     def effective(self, draft: Draft, group: Group) -> Effective:
         settings, tokens = GroupSettings(draft, group), draft_tokens(config_of(group))
