@@ -169,7 +169,7 @@ def _csv_cells(point: Point, run: Run) -> dict[str, object]:
         | _observed(point)
         | {"request_goodput": point.request_goodput}
         | ({"meets_slo": Load([point]).meets(slo)} if slo else {})
-        | {"gpus": sum(point.gpus.values()) or None, "interactivity": point.interactivity}
+        | {"gpus": point.gpu_count or None, "interactivity": point.interactivity}
     )
 
 

@@ -35,7 +35,7 @@ class Standing:
 
     @property
     def gpus(self) -> int | None:
-        return sum(self.load.repeats[0].gpus.values()) or None
+        return self.load.repeats[0].gpu_count or None
 
     @property
     def doubts(self) -> list[str]:

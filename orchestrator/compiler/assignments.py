@@ -17,6 +17,8 @@ from orchestrator.plan import Group, Key, Model
 from orchestrator.plan.settings import OBSERVE
 from orchestrator.services import Service
 
+SHARED_FRACTION = "0.4"  # of the memory, for each of two workers on one GPU
+
 _Path = tuple[str | int, ...]
 
 
@@ -45,6 +47,10 @@ class Assignments:
         defaults = self.engine.defaults(group, model, self.cluster.spec)
         defaults |= self.frontend.rank_defaults(group, model)
         first = [Assignment(key, value, origin) for key, value in defaults.items()]
+        shares_gpus = self.topology.spec.packing == "gpu" and group.role != "server"
+        if shares_gpus and self.engine.memory_fraction_flag:
+            of_packing = Origin("orch, for packing: gpu")
+            first.append(Assignment(self.engine.memory_fraction_flag, SHARED_FRACTION, of_packing))
         if self.topology.observe:
             first += [
                 Assignment(*each, OBSERVE) for each in self.frontend.for_observing(group).items()

@@ -8,7 +8,7 @@ from dataclasses import replace
 from orchestrator.compiler.adapters import frontend_for, services_for
 from orchestrator.compiler.assignments import Assignments, History
 from orchestrator.compiler.groups import shape_groups
-from orchestrator.compiler.placement import Placement, Placer
+from orchestrator.compiler.placement import Placement, Placer, packing_advice
 from orchestrator.compiler.resolve import Resolver
 from orchestrator.compiler.secret_places import check_shown_keys, settings_from_env
 from orchestrator.compiler.wiring import Wirer
@@ -22,7 +22,6 @@ from orchestrator.plan import Group, Key, Model, Plan, Process, Setting, show_va
 from orchestrator.plan.secrets import masked_diagnostics
 
 _CONTAINER_KEYS = {"model_dir", "mounts", "devices", "ulimits", "privileged", "container_args"}
-_PACK = ' With "packing: true", small workers share a host.'
 
 
 def draft_plan(
@@ -153,7 +152,7 @@ def _host_problems(
     per_node = cluster.spec.gpus_per_node
     if 0 < (given := len(cluster.spec.hosts)) < placement.hosts_needed:
         groups = {worker.group.role: worker.group for worker in placement.workers}.values()
-        could_pack = not topology.spec.packing and any(g.gpus < per_node for g in groups)
+        advice = packing_advice(topology.spec, groups, cluster.spec)
         needs = " and ".join(f"{g.workers} x {g.parallel} {g.role}" for g in groups)
         is_apart = placement.hosts_needed > len(
             {r.host for w in placement.workers for r in w.ranks}
@@ -164,7 +163,7 @@ def _host_problems(
             "too-few-hosts",
             f"{needs} need {placement.hosts_needed} hosts of {per_node} GPUs, "
             f"and there {'is' if given == 1 else 'are'} {given}",
-            "Add hosts, or use fewer or smaller workers." + (_PACK if could_pack else ""),
+            f"Add hosts, or use fewer or smaller workers. {advice}".strip(),
             cluster.node.origin("hosts"),
         )
 

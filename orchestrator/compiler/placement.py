@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from orchestrator.compiler.pools import GpuPool, Place, PortPool
 from orchestrator.config.cluster import Cluster
 from orchestrator.config.layers import LayeredTopology
+from orchestrator.config.topology import Topology
 from orchestrator.diagnostics import InputError, suggest
 from orchestrator.engines.base import PortBlock
 from orchestrator.frontends import Frontend
@@ -23,6 +24,17 @@ class Placement:
     routers: list[Process]
     services: list[Process]
     hosts_needed: int
+
+
+def packing_advice(topology: Topology, groups: Iterable[Group], cluster: Cluster) -> str:
+    """Name the `packing` that could fit the workers on fewer hosts, or return "" if none could."""
+    sizes = sorted(group.gpus for group in groups for _ in range(min(group.workers, 2)))
+    two_fit = len(sizes) > 1 and sum(sizes[:2]) <= cluster.gpus_per_node
+    if two_fit and topology.packing in (False, "role"):
+        return 'With "packing: true", small workers share a host.'
+    if topology.prefill and topology.packing != "gpu" and len(cluster.hosts) == 1:
+        return 'To try disaggregation on one host, "packing: gpu" puts both roles on the same GPUs.'
+    return ""
 
 
 class Placer:
@@ -108,13 +120,20 @@ class Placer:
             origin = self._node.origin(*self._spec.pinned_hosts[strange[0]])
             raise InputError.of("unknown-host", message, remedy, origin)
 
-    def _workers(self, groups: Sequence[Group]) -> Iterator[Worker]:
-        pools: dict[tuple[tuple[str, ...], str | None], GpuPool] = {}
+    def _gpu_pools(self, groups: Sequence[Group]) -> dict[str, GpuPool]:
+        """Return the pool that each role takes its GPUs from. Two roles may have the same one."""
         per_node, packing = self._cluster.gpus_per_node, self._spec.packing
+        pools: dict[tuple[tuple[str, ...], str | None], GpuPool] = {}
         of_role: dict[str, GpuPool] = {}
-        for group in groups:
+        # To share GPUs, each role has a pool of its own, and both pools start at the same host.
+        shared_hosts = itertools.tee(self._free, len(groups))
+        for group, same_hosts in zip(groups, shared_hosts, strict=True):
             pins = tuple(getattr(self._spec, group.role).hosts)
-            hosts = self._pinned(group, pins) if pins else self._free
+            if packing == "gpu":
+                hosts = self._pinned(group, groups, pins) if pins else same_hosts
+                of_role[group.role] = GpuPool(hosts, per_node, packing=True)
+                continue
+            hosts = self._pinned(group, groups, pins) if pins else self._free
             kind = (pins, group.role if packing == "role" and not pins else None)
             if kind not in pools and any(set(pins) & set(other) for other, _ in pools):
                 message = "overlaps the hosts of prefill, so workers would share GPUs"
@@ -122,6 +141,10 @@ class Placer:
                 origin = self._node.origin(group.role, "hosts")
                 raise InputError.of("bad-value", message, remedy, origin)
             of_role[group.role] = pools.setdefault(kind, GpuPool(hosts, per_node, bool(packing)))
+        return of_role
+
+    def _workers(self, groups: Sequence[Group]) -> Iterator[Worker]:
+        of_role = self._gpu_pools(groups)
         staying: dict[tuple[str, int], dict[str, tuple[int, ...]]] = defaultdict(dict)
         nodes: dict[str, int] = {group.role: group.nodes for group in groups}
         for rank in (process for process in self._former.values() if process.kind == "rank"):
@@ -136,11 +159,13 @@ class Placer:
                 ]
                 yield self._worker(group, index, places)
 
-    def _pinned(self, group: Group, pins: Sequence[str]) -> Iterator[str]:
-        occupied = {process.host for process in self._former.values() if process.kind == "rank"}
+    def _pinned(self, group: Group, groups: Sequence[Group], pins: Sequence[str]) -> Iterator[str]:
+        ranks = [process for process in self._former.values() if process.kind == "rank"]
+        shares_gpus = self._spec.packing == "gpu"
+        occupied = {rank.host for rank in ranks if rank.role == group.role or not shares_gpus}
         yield from (host for host in pins if host not in occupied)
         message = f"{', '.join(pins)} cannot hold all the workers that are pinned there"
-        remedy = 'Pin more hosts, or let small workers share one with "packing: true".'
+        remedy = f"Pin more hosts. {packing_advice(self._spec, groups, self._cluster)}".strip()
         raise InputError.of(
             "too-few-hosts", message, remedy, self._node.origin(group.role, "hosts")
         )

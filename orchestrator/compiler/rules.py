@@ -1,5 +1,6 @@
 """The rules that hold for every engine, and the judging of a draft by all rules."""
 
+import contextlib
 import re
 import sys
 from collections.abc import Iterator
@@ -136,6 +137,25 @@ def image_version(draft: Draft) -> Iterator[Finding]:
                 "Set image and engine_version together.",
                 _image_origin(draft, role),
             )
+
+
+@rule("shared-gpu-memory", "warning", "the engines' memory profiling", whole)
+def shared_gpu_memory(draft: Draft) -> Iterator[Finding]:
+    """With `packing: gpu`, prefill loads first, and decode gets only the memory that it leaves."""
+    plan = draft.plan
+    if not (plan.shared_gpus and plan.uses_gpus and plan.groups[0].is_complete):
+        return
+    engine, prefill = frontend_of(plan).engine, plan.groups[0]
+    fraction = engine.effective(draft, prefill).memory_fraction
+    with contextlib.suppress(ValueError):  # Without a number, the engine takes most.
+        if float(str(fraction.value)) <= 0.5:
+            return
+    if not engine.cache_caps(prefill):
+        yield Finding(
+            "prefill will take most of the memory of the GPUs that it shares with decode",
+            f"Set {fraction.name} to 0.4 for both roles.",
+            prefill.active[fraction.key].origin if fraction.key in prefill.active else None,
+        )
 
 
 @rule("no-router", "warning", "the processes in the plan", whole)

@@ -52,9 +52,24 @@ class Wirer:
         wrapper = (*self._spec.wrapper_of(worker.group.role), *wiring.wrapper)
         client = worker.leader if rank.spans else rank
         wiring = self._with_access(replace(wiring, wrapper=wrapper), client, self._services)
-        after = tuple(placed.name for _, placed in self._services)
+        after = (*(placed.name for _, placed in self._services), *self._gpu_sharers(worker))
         rank = replace(rank, probe=self._frontend.rank_probe(worker, rank), after=after)
         return render(rank, wiring, worker.group.settings)
+
+    def _gpu_sharers(self, worker: Worker) -> list[str]:
+        """Name the prefill ranks that have this decode worker's GPUs, and must load before it.
+
+        An engine sizes its KV cache by how much free memory falls while it loads. If two loaded
+        at once, each would count the other's memory as its own.
+        """
+        if self._spec.packing != "gpu" or worker.group.role != "decode":
+            return []
+        return [
+            rank.name
+            for other in self._peers.workers
+            if other.group.role == "prefill" and other.gpu_places & worker.gpu_places
+            for rank in other.ranks
+        ]
 
     def _router(self, router: Process) -> Process:
         frontend, wiring = self._frontend, self._frontend.wire(router, self._peers)

@@ -47,16 +47,19 @@ _VersionBound = Annotated[
 
 
 def _packing(value: object) -> object:
-    if str(value).lower() == "role":
-        return "role"
+    if str(value).lower() in ("role", "gpu"):
+        return str(value).lower()
     try:
         return TypeAdapter(bool).validate_python(value)
     except ValueError:
-        remedy = 'Give true, false, or "role" for workers that share a host only with their kind.'
+        remedy = (
+            'Give true, false, "role" for workers that share a host only with their kind, or "gpu" '
+            "for prefill and decode on the same GPUs."
+        )
         raise BadValueError(f"{describe(value)} does not fit here", remedy) from None
 
 
-_Packing = Annotated[bool | Literal["role"], BeforeValidator(_packing)]
+_Packing = Annotated[bool | Literal["role", "gpu"], BeforeValidator(_packing)]
 
 
 class GroupSpec(WorkerSettings):

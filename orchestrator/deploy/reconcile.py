@@ -115,7 +115,12 @@ def _reconcile(
             why = "--cold"
         elif followed != {kept.get(name) for process in unit for name in process.after}:
             waits_for = {wanted.plan.by_name[name].kind for name in first.after}
-            why = "its workers change" if "rank" in waits_for else "its services change"
+            why = "its services change"
+            if "rank" in waits_for:
+                is_worker = first.kind == "rank"
+                why = (
+                    "the worker that shares its GPUs changes" if is_worker else "its workers change"
+                )
         elif same:
             why = next((f"{p.name} {troubles[p.name]}" for p in old if p.name in troubles), "")
         else:

@@ -108,6 +108,7 @@ class Engine(ABC):
     managed_flags: ClassVar[Mapping[str, str]]
     # Recipes set these variables, which no version reads. Each maps to a remedy.
     never_read: ClassVar[Mapping[str, str]] = {}
+    memory_fraction_flag: ClassVar[Key | None] = None  # It sets the share of a GPU that is used.
     api_key: ClassVar[Key | None] = None
     has_image_entrypoint: ClassVar[bool] = False  # An entrypoint would swallow the command.
     has_config_file: ClassVar[bool] = False  # It takes the topology's `config`.

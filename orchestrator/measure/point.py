@@ -70,6 +70,7 @@ def _figures(attempt: Attempt, measurement: Measurement) -> Point:
         launch=attempt.server.launch,
         is_one_of_rates=bool(attempt.slot.rate),
         gpus={group.role: group.workers * group.gpus for group in plan.groups} if plan else {},
+        shared_gpus=plan.shared_gpus if plan else 0,
         hosts={process.name: process.host for process in plan.processes} if plan else {},
     )
 

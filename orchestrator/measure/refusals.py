@@ -4,13 +4,14 @@ import resource
 
 from orchestrator.bench.datasets.dataset import dataset_of
 from orchestrator.bench.replay import trace_digest
+from orchestrator.bench.verdict import NOTED_CLUMPED_FRACTION
 from orchestrator.config.sweep import Sweep, Tag
 from orchestrator.diagnostics import InputError, Origin, RunError
 from orchestrator.measure.workloads import workload_of
 from orchestrator.plan import Plan
 from orchestrator.plan.identity import launch_differences
 from orchestrator.plan.secrets import is_masked_form, masked_sweep
-from orchestrator.results import RunRecord
+from orchestrator.results import Point, RunRecord
 from orchestrator.results.point import METHOD
 from orchestrator.store.runs import RunFolder
 
@@ -58,6 +59,10 @@ def refuse_other_sweep(folder: RunFolder, sweep: Sweep) -> None:
             f"uses method {METHOD}, so new points would not be comparable with them",
             "Measure again into a new folder, or resume with the orch that began this run.",
         )
+    if any(_has_older_tpot(point) for point in points):
+        _refuse(
+            folder, ["its answers were held back, and an older orch timed their TPOT otherwise"]
+        )
     fixed = Tag.WORKLOAD | Tag.METHOD | Tag.JUDGING
     earlier = folder.read_run().sweep
     ours, theirs = (masked_sweep(each, ()).tagged(fixed) for each in (sweep, earlier))
@@ -70,6 +75,11 @@ def refuse_other_sweep(folder: RunFolder, sweep: Sweep) -> None:
         _refuse(folder, [f"{sweep.dataset} had other rows"])
     if sweep.trace and points[0].trace_digest not in (None, trace_digest(sweep.trace)):
         _refuse(folder, [f"{sweep.trace} had other sessions"])
+
+
+def _has_older_tpot(point: Point) -> bool:
+    """Whether its TPOT counts the tokens that arrived together with many answers' first chunk."""
+    return point.bundled is None and (point.held or 0) > NOTED_CLUMPED_FRACTION * point.completed
 
 
 def refuse_other_run(folder: RunFolder, run: RunRecord) -> None:

@@ -150,4 +150,5 @@ def _shown(setting: Setting) -> str:
 def _packing(plan: Plan) -> str | None:
     """The workers that share a host, as in "prefill-0+decode-0"."""
     ranks = ([p.name for p in found if p.kind == "rank"] for found in plan.on_host.values())
-    return ", ".join("+".join(names) for names in ranks if len(names) > 1) or None
+    sharing = ", ".join("+".join(names) for names in ranks if len(names) > 1)
+    return f"{sharing}, on the same GPUs" if plan.shared_gpus else sharing or None

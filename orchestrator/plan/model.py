@@ -180,6 +180,11 @@ class Worker:
     def leader(self) -> Process:
         return self.ranks[0]
 
+    @cached_property
+    def gpu_places(self) -> set[tuple[str, int]]:
+        """The host and the number of each of its GPUs."""
+        return {(rank.host, gpu) for rank in self.ranks for gpu in rank.gpus}
+
     @property
     def servers(self) -> list[Process]:
         """The ranks that a front end sends requests to."""
@@ -247,6 +252,12 @@ class Plan:
         groups: dict[str, Group] = {group.role: group for group in self.groups}
         ranks = itertools.groupby(self.ranks, lambda process: (process.role, process.worker))
         return [Worker(groups[role], tuple(found)) for (role, _), found in ranks]
+
+    @cached_property
+    def shared_gpus(self) -> int:
+        """How many GPUs hold both a prefill and a decode worker."""
+        places = [place for worker in self.workers for place in worker.gpu_places]
+        return len(places) - len(set(places))
 
     def worker_of(self, rank: Process) -> Worker:
         return self._workers_by_number[rank.role, rank.worker]

@@ -78,6 +78,7 @@ class Point(Struct, frozen=True, kw_only=True, rename=_json_key):
 
     # Where and how it was measured.
     gpus: dict[str, _Count]  # by role
+    shared_gpus: _Count = 0  # These are counted under both prefill and decode.
     hosts: dict[str, str] = {}  # by process
     launch: str = ""  # Points have the same one if no worker was restarted between them.
     date: str = ""
@@ -208,10 +209,15 @@ class Point(Struct, frozen=True, kw_only=True, rename=_json_key):
         return getattr(self, key.replace(".", "_")) or None  # older points hold 0 for unmeasured
 
     @property
+    def gpu_count(self) -> int:
+        """How many GPUs served, or 0 if that is not known."""
+        return sum(self.gpus.values()) - self.shared_gpus
+
+    @property
     def per_gpu(self) -> dict[str, float | None]:
         """The total is over all GPUs, the output over decode's, and the input over prefill's."""
         total, output = self.total_token_throughput or 0, self.output_throughput or 0
-        every = sum(self.gpus.values())
+        every = self.gpu_count
         shares = {
             "tput_per_gpu": (total, every),
             "output_tput_per_gpu": (output, self.gpus.get("decode", every)),

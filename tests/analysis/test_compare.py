@@ -233,3 +233,12 @@ def test_the_hidden_files_that_macos_adds_are_ignored(orch, run):
     orch("export", "a")
     (folder / "export" / "._agg.json").write_bytes(b"\x00\x05\x16\x07Mac OS X")
     assert orch("compare", "a/export", "a", "--json").json["comparisons"][0]["repeats"] == [3, 3]
+
+
+def test_a_tpot_that_an_older_orch_timed_otherwise_gets_no_verdict(orch, run):
+    older = run("a", [point | {"held": 300} for point in around(median_tpot_ms=9.2)])
+    newer = [point | {"held": 300, "bundled": 0} for point in around(median_tpot_ms=10)]
+    found = orch("compare", older, run("b", newer, CHANGED), "--json").json["comparisons"]
+    assert [(c["metric"], c["to_settle"]) for c in found if c["verdict"] != "same"] == [
+        ("median_tpot_ms", "measure again")
+    ]

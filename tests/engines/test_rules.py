@@ -94,6 +94,7 @@ CASES = [
     ("kv-mismatch", "error", [f"decode.flags.config={FILES}/sound.yaml"], [f"flags.config={FILES}/sound.yaml"], "sound.yaml:2"),
     ("unknown-flag", "error", [f"flags.config={FILES}/faulty.yaml"], [f"flags.config={FILES}/sound.yaml"], "faulty.yaml:2"),
     ("no-router", "warning", [*LONE, "router.flags.policy=random"], [*LONE, "server.workers=2", "router.flags.policy=random"], "--policy has no effect"),
+    ("shared-gpu-memory", "warning", [UNSIZED, "packing=gpu", "prefill.limits.max_total_tokens=null"], [UNSIZED, "packing=gpu"], "shares with decode"),
     ("no-router", "warning", [*LONE, "router.env.RUST_LOG=debug"], LONE, "RUST_LOG"),
     ("outgrown", "note", ["sized_for.concurrency=64"], ["sized_for={concurrency: 512, isl: 1}"], "concurrency 512, and not 64"),
     ("unknown-flag", "error", [VLLM, "flags.swap-space=16"], [VLLM, "flags.max_num_seqs=300"], "vLLM 0.35.0 has no"),

@@ -55,6 +55,15 @@ def test_points_are_never_relabelled(record, folder, change, said):
     assert folder.read_run() == before
 
 
+def test_points_are_never_added_to_those_whose_tpot_was_timed_otherwise(record, folder):
+    record()
+    folder.write_point(point_with(repeat=2, held=100, bundled=0), {})
+    record()
+    folder.write_point(point_with(repeat=3, held=100), {})
+    with pytest.raises(InputError, match="held back"):
+        record()
+
+
 @pytest.mark.parametrize("method", [1, METHOD + 1])
 def test_points_are_never_added_to_those_of_another_method(record, folder, method):
     record()

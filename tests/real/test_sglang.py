@@ -150,3 +150,13 @@ def test_a_shared_prefix_gives_the_hit_rate_that_was_asked_for(real):
         print(workload, point["cache_hit_asked"], point["cache_hit_achieved"])
         assert point["cache_hit_asked"] > 0.3
         assert point["cache_hit_achieved"] == pytest.approx(point["cache_hit_asked"], abs=0.01)
+
+
+def test_prefill_and_decode_serve_from_one_host_with_one_gpu(real, sshd):
+    installed = json.loads((ROOT / ".venv-sglang" / "cluster.yaml").read_text())
+    real.write_cluster(**installed | sshd.cluster | {"hosts": sshd.hosts[:1], "gpus_per_node": 1})
+    assert "packing: gpu" in real("plan", TOPOLOGY, code=2).err
+    run = real("run", TOPOLOGY, "--set", "packing=gpu", "--conc", "1", "--json", timeout=900).json
+    (point,) = run["points"]
+    assert (point["verdict"], point["shared_gpus"]) == ("valid", 1)
+    assert run["rankings"][0]["entries"][0]["gpus"] == 1

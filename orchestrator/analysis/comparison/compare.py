@@ -144,7 +144,7 @@ def _metrics_at(match: Match, criteria: Criteria) -> list[str]:
         return [metric for metric in criteria.metrics if metric != ACCURACY]
     point_a, point_b = match.a[0].point, match.b[0].point
     metrics = list(REPLAY_METRICS if point_a.trace else USUAL_METRICS)
-    if sum(point_a.gpus.values()) != sum(point_b.gpus.values()):
+    if point_a.gpu_count != point_b.gpu_count:
         metrics.append(PER_GPU)
     with_own_band = [metric for metric in criteria.bands if metric not in ("", ACCURACY)]
     return list(dict.fromkeys([*metrics, USUAL_ENERGY_METRIC, *with_own_band]))

@@ -16,9 +16,16 @@ from orchestrator.analysis.change import (
     fewest_more,
 )
 from orchestrator.analysis.comparison import delayed_ack
-from orchestrator.analysis.comparison.criteria import ACCURACY, RATES, Criteria, ratio_beyond_noise
+from orchestrator.analysis.comparison.criteria import (
+    ACCURACY,
+    INTERACTIVITY,
+    RATES,
+    Criteria,
+    ratio_beyond_noise,
+)
 from orchestrator.analysis.comparison.matching import Match, Place, Repeat
-from orchestrator.results import Accuracy
+from orchestrator.bench.verdict import NOTED_CLUMPED_FRACTION
+from orchestrator.results import Accuracy, Point
 
 Verdict = Literal["better", "worse", "same", "inconclusive"]
 
@@ -132,6 +139,8 @@ def evidence_of_point(
     is_distorted = any(repeat.run.tool for repeat in match.both) and have_unlike_lengths(
         match.a[0].point, match.b[0].point
     )
+    if "tpot" in metric or metric == INTERACTIVITY:
+        is_distorted = is_distorted or _have_unlike_tpot([point for _, point in match.both])
     if len({delayed_ack.affects(run.record, point) for run, point in match.both}) > 1:
         unbiased = replace(evidence, estimate=estimate_of(without_delayed_ack))
         band = criteria.band_of(metric)
@@ -219,6 +228,20 @@ def figure_text(value: float | None) -> str:
 
 def percent_text(fraction: float) -> str:
     return f"{fraction * 100:g}%"
+
+
+def _have_unlike_tpot(points: Sequence[Point]) -> bool:
+    """Whether only some of the points left out of TPOT the tokens that came with the first chunk.
+
+    Other tools and older releases count those tokens, which makes their TPOT too low.
+    """
+    counts_them = any(point.bundled is None for point in points)
+    has_many = any(
+        point.bundled + (point.held or 0) > NOTED_CLUMPED_FRACTION * point.completed
+        for point in points
+        if point.bundled is not None
+    )
+    return counts_them and has_many
 
 
 def _by_launch(repeats: Sequence[Repeat], figure: Callable[[Repeat], float]) -> Launches:

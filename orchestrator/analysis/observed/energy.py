@@ -12,8 +12,8 @@ LEAST_MEMORY_GIB = 1  # A GPU that holds less serves no model.
 
 def why_unmeasured(point: Point, gpus: Sequence[Unit], window: Window) -> str | None:
     measured = [(gpu, power) for gpu in gpus if (power := gpu.columns.get("power_w"))]
-    if len(measured) != (count := sum(point.gpus.values())):
-        return f"{len(measured)} of the {count} GPUs reported their power"
+    if len(measured) != point.gpu_count:
+        return f"{len(measured)} of the {point.gpu_count} GPUs reported their power"
     for gpu, power in measured:
         name = "GPU {gpu} on {host}".format_map(gpu.names)
         if not math.isclose(power.covered, window.seconds, abs_tol=1e-3):
@@ -43,7 +43,8 @@ def energy_of(point: Point, gpus: Sequence[Unit], window: Window) -> dict[str, f
         "joules_per_total_token": (whole, inputs + outputs),
     }
     for role, kind, tokens in (("prefill", "input", inputs), ("decode", "output", outputs)):
-        if count := point.gpus.get(role):
+        count = point.gpus.get(role)
+        if count and not point.shared_gpus:  # A shared GPU's power belongs to neither role.
             quotients[f"{role}_gpu_energy_j"] = (joules(role), 1)
             quotients[f"{role}_avg_power_w"] = (joules(role), window.seconds * count)
             quotients[f"{role}_joules_per_{kind}_token"] = (joules(role), tokens)

@@ -33,7 +33,9 @@ def explained(
         usual_transfer=(alone and alone.transfer) or 0,
     )
     alone = loaded if loaded.is_alone else alone
-    gpus = summarise(series, "gpus", window)
+    # A GPU that prefill and decode share is sampled for each of them, and counts once.
+    sampled = summarise(series, "gpus", window)
+    gpus = list({(gpu.names["host"], gpu.names["gpu"]): gpu for gpu in sampled}.values())
     findings = findings_of(roles.values(), gpus, summarise(series, "nics", window))
     bottleneck = bottleneck_of(point, Blame(loaded, alone), unheard, plan)
     if unheard and bottleneck.cause != "no-metrics":

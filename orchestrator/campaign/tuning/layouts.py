@@ -67,6 +67,7 @@ def layouts_of(
         try:
             plan = compile_plan(topology := _smallest(entry), cluster, strict=strict)
             _refuse_too_large(plan, gpus)
+            _refuse_shared_gpus(plan, topology)
         except InputError as error:
             faults[entry.name] = tuple(x for x in error.diagnostics if x.level == "error")
             continue
@@ -137,6 +138,13 @@ def _refuse_too_large(plan: Plan, gpus: int | None) -> None:
     if gpus and (needed := sum(group.gpus for group in plan.groups)) > gpus:
         message = f"one worker in each role takes {needed} GPUs, and {gpus} are allowed"
         raise InputError.of("too-few-gpus", message, "Raise --gpus, or give smaller shapes.")
+
+
+def _refuse_shared_gpus(plan: Plan, topology: LayeredTopology) -> None:
+    if plan.shared_gpus:
+        message = "a search cannot predict workers that compete for the same GPUs"
+        remedy = "Use packing: true, or compare such layouts in a suite."
+        raise InputError.of("bad-value", message, remedy, topology.node.origin("packing"))
 
 
 def _family(entry: Entry, plan: Plan, cluster: ClusterFile) -> Family:

@@ -49,6 +49,8 @@ def assess(draft: Draft) -> Assessment:
             misread = list(_other_format(draft, sizer, checkpoint))
             weight_doubts = [*misread, *sizer.unmodelled()]
             doubts = [*weight_doubts, *sizer.unmodelled_cache()]
+            if group.role == "decode" and draft.plan.shared_gpus:
+                doubts.append("the memory that prefill leaves on the GPUs that they share")
             fit = fit_of(sizer, (*doubts, *_uncounted_draft(sizer)))
             groups[group.role] = Sized(sizer, best, fit, weight_doubts, doubts, not misread)
     except UnknownModelError as failure:

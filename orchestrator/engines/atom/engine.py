@@ -25,7 +25,7 @@ from orchestrator.engines.effective import Effective, EffectiveValue
 from orchestrator.engines.network import KEEP_ALIVE_SECONDS, mori_env
 from orchestrator.engines.settings import GroupSettings, gpu_mask
 from orchestrator.engines.vllm import dialect, dialect_rules
-from orchestrator.engines.vllm.dialect import KV_ROLES, TRANSFER, as_flag, json_flag
+from orchestrator.engines.vllm.dialect import KV_ROLES, MEMORY, TRANSFER, as_flag, json_flag
 from orchestrator.engines.vllm.effective import dialect_effective
 from orchestrator.plan import Group, Key, Model, Process, Value, Worker
 from orchestrator.plan.rules import Draft, rules_in
@@ -64,6 +64,7 @@ class Atom(Engine):
         "Model warmup done": "capturing graphs",
         "EngineCore fully initialized": "opening its port",
     }
+    memory_fraction_flag = MEMORY
     report_paths = ("/kv_transfer_info",)
     signals = SIGNALS
     capacity_pattern = r"num_kvcache_blocks=(\d{1,12})"

@@ -89,6 +89,7 @@ class SGLang(Engine):
         "max_total_num_tokens=": "opening its port",
     }
     api_key = Key("flag", "api-key")
+    memory_fraction_flag = names.MEMORY_FRACTION
     flush_path = "/flush_cache"
     drains_on_sigterm = True
     report_paths = ("/server_info",)

@@ -28,7 +28,7 @@ from orchestrator.engines.network import KEEP_ALIVE_SECONDS, mori_env, nixl_env
 from orchestrator.engines.settings import GroupSettings, gpu_mask
 from orchestrator.engines.vllm import connectors, dialect, dialect_rules, ranks, rules
 from orchestrator.engines.vllm.connectors import MORIIO, NIXL, connector_of
-from orchestrator.engines.vllm.dialect import EXTRAS, SPECULATION, TRANSFER, as_flag, as_map
+from orchestrator.engines.vllm.dialect import EXTRAS, MEMORY, SPECULATION, TRANSFER, as_flag, as_map
 from orchestrator.engines.vllm.effective import dialect_effective
 from orchestrator.engines.vllm.memory import VllmSizer
 from orchestrator.engines.vllm.ranks import EXTERNAL_BALANCING, HYBRID_BALANCING
@@ -70,6 +70,7 @@ class Vllm(Engine):
         "Starting vLLM": "opening its port",
     }
     flush_path = "/reset_prefix_cache"  # vLLM serves this only with VLLM_SERVER_DEV_MODE=1.
+    memory_fraction_flag = MEMORY
     report_paths = ("/version", "/v1/models", "/metrics")
     capacity_pattern = r"KV cache size: (\d[\d,]{0,15}) tokens"
     transfer_path = "/metrics"
