@@ -168,6 +168,7 @@ def _csv_cells(point: Point, run: Run) -> dict[str, object]:
         | {"reasons": "; ".join(point.reasons)}
         | _observed(point)
         | {"request_goodput": point.request_goodput}
+        | {f"goodput_{name}_limit_ms": ms for name, ms in point.goodput_limits_ms.items()}
         | ({"meets_slo": Load([point]).meets(slo)} if slo else {})
         | {"gpus": point.gpu_count or None, "interactivity": point.interactivity}
     )

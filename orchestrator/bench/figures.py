@@ -92,6 +92,7 @@ def compute_figures(
         total_output_tokens=total_output,
         request_throughput=per_second(len(good)),
         request_goodput=per_second(within_limits),
+        goodput_limits_ms=slos.model_dump(exclude_none=True) if slos else {},
         output_throughput=per_second(total_output),
         total_token_throughput=per_second(total_input + total_output),
         unmeasured=_SPOILT_BY_CLUMPS if is_buffered else [],

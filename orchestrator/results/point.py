@@ -118,6 +118,8 @@ class Point(Struct, frozen=True, kw_only=True, rename=_json_key):
 
     request_throughput: _Figure = None
     request_goodput: _Figure = None
+    # These may differ from the run's, since --resume allows another SLO.
+    goodput_limits_ms: dict[str, float] = {}
     output_throughput: _Figure = None
     total_token_throughput: _Figure = None
 
