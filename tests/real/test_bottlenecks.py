@@ -62,7 +62,7 @@ def test_the_advice_lets_more_requests_run_and_a_killed_child_is_named(orch, eng
     changes.append("server.limits.max_running_requests=3")
 
     def point_of(*load):
-        orch("up", topology, *sets(*changes), timeout=900)
+        orch("up", topology, *sets(*changes), "--no-preflight", timeout=900)
         quick = ("--conc=9", "--num-prompts=18", "--warmups=1", "--no-canary", "--json")
         return orch("sweep", *load, *quick, timeout=900).json["points"][0]
 
