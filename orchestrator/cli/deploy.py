@@ -87,6 +87,9 @@ def status(name: options.Name = None, json: options.Json = False) -> None:
         if state.canary_failure:
             ready = "loaded"
             out.print(wrapped(f"It is not usable, as {state.canary_failure}"), style="red")
+            out.print(
+                wrapped("Fix the cause and run `orch up` again, or stop it with `orch down`.")
+            )
         headers = ("process", "host", "address", "pid", "state", "elapsed", "")
         print_table(headers, (_row(process, ready) for process in state.processes), right=[3, 5])
 

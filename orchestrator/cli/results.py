@@ -115,6 +115,8 @@ def _say_gate(outcome: "Comparisons") -> None:
         say(f"  {reason}")
     if others := len(gate.reasons[_MOST_REASONS:]):
         say(f"  --json lists {others} more.")
+    if gate.advice:
+        say(gate.advice)
 
 
 def _print_outcome(outcome: "Comparisons") -> None:

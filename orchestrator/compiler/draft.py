@@ -152,6 +152,7 @@ def _host_problems(
     per_node = cluster.spec.gpus_per_node
     if 0 < (given := len(cluster.spec.hosts)) < placement.hosts_needed:
         groups = {worker.group.role: worker.group for worker in placement.workers}.values()
+        size = "1 GPU" if per_node == 1 else f"{per_node} GPUs"
         advice = packing_advice(topology.spec, groups, cluster.spec)
         needs = " and ".join(f"{g.workers} x {g.parallel} {g.role}" for g in groups)
         is_apart = placement.hosts_needed > len(
@@ -161,7 +162,7 @@ def _host_problems(
         yield Diagnostic(
             "error",
             "too-few-hosts",
-            f"{needs} need {placement.hosts_needed} hosts of {per_node} GPUs, "
+            f"{needs} need {placement.hosts_needed} hosts of {size}, "
             f"and there {'is' if given == 1 else 'are'} {given}",
             f"Add hosts, or use fewer or smaller workers. {advice}".strip(),
             cluster.node.origin("hosts"),

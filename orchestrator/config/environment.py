@@ -24,12 +24,22 @@ class FromEnv(str):
     @classmethod
     def read(cls, written: str, *, is_expression: bool = False) -> Self:
         """Reads one variable's name, or text with ${NAME} in it. KeyError names an unset one."""
-        template = written if "${" in written or is_expression else f"${{{written}}}"
-        values = {name: _value_of(name) for name in _REFERENCE.findall(template) if name}
+        template = _template_of(written, is_expression)
+        names = variables_in(written, is_expression=is_expression)
+        values = {name: _value_of(name) for name in names}
         escape = _in_a_literal if is_expression else str
         text = cls(filled(template, lambda name: escape(values[name])))
         text.template, text.values = template, values
         return text
+
+
+def variables_in(written: str, *, is_expression: bool) -> list[str]:
+    """Return the names of the variables that a tagged value reads."""
+    return [name for name in _REFERENCE.findall(_template_of(written, is_expression)) if name]
+
+
+def _template_of(written: str, is_expression: bool) -> str:
+    return written if "${" in written or is_expression else f"${{{written}}}"
 
 
 def _value_of(name: str) -> str:

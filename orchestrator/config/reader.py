@@ -5,14 +5,15 @@ key win in silence, and put no bound on nesting or alias expansion.
 """
 
 import json
+import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import yaml
 
-from orchestrator.config.environment import FromEnv
+from orchestrator.config.environment import FromEnv, variables_in
 from orchestrator.config.marks import masked_text
 from orchestrator.config.node import Bare, Formula, YamlNode, nested
 from orchestrator.diagnostics import InputError, Origin
@@ -128,6 +129,18 @@ def _given_twice(first: YamlNode, second: YamlNode) -> YamlNode | None:
     return next(filter(None, clashes), None)
 
 
+def _unset_variables(events: Iterable[yaml.Event]) -> list[str]:
+    """Return "$NAME" for each variable that these events read and the environment lacks."""
+    names = [
+        name
+        for event in events
+        if isinstance(event, yaml.ScalarEvent) and event.tag in _OWN_TAGS and event.tag != "!expr"
+        for name in variables_in(event.value, is_expression=event.tag == "!env_expr")
+    ]
+    # The secret itself may stand where the variable's name belongs.
+    return [f"${masked_text('', name)}" for name in dict.fromkeys(names) if name not in os.environ]
+
+
 def _syntax_error(error: yaml.MarkedYAMLError, text: str, label: str, numbered: bool) -> InputError:
     lines = text.splitlines() or [""]
     number = min(error.problem_mark.line + 1 if error.problem_mark else 1, len(lines))
@@ -241,11 +254,13 @@ class _Builder:
     ) -> str | Formula:
         try:
             text = FromEnv.read(event.value, is_expression=event.tag == "!env_expr")
-        except KeyError as error:
-            # The secret itself may stand where the variable's name belongs.
-            message = f"${masked_text('', error.args[0])} is not set"
+        except KeyError:
+            # The rest of the file is searched too, so that one error names all that is missing.
+            first, *others = _unset_variables([event, *self.events])
             remedy = "Export it where orch runs."
-            raise self.error("unset-variable", line, path, message, remedy) from None
+            if others:
+                remedy = f"Export it where orch runs, and also {', '.join(others)}."
+            raise self.error("unset-variable", line, path, f"{first} is not set", remedy) from None
         if event.tag == "!env_expr":
             return Formula(str(text), text)
         return str(text) if event.tag == "!public_env" else text

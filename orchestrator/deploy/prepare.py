@@ -108,11 +108,15 @@ def prepared(
 def with_hosts(
     controller: Controller, cluster: ClusterFile, name: str, count: int, *, simulated: bool
 ) -> ClusterFile:
-    """A rehearsal with no cluster gets that many hosts on this machine."""
+    """Return the cluster. A rehearsal that has none gets `count` hosts on this machine."""
     if cluster.spec.hosts:
         return cluster
     if not simulated or cluster.spec.transport == "slurm":
         raise NO_CLUSTER
+    # A rehearsal that shrinks keeps its hosts, since its healthy workers may be on the last ones.
+    running = controller.store.get(name)
+    if running and running.simulated:
+        count = max(count, len(running.cluster.hosts))
     return on_loopback(cluster, name, count, controller.store.home)
 
 

@@ -152,6 +152,7 @@ class Model:
     @web.middleware
     async def _authorise(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         key, given = self._settings.api_key, request.headers.get("Authorization")
-        if key and given != f"Bearer {key}" and not request.path.startswith("/health"):
+        is_open = request.path.startswith(("/health", "/metrics"))  # as in SGLang and vLLM
+        if key and given != f"Bearer {key}" and not is_open:
             raise web.HTTPUnauthorized
         return await handler(request)

@@ -44,6 +44,7 @@ def test_a_loss_of_22_percent_in_noisy_repeats_fails_and_the_doubt_is_named(orch
     assert not gate["passed"]
     assert "output_throughput is in doubt" in reason
     assert re.search(r"With \d+ more repeats a side", reason)
+    assert "--band" in gate["advice"]
 
 
 def test_the_repeats_that_it_asks_for_are_the_fewest_that_decide(orch, sides):

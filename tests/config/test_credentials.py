@@ -7,6 +7,7 @@ import pytest
 from orchestrator.config.marks import Marker, as_template, masked_text, unmarked
 from orchestrator.config.reader import read_text
 from orchestrator.config.secrets import is_secret
+from orchestrator.diagnostics import InputError
 from orchestrator.plan.secrets import mask, mask_stream, masked
 from tests.support.plans import shipped_plans
 
@@ -113,3 +114,14 @@ def test_a_log_is_masked_in_every_spelling_and_across_its_pieces():
 
 def test_a_plain_word_is_masked_in_a_log_only_as_a_whole_word():
     assert mask("max_tokens=1 key='tokens'", ["tokens"]) == "max_tokens=1 key='<secret>'"
+
+
+def test_one_error_names_every_variable_that_is_not_set():
+    text = (
+        'a: !env UNSET_A\nb: !env "${UNSET_B}:${PATH}"\nc: !public_env UNSET_C\nd: !env UNSET_A\n'
+    )
+    with pytest.raises(InputError) as caught:
+        read_text(text, "t.yaml")
+    (error,) = caught.value.diagnostics
+    assert error.message == "$UNSET_A is not set"
+    assert error.remedy.endswith("and also $UNSET_B, $UNSET_C.")

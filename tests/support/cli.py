@@ -52,6 +52,7 @@ class Orch:
         }
         self.env |= {"ORCH_HOME": str(self.home), "XDG_CONFIG_HOME": str(folder / "config")}
         self.env["PYTHONPATH"] = IDLE_MACHINE
+        self.env["HF_HOME"] = str(folder / "hf")  # A model in the user's cache would change plans.
         self.hosts, self.prefix = [], []
         self._started = []
 

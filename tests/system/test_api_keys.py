@@ -20,6 +20,8 @@ def test_the_router_serves_those_who_have_the_key_and_nobody_else(orch, topology
 
     assert status(Authorization=f"Bearer {KEY}") == 200
     assert (status(), status(Authorization="Bearer another")) == (401, 401)
+    workers = orch("top", "--json").json["workers"]
+    assert not any("401" in (worker["problem"] or "") for worker in workers)
 
 
 @pytest.mark.parametrize("answer", [(401, {}), (500, {"error": "decode: 401 Unauthorized"})])

@@ -1,10 +1,13 @@
 """No command stops, replaces or adopts a deployment that it was not asked to change."""
 
 import json
+import os
+import signal
 
 import pytest
 
 from tests.support.cli import SHORT, sets
+from tests.support.system import eventually
 
 LONE = "engine: sglang\nmodel: org/model\nserver: {parallel: TP8}\nsweep: {concurrency: [1]}\n"
 SUITE = LONE + "variants: [{name: aiter}, {name: triton, flags.attention-backend: triton}]\n"
@@ -111,3 +114,17 @@ def test_up_and_status_call_neither_nonsense_nor_a_benchmark_ready(local):
     for said in (local(*up, *sets("flags.load-format=dummy")).out, local("status").out):
         assert "for benchmarks only" in said
         assert "ready" not in said
+
+
+def test_a_rehearsal_with_no_cluster_keeps_its_healthy_worker_when_it_shrinks(orch):
+    orch.write("lone.yaml", LONE)
+    orch("up", "lone.yaml", *QUICK, *sets("server.workers=3"))
+    try:
+        before = orch.status()
+        os.kill(before["server-0"]["pid"], signal.SIGKILL)
+        eventually(lambda: orch.status()["server-0"]["state"] == "exited")
+        after = orch("up", "lone.yaml", *QUICK, *sets("server.workers=2"), "--json").json
+    finally:
+        orch("down")
+    kept = {before[name]["pid"] for name in ("server-1", "server-2", "router")}
+    assert {process["pid"] for process in after["processes"]} == kept

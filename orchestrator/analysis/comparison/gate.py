@@ -14,6 +14,10 @@ from orchestrator.analysis.comparison.verdicts import (
 )
 
 INCOMPLETE = "The gate fails, because a run is incomplete or invalid."
+_ADVICE_FOR_DOUBT = (
+    "Those counts are the least that would do at this noise. Measure both sides with a higher "
+    "--repeat, or allow a larger loss, as with --band 20%."
+)
 
 _Status = Literal["passed", "regressed", "in doubt"]
 
@@ -23,6 +27,7 @@ class Gate:
     passed: bool
     summary: str  # the outcome in a sentence
     reasons: list[str] = field(default_factory=list)  # why it did not pass, a sentence for each
+    advice: str = ""
 
 
 @dataclass(frozen=True)
@@ -105,13 +110,12 @@ def judge_gate(rows: Sequence[Evidence], criteria: Criteria, failures: Sequence[
     if is_confirmed:
         return Gate(False, "The gate fails, because B has regressed.", reasons)
     if regressed:
-        summary = (
-            "The gate fails, because B is slower although no setting differs. Launch B again to "
-            "see whether that is the noise between launches."
-        )
-        return Gate(False, summary, reasons)
+        summary = "The gate fails, because B is slower although no setting differs."
+        advice = "Launch B again, to see whether that is the noise between launches."
+        return Gate(False, summary, reasons, advice)
     if in_doubt:
-        return Gate(False, "The gate fails, because a regression is not ruled out.", reasons)
+        summary = "The gate fails, because a regression is not ruled out."
+        return Gate(False, summary, reasons, _ADVICE_FOR_DOUBT)
 
     metrics_by_limit: dict[float, dict[str, None]] = {}
     for check in checks:

@@ -65,6 +65,7 @@ def as_markdown(outcome: Comparisons, *, with_gate: bool) -> str:
     if with_gate:
         blocks.append(f"**{_escaped(outcome.gate.summary)}**")
         blocks.append("\n".join(f"- {_escaped(reason)}" for reason in outcome.gate.reasons))
+        blocks.append(_escaped(outcome.gate.advice))
     if outcome.a:
         blocks.append(f"**A**: {_escaped(outcome.a)}  \n**B**: {_escaped(outcome.b)}")
     if outcome.simulated:
