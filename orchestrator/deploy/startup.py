@@ -228,7 +228,9 @@ class Startup:
         raise self._request_failed(problems[0])
 
     def _request_failed(self, problem: str) -> RunError:
-        remedy = "Health checks do not use the KV transfer. Check rdma_devices and interface."
+        remedy = "Health checks run no request. The servers' logs may say why it failed."
+        if len(self._plan.groups) > 1:
+            remedy = "Health checks do not use the KV transfer. Check rdma_devices and interface."
         if "HTTP 404" in problem:
             remedy = f"It knows no model {self._plan.served_as}. The front end's log may say why."
         if any(sign in problem for sign in ("HTTP 401", "HTTP 403", "Unauthorized")):

@@ -23,7 +23,7 @@ from orchestrator.plan.secrets import mask, masked, secrets_of
 from orchestrator.store.deployments import DeploymentRecord
 from tests.support.cli import sets
 from tests.support.plans import HEADLINE, TRTLLM, flags, plan_of
-from tests.support.secrets import CLUE, Planted, leaks_in
+from tests.support.planted_secrets import CLUE, Planted, leaks_in
 
 SITE = {"hosts": "n[1-2]", "transport": "slurm", "image_dir": "/images"}
 ECHO = "import json, os, sys; print(json.dumps([sys.argv[1:], dict(os.environ)]))"

@@ -30,3 +30,10 @@ def test_a_refused_key_is_not_blamed_on_the_network(fake, answer):
     with pytest.raises(RunError, match=r"flags\.api-key") as caught:
         fake.up()
     assert "rdma" not in str(caught.value)
+
+
+def test_a_failed_request_to_aggregated_servers_is_not_blamed_on_a_kv_transfer(fake):
+    fake.completion = (500, {"error": "out of sorts"})
+    with pytest.raises(RunError, match="HTTP 500") as caught:
+        fake.up({"prefill": None, "decode": None, "server.parallel": "TP8"})
+    assert "rdma" not in str(caught.value)

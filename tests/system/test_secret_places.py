@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from tests.support.cli import SHORT, sets
-from tests.support.secrets import CLUE, Planted, leaks_in
+from tests.support.planted_secrets import CLUE, Planted, leaks_in
 
 
 @pytest.fixture
