@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from rich.console import Console
 from rich.text import Text
 from typer import Argument, Option
 
 from orchestrator import api
 from orchestrator.cli import options
-from orchestrator.cli.output import err, out, print_json, say, wrapped
+from orchestrator.cli.output import err, out, print_json, wrapped
 from orchestrator.cli.ranking_view import print_ranking
 from orchestrator.cli.tables import print_table
 from orchestrator.cli.terminal import Terminal
@@ -23,6 +24,7 @@ from orchestrator.diagnostics import EXIT_INVALID, InputError, Origin
 
 if TYPE_CHECKING:
     from orchestrator.analysis.comparison.compare import Comparisons
+    from orchestrator.analysis.comparison.gate import Gate
 
 _STYLES = {"better": "green", "worse": "bold red", "inconclusive": "yellow"}
 _RESULTS = "a folder of results, a name or a tag of past runs, or another tool's result file"
@@ -98,25 +100,27 @@ def compare(
     else:
         _print_outcome(outcome)
     if fail_on_regression:
-        _say_gate(outcome)
-        can_accept = outcome.a and not (outcome.refused or os.path.lexists(a) or b)
-        if can_accept and not outcome.passes_gate:
-            say(f"To make this run the baseline anyway: orch compare {shlex.quote(a)} --accept")
+        # Beside JSON or Markdown, which have the gate in them, this is for whoever reads the log.
+        console = err if json or markdown else out
+        _print_gate(outcome.gate, console)
+        is_by_name = not (b or os.path.lexists(a))
+        if is_by_name and outcome.a and not outcome.refused and not outcome.passes_gate:
+            command = f"orch compare {shlex.quote(a)} --accept"
+            console.print(f"To make this run the baseline anyway: {command}")
     if outcome.refused or (fail_on_regression and not outcome.passes_gate):
         raise typer.Exit(EXIT_INVALID)
 
 
-def _say_gate(outcome: "Comparisons") -> None:
-    gate = outcome.gate
-    summary = wrapped(gate.summary, err)
-    summary.stylize("bold green" if gate.passed else "bold red")
-    say(summary)
-    for reason in gate.reasons[:_MOST_REASONS]:
-        say(f"  {reason}")
+def _print_gate(gate: "Gate", console: Console) -> None:
+    console.print()
+    console.print(wrapped(gate.summary, console), style="bold green" if gate.passed else "bold red")
+    lines = [f"  {reason}" for reason in gate.reasons[:_MOST_REASONS]]
     if others := len(gate.reasons[_MOST_REASONS:]):
-        say(f"  --json lists {others} more.")
+        lines.append(f"  --json lists {others} more.")
     if gate.advice:
-        say(gate.advice)
+        lines.append(gate.advice)
+    for line in lines:
+        console.print(wrapped(line, console))
 
 
 def _print_outcome(outcome: "Comparisons") -> None:

@@ -83,8 +83,8 @@ def test_a_certain_loss_fails_from_its_metrics_limit(orch, sides, metric, value,
 
 def test_a_band_that_the_user_gives_must_be_ruled_out(orch, sides):
     sides(throughputs(98, 100, 102), throughputs(98, 100, 102))
-    assert "rule out a loss of over 10%" in orch(*GATE).err
-    assert "a loss of 3% is not ruled out" in orch(*GATE, "--band", "3%", code=3).err
+    assert "rule out a loss of over 10%" in orch(*GATE).out
+    assert "a loss of 3% is not ruled out" in orch(*GATE, "--band", "3%", code=3).out
 
 
 def test_a_gate_with_nothing_to_judge_fails(orch, sides):
@@ -141,7 +141,7 @@ def test_two_evaluations_are_compared_without_any_point(orch, sides, a, b, keys,
     sides([], [])
     write_score(orch.folder / "a", a, **keys)
     write_score(orch.folder / "b", b, **keys)
-    assert said in orch(*GATE, code=0 if "passes" in said else 3).err
+    assert said in orch(*GATE, code=0 if "passes" in said else 3).out
     (table,) = api.export(orch.folder / "b")
     assert "gsm8k" in table.read_text()
 
@@ -149,5 +149,5 @@ def test_two_evaluations_are_compared_without_any_point(orch, sides, a, b, keys,
 def test_a_score_that_b_lacks_fails_the_gate(orch, sides):
     sides([{}, {}], [{}, {}])
     write_score(orch.folder / "a", 0.75)
-    assert "lacks an accuracy score on gsm8k" in orch(*GATE, code=3).err
+    assert "lacks an accuracy score on gsm8k" in orch(*GATE, code=3).out
     orch(*GATE, "--metric", "output_throughput")

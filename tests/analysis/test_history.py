@@ -102,7 +102,7 @@ def test_a_damaged_last_night_does_not_pass_the_gate(orch, night):
 
 def test_the_baseline_is_the_last_run_that_passed_until_another_is_accepted(orch, night):
     first = night(1, 100)
-    assert f"{first} became the baseline" in orch(*GATE).err
+    assert f"{first} became the baseline" in orch(*GATE).out
     good = night(2, 99)
     assert orch(*GATE, "--json").json["a"] == first
     for number in (3, 4):
@@ -112,7 +112,7 @@ def test_the_baseline_is_the_last_run_that_passed_until_another_is_accepted(orch
     assert "orch compare nightly --accept" in result.err
 
     assert orch("compare", "nightly", "--accept", "--json").json["accepted"] == slow
-    assert "was accepted as the baseline" in orch(*GATE).err
+    assert "was accepted as the baseline" in orch(*GATE).out
     night(5, 80)
     assert orch(*GATE, "--json").json["a"] == slow
     orch("compare", good, "--accept")
@@ -126,16 +126,16 @@ def test_the_gate_remembers_slow_nights_on_which_it_was_not_asked(orch, night):
 
 def test_an_invalid_run_never_becomes_the_baseline(orch, night):
     night(1, 100, verdict="invalid", reasons=["it talked nonsense"])
-    assert "it talked nonsense" in orch(*GATE, code=3).err
+    assert "it talked nonsense" in orch(*GATE, code=3).out
     assert "cannot be a baseline" in orch("compare", "nightly", "--accept", code=2).err
     second = night(2, 100)
-    assert f"{second} became the baseline" in orch(*GATE).err
+    assert f"{second} became the baseline" in orch(*GATE).out
 
 
 def test_each_workload_has_a_baseline_of_its_own(orch, night):
     good = night(1, 100)
     night(2, 10, "sweep.isl=64")
-    assert "became the baseline" in orch(*GATE).err
+    assert "became the baseline" in orch(*GATE).out
     night(3, 80)
     assert orch(*GATE, "--json", code=3).json["a"] == good
 
@@ -174,4 +174,4 @@ def test_evaluations_in_folders_of_their_own_are_gated_by_name(orch, night):
         os.utime(folder.path / "run.json", (number, number))
     night(1, 100, simulated=True), night(2, 100, simulated=True)
     assert "--metric accuracy" in orch(*GATE).out
-    assert "accuracy changed by -26.3%" in orch(*GATE, "--metric", "accuracy", code=3).err
+    assert "accuracy changed by -26.3%" in orch(*GATE, "--metric", "accuracy", code=3).out
