@@ -5,15 +5,15 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, TypedDict
 
-from orchestrator.config.cluster import find_cluster_file
-from orchestrator.config.host_files import read_host_file
-from orchestrator.config.inputs import Inputs, Override
-from orchestrator.config.schema import BadValueError
-from orchestrator.config.values import parse_duration
-from orchestrator.diagnostics import InputError, Origin
+from orchestrator.spec.config.cluster import find_cluster_file
+from orchestrator.spec.config.host_files import read_host_file
+from orchestrator.spec.config.inputs import Inputs, Override
+from orchestrator.spec.config.schema import BadValueError
+from orchestrator.spec.config.values import parse_duration
+from orchestrator.spec.diagnostics import InputError, Origin
 
 if TYPE_CHECKING:
-    from orchestrator.events import Event
+    from orchestrator.progress.events import Event
 
 AnyPath = str | os.PathLike[str]
 OnEvent = Callable[["Event"], None]

@@ -9,10 +9,10 @@ from orchestrator.api.arguments import (
     inputs_from,
 )
 from orchestrator.api.deployments import controller_for
+from orchestrator.deploy.doctor.findings import Findings, as_diagnostics
 from orchestrator.deploy.preflight import examine_cluster, examine_for
-from orchestrator.diagnostics import Diagnostic
-from orchestrator.doctor.findings import Findings, as_diagnostics
-from orchestrator.events import Progress
+from orchestrator.progress.events import Progress
+from orchestrator.spec.diagnostics import Diagnostic
 
 
 class Checkup(NamedTuple):

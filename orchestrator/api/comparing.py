@@ -4,22 +4,22 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from orchestrator.analysis.baselines import results_or_baseline
-from orchestrator.analysis.comparison.baseline import (
+from orchestrator.api.arguments import AnyPath
+from orchestrator.api.history import is_name_or_tag, measurements_called, require_no_later_failure
+from orchestrator.results.comparison.baseline import (
     faults_of,
     gate_baseline,
     last_sound_run,
     without_baseline,
 )
-from orchestrator.analysis.comparison.compare import Comparisons
-from orchestrator.analysis.comparison.compare import compare as compare_results
-from orchestrator.analysis.comparison.criteria import Criteria, PerMetric
-from orchestrator.analysis.history import last_of
-from orchestrator.analysis.runs import Results, two_sides
-from orchestrator.api.arguments import AnyPath
-from orchestrator.api.history import is_name_or_tag, measurements_called, require_no_later_failure
-from orchestrator.diagnostics import InputError
-from orchestrator.store.runs import RunFolder
+from orchestrator.results.comparison.compare import Comparisons
+from orchestrator.results.comparison.compare import compare as compare_results
+from orchestrator.results.comparison.criteria import Criteria, PerMetric
+from orchestrator.results.history import last_of
+from orchestrator.results.published import results_or_baseline
+from orchestrator.results.runs import Results, two_sides
+from orchestrator.results.store.runs import RunFolder
+from orchestrator.spec.diagnostics import InputError
 
 
 def compare(

@@ -15,8 +15,6 @@ from orchestrator.api.arguments import (
     inputs_from,
     overrides,
 )
-from orchestrator.config.inputs import Inputs
-from orchestrator.config.layers import locate
 from orchestrator.deploy.activity import Activity, watch_activity
 from orchestrator.deploy.changing import LaunchOptions, foreseen
 from orchestrator.deploy.footprints import stored_footprint
@@ -25,25 +23,27 @@ from orchestrator.deploy.live import Controller, LiveDeployment
 from orchestrator.deploy.logs import read_logs, select_processes
 from orchestrator.deploy.prepare import prepared
 from orchestrator.deploy.reconcile import Action
-from orchestrator.deploy.selection import all_deployments, choose_deployment, choose_family
-from orchestrator.deploy.status import Status, deployment_status
-from orchestrator.deploy.teardown import take_down
-from orchestrator.deploy.undoing import undone
-from orchestrator.diagnostics import Diagnostic, InputError, RunError
-from orchestrator.events import Progress
-from orchestrator.events.reporter import Reporter
-from orchestrator.plan import Plan
-from orchestrator.plan.secrets import masked
-from orchestrator.store.deployments import (
+from orchestrator.deploy.records import (
     DeploymentRecord,
     DeploymentStore,
     Starter,
     default_home,
 )
-from orchestrator.tasks import CancelToken
+from orchestrator.deploy.selection import all_deployments, choose_deployment, choose_family
+from orchestrator.deploy.status import Status, deployment_status
+from orchestrator.deploy.teardown import take_down
+from orchestrator.deploy.undoing import undone
+from orchestrator.progress.events import Progress
+from orchestrator.progress.reporter import Reporter
+from orchestrator.progress.tasks import CancelToken
+from orchestrator.spec.config.inputs import Inputs
+from orchestrator.spec.config.layers import locate
+from orchestrator.spec.diagnostics import Diagnostic, InputError, RunError
+from orchestrator.spec.plan import Plan
+from orchestrator.spec.plan.secrets import masked
 
 if TYPE_CHECKING:
-    from orchestrator.analysis.runs import Run
+    from orchestrator.results.runs import Run
 
 
 def controller_for(on_event: OnEvent | None, cancel: CancelToken | None = None) -> Controller:

@@ -3,11 +3,11 @@
 import os
 from typing import Unpack
 
+from orchestrator.adapters.failures import Failure, read_failure
 from orchestrator.api.arguments import AnyPath, InputKeywords, inputs_from
 from orchestrator.compiler import draft_plan
-from orchestrator.diagnostics import InputError
-from orchestrator.failures import Failure, read_failure
-from orchestrator.plan.secrets import mask, secrets_of
+from orchestrator.spec.diagnostics import InputError
+from orchestrator.spec.plan.secrets import mask, secrets_of
 
 MAX_LOG_BYTES = 64 << 20
 _LOG_SUFFIXES = (".log", ".out", ".err", ".txt")

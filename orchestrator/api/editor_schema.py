@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from orchestrator.config.cluster import Cluster
-from orchestrator.config.suite import SuiteKeys
-from orchestrator.config.topology import Topology
-from orchestrator.engines import ENGINES
+from orchestrator.adapters.engines import ENGINES
+from orchestrator.spec.config.cluster import Cluster
+from orchestrator.spec.config.suite import SuiteKeys
+from orchestrator.spec.config.topology import Topology
 
 
 def editor_schema(kind: str) -> dict[str, Any]:

@@ -6,13 +6,13 @@ import re
 from dataclasses import replace
 from typing import NamedTuple, Unpack
 
-from orchestrator.agent.checkpoints import CONFIG, QUANTIZATION
 from orchestrator.api.arguments import AnyPath, InputKeywords, OnEvent, inputs_from
+from orchestrator.campaign.schedule import merged_findings
 from orchestrator.compiler.fit.report import GroupFit, fit_report
-from orchestrator.compiler.schedule import merged_findings
-from orchestrator.config.checkpoint import Checkpoint, local_checkpoint
-from orchestrator.diagnostics import Diagnostic
-from orchestrator.events.reporter import Reporter
+from orchestrator.node.agent.checkpoints import CONFIG, QUANTIZATION
+from orchestrator.progress.reporter import Reporter
+from orchestrator.spec.config.checkpoint import Checkpoint, local_checkpoint
+from orchestrator.spec.diagnostics import Diagnostic
 
 
 class FitReport(NamedTuple):
@@ -52,7 +52,7 @@ def _from_hub(model: str, reporter: Reporter) -> Checkpoint | None:
     # These imports are slow.
     from huggingface_hub.constants import HF_HUB_OFFLINE
 
-    from orchestrator.measure.hub import HubError, HubModel, MissingFileError
+    from orchestrator.bench.hub import HubError, HubModel, MissingFileError
 
     if HF_HUB_OFFLINE:
         return None

@@ -6,11 +6,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from orchestrator.api.arguments import AnyPath, as_path
-from orchestrator.diagnostics import Diagnostic, RunError
-from orchestrator.events.reporter import Reporter
-from orchestrator.store.deployments import DeploymentStore, default_home
-from orchestrator.store.history import remember
-from orchestrator.store.runs import RESULTS, RunFolder
+from orchestrator.deploy.records import DeploymentStore, default_home
+from orchestrator.progress.reporter import Reporter
+from orchestrator.results.store.history import remember
+from orchestrator.results.store.runs import RESULTS, RunFolder
+from orchestrator.spec.diagnostics import Diagnostic, RunError
 
 
 @contextmanager

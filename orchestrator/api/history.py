@@ -4,14 +4,14 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from orchestrator.analysis.history import PastRun, called, measurements_among, started_at
-from orchestrator.analysis.runs import Results, results_in
 from orchestrator.api.arguments import AnyPath, OnEvent
-from orchestrator.diagnostics import InputError, OrchError
-from orchestrator.events.reporter import Reporter
-from orchestrator.store.deployments import default_home
-from orchestrator.store.history import known_folders, starts_in
-from orchestrator.store.runs import RunFolder
+from orchestrator.deploy.records import default_home
+from orchestrator.progress.reporter import Reporter
+from orchestrator.results.history import PastRun, called, measurements_among, started_at
+from orchestrator.results.runs import Results, results_in
+from orchestrator.results.store.history import known_folders, starts_in
+from orchestrator.results.store.runs import RunFolder
+from orchestrator.spec.diagnostics import InputError, OrchError
 
 
 def runs(

@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Unpack
 
-from orchestrator.analysis.tuning.wording import intent_of
 from orchestrator.api.arguments import (
     AnyPath,
     InputKeywords,
@@ -16,14 +15,15 @@ from orchestrator.api.arguments import (
 )
 from orchestrator.campaign import job
 from orchestrator.campaign.request import RunRequest
+from orchestrator.campaign.schedule import schedule
 from orchestrator.campaign.suite_run import refuse_other_entries, refuse_unfit_entries
 from orchestrator.campaign.tuning.layouts import layouts_of
-from orchestrator.compiler.schedule import schedule
-from orchestrator.diagnostics import InputError, RunError
-from orchestrator.events.reporter import Reporter
-from orchestrator.store.files import write_file, writing
-from orchestrator.store.runs import RunFolder
-from orchestrator.tasks import CancelToken
+from orchestrator.campaign.tuning.wording import intent_of
+from orchestrator.progress.reporter import Reporter
+from orchestrator.progress.tasks import CancelToken
+from orchestrator.results.store.files import write_file, writing
+from orchestrator.results.store.runs import RunFolder
+from orchestrator.spec.diagnostics import InputError, RunError
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from orchestrator.analysis.kernels.change import changes, unlike_lengths
-from orchestrator.analysis.kernels.trace import Kernel, Trace, read_trace
 from orchestrator.api.arguments import AnyPath
-from orchestrator.diagnostics import InputError
+from orchestrator.results.kernels.change import changes, unlike_lengths
+from orchestrator.results.kernels.trace import Kernel, Trace, read_trace
+from orchestrator.spec.diagnostics import InputError
 
 
 class KernelTimes(NamedTuple):

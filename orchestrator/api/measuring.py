@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Unpack
 
-from orchestrator.analysis.runs import Results, Run, read_run, results_in
 from orchestrator.api.arguments import (
     AnyPath,
     InputKeywords,
@@ -16,29 +15,30 @@ from orchestrator.api.arguments import (
 )
 from orchestrator.api.deployments import controller_for
 from orchestrator.api.folders import results_folder
+from orchestrator.bench.deployed import resized, sweep_running
+from orchestrator.bench.evaluate import evaluate, lm_eval_command, refuse_benchmark_only
+from orchestrator.bench.record import record_run, run_of_server
+from orchestrator.bench.refusals import refuse_other_run, refuse_unfit
+from orchestrator.bench.server import foreign_server, require_serving, watched
+from orchestrator.bench.sweep import Sweeper
+from orchestrator.bench.tokenizer import vocabulary_for
 from orchestrator.campaign.job import read_frozen_files
 from orchestrator.campaign.lane import LaneRunner
 from orchestrator.campaign.request import RunRequest
 from orchestrator.campaign.suite_run import SuiteRun
-from orchestrator.config.cluster import find_cluster_file, load_cluster
-from orchestrator.config.inputs import Override
-from orchestrator.config.layers import changed_section
-from orchestrator.config.sweep import Sweep
-from orchestrator.config.user_files import misnamed_dataset
 from orchestrator.deploy.changing import LaunchOptions
 from orchestrator.deploy.live import Controller
+from orchestrator.deploy.records import DeploymentRecord
 from orchestrator.deploy.sources import foreign_sources
-from orchestrator.diagnostics import InputError
-from orchestrator.measure.deployed import resized, sweep_running
-from orchestrator.measure.evaluate import evaluate, lm_eval_command, refuse_benchmark_only
-from orchestrator.measure.record import record_run, run_of_server
-from orchestrator.measure.refusals import refuse_other_run, refuse_unfit
-from orchestrator.measure.server import foreign_server, require_serving, watched
-from orchestrator.measure.sweep import Sweeper
-from orchestrator.measure.tokenizer import vocabulary_for
-from orchestrator.store.deployments import DeploymentRecord
-from orchestrator.store.runs import RunFolder
-from orchestrator.tasks import CancelToken
+from orchestrator.progress.tasks import CancelToken
+from orchestrator.results.runs import Results, Run, read_run, results_in
+from orchestrator.results.store.runs import RunFolder
+from orchestrator.spec.config.cluster import find_cluster_file, load_cluster
+from orchestrator.spec.config.inputs import Override
+from orchestrator.spec.config.layers import changed_section
+from orchestrator.spec.config.sweep import Sweep
+from orchestrator.spec.config.user_files import misnamed_dataset
+from orchestrator.spec.diagnostics import InputError
 
 DEFAULT_EVAL_CONCURRENCY = 32
 

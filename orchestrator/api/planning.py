@@ -5,25 +5,25 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
 
-from orchestrator.analysis.diff import diff_plans
-from orchestrator.analysis.explain import Explanation, explain
 from orchestrator.api.arguments import AnyPath, InputKeywords, inputs_from
 from orchestrator.api.scripts import emit_scripts
+from orchestrator.campaign.schedule import Schedule, schedule
 from orchestrator.compiler import compile_plan, draft_plan
 from orchestrator.compiler.rules import rules_for
-from orchestrator.compiler.schedule import Schedule, schedule
-from orchestrator.config.cluster import ClusterFile
-from orchestrator.config.layers import LayeredTopology, shipped_topologies
-from orchestrator.config.suite import Suite
-from orchestrator.diagnostics import InputError
-from orchestrator.plan import Plan
-from orchestrator.plan.identity import Difference
-from orchestrator.plan.rules import Rule
-from orchestrator.plan.secrets import masked
-from orchestrator.store.runs import RunFolder
+from orchestrator.results.diff import diff_plans
+from orchestrator.results.explain import Explanation, explain
+from orchestrator.results.store.runs import RunFolder
+from orchestrator.spec.config.cluster import ClusterFile
+from orchestrator.spec.config.layers import LayeredTopology, shipped_topologies
+from orchestrator.spec.config.suite import Suite
+from orchestrator.spec.diagnostics import InputError
+from orchestrator.spec.plan import Plan
+from orchestrator.spec.plan.identity import Difference
+from orchestrator.spec.plan.rules import Rule
+from orchestrator.spec.plan.secrets import masked
 
 if TYPE_CHECKING:
-    from orchestrator.store.deployments import DeploymentRecord
+    from orchestrator.deploy.records import DeploymentRecord
 
 RUNNING = "running"
 
@@ -125,8 +125,8 @@ def _as_rehearsed(
     """A rehearsal with no cluster has hosts on this machine."""
     if not simulated:
         return suite, cluster
+    from orchestrator.deploy.records import default_home
     from orchestrator.deploy.rehearsal import check_faults, on_loopback, unpinned_suite
-    from orchestrator.store.deployments import default_home
 
     suite = suite if cluster.spec.hosts else unpinned_suite(suite)
     planned = schedule(suite, cluster, simulated=True)

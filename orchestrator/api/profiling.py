@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from orchestrator.api.arguments import AnyPath, as_path
-from orchestrator.config.inputs import Override
-from orchestrator.config.layers import changed_section
-from orchestrator.config.sweep import Canary
+from orchestrator.bench.deployed import profile_running
 from orchestrator.deploy.live import Controller
+from orchestrator.deploy.records import DeploymentRecord
 from orchestrator.deploy.traces import Profiler
-from orchestrator.diagnostics import InputError, RunError
-from orchestrator.measure.deployed import profile_running
-from orchestrator.store.deployments import DeploymentRecord
-from orchestrator.store.runs import RunFolder
+from orchestrator.results.store.runs import RunFolder
+from orchestrator.spec.config.inputs import Override
+from orchestrator.spec.config.layers import changed_section
+from orchestrator.spec.config.sweep import Canary
+from orchestrator.spec.diagnostics import InputError, RunError
 
 MOST_STEPS = 10_000
 LEAST_PROMPTS = 2000  # The load ends with the capture, so these only must not run out.

@@ -3,12 +3,15 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from orchestrator.analysis import ranking
-from orchestrator.analysis.baselines import aligned, baselines_in
-from orchestrator.analysis.comparison.criteria import Criteria, PerMetric
-from orchestrator.analysis.export import exported_files, is_exportable
-from orchestrator.analysis.ranking import Ranking
-from orchestrator.analysis.runs import (
+from orchestrator.api.arguments import AnyPath, OnEvent, as_path
+from orchestrator.api.history import paths_of
+from orchestrator.progress.reporter import Reporter
+from orchestrator.results import ranking
+from orchestrator.results.comparison.criteria import Criteria, PerMetric
+from orchestrator.results.export import exported_files, is_exportable
+from orchestrator.results.published import aligned, baselines_in
+from orchestrator.results.ranking import Ranking
+from orchestrator.results.runs import (
     Results,
     Run,
     distinct,
@@ -17,17 +20,14 @@ from orchestrator.analysis.runs import (
     require_results,
     results_in,
 )
-from orchestrator.api.arguments import AnyPath, OnEvent, as_path
-from orchestrator.api.history import paths_of
-from orchestrator.config.inputs import Override
-from orchestrator.config.layers import changed_section, option_override
-from orchestrator.config.slo import Limits
-from orchestrator.config.sweep import Sweep
-from orchestrator.diagnostics import InputError
-from orchestrator.events.reporter import Reporter
-from orchestrator.store.files import write_file
-from orchestrator.store.ownership import refuse_to_replace
-from orchestrator.store.runs import RunFolder
+from orchestrator.results.store.files import write_file
+from orchestrator.results.store.ownership import refuse_to_replace
+from orchestrator.results.store.runs import RunFolder
+from orchestrator.spec.config.inputs import Override
+from orchestrator.spec.config.layers import changed_section, option_override
+from orchestrator.spec.config.slo import Limits
+from orchestrator.spec.config.sweep import Sweep
+from orchestrator.spec.diagnostics import InputError
 
 Slo = (
     str | Mapping[str, object] | None
@@ -66,7 +66,7 @@ def report(
     slo: Slo = None,
 ) -> Path:
     """Writes one HTML file, and gives its path. `out` is that file, or a folder for it."""
-    from orchestrator.analysis.report.page import render_report
+    from orchestrator.results.report.page import render_report
 
     paths = [path for given in folders for path in paths_of(given)]
     path = as_path(out) or (paths[0] if not paths[1:] and paths[0].is_dir() else Path())

@@ -5,17 +5,17 @@ import shlex
 from dataclasses import replace
 from pathlib import Path
 
-from orchestrator.assets import render_template
-from orchestrator.config.cluster import Cluster
-from orchestrator.config.marks import MARKED, times_escaped
-from orchestrator.containers import mpi, runtime_of_process
-from orchestrator.containers.hiding import private_launch
-from orchestrator.diagnostics import InputError, Origin
-from orchestrator.plan import Plan, Process
-from orchestrator.plan.commands import command_text, files_text
-from orchestrator.plan.marking import PlanMarker
-from orchestrator.store.files import write_file
-from orchestrator.store.ownership import refuse_to_replace
+from orchestrator.adapters.containers import mpi, runtime_of_process
+from orchestrator.adapters.containers.hiding import private_launch
+from orchestrator.results.store.files import write_file
+from orchestrator.results.store.ownership import refuse_to_replace
+from orchestrator.spec.assets import render_template
+from orchestrator.spec.config.cluster import Cluster
+from orchestrator.spec.config.marks import MARKED, times_escaped
+from orchestrator.spec.diagnostics import InputError, Origin
+from orchestrator.spec.plan import Plan, Process
+from orchestrator.spec.plan.commands import command_text, files_text
+from orchestrator.spec.plan.marking import PlanMarker
 
 _MARK = "# Written by `orch plan --emit`, which will replace or remove it."
 # A script copies each secret first, since it may go on to export another value under that name.

@@ -7,17 +7,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 from orchestrator.api.editor_schema import editor_schema
-from orchestrator.assets import TEMPLATES, TOPOLOGIES
-from orchestrator.compiler.schedule import schedule
-from orchestrator.config.cluster import Cluster, ClusterFile
-from orchestrator.config.layers import shipped_topologies
-from orchestrator.config.node import YamlNode
-from orchestrator.config.suite import load_suite
-from orchestrator.diagnostics import Diagnostic, InputError, Origin
+from orchestrator.campaign.schedule import schedule
 from orchestrator.importers import inferencex, rocm, srtctl
 from orchestrator.importers.pool import in_processes
 from orchestrator.importers.source import Imported
-from orchestrator.store.files import write_file
+from orchestrator.results.store.files import write_file
+from orchestrator.spec.assets import TEMPLATES, TOPOLOGIES
+from orchestrator.spec.config.cluster import Cluster, ClusterFile
+from orchestrator.spec.config.layers import shipped_topologies
+from orchestrator.spec.config.node import YamlNode
+from orchestrator.spec.config.suite import load_suite
+from orchestrator.spec.diagnostics import Diagnostic, InputError, Origin
 
 _STARTERS = {
     "topology": TEMPLATES / "topology.yaml",

@@ -5,8 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
-from orchestrator.analysis.tuning.outcome import Tuning
-from orchestrator.analysis.tuning.wording import intent_of
 from orchestrator.api.arguments import (
     AnyPath,
     InputKeywords,
@@ -22,15 +20,17 @@ from orchestrator.api.reading import report
 from orchestrator.campaign.job import read_frozen_files
 from orchestrator.campaign.request import RunRequest
 from orchestrator.campaign.tuning.layouts import Layouts, layouts_of
+from orchestrator.campaign.tuning.outcome import Tuning
 from orchestrator.campaign.tuning.run import TuneRun
-from orchestrator.config.cluster import ClusterFile
+from orchestrator.campaign.tuning.wording import intent_of
 from orchestrator.deploy.changing import LaunchOptions
 from orchestrator.deploy.live import Controller
 from orchestrator.deploy.prepare import with_hosts
 from orchestrator.deploy.rehearsal import check_faults, unpinned_suite
 from orchestrator.deploy.vacancy import free_hosts_first
-from orchestrator.diagnostics import InputError
-from orchestrator.tasks import CancelToken
+from orchestrator.progress.tasks import CancelToken
+from orchestrator.spec.config.cluster import ClusterFile
+from orchestrator.spec.diagnostics import InputError
 
 
 def tune(

@@ -1,9 +1,7 @@
 """The public types, which are defined where they are used."""
 
-from orchestrator.analysis.runs import Results, Run
 from orchestrator.compiler.fit.report import GroupFit
-from orchestrator.diagnostics import Diagnostic, InputError, OrchError, RunError
-from orchestrator.events import (
+from orchestrator.progress.events import (
     Diagnosed,
     Event,
     Message,
@@ -12,9 +10,11 @@ from orchestrator.events import (
     Starting,
     StepEnded,
 )
-from orchestrator.plan import Plan
+from orchestrator.progress.tasks import Cancelled, CancelToken
 from orchestrator.results import Point
-from orchestrator.tasks import Cancelled, CancelToken
+from orchestrator.results.runs import Results, Run
+from orchestrator.spec.diagnostics import Diagnostic, InputError, OrchError, RunError
+from orchestrator.spec.plan import Plan
 
 __all__ = [
     "CancelToken",

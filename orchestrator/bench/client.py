@@ -10,7 +10,8 @@ from time import perf_counter
 from urllib.parse import SplitResult, urlsplit
 
 from orchestrator.bench.connection import Connection
-from orchestrator.bench.messages import HANGS, NOT_SENT, Batch, Outcome, Request, Target
+from orchestrator.bench.messages import HANGS, NOT_SENT, Batch, Outcome, Request
+from orchestrator.spec.target import Target
 
 CONNECT_SECONDS = 30
 CONNECTING_AT_ONCE = 100  # a listen queue that overflows costs a second for each retry

@@ -6,12 +6,13 @@ from collections.abc import Iterator
 import numpy as np
 
 from orchestrator.bench.batches import Batches, chances, schedule
-from orchestrator.bench.messages import Request, Target
+from orchestrator.bench.messages import Request
 from orchestrator.bench.prompts import Words
 from orchestrator.bench.script import Message, Piece, Script, Turn
 from orchestrator.bench.vocabulary import Vocabulary
-from orchestrator.config.sweep import Sweep
-from orchestrator.diagnostics import InputError, Origin
+from orchestrator.spec.config.sweep import Sweep
+from orchestrator.spec.diagnostics import InputError, Origin
+from orchestrator.spec.target import Target
 
 
 def room_for_a_turn(sweep: Sweep, vocabulary: Vocabulary) -> int:

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Self
 
-from orchestrator.config.sweep import Expected, Sweep
 from orchestrator.results import Point
+from orchestrator.spec.config.sweep import Expected, Sweep
 
 _RATES = {"total_token_throughput": "total tok/s", "output_throughput": "output tok/s"}
 _LATENCIES = {"median_tpot_ms": "TPOT", "median_ttft_ms": "TTFT"}

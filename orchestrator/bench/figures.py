@@ -11,9 +11,9 @@ from orchestrator.bench.arrivals import arrival_figures
 from orchestrator.bench.gaps import Gaps
 from orchestrator.bench.generator import Measurement
 from orchestrator.bench.messages import Outcome, Request
-from orchestrator.config.slo import Goodput
-from orchestrator.config.sweep import Sweep
 from orchestrator.results.point import METHOD, ClientLoad, Lengths, Point
+from orchestrator.spec.config.slo import Goodput
+from orchestrator.spec.config.sweep import Sweep
 
 MAX_CLUMPED_FRACTION = 0.25
 

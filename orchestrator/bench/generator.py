@@ -23,8 +23,8 @@ from orchestrator.bench.messages import (
     frame,
     unframed,
 )
-from orchestrator.diagnostics import RunError
-from orchestrator.tasks import TaskGroup
+from orchestrator.progress.tasks import TaskGroup
+from orchestrator.spec.diagnostics import RunError
 
 MODULE = "orchestrator.bench.load_process"
 STREAMS_TO_A_PROCESS = 2048

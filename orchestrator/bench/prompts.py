@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from orchestrator.bench.vocabulary import Vocabulary
-from orchestrator.diagnostics import InputError
+from orchestrator.spec.diagnostics import InputError
 
 Numbers = NDArray[np.int64]
 

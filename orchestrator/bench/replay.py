@@ -11,20 +11,17 @@ import msgspec
 
 from orchestrator.bench.clumps import chunks_with_the_first, start_of
 from orchestrator.bench.generator import Measurement
-from orchestrator.bench.messages import Batch, Opening, Outcome, Report, Request, Target
+from orchestrator.bench.messages import Batch, Opening, Outcome, Report, Request
 from orchestrator.bench.stream import wrong_length
-from orchestrator.config.sweep import AGENTX, Sweep
-from orchestrator.config.user_files import open_text
-from orchestrator.diagnostics import InputError, Origin
 from orchestrator.results import Point
+from orchestrator.results.point import DEFINITIONS
+from orchestrator.spec.config.sweep import AGENTX, Sweep
+from orchestrator.spec.config.user_files import open_text
+from orchestrator.spec.diagnostics import InputError, Origin
+from orchestrator.spec.target import Target
 
 CANONICAL_SECONDS = 900
 RECORDS = "profile_export.jsonl"
-DEFINITIONS = {
-    "tput_per_gpu": "input and output tokens, cached or not, from the first request to the last "
-    "answer, per second and per GPU",
-    "p90_interactivity": "tokens/s per user, as 1000 / the 90th percentile of TPOT in ms",
-}
 
 # As InferenceX runs it.
 _SCENARIO = (

@@ -4,8 +4,9 @@ import json
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
-from orchestrator.bench.messages import Batch, Request, Target
+from orchestrator.bench.messages import Batch, Request
 from orchestrator.bench.vocabulary import Vocabulary
+from orchestrator.spec.target import Target
 
 Speaker = Literal["system", "user", "assistant"]
 

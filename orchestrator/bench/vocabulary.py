@@ -13,8 +13,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import CompiledTokenizer, Tokenizer
 
 from orchestrator.bench.tiktoken import as_tokenizer_json
-from orchestrator.diagnostics import InputError
-from orchestrator.simulator.words import WORDS
+from orchestrator.node.simulator.words import WORDS
+from orchestrator.spec.diagnostics import InputError
 
 # Returns one file of a model's folder, by name, or None.
 ReadFile = Callable[[str], bytes | None]

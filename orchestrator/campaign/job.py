@@ -14,23 +14,24 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from orchestrator.assets import render_template
-from orchestrator.config.cluster import Cluster
-from orchestrator.config.files import Files
-from orchestrator.config.freezing import thawed
-from orchestrator.config.inputs import Override
-from orchestrator.config.marks import Marker, as_template
-from orchestrator.config.topology import Topology
-from orchestrator.diagnostics import InputError, Origin, RunError
-from orchestrator.events.reporter import Reporter
-from orchestrator.store.files import encode_document, file_name, read_document
-from orchestrator.transport.slurm import (
+from orchestrator.deploy.transport.slurm import (
     ControllerAwayError,
     accounted_facts,
     ask_slurm,
     has_finished,
     job_facts,
 )
+from orchestrator.progress.reporter import Reporter
+from orchestrator.results.store.files import encode_document, read_document
+from orchestrator.spec.assets import render_template
+from orchestrator.spec.config.cluster import Cluster
+from orchestrator.spec.config.files import Files
+from orchestrator.spec.config.freezing import thawed
+from orchestrator.spec.config.inputs import Override
+from orchestrator.spec.config.marks import Marker, as_template
+from orchestrator.spec.config.topology import Topology
+from orchestrator.spec.config.user_files import file_name
+from orchestrator.spec.diagnostics import InputError, Origin, RunError
 
 POLL_SECONDS = (0.5, 10)  # the first and the longest pause between questions to SLURM
 WARNING_SECONDS = 120

@@ -6,27 +6,27 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 
-from orchestrator.analysis.diff import diff_plans
+from orchestrator.bench.deployed import checked_sweeper, sweep_with_retries
+from orchestrator.bench.evaluate import evaluate, lm_eval_command
+from orchestrator.bench.record import record_run, record_sweep
+from orchestrator.bench.server import watched
+from orchestrator.bench.sweep import Guide, missing_points
 from orchestrator.campaign.request import RunRequest
-from orchestrator.config.cluster import Cluster, ClusterFile
-from orchestrator.config.layers import LayeredTopology, option_override
-from orchestrator.config.sweep import Sweep
 from orchestrator.deploy.footprints import stored_footprint
 from orchestrator.deploy.lifecycle import bring_up, remarks_on
 from orchestrator.deploy.live import Controller, LiveDeployment
 from orchestrator.deploy.prepare import prepared
+from orchestrator.deploy.records import Starter, key_of
 from orchestrator.deploy.takeover import refuse_adoption
 from orchestrator.deploy.teardown import save_logs, take_down
-from orchestrator.diagnostics import Diagnostic, OrchError, RunError
-from orchestrator.events import Progress
-from orchestrator.measure.deployed import checked_sweeper, sweep_with_retries
-from orchestrator.measure.evaluate import evaluate, lm_eval_command
-from orchestrator.measure.record import record_run, record_sweep
-from orchestrator.measure.server import watched
-from orchestrator.measure.sweep import Guide, missing_points
-from orchestrator.plan import Plan
-from orchestrator.store.deployments import Starter, key_of
-from orchestrator.store.runs import RunFolder
+from orchestrator.progress.events import Progress
+from orchestrator.results.diff import diff_plans
+from orchestrator.results.store.runs import RunFolder
+from orchestrator.spec.config.cluster import Cluster, ClusterFile
+from orchestrator.spec.config.layers import LayeredTopology, option_override
+from orchestrator.spec.config.sweep import Sweep
+from orchestrator.spec.diagnostics import Diagnostic, OrchError, RunError
+from orchestrator.spec.plan import Plan
 
 FOR_ACCURACY = option_override("--eval", "mode", "accuracy")
 

@@ -7,12 +7,12 @@ from dataclasses import replace
 
 from orchestrator.campaign.lane import LaneRunner
 from orchestrator.campaign.request import RunRequest
-from orchestrator.config.cluster import Cluster
 from orchestrator.deploy.live import Controller
+from orchestrator.deploy.records import key_of, lane_name
 from orchestrator.deploy.selection import readable_footprints
-from orchestrator.store.deployments import key_of, lane_name
-from orchestrator.store.runs import RunFolder
-from orchestrator.tasks import CancelToken, TaskGroup
+from orchestrator.progress.tasks import CancelToken, TaskGroup
+from orchestrator.results.store.runs import RunFolder
+from orchestrator.spec.config.cluster import Cluster
 
 UNWIND_SECONDS = 30
 

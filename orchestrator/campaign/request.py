@@ -4,14 +4,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from orchestrator.config.cluster import ClusterFile
-from orchestrator.config.inputs import Inputs
-from orchestrator.config.layers import option_override
-from orchestrator.config.suite import Entry, Suite
 from orchestrator.deploy.changing import LaunchOptions
-from orchestrator.diagnostics import InputError, Origin
-from orchestrator.store.files import read_document, write_document
-from orchestrator.store.runs import RunFolder
+from orchestrator.results.store.files import read_document, write_document
+from orchestrator.results.store.runs import RunFolder
+from orchestrator.spec.config.cluster import ClusterFile
+from orchestrator.spec.config.inputs import Inputs
+from orchestrator.spec.config.layers import option_override
+from orchestrator.spec.config.suite import Entry, Suite
+from orchestrator.spec.diagnostics import InputError, Origin
 
 # How a request's topologies get their mode:
 # - "as-written" leaves it to them, as `run` does.

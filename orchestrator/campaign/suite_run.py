@@ -4,28 +4,28 @@ import functools
 import threading
 from collections.abc import Iterator, Sequence
 
-from orchestrator.campaign.lane import FOR_ACCURACY, LaneRunner
-from orchestrator.campaign.lanes import Lanes
-from orchestrator.campaign.request import RunRequest
-from orchestrator.compiler import compile_plan, draft_plan
-from orchestrator.compiler.schedule import Lane, Schedule, Step, in_entries, schedule
-from orchestrator.config.cluster import ClusterFile
-from orchestrator.config.suite import Suite
-from orchestrator.deploy.live import Controller
-from orchestrator.deploy.prepare import with_hosts
-from orchestrator.deploy.rehearsal import check_faults, unpinned_suite
-from orchestrator.deploy.vacancy import free_hosts_first
-from orchestrator.diagnostics import InputError, OrchError
-from orchestrator.measure.refusals import (
+from orchestrator.bench.refusals import (
     has_results_to_keep,
     refuse_other_launch,
     refuse_other_sweep,
     refuse_unfit,
 )
-from orchestrator.measure.sweep import missing_points
-from orchestrator.plan import Plan
+from orchestrator.bench.sweep import missing_points
+from orchestrator.campaign.lane import FOR_ACCURACY, LaneRunner
+from orchestrator.campaign.lanes import Lanes
+from orchestrator.campaign.request import RunRequest
+from orchestrator.campaign.schedule import Lane, Schedule, Step, in_entries, schedule
+from orchestrator.compiler import compile_plan, draft_plan
+from orchestrator.deploy.live import Controller
+from orchestrator.deploy.prepare import with_hosts
+from orchestrator.deploy.rehearsal import check_faults, unpinned_suite
+from orchestrator.deploy.vacancy import free_hosts_first
 from orchestrator.results import SuiteRecord
-from orchestrator.store.runs import RunFolder
+from orchestrator.results.store.runs import RunFolder
+from orchestrator.spec.config.cluster import ClusterFile
+from orchestrator.spec.config.suite import Suite
+from orchestrator.spec.diagnostics import InputError, OrchError
+from orchestrator.spec.plan import Plan
 
 
 def refuse_unfit_entries(planned: Schedule, *, simulated: bool, here: bool = True) -> None:

@@ -13,7 +13,7 @@ from orchestrator.cli.results_view import results_document
 from orchestrator.cli.tables import print_table
 from orchestrator.cli.terminal import Terminal
 from orchestrator.cli.tune import tuning_document
-from orchestrator.diagnostics import RunError
+from orchestrator.spec.diagnostics import RunError
 
 _CELLS = {"ok": "green", "warning": "yellow", "failed": "bold red", "not run": "yellow"}
 

@@ -11,7 +11,7 @@ from orchestrator.cli import options
 from orchestrator.cli.output import STATE_STYLES, clock, out, print_json, say, wrapped
 from orchestrator.cli.tables import print_table
 from orchestrator.cli.terminal import Terminal
-from orchestrator.tasks import for_each
+from orchestrator.progress.tasks import for_each
 
 if TYPE_CHECKING:
     from orchestrator.deploy.status import ProcessStatus

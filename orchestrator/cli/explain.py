@@ -12,7 +12,7 @@ from orchestrator.cli.output import out, print_json, say, wrapped
 from orchestrator.cli.tables import print_table
 
 if TYPE_CHECKING:
-    from orchestrator.analysis.explain import Explanation
+    from orchestrator.results.explain import Explanation
 
 _SIDE_HELP = "A topology, a run's folder, or what is up: running, or running:NAME."
 _Side = Annotated[str, Argument(help=_SIDE_HELP, show_default=False)]
@@ -29,7 +29,7 @@ def explain(
 ) -> None:
     """Show where a value came from and what it overrode, or the reason for a rule."""
     from orchestrator.api.planning import explanation
-    from orchestrator.plan import show_value
+    from orchestrator.spec.plan import show_value
 
     found = explanation(topology, name, **inputs.where())
     if not isinstance(found, list):
@@ -53,7 +53,7 @@ def explain(
 
 
 def _story(found: "Explanation") -> Text:
-    from orchestrator.plan import show_value
+    from orchestrator.spec.plan import show_value
 
     setting = found.setting
     lines = [f"  from      {setting.origin}"]

@@ -11,7 +11,7 @@ from orchestrator.api.fitting import FitReport
 from orchestrator.api.types import GroupFit
 from orchestrator.cli.output import out, wrapped
 from orchestrator.cli.tables import print_table
-from orchestrator.plan.fit import Fit
+from orchestrator.spec.plan.fit import Fit
 
 _WIDEST_BAR, _BAR_IN_A_TABLE = 72, 20
 _PARTS = {"weights": "blue", "KV cache": "green", "the rest": "dim"}

@@ -14,7 +14,7 @@ from orchestrator.cli.tables import print_table
 from orchestrator.cli.terminal import Terminal
 
 if TYPE_CHECKING:
-    from orchestrator.analysis.history import PastRun
+    from orchestrator.results.history import PastRun
 
 _STYLES = {"valid": "green", "unverified": "yellow", "unfinished": "yellow"}
 

@@ -11,7 +11,7 @@ from typer import Argument, Option
 
 from orchestrator.cli import options
 from orchestrator.cli.output import out, print_diagnostics, print_json, say
-from orchestrator.diagnostics import Diagnostic, InputError, Origin
+from orchestrator.spec.diagnostics import Diagnostic, InputError, Origin
 
 if TYPE_CHECKING:
     from orchestrator.api.starters import Written

@@ -15,7 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 from orchestrator.cli.output import STATE_STYLES, elapsed, err
-from orchestrator.events import Phase, Progress, Starting
+from orchestrator.progress.events import Phase, Progress, Starting
 
 BAR_WIDTH = 16
 FRAMES_PER_SECOND = 4

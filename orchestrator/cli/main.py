@@ -26,7 +26,7 @@ from orchestrator.cli.groups import with_option_groups
 from orchestrator.cli.output import out, print_diagnostics, print_json
 from orchestrator.cli.own_command import hide_own_arguments
 from orchestrator.cli.signals import handle_signals
-from orchestrator.diagnostics import Diagnostic, OrchError
+from orchestrator.spec.diagnostics import Diagnostic, OrchError
 
 _BOXED_HELP_COLUMNS = 100  # in fewer, the boxes cut long options' names short
 

@@ -12,7 +12,7 @@ from orchestrator.cli import options
 from orchestrator.cli.output import print_json
 from orchestrator.cli.results_view import exit_code, print_results, results_document
 from orchestrator.cli.terminal import Terminal
-from orchestrator.diagnostics import InputError
+from orchestrator.spec.diagnostics import InputError
 
 _RUN_HELP = "A topology or suite, or a run's folder. With --resume --out DIR it can be left out."
 _API_KEY = Option(envvar="OPENAI_API_KEY", metavar="KEY", help="With --url. Prefer the variable.")

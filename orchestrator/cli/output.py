@@ -11,7 +11,7 @@ from typing import Any, TextIO
 from rich.console import Console
 from rich.text import Text
 
-from orchestrator.diagnostics import Diagnostic, RunError
+from orchestrator.spec.diagnostics import Diagnostic, RunError
 
 STATE_STYLES = {
     "ready": "green",
@@ -98,7 +98,7 @@ def print_diagnostics(diagnostics: Iterable[Diagnostic]) -> None:
 
 
 def print_json(document: Mapping[str, Any]) -> None:
-    from orchestrator.store.files import encode_document
+    from orchestrator.results.store.files import encode_document
 
     if "diagnostics" in document:
         document = {**document, "diagnostics": list(map(_as_json, document["diagnostics"]))}

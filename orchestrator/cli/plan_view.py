@@ -6,9 +6,9 @@ from rich.text import Text
 
 from orchestrator.cli.output import out
 from orchestrator.cli.tables import print_table
-from orchestrator.config.values import UNKNOWN
-from orchestrator.plan import Group, Key, Plan, Process, Setting
-from orchestrator.plan.commands import process_text
+from orchestrator.spec.config.values import UNKNOWN
+from orchestrator.spec.plan import Group, Key, Plan, Process, Setting
+from orchestrator.spec.plan.commands import process_text
 
 
 def print_plan(plan: Plan) -> None:

@@ -10,7 +10,7 @@ from orchestrator.cli.output import out, rate_text, wrapped
 from orchestrator.cli.tables import print_table
 
 if TYPE_CHECKING:
-    from orchestrator.analysis.ranking import Ranking, Standing
+    from orchestrator.results.ranking import Ranking, Standing
 
 
 def print_ranking(ranking: Ranking) -> None:

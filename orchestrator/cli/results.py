@@ -20,11 +20,11 @@ from orchestrator.cli.output import err, out, print_json, wrapped
 from orchestrator.cli.ranking_view import print_ranking
 from orchestrator.cli.tables import print_table
 from orchestrator.cli.terminal import Terminal
-from orchestrator.diagnostics import EXIT_INVALID, InputError, Origin
+from orchestrator.spec.diagnostics import EXIT_INVALID, InputError, Origin
 
 if TYPE_CHECKING:
-    from orchestrator.analysis.comparison.compare import Comparisons
-    from orchestrator.analysis.comparison.gate import Gate
+    from orchestrator.results.comparison.compare import Comparisons
+    from orchestrator.results.comparison.gate import Gate
 
 _STYLES = {"better": "green", "worse": "bold red", "inconclusive": "yellow"}
 _RESULTS = "a folder of results, a name or a tag of past runs, or another tool's result file"
@@ -81,7 +81,7 @@ def compare(
     json: options.Json = False,
 ) -> None:
     """Say whether B is better than A, worse or the same, against their noise."""
-    from orchestrator.analysis.comparison.text import as_markdown
+    from orchestrator.results.comparison.text import as_markdown
 
     keywords = criteria.keywords()
     if accept:
@@ -124,7 +124,7 @@ def _print_gate(gate: "Gate", console: Console) -> None:
 
 
 def _print_outcome(outcome: "Comparisons") -> None:
-    from orchestrator.analysis.comparison.text import SIMULATED, grids, remarks
+    from orchestrator.results.comparison.text import SIMULATED, grids, remarks
 
     if outcome.a:
         out.print(f"A: {outcome.a}\nB: {outcome.b}")

@@ -13,14 +13,14 @@ from orchestrator import api
 from orchestrator.cli.output import labelled, out, rate_text, wrapped
 from orchestrator.cli.ranking_view import print_ranking
 from orchestrator.cli.tables import print_table
-from orchestrator.diagnostics import EXIT_INVALID, RunError
+from orchestrator.spec.diagnostics import EXIT_INVALID, RunError
 
 if TYPE_CHECKING:
-    from orchestrator.analysis.runs import Results, Run
-    from orchestrator.bench.search import Search
-    from orchestrator.config.slo import Limits
-    from orchestrator.config.sweep import Sweep
     from orchestrator.results import Accuracy, Point
+    from orchestrator.results.runs import Results, Run
+    from orchestrator.results.search import Search
+    from orchestrator.spec.config.slo import Limits
+    from orchestrator.spec.config.sweep import Sweep
 
 _STYLES = {"valid": "green", "unverified": "yellow", "invalid": "bold red", "note": "bold"}
 _UNSAID = ("invalid-point", "not-observed")  # These causes of no bottleneck are no news.

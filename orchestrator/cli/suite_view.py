@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 from orchestrator.cli.output import out, print_diagnostics, print_json
 from orchestrator.cli.plan_view import process_documents
 from orchestrator.cli.tables import print_table
-from orchestrator.plan import Plan
-from orchestrator.plan.secrets import masked
+from orchestrator.spec.plan import Plan
+from orchestrator.spec.plan.secrets import masked
 
 if TYPE_CHECKING:
-    from orchestrator.compiler.schedule import Schedule, Step
+    from orchestrator.campaign.schedule import Schedule, Step
 
 
 def show_schedule(name: str, planned: Schedule, json: bool) -> None:

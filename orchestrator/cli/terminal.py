@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from orchestrator.cli.live import Board
 from orchestrator.cli.output import elapsed, err, print_diagnostics, say
-from orchestrator.events import (
+from orchestrator.progress.events import (
     Diagnosed,
     Event,
     Message,

@@ -11,7 +11,7 @@ from orchestrator import api
 from orchestrator.cli import options
 from orchestrator.cli.output import out, print_diagnostics, print_json, say
 from orchestrator.cli.tables import print_table
-from orchestrator.diagnostics import InputError
+from orchestrator.spec.diagnostics import InputError
 
 
 def plan(
@@ -28,7 +28,7 @@ def plan(
     from orchestrator.api.planning import preview
     from orchestrator.cli.plan_view import plan_document, print_plan
     from orchestrator.cli.suite_view import show_schedule
-    from orchestrator.plan import Plan
+    from orchestrator.spec.plan import Plan
 
     found = preview(topology, strict=strict, sim=sim, emit=emit, **inputs.where())
     if not isinstance(found.planned, Plan):

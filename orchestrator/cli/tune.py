@@ -13,10 +13,10 @@ from orchestrator.cli.output import labelled, out, print_json, rate_text, wrappe
 from orchestrator.cli.ranking_view import print_ranking
 from orchestrator.cli.tables import print_table
 from orchestrator.cli.terminal import Terminal
-from orchestrator.diagnostics import EXIT_INVALID, RunError
+from orchestrator.spec.diagnostics import EXIT_INVALID, RunError
 
 if TYPE_CHECKING:
-    from orchestrator.analysis.tuning.outcome import Tuning
+    from orchestrator.campaign.tuning.outcome import Tuning
 
 _TOPOLOGY_HELP = "A topology, or a suite of shapes. With --resume --out DIR it can be left out."
 _DRY_RUN = Option("--dry-run", help="Say what it would try, and stop.")

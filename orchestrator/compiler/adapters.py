@@ -1,11 +1,11 @@
 """Chooses the engine, the front end and the services that a topology names."""
 
-from orchestrator.config.layers import LayeredTopology
-from orchestrator.config.serving import ServiceSpec
-from orchestrator.diagnostics import InputError, suggest
-from orchestrator.engines import ENGINES, engine_for
-from orchestrator.frontends import FRONTENDS, Frontend
-from orchestrator.services import SERVICES, Service, service_kind
+from orchestrator.adapters.engines import ENGINES, engine_for
+from orchestrator.adapters.frontends import FRONTENDS, Frontend
+from orchestrator.adapters.services import SERVICES, Service, service_kind
+from orchestrator.spec.config.layers import LayeredTopology
+from orchestrator.spec.config.serving import ServiceSpec
+from orchestrator.spec.diagnostics import InputError, suggest
 
 
 def frontend_for(topology: LayeredTopology) -> Frontend:

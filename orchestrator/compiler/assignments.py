@@ -4,18 +4,18 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from orchestrator.config.cluster import ClusterFile
-from orchestrator.config.engine_files import CONFIG_FLAG
-from orchestrator.config.layers import Layer, LayeredTopology
-from orchestrator.config.node import YamlNode
-from orchestrator.config.settings import Data, LaunchSettings, WorkerSettings, Written
-from orchestrator.config.topology import Condition
-from orchestrator.config.values import version_key
-from orchestrator.diagnostics import Diagnostic, Origin, suggest
-from orchestrator.frontends import Frontend
-from orchestrator.plan import Group, Key, Model
-from orchestrator.plan.settings import OBSERVE
-from orchestrator.services import Service
+from orchestrator.adapters.frontends import Frontend
+from orchestrator.adapters.services import Service
+from orchestrator.spec.config.cluster import ClusterFile
+from orchestrator.spec.config.engine_files import CONFIG_FLAG
+from orchestrator.spec.config.layers import Layer, LayeredTopology
+from orchestrator.spec.config.node import YamlNode
+from orchestrator.spec.config.settings import Data, LaunchSettings, WorkerSettings, Written
+from orchestrator.spec.config.topology import Condition
+from orchestrator.spec.config.values import version_key
+from orchestrator.spec.diagnostics import Diagnostic, Origin, suggest
+from orchestrator.spec.plan import Group, Key, Model
+from orchestrator.spec.plan.settings import OBSERVE
 
 SHARED_FRACTION = "0.4"  # of the memory, for each of two workers on one GPU
 

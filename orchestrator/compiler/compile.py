@@ -4,17 +4,17 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import get_args
 
+from orchestrator.adapters.engines import engine_for
 from orchestrator.compiler.draft import draft_plan
 from orchestrator.compiler.fit.assessment import assess
 from orchestrator.compiler.fit.rules import CODES as MODEL_CODES
 from orchestrator.compiler.rules import judge
-from orchestrator.config.cluster import ClusterFile
-from orchestrator.config.layers import LayeredTopology
-from orchestrator.diagnostics import Diagnostic, InputError, Level
-from orchestrator.engines import engine_for
-from orchestrator.plan import Group, Plan
-from orchestrator.plan.rules import Draft
-from orchestrator.plan.secrets import masked_diagnostics
+from orchestrator.spec.config.cluster import ClusterFile
+from orchestrator.spec.config.layers import LayeredTopology
+from orchestrator.spec.diagnostics import Diagnostic, InputError, Level
+from orchestrator.spec.plan import Group, Plan
+from orchestrator.spec.plan.rules import Draft
+from orchestrator.spec.plan.secrets import masked_diagnostics
 
 # These hold whatever the layout and the load.
 _OF_SPELLING = (

@@ -5,6 +5,7 @@ import posixpath
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from orchestrator.adapters.containers import MODEL_MOUNT, runtime_for
 from orchestrator.compiler.adapters import frontend_for, services_for
 from orchestrator.compiler.assignments import Assignments, History
 from orchestrator.compiler.groups import shape_groups
@@ -12,14 +13,13 @@ from orchestrator.compiler.placement import Placement, Placer, packing_advice
 from orchestrator.compiler.resolve import Resolver
 from orchestrator.compiler.secret_places import check_shown_keys, settings_from_env
 from orchestrator.compiler.wiring import Wirer
-from orchestrator.config.checkpoint import folder_of
-from orchestrator.config.cluster import Cluster, ClusterFile
-from orchestrator.config.layers import LayeredTopology
-from orchestrator.config.sweep import Sweep
-from orchestrator.containers import MODEL_MOUNT, runtime_for
-from orchestrator.diagnostics import Diagnostic, InputError
-from orchestrator.plan import Group, Key, Model, Plan, Process, Setting, show_value
-from orchestrator.plan.secrets import masked_diagnostics
+from orchestrator.spec.config.checkpoint import folder_of
+from orchestrator.spec.config.cluster import Cluster, ClusterFile
+from orchestrator.spec.config.layers import LayeredTopology
+from orchestrator.spec.config.sweep import Sweep
+from orchestrator.spec.diagnostics import Diagnostic, InputError
+from orchestrator.spec.plan import Group, Key, Model, Plan, Process, Setting, show_value
+from orchestrator.spec.plan.secrets import masked_diagnostics
 
 _CONTAINER_KEYS = {"model_dir", "mounts", "devices", "ulimits", "privileged", "container_args"}
 

@@ -3,11 +3,11 @@
 import os
 from collections.abc import Iterator
 
-from orchestrator.config.engine_files import CONFIG_FLAG
-from orchestrator.engines import engine_for
-from orchestrator.engines.settings import GroupSettings, each_complete_group
-from orchestrator.plan import Key
-from orchestrator.plan.rules import Finding, rule
+from orchestrator.adapters.engines import engine_for
+from orchestrator.adapters.engines.settings import GroupSettings, each_complete_group
+from orchestrator.spec.config.engine_files import CONFIG_FLAG
+from orchestrator.spec.plan import Key
+from orchestrator.spec.plan.rules import Finding, rule
 
 _CONFIG = Key("flag", CONFIG_FLAG)
 _SOURCE = "the engine's argument parser"

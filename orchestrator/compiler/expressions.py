@@ -12,7 +12,7 @@ from jinja2 import StrictUndefined, TemplateError, nodes
 from jinja2.parser import Parser
 from jinja2.sandbox import SandboxedEnvironment
 
-from orchestrator.config.marks import masked_text
+from orchestrator.spec.config.marks import masked_text
 
 MAX_LENGTH = 1000
 MAX_MAGNITUDE = 1 << 63

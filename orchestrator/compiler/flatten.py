@@ -4,14 +4,14 @@ import contextlib
 import json
 from typing import Any
 
-from orchestrator.config.layers import LayeredTopology
-from orchestrator.config.marks import MARKED, Marker, has_marks, times_escaped, with_masks
-from orchestrator.config.node import Formula, YamlNode
-from orchestrator.config.parallel import Parallel
-from orchestrator.config.writer import write_yaml
-from orchestrator.plan import Plan, Setting, show_value
-from orchestrator.plan import marking as places
-from orchestrator.plan.marking import PlanMarker
+from orchestrator.spec.config.layers import LayeredTopology
+from orchestrator.spec.config.marks import MARKED, Marker, has_marks, times_escaped, with_masks
+from orchestrator.spec.config.node import Formula, YamlNode
+from orchestrator.spec.config.parallel import Parallel
+from orchestrator.spec.config.writer import write_yaml
+from orchestrator.spec.plan import Plan, Setting, show_value
+from orchestrator.spec.plan import marking as places
+from orchestrator.spec.plan.marking import PlanMarker
 
 _SECTIONS = {"flag": "flags", "env": "env", "limit": "limits", "config": "config"}
 _OF_A_ROLE = ("replicas", "hosts", "dedicated", "setup", "wrapper")

@@ -1,11 +1,11 @@
 """Turns a topology's roles into groups with a known size."""
 
-from orchestrator.config.layers import LayeredTopology
-from orchestrator.config.topology import GroupSpec
-from orchestrator.config.values import ROLES, Role
-from orchestrator.diagnostics import Diagnostic, InputError
-from orchestrator.engines import Engine
-from orchestrator.plan import Group
+from orchestrator.adapters.engines import Engine
+from orchestrator.spec.config.layers import LayeredTopology
+from orchestrator.spec.config.topology import GroupSpec
+from orchestrator.spec.config.values import ROLES, Role
+from orchestrator.spec.diagnostics import Diagnostic, InputError
+from orchestrator.spec.plan import Group
 
 MAX_PROCESSES = 16384
 

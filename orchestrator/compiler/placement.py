@@ -5,15 +5,15 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from orchestrator.adapters.engines.base import PortBlock
+from orchestrator.adapters.frontends import Frontend
+from orchestrator.adapters.services import Service
 from orchestrator.compiler.pools import GpuPool, Place, PortPool
-from orchestrator.config.cluster import Cluster
-from orchestrator.config.layers import LayeredTopology
-from orchestrator.config.topology import Topology
-from orchestrator.diagnostics import InputError, suggest
-from orchestrator.engines.base import PortBlock
-from orchestrator.frontends import Frontend
-from orchestrator.plan import Group, Plan, Process, ProcessRole, Worker
-from orchestrator.services import Service
+from orchestrator.spec.config.cluster import Cluster
+from orchestrator.spec.config.layers import LayeredTopology
+from orchestrator.spec.config.topology import Topology
+from orchestrator.spec.diagnostics import InputError, suggest
+from orchestrator.spec.plan import Group, Plan, Process, ProcessRole, Worker
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
-from orchestrator.diagnostics import InputError
-from orchestrator.engines.base import PortBlock
+from orchestrator.adapters.engines.base import PortBlock
+from orchestrator.spec.diagnostics import InputError
 
 _LAST_PORT = 65535
 _PORT_STEP = 20  # leaves room for ports that another version of an engine derives

@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from orchestrator.engines.base import Wiring
-from orchestrator.plan import Process, Setting, Value
+from orchestrator.adapters.engines.base import Wiring
+from orchestrator.spec.plan import Process, Setting, Value
 
 # argparse would take such a word for the next flag, unless it is joined to its own with "=".
 _LOOKS_LIKE_A_FLAG = re.compile(r"-(?![\d.]+$)")

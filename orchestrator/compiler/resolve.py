@@ -5,15 +5,15 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from orchestrator.adapters.engines import Engine
 from orchestrator.compiler.assignments import Assignment, History
 from orchestrator.compiler.expressions import MAX_ITEMS, ExpressionError, evaluate
-from orchestrator.config.node import Formula
-from orchestrator.config.settings import Data, Written
-from orchestrator.config.topology import Topology
-from orchestrator.config.values import as_count
-from orchestrator.diagnostics import Diagnostic, InputError, Origin, suggest
-from orchestrator.engines import Engine
-from orchestrator.plan import Group, Key, Kind, Overridden, Setting, Value, show_value
+from orchestrator.spec.config.node import Formula
+from orchestrator.spec.config.settings import Data, Written
+from orchestrator.spec.config.topology import Topology
+from orchestrator.spec.config.values import as_count
+from orchestrator.spec.diagnostics import Diagnostic, InputError, Origin, suggest
+from orchestrator.spec.plan import Group, Key, Kind, Overridden, Setting, Value, show_value
 
 MAX_CHAIN = 16
 MAX_COMPUTED_CHARACTERS = 4 << 20  # of all expressions together

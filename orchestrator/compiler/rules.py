@@ -5,14 +5,14 @@ import re
 import sys
 from collections.abc import Iterator
 
+from orchestrator.adapters.frontends import FRONTENDS, frontend_of
 from orchestrator.compiler import engine_file_rules, secret_places, spelling
 from orchestrator.compiler.fit import rules as model_rules
 from orchestrator.compiler.resolve import ACCURACY_MODE
-from orchestrator.config.values import UNKNOWN, version_key
-from orchestrator.diagnostics import Diagnostic, Origin, suggest
-from orchestrator.frontends import FRONTENDS, frontend_of
-from orchestrator.plan import Key, Plan, Setting, show_value
-from orchestrator.plan.rules import Draft, Finding, Rule, rule, rules_in, whole
+from orchestrator.spec.config.values import UNKNOWN, version_key
+from orchestrator.spec.diagnostics import Diagnostic, Origin, suggest
+from orchestrator.spec.plan import Key, Plan, Setting, show_value
+from orchestrator.spec.plan.rules import Draft, Finding, Rule, rule, rules_in, whole
 
 _NAME = r"[A-Z_][A-Z0-9_]+"
 _BRACED = re.compile(

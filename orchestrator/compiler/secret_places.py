@@ -5,19 +5,19 @@ import operator
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
+from orchestrator.adapters.containers import runtime_of_process
+from orchestrator.adapters.containers.hiding import python_arguments_start, split_container_args
 from orchestrator.compiler.assignments import History
-from orchestrator.config.cluster import ClusterFile
-from orchestrator.config.environment import FromEnv, can_hide, describe_variables
-from orchestrator.config.layers import LayeredTopology
-from orchestrator.config.marks import MARKED, EnvSetting, EnvValue, Marker, has_marks
-from orchestrator.config.node import Formula
-from orchestrator.config.secrets import is_secret, is_secrets_name, variable_for
-from orchestrator.containers import runtime_of_process
-from orchestrator.containers.hiding import python_arguments_start, split_container_args
-from orchestrator.diagnostics import Diagnostic, InputError, Origin
-from orchestrator.plan import Setting, show_value
-from orchestrator.plan import marking as places
-from orchestrator.plan.rules import Draft, Finding, rule, whole
+from orchestrator.spec.config.cluster import ClusterFile
+from orchestrator.spec.config.environment import FromEnv, can_hide, describe_variables
+from orchestrator.spec.config.layers import LayeredTopology
+from orchestrator.spec.config.marks import MARKED, EnvSetting, EnvValue, Marker, has_marks
+from orchestrator.spec.config.node import Formula
+from orchestrator.spec.config.secrets import is_secret, is_secrets_name, variable_for
+from orchestrator.spec.diagnostics import Diagnostic, InputError, Origin
+from orchestrator.spec.plan import Setting, show_value
+from orchestrator.spec.plan import marking as places
+from orchestrator.spec.plan.rules import Draft, Finding, rule, whole
 
 _PLACES = {
     "setup": places.SETUP,

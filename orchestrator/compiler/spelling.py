@@ -5,15 +5,15 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from orchestrator.config.schema import describe
-from orchestrator.config.values import version_key
-from orchestrator.diagnostics import Level, nearest
-from orchestrator.engines import Engine
-from orchestrator.engines.catalog import Catalog
-from orchestrator.engines.flag_checks import Problem, name_problem, value_problem
-from orchestrator.frontends import frontend_of
-from orchestrator.plan import Key, Kind, Plan, Setting
-from orchestrator.plan.rules import Draft, Finding, rule, whole
+from orchestrator.adapters.engines import Engine
+from orchestrator.adapters.engines.catalog import Catalog
+from orchestrator.adapters.engines.flag_checks import Problem, name_problem, value_problem
+from orchestrator.adapters.frontends import frontend_of
+from orchestrator.spec.config.schema import describe
+from orchestrator.spec.config.values import version_key
+from orchestrator.spec.diagnostics import Level, nearest
+from orchestrator.spec.plan import Key, Kind, Plan, Setting
+from orchestrator.spec.plan.rules import Draft, Finding, rule, whole
 
 _PARSER = "the engine's argument parser"
 _NAMED = 3

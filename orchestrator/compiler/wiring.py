@@ -4,20 +4,20 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from orchestrator.adapters.engines.base import Wiring
+from orchestrator.adapters.frontends import Frontend
+from orchestrator.adapters.frontends.base import Peers
+from orchestrator.adapters.services import Service
 from orchestrator.compiler.expressions import ExpressionError, evaluate
 from orchestrator.compiler.placement import Placement
 from orchestrator.compiler.render import render
-from orchestrator.config.cluster import Cluster
-from orchestrator.config.layers import LayeredTopology
-from orchestrator.config.node import Formula
-from orchestrator.diagnostics import InputError
-from orchestrator.engines.base import Wiring
-from orchestrator.frontends import Frontend
-from orchestrator.frontends.base import Peers
-from orchestrator.plan import Process, Setting, Worker
-from orchestrator.plan.secrets import mask
-from orchestrator.plan.settings import config_in
-from orchestrator.services import Service
+from orchestrator.spec.config.cluster import Cluster
+from orchestrator.spec.config.layers import LayeredTopology
+from orchestrator.spec.config.node import Formula
+from orchestrator.spec.diagnostics import InputError
+from orchestrator.spec.plan import Process, Setting, Worker
+from orchestrator.spec.plan.secrets import mask
+from orchestrator.spec.plan.settings import config_in
 
 
 class Wirer:

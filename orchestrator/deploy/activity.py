@@ -7,13 +7,13 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from orchestrator.adapters.engines.signals import repeats_stale_gauges
 from orchestrator.deploy.live import LiveDeployment
 from orchestrator.deploy.sampler import Sampler
 from orchestrator.deploy.sources import sources_of
-from orchestrator.engines.signals import repeats_stale_gauges
-from orchestrator.plan import Process
-from orchestrator.store.series import NAMES, Row, Table
-from orchestrator.tasks import TaskGroup
+from orchestrator.progress.tasks import TaskGroup
+from orchestrator.results.store.series import NAMES, Row, Table
+from orchestrator.spec.plan import Process
 
 EVERY_SECONDS = 2
 STALE_SECONDS = 5

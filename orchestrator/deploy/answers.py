@@ -10,16 +10,16 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from orchestrator.bench.canary import Round, ask_round
-from orchestrator.bench.messages import Target
-from orchestrator.bench.plain_http import Http, HttpError, Reply
-from orchestrator.config.sweep import QUESTIONS, Canary, Question
+from orchestrator.deploy.canary import Round, ask_round
 from orchestrator.deploy.live import LiveDeployment
-from orchestrator.diagnostics import Diagnostic
-from orchestrator.events import Progress
-from orchestrator.plan import Process, Worker
-from orchestrator.plan.secrets import mask, secrets_of
-from orchestrator.tasks import TaskGroup, for_each
+from orchestrator.deploy.plain_http import Http, HttpError, Reply
+from orchestrator.progress.events import Progress
+from orchestrator.progress.tasks import TaskGroup, for_each
+from orchestrator.spec.config.sweep import QUESTIONS, Canary, Question
+from orchestrator.spec.diagnostics import Diagnostic
+from orchestrator.spec.plan import Process, Worker
+from orchestrator.spec.plan.secrets import mask, secrets_of
+from orchestrator.spec.target import Target
 
 T = TypeVar("T")
 

@@ -4,12 +4,12 @@ import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 
+from orchestrator.deploy.fleet.launches import process_id
 from orchestrator.deploy.live import LiveDeployment
-from orchestrator.diagnostics import Diagnostic, RunError
-from orchestrator.fleet.launches import process_id
-from orchestrator.plan import Plan, Worker
-from orchestrator.plan.fit import Capacity
-from orchestrator.tasks import for_each
+from orchestrator.progress.tasks import for_each
+from orchestrator.spec.diagnostics import Diagnostic, RunError
+from orchestrator.spec.plan import Plan, Worker
+from orchestrator.spec.plan.fit import Capacity
 
 LARGE_DIFFERENCE = 0.1
 _LOG_BYTES = 4 << 20

@@ -3,18 +3,18 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from orchestrator.deploy.doctor.examine import Scope
 from orchestrator.deploy.footprints import footprint_of, save
 from orchestrator.deploy.live import LiveDeployment
 from orchestrator.deploy.preflight import preflight
 from orchestrator.deploy.reconcile import Changes, from_nothing, reconcile
+from orchestrator.deploy.records import DeploymentRecord
 from orchestrator.deploy.routing import drain, withdraw
 from orchestrator.deploy.takeover import refuse_replacement
 from orchestrator.deploy.teardown import GRACE_SECONDS, IDLE_GRACE_SECONDS, stop
 from orchestrator.deploy.watch import Observation, observe_all
-from orchestrator.diagnostics import Diagnostic, RunError
-from orchestrator.doctor.examine import Scope
-from orchestrator.store.deployments import DeploymentRecord
-from orchestrator.tasks import for_each
+from orchestrator.progress.tasks import for_each
+from orchestrator.spec.diagnostics import Diagnostic, RunError
 
 
 @dataclass(frozen=True)

@@ -3,15 +3,15 @@
 import contextlib
 from collections.abc import Mapping
 
+from orchestrator.adapters.failures import Failure, read_failure
+from orchestrator.adapters.failures.signals import death_by
+from orchestrator.deploy.fleet import Fleet, Node
+from orchestrator.deploy.fleet.launches import process_id
+from orchestrator.deploy.records import DeploymentRecord
 from orchestrator.deploy.watch import Observation, observe
-from orchestrator.diagnostics import Diagnostic, RunError
-from orchestrator.failures import Failure, read_failure
-from orchestrator.failures.signals import death_by
-from orchestrator.fleet import Fleet, Node
-from orchestrator.fleet.launches import process_id
-from orchestrator.plan import Plan, Process
-from orchestrator.plan.secrets import mask, secrets_of
-from orchestrator.store.deployments import DeploymentRecord
+from orchestrator.spec.diagnostics import Diagnostic, RunError
+from orchestrator.spec.plan import Plan, Process
+from orchestrator.spec.plan.secrets import mask, secrets_of
 
 HEAD_BYTES = 1 << 17  # the network libraries warn as they start
 TAIL_BYTES = 1 << 19

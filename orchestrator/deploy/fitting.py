@@ -9,11 +9,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import PurePosixPath
 
-from orchestrator.config.cluster import Cluster
-from orchestrator.containers import Runtime, runtime_of_process
-from orchestrator.doctor.survey import Survey
-from orchestrator.engines import engine_for
-from orchestrator.plan import Group, Key, Model, Plan, Process
+from orchestrator.adapters.containers import Runtime, runtime_of_process
+from orchestrator.adapters.engines import engine_for
+from orchestrator.deploy.doctor.survey import Survey
+from orchestrator.spec.config.cluster import Cluster
+from orchestrator.spec.plan import Group, Key, Model, Plan, Process
 
 HUB_VOLUME, HUB_MOUNT = "orch-huggingface", "/orch-huggingface"
 _HUB_ACCESS = ("HF_TOKEN", "HF_ENDPOINT")

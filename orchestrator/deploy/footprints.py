@@ -2,10 +2,8 @@
 
 from pathlib import Path
 
-from orchestrator.config.cluster import Cluster
-from orchestrator.fleet.launches import container_of, process_id
-from orchestrator.plan.secrets import secrets_of
-from orchestrator.store.deployments import (
+from orchestrator.deploy.fleet.launches import container_of, process_id
+from orchestrator.deploy.records import (
     DeploymentRecord,
     DeploymentStore,
     Footprint,
@@ -13,6 +11,8 @@ from orchestrator.store.deployments import (
     read_footprint,
     read_record,
 )
+from orchestrator.spec.config.cluster import Cluster
+from orchestrator.spec.plan.secrets import secrets_of
 
 _ACCESS = ("hosts", "transport", "ssh", "agent_python", "work_dir", "slurm_job", "slurm_cluster")
 

@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
-from orchestrator.config.secrets import distinctive
 from orchestrator.deploy.answers import check_endpoint, check_workers
 from orchestrator.deploy.capacity import in_words, large_differences, read_capacities
 from orchestrator.deploy.changing import LaunchOptions, stop_what_changes
@@ -24,12 +23,13 @@ from orchestrator.deploy.teardown import (
     take_down,
 )
 from orchestrator.deploy.watch import observe_all
-from orchestrator.diagnostics import Diagnostic, RunError
-from orchestrator.events import Progress
-from orchestrator.events.reporter import Reporter
-from orchestrator.plan import Plan, Process
-from orchestrator.plan.secrets import mask, secrets_of
-from orchestrator.store.files import write_file
+from orchestrator.progress.events import Progress
+from orchestrator.progress.reporter import Reporter
+from orchestrator.results.store.files import write_file
+from orchestrator.spec.config.secrets import distinctive
+from orchestrator.spec.diagnostics import Diagnostic, RunError
+from orchestrator.spec.plan import Plan, Process
+from orchestrator.spec.plan.secrets import mask, secrets_of
 
 
 class _NonsenseError(RunError):

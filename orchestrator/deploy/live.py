@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from orchestrator.config.cluster import Cluster
+from orchestrator.deploy.doctor.survey import Survey
+from orchestrator.deploy.fleet import Fleet, connect
 from orchestrator.deploy.probes import Probes
-from orchestrator.diagnostics import RunError
-from orchestrator.doctor.survey import Survey
-from orchestrator.events.reporter import Reporter
-from orchestrator.fleet import Fleet, connect
-from orchestrator.plan import Plan
-from orchestrator.store.deployments import DeploymentRecord, DeploymentStore
+from orchestrator.deploy.records import DeploymentRecord, DeploymentStore
+from orchestrator.progress.reporter import Reporter
+from orchestrator.spec.config.cluster import Cluster
+from orchestrator.spec.diagnostics import RunError
+from orchestrator.spec.plan import Plan
 
 
 @dataclass(frozen=True)

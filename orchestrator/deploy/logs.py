@@ -3,13 +3,13 @@
 import time
 from collections.abc import Iterator, Sequence
 
-from orchestrator.diagnostics import Diagnostic, InputError, RunError, suggest
-from orchestrator.fleet import Fleet
-from orchestrator.fleet.launches import process_id
-from orchestrator.plan import Plan, Process
-from orchestrator.plan.secrets import mask, secrets_of
-from orchestrator.store.deployments import DeploymentRecord
-from orchestrator.tasks import attempt_each
+from orchestrator.deploy.fleet import Fleet
+from orchestrator.deploy.fleet.launches import process_id
+from orchestrator.deploy.records import DeploymentRecord
+from orchestrator.progress.tasks import attempt_each
+from orchestrator.spec.diagnostics import Diagnostic, InputError, RunError, suggest
+from orchestrator.spec.plan import Plan, Process
+from orchestrator.spec.plan.secrets import mask, secrets_of
 
 FOLLOW_SECONDS = 0.5
 READ_BYTES = 1 << 22

@@ -3,22 +3,22 @@
 import shlex
 from collections.abc import Iterator
 
+from orchestrator.adapters.containers import Runtime
 from orchestrator.compiler.fit.rules import CODES as MODEL_CODES
-from orchestrator.config.cluster import ClusterFile
-from orchestrator.config.suite import Suite
-from orchestrator.containers import Runtime
+from orchestrator.deploy.doctor.examine import Examination, Scope
+from orchestrator.deploy.doctor.findings import Findings, as_diagnostics
+from orchestrator.deploy.doctor.software import SoftwareExamination
+from orchestrator.deploy.doctor.survey import Survey, survey
+from orchestrator.deploy.fleet import Node
+from orchestrator.deploy.fleet.launches import runtimes_on
 from orchestrator.deploy.live import Controller, LiveDeployment
 from orchestrator.deploy.prepare import NO_CLUSTER, prepared
 from orchestrator.deploy.selection import readable_footprints
-from orchestrator.diagnostics import Diagnostic, RunError
-from orchestrator.doctor.examine import Examination, Scope
-from orchestrator.doctor.findings import Findings, as_diagnostics
-from orchestrator.doctor.software import SoftwareExamination
-from orchestrator.doctor.survey import Survey, survey
-from orchestrator.events import Progress
-from orchestrator.events.reporter import Show
-from orchestrator.fleet import Node
-from orchestrator.fleet.launches import runtimes_on
+from orchestrator.progress.events import Progress
+from orchestrator.progress.reporter import Show
+from orchestrator.spec.config.cluster import ClusterFile
+from orchestrator.spec.config.suite import Suite
+from orchestrator.spec.diagnostics import Diagnostic, RunError
 
 PULL_SECONDS = 2 * 3600
 

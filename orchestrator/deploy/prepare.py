@@ -7,20 +7,20 @@ from dataclasses import replace
 
 from orchestrator.compiler import compile_plan, draft_plan
 from orchestrator.compiler.flatten import flatten
-from orchestrator.config.cluster import ClusterFile
-from orchestrator.config.layers import LayeredTopology
+from orchestrator.deploy.doctor.survey import Survey, checkpoint_on, filled, survey
 from orchestrator.deploy.fitting import fitted
 from orchestrator.deploy.footprints import stored_footprint
 from orchestrator.deploy.live import Controller, LiveDeployment
+from orchestrator.deploy.records import DeploymentRecord, Starter, key_of
 from orchestrator.deploy.rehearsal import check_faults, on_loopback, unpinned
 from orchestrator.deploy.survivors import loaded_plan
 from orchestrator.deploy.teardown import close_ended
+from orchestrator.deploy.transport.slurm import SlurmTransport, this_cluster
 from orchestrator.deploy.undoing import options_in
 from orchestrator.deploy.vacancy import free_hosts_first
-from orchestrator.diagnostics import Diagnostic, InputError, RunError
-from orchestrator.doctor.survey import Survey, checkpoint_on, filled, survey
-from orchestrator.store.deployments import DeploymentRecord, Starter, key_of
-from orchestrator.transport.slurm import SlurmTransport, this_cluster
+from orchestrator.spec.config.cluster import ClusterFile
+from orchestrator.spec.config.layers import LayeredTopology
+from orchestrator.spec.diagnostics import Diagnostic, InputError, RunError
 
 NO_CLUSTER = InputError.of(
     "no-cluster",

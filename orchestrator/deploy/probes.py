@@ -8,14 +8,14 @@ import contextlib
 import time
 from typing import Any, Literal, NamedTuple
 
-from orchestrator.bench.plain_http import HttpError, Reply
-from orchestrator.diagnostics import Diagnostic
-from orchestrator.engines.base import Disagreement
-from orchestrator.fleet import Fleet
-from orchestrator.frontends import frontend_of
-from orchestrator.plan import Plan, Process
-from orchestrator.plan.secrets import mask, masked_message, secrets_of
-from orchestrator.tasks import for_each
+from orchestrator.adapters.engines.base import Disagreement
+from orchestrator.adapters.frontends import frontend_of
+from orchestrator.deploy.fleet import Fleet
+from orchestrator.deploy.plain_http import HttpError, Reply
+from orchestrator.progress.tasks import for_each
+from orchestrator.spec.diagnostics import Diagnostic
+from orchestrator.spec.plan import Plan, Process
+from orchestrator.spec.plan.secrets import mask, masked_message, secrets_of
 
 HEALTH_SECONDS = 25  # SGLang allows its own probe 20
 FLUSH_ATTEMPTS = 25

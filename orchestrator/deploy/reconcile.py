@@ -4,12 +4,12 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
-from orchestrator.fleet.launches import launch_identity
-from orchestrator.frontends import frontend_of
-from orchestrator.plan import Plan, Process
-from orchestrator.plan.identity import launch_differences
-from orchestrator.store.deployments import DeploymentRecord, Instance
-from orchestrator.store.migrations import without_added_timeouts
+from orchestrator.adapters.frontends import frontend_of
+from orchestrator.deploy.fleet.launches import launch_identity
+from orchestrator.deploy.records import DeploymentRecord, Instance
+from orchestrator.results.store.migrations import without_added_timeouts
+from orchestrator.spec.plan import Plan, Process
+from orchestrator.spec.plan.identity import launch_differences
 
 NAMED_SETTINGS = 3
 

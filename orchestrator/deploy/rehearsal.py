@@ -6,12 +6,12 @@ import zlib
 from dataclasses import replace
 from pathlib import Path
 
-from orchestrator.config.cluster import ClusterFile, Ports
-from orchestrator.config.layers import LayeredTopology, parse_override
-from orchestrator.config.suite import Suite
-from orchestrator.diagnostics import InputError
-from orchestrator.plan import Plan
-from orchestrator.simulator.faults import FAULTS, Behaviour
+from orchestrator.node.simulator.faults import FAULTS, Behaviour
+from orchestrator.spec.config.cluster import ClusterFile, Ports
+from orchestrator.spec.config.layers import LayeredTopology, parse_override
+from orchestrator.spec.config.suite import Suite
+from orchestrator.spec.diagnostics import InputError
+from orchestrator.spec.plan import Plan
 
 MAX_LOOPBACK_HOSTS = 250
 

@@ -4,16 +4,16 @@ import contextlib
 import time
 from collections.abc import Callable, Collection, Sequence
 
+from orchestrator.adapters.frontends.base import DRAIN_SECONDS
+from orchestrator.deploy.fleet.launches import process_id
 from orchestrator.deploy.live import LiveDeployment
 from orchestrator.deploy.probes import HEALTH_SECONDS, UNREADABLE, Probes
 from orchestrator.deploy.sources import Source, sources_of
 from orchestrator.deploy.teardown import STOP_SECONDS
 from orchestrator.deploy.watch import observe_all
-from orchestrator.diagnostics import Diagnostic, RunError
-from orchestrator.events import Progress
-from orchestrator.fleet.launches import process_id
-from orchestrator.frontends.base import DRAIN_SECONDS
-from orchestrator.plan import Process, Worker
+from orchestrator.progress.events import Progress
+from orchestrator.spec.diagnostics import Diagnostic, RunError
+from orchestrator.spec.plan import Process, Worker
 
 ROUTING_SECONDS = 60
 POLL_SECONDS = 0.25

@@ -7,8 +7,8 @@ import time
 from collections.abc import Callable, Sequence
 
 from orchestrator.deploy.sources import Source
-from orchestrator.store.series import Row, Table
-from orchestrator.tasks import TaskGroup
+from orchestrator.progress.tasks import TaskGroup
+from orchestrator.results.store.series import Row, Table
 
 # Metrics cost the engine, so they are read often only while the samples are few.
 SHORTEST_SECONDS, USUAL_SECONDS, SHARE_OF_THE_TIME = 0.25, 5, 0.1

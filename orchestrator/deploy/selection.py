@@ -6,10 +6,10 @@ import shlex
 
 from orchestrator.deploy.footprints import stored_footprint
 from orchestrator.deploy.live import Controller
+from orchestrator.deploy.records import Footprint
 from orchestrator.deploy.teardown import close_ended
-from orchestrator.diagnostics import Diagnostic, InputError, RunError, suggest
-from orchestrator.store.deployments import Footprint
-from orchestrator.transport import TRANSPORTS
+from orchestrator.deploy.transport import TRANSPORTS
+from orchestrator.spec.diagnostics import Diagnostic, InputError, RunError, suggest
 
 
 def choose_deployment(controller: Controller, name: str | None) -> Footprint | None:

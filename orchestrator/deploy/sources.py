@@ -6,15 +6,15 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from orchestrator.bench.plain_http import HttpError, from_here
+from orchestrator.adapters.engines import ENGINES
+from orchestrator.adapters.engines.settings import GPU_MASKS
+from orchestrator.adapters.engines.signals import MetricsReader
+from orchestrator.adapters.frontends import FRONTENDS, frontend_of
 from orchestrator.deploy.live import LiveDeployment
-from orchestrator.diagnostics import InputError, Origin
-from orchestrator.engines import ENGINES
-from orchestrator.engines.settings import GPU_MASKS
-from orchestrator.engines.signals import MetricsReader
-from orchestrator.frontends import FRONTENDS, frontend_of
-from orchestrator.plan import Group, Process, Worker
-from orchestrator.store.series import Row, Table
+from orchestrator.deploy.plain_http import HttpError, from_here
+from orchestrator.results.store.series import Row, Table
+from orchestrator.spec.diagnostics import InputError, Origin
+from orchestrator.spec.plan import Group, Process, Worker
 
 SCRAPE_SECONDS = 10
 POWER_SECONDS = 1  # InferenceX's method allows no gap of over 3 s.

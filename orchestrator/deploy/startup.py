@@ -5,27 +5,27 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from orchestrator.containers import mpi
+from orchestrator.adapters.containers import mpi
+from orchestrator.adapters.failures import Failure
 from orchestrator.deploy.diagnosis import clues, diagnose, read_living
-from orchestrator.deploy.loading import Activity, LoadProgress
-from orchestrator.deploy.probes import NOT_LISTENING, Probes
-from orchestrator.deploy.transfer import pass_a_request, try_pairs, unproven_transfer
-from orchestrator.deploy.watch import Watcher
-from orchestrator.diagnostics import Diagnostic, RunError
-from orchestrator.events import Phase, Starting
-from orchestrator.events.reporter import Show
-from orchestrator.failures import Failure
-from orchestrator.fleet import Fleet, Node
-from orchestrator.fleet.launches import (
+from orchestrator.deploy.fleet import Fleet, Node
+from orchestrator.deploy.fleet.launches import (
     agent_launch,
     awaits_daemon,
     container_of,
     process_id,
     runtime_of,
 )
-from orchestrator.plan import Process
-from orchestrator.store.deployments import DeploymentRecord
-from orchestrator.tasks import for_each
+from orchestrator.deploy.loading import Activity, LoadProgress
+from orchestrator.deploy.probes import NOT_LISTENING, Probes
+from orchestrator.deploy.records import DeploymentRecord
+from orchestrator.deploy.transfer import pass_a_request, try_pairs, unproven_transfer
+from orchestrator.deploy.watch import Watcher
+from orchestrator.progress.events import Phase, Starting
+from orchestrator.progress.reporter import Show
+from orchestrator.progress.tasks import for_each
+from orchestrator.spec.diagnostics import Diagnostic, RunError
+from orchestrator.spec.plan import Process
 
 TICK_SECONDS = 0.05
 ACTIVITY_SECONDS = 0.5

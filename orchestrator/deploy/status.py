@@ -4,15 +4,15 @@ import contextlib
 from dataclasses import dataclass
 from typing import Literal
 
+from orchestrator.deploy.fleet import Fleet
+from orchestrator.deploy.fleet.launches import agent_launch
 from orchestrator.deploy.probes import Probes
+from orchestrator.deploy.records import DeploymentRecord
 from orchestrator.deploy.watch import Observation, observe_all
-from orchestrator.diagnostics import RunError
-from orchestrator.fleet import Fleet
-from orchestrator.fleet.launches import agent_launch
-from orchestrator.plan import Process
-from orchestrator.plan.fit import Capacity
-from orchestrator.store.deployments import DeploymentRecord
-from orchestrator.tasks import for_each
+from orchestrator.progress.tasks import for_each
+from orchestrator.spec.diagnostics import RunError
+from orchestrator.spec.plan import Process
+from orchestrator.spec.plan.fit import Capacity
 
 HEALTH_SECONDS = (5, 10)  # A busy worker gets a second, longer chance.
 

@@ -3,12 +3,12 @@
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
-from orchestrator.config.layers import LayeredTopology
-from orchestrator.config.topology import Topology
 from orchestrator.deploy.live import Controller
+from orchestrator.deploy.records import DeploymentRecord
 from orchestrator.deploy.status import deployment_status
-from orchestrator.plan import Plan, Process
-from orchestrator.store.deployments import DeploymentRecord
+from orchestrator.spec.config.layers import LayeredTopology
+from orchestrator.spec.config.topology import Topology
+from orchestrator.spec.plan import Plan, Process
 
 
 def loaded_plan(

@@ -3,9 +3,9 @@
 import os
 import shlex
 
-from orchestrator.diagnostics import InputError
-from orchestrator.store.deployments import DeploymentRecord
-from orchestrator.store.runs import RunFolder
+from orchestrator.deploy.records import DeploymentRecord
+from orchestrator.results.store.runs import RunFolder
+from orchestrator.spec.diagnostics import InputError
 
 
 def refuse_replacement(

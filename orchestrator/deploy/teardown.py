@@ -8,14 +8,14 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from orchestrator.deploy.fleet import Fleet, Node
 from orchestrator.deploy.footprints import footprint_of
 from orchestrator.deploy.live import Controller, LiveDeployment
+from orchestrator.deploy.records import Footprint, ProcessHandle
 from orchestrator.deploy.watch import observation_from
-from orchestrator.diagnostics import Diagnostic, RunError
-from orchestrator.fleet import Fleet, Node
-from orchestrator.plan.secrets import mask_stream
-from orchestrator.store.deployments import Footprint, ProcessHandle
-from orchestrator.store.files import CannotWriteError, write_file
+from orchestrator.results.store.files import CannotWriteError, write_file
+from orchestrator.spec.diagnostics import Diagnostic, RunError
+from orchestrator.spec.plan.secrets import mask_stream
 
 GRACE_SECONDS = 10  # SGLang looks for SIGTERM every 5
 IDLE_GRACE_SECONDS = 1  # for when there are no requests to drain

@@ -13,14 +13,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from orchestrator.bench.plain_http import HttpError
+from orchestrator.adapters.engines.base import Capture
+from orchestrator.deploy.fleet.launches import container_of, process_id
 from orchestrator.deploy.live import LiveDeployment
-from orchestrator.diagnostics import Diagnostic, InputError, RunError, suggest
-from orchestrator.engines.base import Capture
-from orchestrator.fleet.launches import container_of, process_id
-from orchestrator.plan import Plan, Worker
-from orchestrator.store.files import write_file
-from orchestrator.tasks import for_each
+from orchestrator.deploy.plain_http import HttpError
+from orchestrator.progress.tasks import for_each
+from orchestrator.results.store.files import write_file
+from orchestrator.spec.diagnostics import Diagnostic, InputError, RunError, suggest
+from orchestrator.spec.plan import Plan, Worker
 
 UNCOUNTED_SECONDS = 1  # An engine that cannot count steps is profiled for so long.
 WRITING_SECONDS = 900

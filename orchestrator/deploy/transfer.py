@@ -7,11 +7,11 @@ import os
 import time
 from collections.abc import Mapping
 
+from orchestrator.adapters.engines.base import PromptTokens
 from orchestrator.deploy.probes import UNREADABLE, Probes, Problem
-from orchestrator.diagnostics import Diagnostic
-from orchestrator.engines.base import PromptTokens
-from orchestrator.plan import Process
-from orchestrator.tasks import TaskGroup, for_each
+from orchestrator.progress.tasks import TaskGroup, for_each
+from orchestrator.spec.diagnostics import Diagnostic
+from orchestrator.spec.plan import Process
 
 REQUEST_SECONDS = 600  # the first request may compile kernels
 COUNTER_SECONDS = 3  # metrics trail the answer

@@ -3,11 +3,11 @@
 import json
 from collections.abc import Iterator
 
-from orchestrator.config.layers import LayeredTopology
-from orchestrator.config.node import YamlNode
-from orchestrator.diagnostics import Diagnostic
-from orchestrator.plan.secrets import masked_message
-from orchestrator.store.deployments import DeploymentRecord
+from orchestrator.deploy.records import DeploymentRecord
+from orchestrator.spec.config.layers import LayeredTopology
+from orchestrator.spec.config.node import YamlNode
+from orchestrator.spec.diagnostics import Diagnostic
+from orchestrator.spec.plan.secrets import masked_message
 
 
 def options_in(topology: LayeredTopology) -> dict[str, str]:

@@ -3,14 +3,14 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 
-from orchestrator.config.cluster import Cluster, ClusterFile
+from orchestrator.deploy.doctor.checks import held_gpus
+from orchestrator.deploy.doctor.survey import Survey, survey
 from orchestrator.deploy.live import Controller
+from orchestrator.deploy.records import key_of
 from orchestrator.deploy.selection import readable_footprints
-from orchestrator.diagnostics import Diagnostic, RunError
-from orchestrator.doctor.checks import held_gpus
-from orchestrator.doctor.survey import Survey, survey
-from orchestrator.store.deployments import key_of
-from orchestrator.transport import UnreachableError
+from orchestrator.deploy.transport import UnreachableError
+from orchestrator.spec.config.cluster import Cluster, ClusterFile
+from orchestrator.spec.diagnostics import Diagnostic, RunError
 
 NAMED_HOSTS = 8
 LEAST_WAVE = 4  # of hosts that are asked at once, after the first choice had a busy one

@@ -7,15 +7,15 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
-from orchestrator.agent.inspection import unreached
-from orchestrator.diagnostics import RunError
-from orchestrator.failures.log import plain_lines
-from orchestrator.fleet import Fleet, Node
-from orchestrator.fleet.launches import process_id
-from orchestrator.plan import Process
-from orchestrator.plan.secrets import mask, secrets_of
-from orchestrator.store.deployments import DeploymentRecord
-from orchestrator.tasks import TaskGroup
+from orchestrator.adapters.failures.log import plain_lines
+from orchestrator.deploy.fleet import Fleet, Node
+from orchestrator.deploy.fleet.launches import process_id
+from orchestrator.deploy.records import DeploymentRecord
+from orchestrator.node.agent.inspection import unreached
+from orchestrator.progress.tasks import TaskGroup
+from orchestrator.spec.diagnostics import RunError
+from orchestrator.spec.plan import Process
+from orchestrator.spec.plan.secrets import mask, secrets_of
 
 POLL_SECONDS = 0.25
 LINK_POLL_SECONDS = 1

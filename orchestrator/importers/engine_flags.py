@@ -5,11 +5,11 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from orchestrator.config.parallel import MAX_WORKER_GPUS, Parallel, Sizes
-from orchestrator.config.topology import MAX_MTP
-from orchestrator.config.values import as_count, version_key
-from orchestrator.diagnostics import InputError, Origin
 from orchestrator.importers.values import Document
+from orchestrator.spec.config.parallel import MAX_WORKER_GPUS, Parallel, Sizes
+from orchestrator.spec.config.topology import MAX_MTP
+from orchestrator.spec.config.values import as_count, version_key
+from orchestrator.spec.diagnostics import InputError, Origin
 
 RELEASE = r"\d{1,3}\.\d{1,3}\.\d{1,3}(?:rc\d{1,3})?(?:\.post\d{1,3})?"
 # Each process gets its own from orch.

@@ -9,11 +9,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from orchestrator.config.node import Bare, YamlNode
-from orchestrator.config.values import VERSION_PATTERN, Text, whole
-from orchestrator.config.writer import write_yaml
-from orchestrator.diagnostics import InputError, Origin, suggest
-from orchestrator.engines import Engine, engine_for
+from orchestrator.adapters.engines import Engine, engine_for
 from orchestrator.importers.source import (
     Foreign,
     Imported,
@@ -25,6 +21,10 @@ from orchestrator.importers.source import (
     shell_words,
     slug,
 )
+from orchestrator.spec.config.node import Bare, YamlNode
+from orchestrator.spec.config.values import VERSION_PATTERN, Text, whole
+from orchestrator.spec.config.writer import write_yaml
+from orchestrator.spec.diagnostics import InputError, Origin, suggest
 
 RECIPE = "recipes/rocm-vllm.yaml"
 ACCURACY_SAMPLES = 250

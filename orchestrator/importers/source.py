@@ -9,11 +9,11 @@ from typing import Any, ClassVar, TypeVar
 
 from pydantic import ConfigDict
 
-from orchestrator.config.cluster import Cluster
-from orchestrator.config.node import Bare, YamlNode
-from orchestrator.config.reader import read_file
-from orchestrator.config.schema import Schema, validate
-from orchestrator.diagnostics import Diagnostic, InputError, Level, Origin, nearest
+from orchestrator.spec.config.cluster import Cluster
+from orchestrator.spec.config.node import Bare, YamlNode
+from orchestrator.spec.config.reader import read_file
+from orchestrator.spec.config.schema import Schema, validate
+from orchestrator.spec.diagnostics import Diagnostic, InputError, Level, Origin, nearest
 
 KeyPath = tuple[str | int, ...]
 

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 
-from orchestrator.config.slo import Limit, Limits
-from orchestrator.results.observed import Bottleneck
 from orchestrator.results.point import Point
 from orchestrator.results.reasons import Verdict, gravest
+from orchestrator.results.telemetry import Bottleneck
+from orchestrator.spec.config.slo import Limit, Limits
 
 Measure = Callable[[Point], float | None]  # None where it was not measured
 

@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 import msgspec
 from msgspec import Meta, Struct
 
-from orchestrator.config.sweep import Sweep
-from orchestrator.results.observed import Bottleneck, Finding, RoleLoad, Solo
 from orchestrator.results.reasons import Reason, Verdict, gravest
+from orchestrator.results.telemetry import Bottleneck, Finding, RoleLoad, Solo
+from orchestrator.spec.config.sweep import Sweep
 
 # This numbers the way of measuring. In version 1, a router's delayed ACK could add 40 ms to TTFT.
 METHOD = 2
@@ -276,3 +276,10 @@ _OF_A_REPLAY = (
 ENERGY = tuple(
     key for key in Point.__struct_fields__ if key.endswith(("_w", "_j")) or "joules" in key
 )
+
+
+DEFINITIONS = {
+    "tput_per_gpu": "input and output tokens, cached or not, from the first request to the last "
+    "answer, per second and per GPU",
+    "p90_interactivity": "tokens/s per user, as 1000 / the 90th percentile of TPOT in ms",
+}

@@ -17,12 +17,12 @@ from typing import NamedTuple
 
 import msgspec
 
-from orchestrator.analysis.comparison.compare import compare
-from orchestrator.analysis.comparison.criteria import Criteria
-from orchestrator.analysis.runs import Results, Run
-from orchestrator.config.sweep import Sweep
 from orchestrator.results import Point, RunRecord
+from orchestrator.results.comparison.compare import compare
+from orchestrator.results.comparison.criteria import Criteria
 from orchestrator.results.point import METHOD
+from orchestrator.results.runs import Results, Run
+from orchestrator.spec.config.sweep import Sweep
 
 CONCURRENCIES = (16, 64, 256)
 LOSSES = (0, 0.05, 0.07, 0.10, 0.22)

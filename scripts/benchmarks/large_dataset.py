@@ -5,8 +5,8 @@ import resource
 import tempfile
 import time
 
-from orchestrator.bench.datasets.dataset import dataset_of
-from orchestrator.config.sweep import Sweep
+from orchestrator.bench.workloads.datasets.dataset import dataset_of
+from orchestrator.spec.config.sweep import Sweep
 
 BYTES = 10**9
 

@@ -19,14 +19,14 @@ import psutil
 import requests
 
 from orchestrator import api
-from orchestrator.agent.sensors import Sensors
-from orchestrator.analysis.observed.explain import explained
-from orchestrator.analysis.observed.summary import Window
-from orchestrator.config.cluster import Cluster
+from orchestrator.deploy.fleet import connect
 from orchestrator.deploy.sampler import LEAST_REST, USUAL_SECONDS, pause_after
 from orchestrator.deploy.sources import COUNTER_SECONDS, POWER_SECONDS, READER
-from orchestrator.fleet import connect
-from orchestrator.store.series import SeriesFolder
+from orchestrator.node.agent.sensors import Sensors
+from orchestrator.results.bottleneck.explain import explained
+from orchestrator.results.bottleneck.summary import Window
+from orchestrator.results.store.series import SeriesFolder
+from orchestrator.spec.config.cluster import Cluster
 
 RANKS, ROUNDS = 8, 200
 GPU_FILES = (

@@ -28,10 +28,10 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator import api
-from orchestrator.analysis.observed.explain import explained
-from orchestrator.analysis.observed.summary import Window
-from orchestrator.results.observed import Bottleneck
-from orchestrator.store.runs import RunFolder
+from orchestrator.results.bottleneck.explain import explained
+from orchestrator.results.bottleneck.summary import Window
+from orchestrator.results.store.runs import RunFolder
+from orchestrator.results.telemetry import Bottleneck
 
 ROOT = Path(__file__).parents[2]
 ENGINES = ("sglang", "vllm")

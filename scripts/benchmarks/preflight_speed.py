@@ -15,15 +15,15 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from orchestrator.config.cluster import ClusterFile, load_cluster
-from orchestrator.config.layers import parse_override
-from orchestrator.config.suite import load_suite
 from orchestrator.deploy.live import Controller
 from orchestrator.deploy.preflight import examine_for
-from orchestrator.events.reporter import Reporter
-from orchestrator.store.deployments import DeploymentStore
-from orchestrator.tasks import for_each
-from orchestrator.transport import TRANSPORTS
+from orchestrator.deploy.records import DeploymentStore
+from orchestrator.deploy.transport import TRANSPORTS
+from orchestrator.progress.reporter import Reporter
+from orchestrator.progress.tasks import for_each
+from orchestrator.spec.config.cluster import ClusterFile, load_cluster
+from orchestrator.spec.config.layers import parse_override
+from orchestrator.spec.config.suite import load_suite
 
 HOST_COUNTS = (16, 32, 64)
 ADDRESSES_TO_AN_SSHD = 16

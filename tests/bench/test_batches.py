@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 
 from orchestrator.bench.batches import build_batches
-from orchestrator.bench.messages import Target
+from orchestrator.bench.tokenizer import named_vocabulary
 from orchestrator.bench.vocabulary import simulated_vocabulary
-from orchestrator.config.sweep import Sweep
-from orchestrator.diagnostics import InputError
-from orchestrator.measure.tokenizer import named_vocabulary
+from orchestrator.spec.config.sweep import Sweep
+from orchestrator.spec.diagnostics import InputError
+from orchestrator.spec.target import Target
 from tests.support.system import ROOT
 from tests.support.tokenizer import WORDS, write_tokenizer
 

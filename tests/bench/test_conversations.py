@@ -4,10 +4,10 @@ import json
 import pytest
 
 from orchestrator.bench.conversations import conversation_batches
-from orchestrator.bench.messages import Target
-from orchestrator.config.sweep import Sweep
-from orchestrator.diagnostics import InputError
-from orchestrator.measure.tokenizer import named_vocabulary
+from orchestrator.bench.tokenizer import named_vocabulary
+from orchestrator.spec.config.sweep import Sweep
+from orchestrator.spec.diagnostics import InputError
+from orchestrator.spec.target import Target
 from tests.support.requests import bodies, shared_length
 from tests.support.tokenizer import write_tokenizer
 

@@ -7,16 +7,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.bench.datasets import dataset, values
-from orchestrator.bench.datasets.dataset import dataset_of
-from orchestrator.bench.datasets.dialogues import Dialogues
-from orchestrator.bench.datasets.mooncake import block_tokens, trace_batches
-from orchestrator.bench.datasets.rows import Traced
-from orchestrator.bench.messages import Target
 from orchestrator.bench.vocabulary import simulated_vocabulary
-from orchestrator.config.sweep import Sweep
-from orchestrator.config.user_files import misnamed_dataset
-from orchestrator.diagnostics import InputError
+from orchestrator.bench.workloads.datasets import dataset, values
+from orchestrator.bench.workloads.datasets.dataset import dataset_of
+from orchestrator.bench.workloads.datasets.dialogues import Dialogues
+from orchestrator.bench.workloads.datasets.mooncake import block_tokens, trace_batches
+from orchestrator.bench.workloads.datasets.rows import Traced
+from orchestrator.spec.config.sweep import Sweep
+from orchestrator.spec.config.user_files import misnamed_dataset
+from orchestrator.spec.diagnostics import InputError
+from orchestrator.spec.target import Target
 from tests.support.requests import bodies, shared_length
 
 CHAT = Target("http://localhost", "model", is_chat=True)

@@ -19,9 +19,10 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from orchestrator.bench import generator
 from orchestrator.bench.client import Client
-from orchestrator.bench.messages import Batch, Report, Request, Target
-from orchestrator.diagnostics import RunError
-from orchestrator.transport.local import LocalChannel
+from orchestrator.bench.messages import Batch, Report, Request
+from orchestrator.deploy.transport.local import LocalChannel
+from orchestrator.spec.diagnostics import RunError
+from orchestrator.spec.target import Target
 from tests.support.streams import (
     CHUNKED,
     DONE,

@@ -4,12 +4,12 @@ import json
 
 import pytest
 
-from orchestrator.bench.canary import ask_round, grade
 from orchestrator.bench.expectation import Expectation
-from orchestrator.bench.messages import Target
-from orchestrator.bench.plain_http import Reply, from_here
-from orchestrator.bench.verdict import judge_client, judge_load, judge_requests
-from orchestrator.config.sweep import Canary, Sweep
+from orchestrator.deploy.canary import ask_round, grade
+from orchestrator.deploy.plain_http import Reply, from_here
+from orchestrator.results.verdict import judge_client, judge_load, judge_requests
+from orchestrator.spec.config.sweep import Canary, Sweep
+from orchestrator.spec.target import Target
 from tests.support.runs import point_with
 from tests.support.streams import ScriptedServer
 

@@ -3,9 +3,9 @@ import json
 import msgspec
 import pytest
 
+from orchestrator.adapters.frontends import frontend_of
 from orchestrator.bench.batches import short_request
 from orchestrator.bench.figures import compute_figures
-from orchestrator.bench.messages import Target
 from orchestrator.bench.replay import (
     aiperf_arguments,
     as_replayed,
@@ -14,9 +14,9 @@ from orchestrator.bench.replay import (
     trace_files,
 )
 from orchestrator.bench.vocabulary import simulated_vocabulary
-from orchestrator.config.sweep import Sweep
-from orchestrator.diagnostics import InputError
-from orchestrator.frontends import frontend_of
+from orchestrator.spec.config.sweep import Sweep
+from orchestrator.spec.diagnostics import InputError
+from orchestrator.spec.target import Target
 from tests.support.plans import plan_of
 from tests.support.requests import bodies
 

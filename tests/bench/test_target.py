@@ -2,7 +2,7 @@ from collections import Counter
 
 import pytest
 
-from orchestrator.bench.messages import Target
+from orchestrator.spec.target import Target
 
 
 @pytest.mark.parametrize("processes", [1, 2, 3, 4])

@@ -5,10 +5,10 @@ import os
 import pytest
 
 from orchestrator.campaign.job import follow
-from orchestrator.config.cluster import Cluster
-from orchestrator.diagnostics import RunError
-from orchestrator.events.reporter import Reporter
-from orchestrator.transport.slurm import SlurmTransport
+from orchestrator.deploy.transport.slurm import SlurmTransport
+from orchestrator.progress.reporter import Reporter
+from orchestrator.spec.config.cluster import Cluster
+from orchestrator.spec.diagnostics import RunError
 
 AWAY = "echo 'slurm_load_jobs error: Unable to contact slurm controller (connect failure)'; false"
 FORGOTTEN = "echo 'slurm_load_jobs error: Invalid job id specified'; false"

@@ -1,6 +1,6 @@
 import pytest
 
-from orchestrator.config.values import parse_duration
+from orchestrator.spec.config.values import parse_duration
 from tests.support.plans import HEADLINE
 
 

@@ -4,7 +4,7 @@ import jsonschema
 import pytest
 import yaml
 
-from orchestrator.assets import TOPOLOGIES
+from orchestrator.spec.assets import TOPOLOGIES
 from tests.support.plans import HEADLINE, TRTLLM
 
 RECIPE = "recipes/dsr1-fp4-mi355x-sglang.yaml"

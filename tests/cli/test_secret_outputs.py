@@ -12,15 +12,15 @@ import yaml
 from orchestrator.api.arguments import inputs_from
 from orchestrator.compiler import compile_plan
 from orchestrator.compiler.flatten import flatten
-from orchestrator.config.cluster import Cluster
-from orchestrator.config.environment import can_hide
-from orchestrator.config.inputs import Inputs
-from orchestrator.config.topology import Topology
-from orchestrator.fleet.launches import agent_launch, launch_identity
-from orchestrator.plan.identity import launch_differences
-from orchestrator.plan.marking import PlanMarker
-from orchestrator.plan.secrets import mask, masked, secrets_of
-from orchestrator.store.deployments import DeploymentRecord
+from orchestrator.deploy.fleet.launches import agent_launch, launch_identity
+from orchestrator.deploy.records import DeploymentRecord
+from orchestrator.spec.config.cluster import Cluster
+from orchestrator.spec.config.environment import can_hide
+from orchestrator.spec.config.inputs import Inputs
+from orchestrator.spec.config.topology import Topology
+from orchestrator.spec.plan.identity import launch_differences
+from orchestrator.spec.plan.marking import PlanMarker
+from orchestrator.spec.plan.secrets import mask, masked, secrets_of
 from tests.support.cli import sets
 from tests.support.plans import HEADLINE, TRTLLM, flags, plan_of
 from tests.support.planted_secrets import CLUE, Planted, leaks_in

@@ -2,7 +2,7 @@
 
 import pytest
 
-from orchestrator.store.runs import RunFolder
+from orchestrator.results.store.runs import RunFolder
 from tests.support.plans import HEADLINE
 from tests.support.runs import write_run
 

@@ -1,4 +1,4 @@
-"""What the rules make of a model. tests/engines/test_rules.py has the plain case of each."""
+"""How the rules treat a model. Their plain cases are in tests/adapters/engines/test_rules.py."""
 
 import re
 

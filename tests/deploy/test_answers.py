@@ -2,10 +2,10 @@
 
 import pytest
 
-from orchestrator.config.sweep import QUESTIONS
 from orchestrator.deploy.status import deployment_status
-from orchestrator.diagnostics import RunError
-from orchestrator.events import Diagnosed
+from orchestrator.progress.events import Diagnosed
+from orchestrator.spec.config.sweep import QUESTIONS
+from orchestrator.spec.diagnostics import RunError
 
 JUMBLE = "的ъ ))ค## الÿ_{었 zxqῶ"
 

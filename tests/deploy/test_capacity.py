@@ -1,8 +1,8 @@
 import pytest
 
+from orchestrator.adapters.engines import engine_for
 from orchestrator.deploy.capacity import in_words, large_differences
-from orchestrator.engines import engine_for
-from orchestrator.plan.fit import Capacity
+from orchestrator.spec.plan.fit import Capacity
 from tests.support.models import LLAMA_70B, sized
 
 

@@ -2,7 +2,7 @@ import pytest
 
 from orchestrator.deploy.diagnosis import explain_deaths
 from orchestrator.deploy.watch import Observation
-from orchestrator.diagnostics import RunError
+from orchestrator.spec.diagnostics import RunError
 from tests.support.plans import TRTLLM, plan_of
 
 PLAN = plan_of("decode.parallel=DEP16", "decode.combine_dtype=bf16", hosts="a,b,c")

@@ -3,7 +3,7 @@
 import pytest
 
 from orchestrator.deploy import routing
-from orchestrator.events import Diagnosed
+from orchestrator.progress.events import Diagnosed
 
 VLLM = "{engine: vllm, model: org/model, server: {parallel: TP8, workers: 2}}"
 RUNNING = "vllm:num_requests_running {}\n"

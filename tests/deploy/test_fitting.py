@@ -1,9 +1,9 @@
 import pytest
 
-from orchestrator.config.cluster import Cluster
-from orchestrator.containers import runtime_for
+from orchestrator.adapters.containers import runtime_for
 from orchestrator.deploy.fitting import fitted
-from orchestrator.plan.identity import launch_differences
+from orchestrator.spec.config.cluster import Cluster
+from orchestrator.spec.plan.identity import launch_differences
 from tests.support.plans import plan_of, process
 from tests.support.surveys import survey_of
 

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from orchestrator.diagnostics import RunError
-from orchestrator.events import Starting
-from orchestrator.tasks import Cancelled
+from orchestrator.progress.events import Starting
+from orchestrator.progress.tasks import Cancelled
+from orchestrator.spec.diagnostics import RunError
 
 
 def test_the_router_starts_last_and_the_record_says_that_all_have_served(fake):

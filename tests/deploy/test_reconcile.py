@@ -2,9 +2,9 @@ from dataclasses import replace
 
 import pytest
 
-from orchestrator.config.cluster import Cluster
 from orchestrator.deploy.reconcile import reconcile
-from orchestrator.store.deployments import DeploymentRecord
+from orchestrator.deploy.records import DeploymentRecord
+from orchestrator.spec.config.cluster import Cluster
 from tests.support.plans import UNSIZED, plan_of
 
 TP8 = "dsr1-fp4-disagg-tp8"

@@ -5,11 +5,11 @@ import pytest
 
 from orchestrator.deploy.sampler import Sampler
 from orchestrator.deploy.sources import READER, Source, foreign_sources
-from orchestrator.diagnostics import InputError
-from orchestrator.plan.identity import launch_differences
-from orchestrator.plan.settings import OBSERVE
-from orchestrator.store.series import FIGURES
-from orchestrator.tasks import TaskGroup
+from orchestrator.progress.tasks import TaskGroup
+from orchestrator.results.store.series import FIGURES
+from orchestrator.spec.diagnostics import InputError
+from orchestrator.spec.plan.identity import launch_differences
+from orchestrator.spec.plan.settings import OBSERVE
 from tests.support.plans import DYNAMO, TRTLLM, flags, plan_of
 from tests.support.system import eventually
 

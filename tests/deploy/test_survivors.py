@@ -2,8 +2,8 @@
 
 import pytest
 
-from orchestrator.diagnostics import RunError
-from orchestrator.events import Diagnosed
+from orchestrator.progress.events import Diagnosed
+from orchestrator.spec.diagnostics import RunError
 
 DEAD, HUNG = {"exit_status": -9}, {"is_healthy": False}
 

@@ -8,8 +8,8 @@ import pytest
 from orchestrator.deploy.footprints import footprint_of
 from orchestrator.deploy.selection import choose_deployment
 from orchestrator.deploy.teardown import KEPT_LOG_BYTES, take_down
-from orchestrator.diagnostics import RunError
-from orchestrator.events import Diagnosed
+from orchestrator.progress.events import Diagnosed
+from orchestrator.spec.diagnostics import RunError
 
 
 def down(fake, name=None, **options):

@@ -3,11 +3,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from orchestrator.bench.plain_http import Reply
+from orchestrator.adapters.frontends import frontend_of
 from orchestrator.deploy import transfer
+from orchestrator.deploy.plain_http import Reply
 from orchestrator.deploy.probes import Probes
 from orchestrator.deploy.transfer import prompt_tokens, transfer_since
-from orchestrator.frontends import frontend_of
 from tests.support.plans import DYNAMO, plan_of
 
 BY_SOURCE = """vllm:prompt_tokens_by_source_total{{engine="0",source="external_kv_transfer"}} {sent}

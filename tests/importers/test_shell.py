@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
-from orchestrator.diagnostics import InputError, Origin
 from orchestrator.importers.shell.script import Script, Walk
 from orchestrator.importers.shell.variables import Variables
+from orchestrator.spec.diagnostics import InputError, Origin
 from tests.support.system import require
 
 SHOW = "import json, os, sys; print(json.dumps([sys.argv[1:], os.environ.get('E')]))"

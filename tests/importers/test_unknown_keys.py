@@ -5,9 +5,9 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from orchestrator.diagnostics import InputError
 from orchestrator.importers.inferencex import import_inferencex
 from orchestrator.importers.rocm import import_rocm
+from orchestrator.spec.diagnostics import InputError
 from tests.importers import test_inferencex as older
 from tests.importers import test_inferencex_843c6254 as newer
 from tests.importers.test_rocm import CATALOGUE

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator.engines import engine_for
+from orchestrator.adapters.engines import engine_for
 from tests.real.sources import phases_missing_from
 from tests.support.plans import HEADLINE, plan_of, shipped_plans
 from tests.support.system import ROOT

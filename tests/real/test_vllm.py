@@ -9,7 +9,7 @@ import subprocess
 import pytest
 import requests
 
-from orchestrator.engines import engine_for
+from orchestrator.adapters.engines import engine_for
 from tests.real.sources import phases_missing_from
 from tests.support.cli import sets
 from tests.support.plans import plan_of, shipped_plans

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 from orchestrator.api.arguments import inputs_from
 from orchestrator.deploy.changing import LaunchOptions
+from orchestrator.deploy.fleet import Fleet, Node
 from orchestrator.deploy.lifecycle import bring_up
 from orchestrator.deploy.live import Controller
 from orchestrator.deploy.prepare import prepared
-from orchestrator.events.reporter import Reporter
-from orchestrator.fleet import Fleet, Node
-from orchestrator.store.deployments import DeploymentStore
-from orchestrator.transport import TRANSPORTS, UnreachableError
+from orchestrator.deploy.records import DeploymentStore
+from orchestrator.deploy.transport import TRANSPORTS, UnreachableError
+from orchestrator.progress.reporter import Reporter
 from tests.support.system import loopback_hosts
 
 TP8 = "dsr1-fp4-disagg-tp8"

@@ -17,7 +17,7 @@ import tempfile
 from pathlib import Path
 
 # `cli` reads the terminal's settings and the time as it is imported, so each fork imports it anew.
-_PACKAGES = ("api", "campaign", "measure", "deploy", "doctor", "transport", "analysis")
+_PACKAGES = ("api", "campaign", "bench", "deploy", "results")
 _LIBRARIES = ("typer", "rich.table", "rich.live", "numpy.random", "plotly.offline", "tokenizers")
 _CLONE_NEWNET = 0x40000000
 

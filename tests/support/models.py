@@ -6,7 +6,7 @@ from pathlib import Path
 
 import yaml
 
-from orchestrator.diagnostics import InputError
+from orchestrator.spec.diagnostics import InputError
 from tests.support.plans import plan_of
 from tests.support.system import ROOT
 

@@ -10,7 +10,7 @@ from tests.support.tokenizer import write_tokenizer
 # It claims to have every module.
 PYTHON = f"""#!/bin/sh
 case "$2" in
-sglang.launch_server) exec {sys.executable} -m orchestrator.simulator sglang "$0" "$@";;
+sglang.launch_server) exec {sys.executable} -m orchestrator.node.simulator sglang "$0" "$@";;
 *"from sglang.srt"*) case "$*" in *--enable-mfu-metrics*)
     echo "-c: error: unrecognized arguments: --enable-mfu-metrics" >&2; exit 2;; esac; exit 0;;
 *orch-inside*) exec {sys.executable} -c "import importlib.util; importlib.util.find_spec = bool

@@ -2,9 +2,9 @@
 
 import msgspec
 
-from orchestrator.analysis.observed.explain import explained
-from orchestrator.analysis.observed.summary import Window
-from orchestrator.store.series import SeriesFolder
+from orchestrator.results.bottleneck.explain import explained
+from orchestrator.results.bottleneck.summary import Window
+from orchestrator.results.store.series import SeriesFolder
 from tests.support.runs import point_with
 
 WINDOW = Window(100, 110)

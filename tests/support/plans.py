@@ -6,14 +6,14 @@ from pathlib import Path
 
 import pytest
 
+from orchestrator.campaign.schedule import schedule
 from orchestrator.compiler import compile_plan
-from orchestrator.compiler.schedule import schedule
-from orchestrator.config.cluster import Cluster, ClusterFile
-from orchestrator.config.layers import load_topology, parse_override, shipped_topologies
-from orchestrator.config.reader import read_text
-from orchestrator.config.schema import validate
-from orchestrator.config.suite import load_suite
-from orchestrator.diagnostics import InputError
+from orchestrator.spec.config.cluster import Cluster, ClusterFile
+from orchestrator.spec.config.layers import load_topology, parse_override, shipped_topologies
+from orchestrator.spec.config.reader import read_text
+from orchestrator.spec.config.schema import validate
+from orchestrator.spec.config.suite import load_suite
+from orchestrator.spec.diagnostics import InputError
 
 HEADLINE = "dsr1-fp4-disagg"
 UNSIZED = "model_config=null"  # for a layout that is too small for its model

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from orchestrator.analysis.tuning.choice import Chooser
-from orchestrator.analysis.tuning.climb import Climb
-from orchestrator.analysis.tuning.space import Trial, best_throughput
+from orchestrator.campaign.tuning.choice import Chooser
+from orchestrator.campaign.tuning.climb import Climb
+from orchestrator.campaign.tuning.space import Trial, best_throughput
 from tests.support.runs import point_with
 
 STATISTICS = {"median": 50, "p90": 90, "p99": 99, "p99.9": 99.9}

@@ -6,8 +6,8 @@ import msgspec
 
 from orchestrator.results import Point, RunRecord
 from orchestrator.results.point import LATENCIES, METHOD, THROUGHPUTS
-from orchestrator.store.files import write_document
-from orchestrator.store.runs import RunFolder
+from orchestrator.results.store.files import write_document
+from orchestrator.results.store.runs import RunFolder
 from tests.support.plans import plan_of
 
 PLAIN = {

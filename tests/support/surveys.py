@@ -1,6 +1,6 @@
 """What a node says of itself, for tests that have none."""
 
-from orchestrator.doctor.survey import Survey
+from orchestrator.deploy.doctor.survey import Survey
 
 
 def survey_of(**fields):

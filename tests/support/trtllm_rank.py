@@ -25,4 +25,4 @@ gpus = os.environ.get("CUDA_VISIBLE_DEVICES")
 os.write(1, f"rank {rank.value} of {total.value} is pid {os.getpid()}, with GPUs {gpus}\n".encode())
 sys.argv[0] = "trtllm"
 sys.argv.insert(0, "simulator")
-runpy.run_module("orchestrator.simulator", run_name="__main__")
+runpy.run_module("orchestrator.node.simulator", run_name="__main__")

@@ -3,7 +3,7 @@
 import pytest
 import requests
 
-from orchestrator.diagnostics import RunError
+from orchestrator.spec.diagnostics import RunError
 
 KEY = "a-made-up-key"
 

@@ -25,7 +25,7 @@ def test_it_serves_from_inside_the_image_with_its_values_intact(orch, image):
     )
     orch("up", HEADLINE, "--sim", "--set", f"image={image}")
     engine = psutil.Process(orch.status()["decode-0"]["pid"])
-    assert "orchestrator.simulator" in engine.cmdline()
+    assert "orchestrator.node.simulator" in engine.cmdline()
     assert os.path.exists(f"/proc/{engine.pid}/root/only-in-the-image")
     assert engine.environ()["AWKWARD"] == AWKWARD
     assert "80/80" in orch("sweep", "--conc", "8", *SHORT).out

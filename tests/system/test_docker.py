@@ -47,7 +47,7 @@ def test_a_deployment_runs_in_labelled_containers_and_down_removes_only_those(or
     assert not created["router"]["HostConfig"]["Privileged"]
 
     engine = psutil.Process(orch.status()["decode-0"]["pid"])
-    assert "orchestrator.simulator" in engine.cmdline()
+    assert "orchestrator.node.simulator" in engine.cmdline()
 
     orch("sweep", "--conc", "1", *SHORT, "--out", "run")
     nodes = json.loads((orch.folder / "run" / "run.json").read_text())["nodes"]

@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 from orchestrator.deploy.live import Controller
+from orchestrator.deploy.records import DeploymentStore
 from orchestrator.deploy.traces import Profiler
-from orchestrator.events.reporter import Reporter
-from orchestrator.store.deployments import DeploymentStore
-from orchestrator.store.files import CannotWriteError
+from orchestrator.progress.reporter import Reporter
+from orchestrator.results.store.files import CannotWriteError
 from tests.support.cli import sets
 from tests.support.system import ROOT, dynamo_cluster
 

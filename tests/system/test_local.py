@@ -37,7 +37,7 @@ def test_run_with_no_cluster_rehearses_on_loopback_and_downloads_nothing(orch):
 
 @pytest.mark.parametrize("flags", [[], ["--mini-lb"]])
 def test_a_rehearsals_router_imports_fastapi_only_for_the_balancer_that_needs_it(flags):
-    router = ("-m", "orchestrator.simulator", "router", "sglang_router.launch_router")
+    router = ("-m", "orchestrator.node.simulator", "router", "sglang_router.launch_router")
     command = [sys.executable, "-X", "importtime", *router, *flags, "--help"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "--pd-disaggregation" in done.stdout

@@ -29,7 +29,7 @@ def engine(orch):
     write_program(
         orch, "trtllm-llmapi-launch", f'{python} {ROOT}/tests/support/trtllm_rank.py "$@"'
     )
-    write_program(orch, "trtllm-serve", f'{python} -m orchestrator.simulator trtllm "$0" "$@"')
+    write_program(orch, "trtllm-serve", f'{python} -m orchestrator.node.simulator trtllm "$0" "$@"')
     orch.write("t.yaml", TOPOLOGY)
     # The hosts have one name, so their ranks must not try to share memory.
     return {"PATH": orch.env["PATH"], "ORCH_SIM_LOAD_SECONDS": 0.1, "OMPI_MCA_btl": "self,tcp"}

@@ -9,7 +9,7 @@ import time
 import psutil
 import pytest
 
-from orchestrator.bench.verdict import PAUSED_MS
+from orchestrator.results.verdict import PAUSED_MS
 from tests.support import odd_servers as odd
 from tests.support.odd_servers import serving
 from tests.support.streams import token

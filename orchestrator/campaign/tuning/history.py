@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from operator import attrgetter
 
-from orchestrator.analysis.tuning.choice import Proposal
-from orchestrator.analysis.tuning.climb import Climb
-from orchestrator.analysis.tuning.space import Candidate, Space, Trial, best_throughput
-from orchestrator.diagnostics import InputError
+from orchestrator.campaign.tuning.choice import Proposal
+from orchestrator.campaign.tuning.climb import Climb
+from orchestrator.campaign.tuning.space import Candidate, Space, Trial, best_throughput
 from orchestrator.results import Point, SuiteRecord
 from orchestrator.results.point import Slot
 from orchestrator.results.records import Setback, TrialRecord, TuneRecord
-from orchestrator.store.runs import RunFolder
+from orchestrator.results.store.runs import RunFolder
+from orchestrator.spec.diagnostics import InputError
 
 
 class History:

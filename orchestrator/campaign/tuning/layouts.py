@@ -5,19 +5,19 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from operator import attrgetter
 
-from orchestrator.analysis.tuning.space import MOST_WORKERS, Candidate, Family, Shape, Space
+from orchestrator.bench.refusals import refuse_unfit
+from orchestrator.campaign.schedule import in_entries, merged_findings
+from orchestrator.campaign.tuning.space import MOST_WORKERS, Candidate, Family, Shape, Space
 from orchestrator.compiler import compile_plan, draft_plan
-from orchestrator.compiler.schedule import in_entries, merged_findings
-from orchestrator.config.cluster import ClusterFile
-from orchestrator.config.inputs import Override
-from orchestrator.config.layers import LayeredTopology
-from orchestrator.config.suite import Entry, Suite
-from orchestrator.config.sweep import Sweep, Tag
-from orchestrator.config.topology import Topology
-from orchestrator.config.values import MAX_CONCURRENCY, ROLES
-from orchestrator.diagnostics import Diagnostic, InputError, Origin
-from orchestrator.measure.refusals import refuse_unfit
-from orchestrator.plan import Group, Plan
+from orchestrator.spec.config.cluster import ClusterFile
+from orchestrator.spec.config.inputs import Override
+from orchestrator.spec.config.layers import LayeredTopology
+from orchestrator.spec.config.suite import Entry, Suite
+from orchestrator.spec.config.sweep import Sweep, Tag
+from orchestrator.spec.config.topology import Topology
+from orchestrator.spec.config.values import MAX_CONCURRENCY, ROLES
+from orchestrator.spec.diagnostics import Diagnostic, InputError, Origin
+from orchestrator.spec.plan import Group, Plan
 
 USUAL_START = 8
 LEAST_ROUNDS = 4  # of requests for each stream, where their number is fixed

@@ -7,28 +7,28 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from orchestrator.analysis.tuning.choice import Chooser, Proposal
-from orchestrator.analysis.tuning.holes import missing_trials
-from orchestrator.analysis.tuning.space import ATTEMPTS, Candidate, Space
-from orchestrator.analysis.tuning.wording import account_of
+from orchestrator.bench.refusals import refuse_other_launch, refuse_other_sweep
 from orchestrator.campaign.lane import LaneRunner
 from orchestrator.campaign.lanes import Lanes
 from orchestrator.campaign.request import RunRequest
 from orchestrator.campaign.suite_run import earlier_plans
+from orchestrator.campaign.tuning.choice import Chooser, Proposal
 from orchestrator.campaign.tuning.history import History, TrialGuide
+from orchestrator.campaign.tuning.holes import missing_trials
 from orchestrator.campaign.tuning.layouts import Layouts, changed
+from orchestrator.campaign.tuning.space import ATTEMPTS, Candidate, Space
+from orchestrator.campaign.tuning.wording import account_of
 from orchestrator.compiler import compile_plan, draft_plan
 from orchestrator.compiler.flatten import flatten
-from orchestrator.config.cluster import ClusterFile
-from orchestrator.config.suite import Suite
 from orchestrator.deploy.live import Controller
-from orchestrator.diagnostics import InputError, OrchError
-from orchestrator.measure.refusals import refuse_other_launch, refuse_other_sweep
-from orchestrator.plan import Group, Plan
+from orchestrator.progress.tasks import Cancelled, CancelToken
 from orchestrator.results.load import Load
 from orchestrator.results.records import Setback
-from orchestrator.store.runs import RunFolder
-from orchestrator.tasks import Cancelled, CancelToken
+from orchestrator.results.store.runs import RunFolder
+from orchestrator.spec.config.cluster import ClusterFile
+from orchestrator.spec.config.suite import Suite
+from orchestrator.spec.diagnostics import InputError, OrchError
+from orchestrator.spec.plan import Group, Plan
 
 _INTERRUPTED = "The search was interrupted."
 # After these errors a trial's own workers are at fault. After any other it may be the cluster.

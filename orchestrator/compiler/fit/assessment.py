@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from orchestrator.adapters.engines import engine_for
+from orchestrator.adapters.engines.sizer import Gpu, Sizer
+from orchestrator.adapters.models.architecture import UnknownModelError
 from orchestrator.compiler.fit.estimate import fit_of
-from orchestrator.config.checkpoint import Checkpoint
-from orchestrator.config.gpus import PRODUCTS, largest_memory, product_in
-from orchestrator.engines import engine_for
-from orchestrator.engines.sizer import Gpu, Sizer
-from orchestrator.models.architecture import UnknownModelError
-from orchestrator.plan.fit import Fit
-from orchestrator.plan.rules import Draft
+from orchestrator.spec.config.checkpoint import Checkpoint
+from orchestrator.spec.config.gpus import PRODUCTS, largest_memory, product_in
+from orchestrator.spec.plan.fit import Fit
+from orchestrator.spec.plan.rules import Draft
 
 _WITHOUT_WEIGHTS = ("", "ngram", "suffix")
 

@@ -3,8 +3,8 @@
 import math
 from typing import NamedTuple
 
-from orchestrator.engines.sizer import GIB, Sizer
-from orchestrator.plan.fit import Fit
+from orchestrator.adapters.engines.sizer import GIB, Sizer
+from orchestrator.spec.plan.fit import Fit
 
 WEIGHTS_DOUBT = 0.02
 

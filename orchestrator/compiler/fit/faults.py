@@ -4,10 +4,10 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from orchestrator.adapters.engines.sizer import GIB, Sizer
 from orchestrator.compiler.fit.assessment import Sized
 from orchestrator.compiler.fit.estimate import WEIGHTS_DOUBT, longest_request, pools_of
-from orchestrator.diagnostics import Level
-from orchestrator.engines.sizer import GIB, Sizer
+from orchestrator.spec.diagnostics import Level
 
 _MATRICES = {"dense": "the dense MLP", "shared": "the shared expert", "experts": "each expert"}
 

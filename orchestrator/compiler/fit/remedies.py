@@ -3,12 +3,12 @@
 import math
 from collections.abc import Iterator, Sequence
 
+from orchestrator.adapters.engines import engine_for
+from orchestrator.adapters.engines.base import CacheCap
 from orchestrator.compiler.fit.assessment import Sized
 from orchestrator.compiler.fit.estimate import longest_request, pools_of
 from orchestrator.compiler.fit.trial import sized_after
-from orchestrator.config.inputs import Override
-from orchestrator.engines import engine_for
-from orchestrator.engines.base import CacheCap
+from orchestrator.spec.config.inputs import Override
 
 _HIGH_FRACTION = 0.9
 _LEAST_GAIN = 1.1  # A change must hold so many times the requests to be worth advising.

@@ -8,13 +8,13 @@ from orchestrator.compiler.fit.faults import faults_of
 from orchestrator.compiler.fit.nearest import nearest_layouts
 from orchestrator.compiler.fit.rules import CODES
 from orchestrator.compiler.rules import judge
-from orchestrator.config.checkpoint import MODEL_CONFIG
-from orchestrator.config.cluster import ClusterFile
-from orchestrator.config.layers import LayeredTopology
-from orchestrator.diagnostics import Diagnostic, InputError
-from orchestrator.plan import Group
-from orchestrator.plan.fit import Fit
-from orchestrator.plan.rules import Draft
+from orchestrator.spec.config.checkpoint import MODEL_CONFIG
+from orchestrator.spec.config.cluster import ClusterFile
+from orchestrator.spec.config.layers import LayeredTopology
+from orchestrator.spec.diagnostics import Diagnostic, InputError
+from orchestrator.spec.plan import Group
+from orchestrator.spec.plan.fit import Fit
+from orchestrator.spec.plan.rules import Draft
 
 # These rules know nothing of the model, and yet they bear on the figures.
 _RELATED = {"request-too-long", "memory-fraction-cut", "unknown-flag", "layout-changed"}

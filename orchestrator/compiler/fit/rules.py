@@ -3,14 +3,14 @@
 import sys
 from collections.abc import Iterator
 
+from orchestrator.adapters.models.architecture import BadConfigError
 from orchestrator.compiler.fit.assessment import Sized, assess
 from orchestrator.compiler.fit.estimate import longest_request, pools_of
 from orchestrator.compiler.fit.faults import faults_of
 from orchestrator.compiler.fit.nearest import nearest_layouts
 from orchestrator.compiler.fit.remedies import to_hold_one_request, to_hold_the_sweep
-from orchestrator.config.checkpoint import MODEL_CONFIG
-from orchestrator.models.architecture import BadConfigError
-from orchestrator.plan.rules import Draft, Finding, rule, rules_in, whole
+from orchestrator.spec.config.checkpoint import MODEL_CONFIG
+from orchestrator.spec.plan.rules import Draft, Finding, rule, rules_in, whole
 
 _SOURCE = "the engines' source"
 _ALL_CHECKS = "whether it fits, divides among the GPUs and takes the context is not checked"

@@ -2,12 +2,12 @@
 
 import functools
 
+from orchestrator.adapters.engines import engine_for
 from orchestrator.compiler.draft import draft_plan
 from orchestrator.compiler.fit.assessment import Sized, assess
-from orchestrator.config.inputs import Override
-from orchestrator.diagnostics import InputError
-from orchestrator.engines import engine_for
-from orchestrator.plan.rules import Draft
+from orchestrator.spec.config.inputs import Override
+from orchestrator.spec.diagnostics import InputError
+from orchestrator.spec.plan.rules import Draft
 
 
 def sized_after(draft: Draft, role: str, *changes: Override) -> Sized | None:

@@ -4,10 +4,10 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from orchestrator.diagnostics import Origin
-from orchestrator.engines.catalog import Catalog
+from orchestrator.adapters.engines.catalog import Catalog
 from orchestrator.importers.commands.programs import Call
 from orchestrator.importers.shell.variables import is_only_unknown
+from orchestrator.spec.diagnostics import Origin
 
 _ONE_AT_MOST = ("1", "?")  # values of a flag, as argparse writes that
 # These are vLLM's.

@@ -3,14 +3,14 @@
 import contextlib
 from collections.abc import Sequence
 
-from orchestrator.config.sweep import Sweep
-from orchestrator.config.values import as_count
-from orchestrator.engines.flag_checks import read_int
+from orchestrator.adapters.engines.flag_checks import read_int
 from orchestrator.importers.commands.arguments import Arguments, arguments_of
 from orchestrator.importers.commands.programs import Call
 from orchestrator.importers.commands.servers import Server
 from orchestrator.importers.source import Imported, as_written
 from orchestrator.importers.values import Document, present
+from orchestrator.spec.config.sweep import Sweep
+from orchestrator.spec.config.values import as_count
 
 _LENGTHS = ("random-input-len", "random-output-len")
 _LEFT = ("num-prompts", "dataset-path", "burstiness", "random-prefix-len", "warmup-requests")

@@ -3,13 +3,13 @@
 import json
 from typing import Any
 
-from orchestrator.config.node import YamlNode
-from orchestrator.config.schema import validate
-from orchestrator.config.settings import LaunchSettings
-from orchestrator.diagnostics import Origin
-from orchestrator.engines import engine_for
+from orchestrator.adapters.engines import engine_for
 from orchestrator.importers.commands.programs import Call, Program
 from orchestrator.importers.source import line
+from orchestrator.spec.config.node import YamlNode
+from orchestrator.spec.config.schema import validate
+from orchestrator.spec.config.settings import LaunchSettings
+from orchestrator.spec.diagnostics import Origin
 
 
 def flag_words(node: YamlNode) -> tuple[list[str], list[Origin]]:

@@ -4,16 +4,16 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from orchestrator.config.cluster import Ports
-from orchestrator.config.values import UNKNOWN, Role, as_count
-from orchestrator.diagnostics import Diagnostic
-from orchestrator.frontends import FRONTENDS
+from orchestrator.adapters.frontends import FRONTENDS
 from orchestrator.importers.commands.arguments import arguments_of
 from orchestrator.importers.commands.carrying import Carrier
 from orchestrator.importers.commands.programs import Call
 from orchestrator.importers.commands.servers import Server
 from orchestrator.importers.source import Imported, inexpressible
 from orchestrator.importers.values import Document, present
+from orchestrator.spec.config.cluster import Ports
+from orchestrator.spec.config.values import UNKNOWN, Role, as_count
+from orchestrator.spec.diagnostics import Diagnostic
 
 _ADDRESSES = ("host", "prometheus-host", "http-host")
 

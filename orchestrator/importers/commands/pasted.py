@@ -3,8 +3,8 @@
 import re
 from collections.abc import Mapping
 
-from orchestrator.diagnostics import Origin
 from orchestrator.importers.shell.variables import Unknown, Unknowns
+from orchestrator.spec.diagnostics import Origin
 
 _FENCE = re.compile(r"\s*(?:```|~~~)+\s*\{?(\w*)")
 _SHELLS = ("", "bash", "sh", "shell", "zsh", "console", "text", "code")

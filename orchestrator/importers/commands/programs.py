@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from orchestrator.diagnostics import Origin
 from orchestrator.importers.commands.wrappers import Wrappers, image_in
 from orchestrator.importers.shell.script import Command, Script, Walk
 from orchestrator.importers.shell.variables import Unknown, Variables
+from orchestrator.spec.diagnostics import Origin
 
 Kind = Literal["server", "router", "proxy", "benchmark", "other engine"]
 

@@ -7,13 +7,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from orchestrator.config.engine_files import CONFIG_FLAG
-from orchestrator.config.reader import read_text
-from orchestrator.config.values import UNKNOWN, Role, as_count
-from orchestrator.engines import Engine, engine_for
-from orchestrator.engines.vllm.connectors import NIXL, ROUTER_NAMES
-from orchestrator.engines.vllm.dialect import EXTRAS, TRANSFER
-from orchestrator.engines.vllm.ranks import EXTERNAL_BALANCING
+from orchestrator.adapters.engines import Engine, engine_for
+from orchestrator.adapters.engines.vllm.connectors import NIXL, ROUTER_NAMES
+from orchestrator.adapters.engines.vllm.dialect import EXTRAS, TRANSFER
+from orchestrator.adapters.engines.vllm.ranks import EXTERNAL_BALANCING
 from orchestrator.importers.commands.arguments import Arguments, arguments_of
 from orchestrator.importers.commands.carrying import GPU_CHOICES, Carrier
 from orchestrator.importers.commands.config_files import flag_words
@@ -22,6 +19,9 @@ from orchestrator.importers.engine_flags import PLACED_FLAGS, EngineFlags, versi
 from orchestrator.importers.shell.variables import is_known
 from orchestrator.importers.source import read_source
 from orchestrator.importers.values import Document, present, word_value
+from orchestrator.spec.config.engine_files import CONFIG_FLAG
+from orchestrator.spec.config.reader import read_text
+from orchestrator.spec.config.values import UNKNOWN, Role, as_count
 
 _RANKS = ("node-rank", "data-parallel-start-rank", "data-parallel-rank")
 _OF_A_PLACE = (*PLACED_FLAGS, "base-gpu-id", "data-parallel-rank")

@@ -6,8 +6,6 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from orchestrator.config.reader import read_file_text
-from orchestrator.diagnostics import Diagnostic, InputError, Level, Origin
 from orchestrator.importers.commands.benchmarks import sweep_of
 from orchestrator.importers.commands.carrying import Carrier
 from orchestrator.importers.commands.config_files import call_of
@@ -19,6 +17,8 @@ from orchestrator.importers.factoring import suite_text, topology_text, unused_n
 from orchestrator.importers.shell.script import Walk
 from orchestrator.importers.source import Imported, inexpressible, read_source, slug
 from orchestrator.importers.values import Document, present
+from orchestrator.spec.config.reader import read_file_text
+from orchestrator.spec.diagnostics import Diagnostic, InputError, Level, Origin
 
 MAX_PASSES = 64
 MAX_CALLS = 1024

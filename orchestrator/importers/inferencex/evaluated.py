@@ -4,10 +4,10 @@ import ast
 import re
 from typing import Any
 
-from orchestrator.config.values import as_count
-from orchestrator.diagnostics import InputError, Origin, suggest
 from orchestrator.importers.inferencex.scripts import DEEPSEEK_V4
 from orchestrator.importers.source import as_written, shell_words
+from orchestrator.spec.config.values import as_count
+from orchestrator.spec.diagnostics import InputError, Origin, suggest
 
 # The formulas are evaluated before the script derives anything, so decode's is still its default.
 _NAMES = {

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from orchestrator.config.node import YamlNode
-from orchestrator.diagnostics import InputError, Origin, suggest
 from orchestrator.importers.inferencex.nvidia import FRAMEWORKS, NvidiaSuite
 from orchestrator.importers.inferencex.suite import FRAMEWORK, AmdSuite
 from orchestrator.importers.source import Imported, read_source
+from orchestrator.spec.config.node import YamlNode
+from orchestrator.spec.diagnostics import InputError, Origin, suggest
 
 
 def import_inferencex(

@@ -5,10 +5,10 @@ from typing import Annotated
 
 from pydantic import Field
 
-from orchestrator.config.node import YamlNode
-from orchestrator.config.values import MAX_CONCURRENCY, Concurrencies, Text, whole
-from orchestrator.diagnostics import Origin
 from orchestrator.importers.source import Foreign, line
+from orchestrator.spec.config.node import YamlNode
+from orchestrator.spec.config.values import MAX_CONCURRENCY, Concurrencies, Text, whole
+from orchestrator.spec.diagnostics import Origin
 
 FIXED, AGENTIC = "fixed-seq-len", "agentic-coding"
 

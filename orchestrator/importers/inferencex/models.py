@@ -5,13 +5,13 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from orchestrator.config.node import YamlNode
-from orchestrator.config.values import Text, whole
-from orchestrator.config.writer import write_yaml
-from orchestrator.diagnostics import InputError, Origin, suggest
 from orchestrator.importers.inferencex.evaluated import read_flags, read_formula
 from orchestrator.importers.inferencex.scripts import NEWER, OLDER, add_scripts
 from orchestrator.importers.source import Foreign, Imported, line, slug
+from orchestrator.spec.config.node import YamlNode
+from orchestrator.spec.config.values import Text, whole
+from orchestrator.spec.config.writer import write_yaml
+from orchestrator.spec.diagnostics import InputError, Origin, suggest
 
 _Count = Annotated[int, whole(1, 1 << 40)]
 _Counts = Annotated[list[_Count], BeforeValidator(lambda v: v.split() if isinstance(v, str) else v)]

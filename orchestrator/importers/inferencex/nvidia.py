@@ -8,10 +8,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from orchestrator.config.node import YamlNode
-from orchestrator.config.parallel import parse_parallel
-from orchestrator.config.values import ROLES
-from orchestrator.diagnostics import InputError, Origin, suggest
 from orchestrator.importers.factoring import suite_text, unused_name
 from orchestrator.importers.inferencex.master import (
     AgenticRow,
@@ -26,7 +22,11 @@ from orchestrator.importers.srtctl.launch import Launch
 from orchestrator.importers.srtctl.site import Site
 from orchestrator.importers.srtctl.topology import Converted, convert, read_launch
 from orchestrator.importers.srtctl.variants import base_of, read_recipe, variants_of
-from orchestrator.store.files import file_name
+from orchestrator.spec.config.node import YamlNode
+from orchestrator.spec.config.parallel import parse_parallel
+from orchestrator.spec.config.user_files import file_name
+from orchestrator.spec.config.values import ROLES
+from orchestrator.spec.diagnostics import InputError, Origin, suggest
 
 FRAMEWORKS = ("dynamo-sglang", "dynamo-vllm", "dynamo-trt", "vllm")
 _RECIPE_WINS = (

@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from orchestrator.config.values import as_count
-from orchestrator.diagnostics import InputError, Origin, nearest
 from orchestrator.importers.inferencex.master import Row, Workers
 from orchestrator.importers.inferencex.scripts import NEWER, OLDER
 from orchestrator.importers.source import Imported, inexpressible, shell_words
+from orchestrator.spec.config.values import as_count
+from orchestrator.spec.diagnostics import InputError, Origin, nearest
 
 _LAYOUTS = {(False, False): "TP", (False, True): "TEP", (True, False): "DTP", (True, True): "DEP"}
 

@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-from orchestrator.assets import TOPOLOGIES
-from orchestrator.config.node import YamlNode
-from orchestrator.config.reader import read_file
-from orchestrator.config.writer import write_yaml
 from orchestrator.importers.source import Imported
+from orchestrator.spec.assets import TOPOLOGIES
+from orchestrator.spec.config.node import YamlNode
+from orchestrator.spec.config.reader import read_file
+from orchestrator.spec.config.writer import write_yaml
 
 OLDER, NEWER = "820adf23", "843c6254"
 DEEPSEEK_V4 = "DeepSeek-V4-Pro"

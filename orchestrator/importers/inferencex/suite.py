@@ -4,9 +4,6 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from orchestrator.config.node import YamlNode
-from orchestrator.config.writer import write_yaml
-from orchestrator.diagnostics import InputError, Origin
 from orchestrator.importers.inferencex.master import (
     AGENTIC,
     FIXED,
@@ -25,7 +22,10 @@ from orchestrator.importers.inferencex.scripts import (
     commit_of,
 )
 from orchestrator.importers.source import Imported, inexpressible, line
-from orchestrator.store.files import file_name
+from orchestrator.spec.config.node import YamlNode
+from orchestrator.spec.config.user_files import file_name
+from orchestrator.spec.config.writer import write_yaml
+from orchestrator.spec.diagnostics import InputError, Origin
 
 FRAMEWORK = "sglang-disagg"
 ROUTER = "sglang-router"

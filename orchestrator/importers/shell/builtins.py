@@ -5,9 +5,9 @@ from collections.abc import MutableMapping, Sequence
 
 from tree_sitter import Node
 
-from orchestrator.config.values import as_count
 from orchestrator.importers.shell.variables import Items, Unknown, Variables, as_array
 from orchestrator.importers.shell.words import Words, text_of
+from orchestrator.spec.config.values import as_count
 
 _EXPORTING_ALL = re.compile(r"([-+])(\w*a|o allexport)")
 _ASSIGNING = re.compile(r"(\w+)\s*([-+*/]?)=(?!=)(.+)")

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 
 from tree_sitter import Node
 
-from orchestrator.diagnostics import InputError, Origin
 from orchestrator.importers.shell.builtins import assign, calculate_into, declare, follow_builtin
 from orchestrator.importers.shell.conditions import Truth, decide, negated
 from orchestrator.importers.shell.flow import Branch, Flow, Jump
 from orchestrator.importers.shell.variables import Items, Unknown, Unknowns, Variables, as_array
 from orchestrator.importers.shell.words import Words, parsed, text_of
+from orchestrator.spec.diagnostics import InputError, Origin
 
 MAX_STEPS = 100_000
 _VALUES_IN_A_STEP = 128  # A step counts for more where there are many variables to copy.

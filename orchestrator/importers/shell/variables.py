@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from orchestrator.diagnostics import InputError, Origin
+from orchestrator.spec.diagnostics import InputError, Origin
 
 MAX_VALUE = 1 << 16  # characters
 UNSET = "is not set in the script"

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
 
-from orchestrator.diagnostics import Origin
 from orchestrator.importers.shell.arithmetic import calculate
 from orchestrator.importers.shell.variables import UNSET, Unknown, Variables, is_known
+from orchestrator.spec.diagnostics import Origin
 
 MAX_SEQUENCE = 4096
 EXPANSIONS = ("simple_expansion", "expansion", "command_substitution", "arithmetic_expansion")

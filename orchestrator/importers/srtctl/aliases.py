@@ -4,10 +4,10 @@ import posixpath
 import re
 from typing import NamedTuple
 
-from orchestrator.config.values import UNKNOWN
-from orchestrator.diagnostics import InputError
 from orchestrator.importers.engine_flags import RELEASE, version_in
 from orchestrator.importers.srtctl.launch import Launch
+from orchestrator.spec.config.values import UNKNOWN
+from orchestrator.spec.diagnostics import InputError
 
 _FRAMEWORKS = {"trtllm": "tensorrt_llm"}
 

@@ -4,12 +4,12 @@ import math
 import re
 from collections.abc import Callable
 
-from orchestrator.config.node import YamlNode
-from orchestrator.config.schema import validate
-from orchestrator.config.sweep import Sweep
 from orchestrator.importers.srtctl.launch import Launch
 from orchestrator.importers.srtctl.recipe import Benchmark
 from orchestrator.importers.values import Document, present
+from orchestrator.spec.config.node import YamlNode
+from orchestrator.spec.config.schema import validate
+from orchestrator.spec.config.sweep import Sweep
 
 _OTHER_TYPES = ("router", "mooncake-router", "mmlu", "gpqa", "longbenchv2", "lm-eval", "aime")
 # These say how srtctl's own client is installed, placed or watched.

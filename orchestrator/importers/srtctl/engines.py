@@ -1,14 +1,14 @@
 """What srtctl does with a role's settings under each engine."""
 
-from orchestrator.config.parallel import Parallel, Sizes
-from orchestrator.config.topology import MAX_MTP
-from orchestrator.config.values import as_count
-from orchestrator.engines.trtllm.config import PLAIN_LAYOUT, draft_tokens, mtp_section
-from orchestrator.engines.vllm.ranks import EXTERNAL_BALANCING, HYBRID_BALANCING
+from orchestrator.adapters.engines.trtllm.config import PLAIN_LAYOUT, draft_tokens, mtp_section
+from orchestrator.adapters.engines.vllm.ranks import EXTERNAL_BALANCING, HYBRID_BALANCING
 from orchestrator.importers.source import inexpressible
 from orchestrator.importers.srtctl.values import flag_value, flags_of_words, typed
 from orchestrator.importers.srtctl.workers import Workers
 from orchestrator.importers.values import Document, present
+from orchestrator.spec.config.parallel import Parallel, Sizes
+from orchestrator.spec.config.topology import MAX_MTP
+from orchestrator.spec.config.values import as_count
 
 _BOOTSTRAP_PORT = 7200  # srtctl's first on each node
 _CONNECTORS = {

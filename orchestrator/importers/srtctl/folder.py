@@ -7,9 +7,6 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from orchestrator.config.node import YamlNode
-from orchestrator.config.writer import write_yaml
-from orchestrator.diagnostics import InputError, Origin
 from orchestrator.importers.factoring import suite_text, topology_text, unused_name
 from orchestrator.importers.pool import in_processes
 from orchestrator.importers.source import Imported, line, read_source
@@ -17,6 +14,9 @@ from orchestrator.importers.srtctl.site import Site, SiteFile
 from orchestrator.importers.srtctl.topology import Converted, convert, read_launch
 from orchestrator.importers.srtctl.variants import base_of, read_recipe, variants_of
 from orchestrator.importers.values import Document
+from orchestrator.spec.config.node import YamlNode
+from orchestrator.spec.config.writer import write_yaml
+from orchestrator.spec.diagnostics import InputError, Origin
 
 MAX_RECIPES = 10_000
 CLUSTER_FILE = "cluster.yaml"

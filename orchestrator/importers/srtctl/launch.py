@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from orchestrator.config.node import YamlNode
-from orchestrator.diagnostics import InputError, Origin
 from orchestrator.importers.source import Imported, inexpressible, line
 from orchestrator.importers.srtctl.recipe import Engine, Recipe, Role, RoleName
 from orchestrator.importers.srtctl.site import Site
+from orchestrator.spec.config.node import YamlNode
+from orchestrator.spec.diagnostics import InputError, Origin
 
 _DEFAULT_GPUS_PER_NODE = 4
 

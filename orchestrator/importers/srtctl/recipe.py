@@ -5,10 +5,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from orchestrator.config.serving import EventPlane, RequestPlane
-from orchestrator.config.topology import MAX_WORKERS
-from orchestrator.config.values import Concurrencies, Port, Text, one_of, whole
 from orchestrator.importers.source import Foreign
+from orchestrator.spec.config.serving import EventPlane, RequestPlane
+from orchestrator.spec.config.topology import MAX_WORKERS
+from orchestrator.spec.config.values import Concurrencies, Port, Text, one_of, whole
 
 EngineName = Literal["sglang", "vllm", "trtllm", "mocker"]
 RoleName = Literal["prefill", "decode", "agg"]

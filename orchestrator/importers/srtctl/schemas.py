@@ -3,10 +3,10 @@
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
-from orchestrator.config.node import Bare, YamlNode, nested
-from orchestrator.diagnostics import InputError, nearest
 from orchestrator.importers.source import line
 from orchestrator.importers.srtctl.values import typed
+from orchestrator.spec.config.node import Bare, YamlNode, nested
+from orchestrator.spec.diagnostics import InputError, nearest
 
 _MODES = {"prefill": "prefill", "decode": "decode", "agg": "aggregated"}
 _STORE = "backend.mooncake_kv_store"

@@ -2,15 +2,15 @@
 
 import re
 
-from orchestrator.config.serving import MAX_ROUTERS, FrontendSpec
-from orchestrator.config.values import UNKNOWN, VERSION_PATTERN
-from orchestrator.frontends.dynamo.release import needs_nats
+from orchestrator.adapters.frontends.dynamo.release import needs_nats
 from orchestrator.importers.source import inexpressible, slug
 from orchestrator.importers.srtctl.aliases import dynamo_in_image, image_of
 from orchestrator.importers.srtctl.launch import Launch
 from orchestrator.importers.srtctl.recipe import Service
 from orchestrator.importers.srtctl.values import flag_value, flags_of_words, typed, variables
 from orchestrator.importers.values import Document, present
+from orchestrator.spec.config.serving import MAX_ROUTERS, FrontendSpec
+from orchestrator.spec.config.values import UNKNOWN, VERSION_PATTERN
 
 _DEFAULT_DYNAMO = "0.8.0"  # what srtctl installs if a recipe names none
 _MASTER_FLAGS = {

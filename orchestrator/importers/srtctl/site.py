@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 from pydantic import Field
 
-from orchestrator.config.cluster import Cluster
-from orchestrator.config.values import Text
 from orchestrator.importers.source import Foreign, as_written
 from orchestrator.importers.srtctl.recipe import HealthCheck, Size, Variables
 from orchestrator.importers.values import Document, present
+from orchestrator.spec.config.cluster import Cluster
+from orchestrator.spec.config.values import Text
 
 CONFIGS = "/configs"
 REMAP_ROOT = "container-remap-root"

@@ -3,11 +3,7 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from orchestrator.config.cluster import Cluster
-from orchestrator.config.gpus import gpu_arch_of
-from orchestrator.config.node import YamlNode
-from orchestrator.diagnostics import Diagnostic, InputError
-from orchestrator.engines import ENGINES, engine_for
+from orchestrator.adapters.engines import ENGINES, engine_for
 from orchestrator.importers.source import Imported
 from orchestrator.importers.srtctl.aliases import engine_version, image_of, model_of
 from orchestrator.importers.srtctl.benchmark import measuring_of
@@ -19,6 +15,10 @@ from orchestrator.importers.srtctl.schemas import in_one_shape
 from orchestrator.importers.srtctl.serving import frontend_of, router_of, services_of
 from orchestrator.importers.srtctl.site import Site, SiteFile
 from orchestrator.importers.values import Document, present
+from orchestrator.spec.config.cluster import Cluster
+from orchestrator.spec.config.gpus import gpu_arch_of
+from orchestrator.spec.config.node import YamlNode
+from orchestrator.spec.diagnostics import Diagnostic, InputError
 
 _GROUPS = {"prefill": "prefill", "decode": "decode", "agg": "server"}
 # A 1.x recipe has other names for these keys.

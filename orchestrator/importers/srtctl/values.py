@@ -7,10 +7,10 @@ from typing import Any
 import yaml
 from yaml.constructor import SafeConstructor
 
-from orchestrator.config.node import Bare
-from orchestrator.config.writer import implied_tag
 from orchestrator.importers.source import as_written
 from orchestrator.importers.values import Document, word_value
+from orchestrator.spec.config.node import Bare
+from orchestrator.spec.config.writer import implied_tag
 
 
 def typed(value: Any) -> Any:

@@ -8,11 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from orchestrator.config.node import YamlNode
-from orchestrator.config.reader import read_file
-from orchestrator.config.suite import MAX_ENTRIES
-from orchestrator.diagnostics import InputError
 from orchestrator.importers.source import Imported, line
+from orchestrator.spec.config.node import YamlNode
+from orchestrator.spec.config.reader import read_file
+from orchestrator.spec.config.suite import MAX_ENTRIES
+from orchestrator.spec.diagnostics import InputError
 
 _OVERRIDE = re.compile(r"(zip_)?override_(.+)", re.DOTALL)
 

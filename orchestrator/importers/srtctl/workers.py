@@ -3,15 +3,15 @@
 from abc import ABC, abstractmethod
 from typing import Any
 
-from orchestrator.config.parallel import Parallel
-from orchestrator.diagnostics import Origin
-from orchestrator.engines import Engine
+from orchestrator.adapters.engines import Engine
 from orchestrator.importers.engine_flags import PLACED_FLAGS, PLACED_VARIABLES, EngineFlags
 from orchestrator.importers.source import inexpressible
 from orchestrator.importers.srtctl.launch import Launch
 from orchestrator.importers.srtctl.recipe import RoleName
 from orchestrator.importers.srtctl.values import flag_value, typed, variables
 from orchestrator.importers.values import Document, present
+from orchestrator.spec.config.parallel import Parallel
+from orchestrator.spec.diagnostics import Origin
 
 _PLACED_FLAGS = (*PLACED_FLAGS, "data-parallel-hybrid-lb")
 

@@ -1,0 +1,3 @@
+from orchestrator.adapters.engines.atom.engine import Atom
+
+__all__ = ["Atom"]

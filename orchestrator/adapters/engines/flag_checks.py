@@ -1,0 +1,104 @@
+"""These checks compare flags with a catalog, as the program's own parser would."""
+
+import json
+import math
+import re
+
+from orchestrator.adapters.engines.catalog import Catalog, FlagSpec
+from orchestrator.spec.config.schema import describe
+from orchestrator.spec.config.values import as_count
+from orchestrator.spec.diagnostics import suggest
+from orchestrator.spec.plan import Value
+
+# A problem is a message and its remedy.
+Problem = tuple[str, str]
+
+_SI_INT = re.compile(r"(-?\d{1,18}(?:\.\d+)?)(k|K|M|G|T|Ki|Mi|Gi|Ti)?", re.ASCII)
+
+
+def read_int(word: str) -> int | None:
+    """Returns the whole number that an engine reads from a word, which may have a suffix."""
+    if not (match := _SI_INT.fullmatch(word.strip().lstrip("+").replace("_", ""))):
+        return None
+    number, suffix = match.groups("")
+    if not suffix:
+        return None if "." in number else int(number)
+    power = "kMGT".index(suffix[0].replace("K", "k")) + 1
+    return int(float(number) * (1024 if suffix.endswith(("i", "K")) else 1000) ** power)
+
+
+def tidied_words(spec: FlagSpec | None, words: tuple[str, ...]) -> tuple[str, ...]:
+    """Spells out `8k` and `1,2,4` where the program takes only plain whole numbers."""
+    if not spec or spec.type != "int":
+        return words
+    if spec.values in "+*":
+        words = tuple(part for word in words for part in re.findall(r"[^\s,]+", word))
+    return tuple(
+        str(number) if not word.isdigit() and (number := as_count(word)) is not None else word
+        for word in words
+    )
+
+
+def name_problem(name: str, catalog: Catalog, program: str) -> Problem | None:
+    stem, *path = name.split(".")
+    head = catalog.flags.get(stem)
+    if path and head and head.type == "json":  # In vLLM, --flag.field sets one field of a map.
+        return _field_problem(stem, {path[0].replace("-", "_"): None}, head)
+    if (spec := catalog.flags.get(name)) is None:
+        usable = [known for known, spec in catalog.flags.items() if spec.replaced_by is None]
+        longer = sorted((known for known in usable if known.startswith(f"{name}-")), key=len)
+        remedy = suggest(longer[0], longer[:1]) if longer else suggest(name, usable)
+        return f"{program} has no --{name}", remedy or "Remove it, or check engine_version."
+    if spec.replaced_by is not None:
+        remedy = f"Use {' and '.join(spec.replaced_by)}." if spec.replaced_by else "Remove it."
+        return f"--{name} was removed in {program}", remedy
+    return None
+
+
+def value_problem(name: str, value: Value, spec: FlagSpec) -> Problem | None:
+    words = value if isinstance(value, tuple) else ()
+    if spec.values == "0" and words:
+        return f"--{name} takes no value", "Write true for the flag, or false for none, unquoted."
+    if spec.values in "1+" and not words:
+        return f"--{name} needs a value", 'Give one. For the word itself, write "true" in quotes.'
+    if spec.values in "1?" and len(words) > 1:
+        return f"--{name} takes one value, not {len(words)}", "Give one, in quotes if it is JSON."
+    for word in words:
+        if spec.choices and word not in spec.choices:
+            remedy = suggest(word, spec.choices) or f"Use one of: {', '.join(spec.choices)}."
+            return f"{describe(word)} is not a choice of --{name}", remedy
+        if problem := _type_problem(word, spec.type):
+            return f"--{name} {problem[0]}", problem[1]
+    return _field_problem(name, json.loads(words[0]), spec) if spec.fields and words else None
+
+
+def _field_problem(flag: str, given: object, spec: FlagSpec) -> Problem | None:
+    for name, value in given.items() if spec.fields and isinstance(given, dict) else ():
+        if name not in spec.fields:
+            return f"--{flag} has no field {name}", suggest(name, spec.fields) or "Remove it."
+        choices = spec.fields[name]
+        if choices and isinstance(value, str) and value.lower() not in map(str.lower, choices):
+            remedy = suggest(value, choices) or f"Use one of: {', '.join(choices)}."
+            return f"{describe(value)} is not a choice of --{flag}'s {name}", remedy
+    return None
+
+
+def _type_problem(word: str, kind: str) -> Problem | None:
+    number = read_int(word)
+    if kind == "size" and re.fullmatch(r"auto|\d+[KMGT]|\d+(\.\d+)?[mgt]", word):
+        return None
+    if kind in ("si-int", "size") and number is not None and word.endswith("k"):
+        binary = int(number * 1.024)
+        return f"{word} could mean {number} or {binary}", "Write the number in full."
+    has_bad_suffix = word[-1:].isalpha() and (kind != "si-int" or word.endswith("K"))
+    if kind in ("int", "si-int", "size") and (number is None or has_bad_suffix):
+        return f"takes a whole number, not {describe(word)}", "Write digits only, or tag it !expr."
+    try:
+        if kind == "float" and math.isnan(float(word)):
+            raise ValueError
+        if kind == "json":
+            json.loads(word)
+    except (ValueError, RecursionError):
+        wanted = "a number, with a point for decimals" if kind == "float" else "a map, or JSON text"
+        return f"cannot read {describe(word)}", f"Give {wanted}."
+    return None

@@ -1,0 +1,3 @@
+from orchestrator.adapters.engines.mocker.engine import Mocker
+
+__all__ = ["Mocker"]

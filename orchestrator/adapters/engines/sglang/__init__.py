@@ -1,0 +1,3 @@
+from orchestrator.adapters.engines.sglang.engine import SGLang
+
+__all__ = ["SGLang"]

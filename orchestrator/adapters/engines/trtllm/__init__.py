@@ -1,0 +1,3 @@
+from orchestrator.adapters.engines.trtllm.engine import TrtLlm
+
+__all__ = ["TrtLlm"]

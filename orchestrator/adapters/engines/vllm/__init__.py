@@ -1,0 +1,3 @@
+from orchestrator.adapters.engines.vllm.engine import Vllm
+
+__all__ = ["Vllm"]

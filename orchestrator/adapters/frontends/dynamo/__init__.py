@@ -1,0 +1,3 @@
+from orchestrator.adapters.frontends.dynamo.frontend import Dynamo
+
+__all__ = ["Dynamo"]

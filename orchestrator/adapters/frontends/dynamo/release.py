@@ -1,0 +1,41 @@
+"""What differs between Dynamo's releases, and how one is installed."""
+
+import shlex
+
+from orchestrator.spec.config.serving import FrontendSpec
+from orchestrator.spec.config.values import UNKNOWN, version_key
+
+NEWEST = "1.6.1"
+_PIP = ("-m", "pip", "install", "--quiet")
+_REPOSITORY = "git+https://github.com/ai-dynamo/dynamo"
+
+
+def release_of(spec: FrontendSpec) -> tuple[int, ...]:
+    """A version that is not known is taken to be a recent one."""
+    return version_key(NEWEST if spec.version in (None, UNKNOWN) else str(spec.version))
+
+
+def needs_nats(spec: FrontendSpec) -> bool:
+    """Before 1.3, events go over NATS by default, unless 1.2 finds its workers in files."""
+    release = release_of(spec)
+    is_default = release < (1, 2) or (release < (1, 3) and spec.discovery == "etcd")
+    events = spec.event_plane or ("nats" if is_default else "zmq")
+    return release < (0, 9) or "nats" in (spec.request_plane, events)
+
+
+def install_script(spec: FrontendSpec, python: str) -> str:
+    if not (spec.install or spec.commit):
+        return ""
+    # Images based on Debian mark their Python as the system's, and an old pip ignores the variable.
+    pip = f"PIP_BREAK_SYSTEM_PACKAGES=1 {shlex.join([python, *_PIP])}"
+    if spec.commit:
+        source = f"{_REPOSITORY}@{spec.commit}"
+        return (
+            "apt-get update -qq\n"
+            "apt-get install -qq -y git libclang-dev protobuf-compiler\n"
+            f"RUSTFLAGS='--cfg tokio_unstable' {pip} '{source}#subdirectory=lib/bindings/python'\n"
+            f"{pip} {source}"
+        )
+    # Only NVIDIA's own index has the nightly builds, and all that recent releases depend on.
+    pin = "" if spec.version == UNKNOWN else f"=={spec.version or NEWEST}"
+    return f"{pip} --extra-index-url https://pypi.nvidia.com ai-dynamo{pin} ai-dynamo-runtime{pin}"

@@ -1,1 +1,0 @@
-"""Reads plans and results, and says what they mean."""

@@ -1,0 +1,193 @@
+"""Judges one node. Nothing here does I/O."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from orchestrator.adapters.engines import engine_for
+from orchestrator.adapters.engines.shared_rules import BNXT_SEND_QUEUE, SEND_QUEUE, SHORTER_QUEUE
+from orchestrator.deploy.doctor.fabric import RdmaDevice
+from orchestrator.deploy.doctor.findings import Check, CheckStatus
+from orchestrator.deploy.doctor.hardware import GPU_FAULT, Gpu
+from orchestrator.deploy.doctor.survey import Survey
+from orchestrator.spec.config.cluster import Cluster
+from orchestrator.spec.plan import Plan, Process
+
+GIB = 1 << 30
+IDLE_GPU_MIB = 2048
+IDLE_GPU_FRACTION = 0.03
+LEAST_DISK, COMFORTABLE_DISK = 64 << 20, 2 * GIB
+_HOW_TO_LOAD = ("load-format", "load-dummy")  # Dummy weights are asked for with one of these.
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a node must offer. With no topology, that is what the cluster file says it has."""
+
+    gpus: tuple[int, ...]
+    rdma_devices: list[str]
+    open_files: int
+    has_own_limits: bool  # whether the runtime sets them
+    own_gpus: tuple[int, ...] = ()  # held by the deployment itself
+
+
+def judge_survey(found: Survey, needs: Needs, cluster: Cluster) -> Iterator[Check]:
+    yield Check("python", "ok", found.python)
+    if found.address:
+        yield Check("address", "ok", found.address)
+    else:
+        yield Check("address", "failed", *found.address_problem)
+    if needs.gpus:
+        yield _gpus(found, needs, cluster.gpu_arch)
+    if needs.rdma_devices:
+        yield _rdma(found.rdma, needs.rdma_devices)
+    yield _limits(found.limits, needs)
+    free = f"{found.free_bytes / GIB:.1f} GiB free in {cluster.work_dir}"
+    if found.free_bytes >= COMFORTABLE_DISK:
+        yield Check("disk", "ok", free)
+    else:
+        status: CheckStatus = "failed" if found.free_bytes < LEAST_DISK else "warning"
+        yield Check("disk", status, f"only {free}", "Free some, or set work_dir for the logs.")
+
+
+def _gpus(found: Survey, needs: Needs, arch: str | None) -> Check:
+    gpus, wanted = found.gpus, needs.gpus
+    if isinstance(gpus, str):
+        return _unread_gpus(gpus)
+    if len(gpus) <= max(wanted):
+        remedy = "Fix gpus_per_node. Under SLURM, ask for them with gres."
+        return Check("gpus", "failed", f"it shows {len(gpus)} GPUs, not {max(wanted) + 1}", remedy)
+    if arch and found.arch and arch != found.arch:
+        return Check("gpus", "failed", f"its GPUs are {found.arch}, not {arch}", "Fix gpu_arch.")
+    others = {n: gpus[n] for n in wanted if n not in needs.own_gpus}
+    if held := held_gpus(others):
+        remedy = "Have its owner stop it, or use another host. orch stops only what it started."
+        return Check("gpus", "failed", held, remedy)
+    if unknown := [str(n) for n, gpu in others.items() if gpu.used_mib is None]:
+        return Check("gpus", "warning", f"the free memory of GPU {', '.join(unknown)} is unknown")
+    return Check("gpus", "ok", f"{len(gpus)} x {found.arch or 'unknown architecture'}")
+
+
+def held_gpus(gpus: Mapping[int, Gpu]) -> str:
+    """Says which of them are in use and by whom, or is empty if none is."""
+    if not (busy := {n: gpu for n, gpu in gpus.items() if _is_busy(gpu)}):
+        return ""
+    gib = sum(gpu.used_mib or 0 for gpu in busy.values()) / 1024
+    holders = ", ".join(_holders(list(busy.values()))) or "a process that is hidden from you"
+    return f"{gib:.0f} GiB of GPU {', '.join(map(str, busy))} is held, by {holders}"
+
+
+def _unread_gpus(why: str) -> Check:
+    if GPU_FAULT.search(why):
+        return Check("gpus", "failed", why, "Have the node reset, or use another host.")
+    if "No devices were found" in why:
+        return Check("gpus", "failed", "it shows no GPU", "Under SLURM, ask for them with gres.")
+    return Check("gpus", "not run", why, "So their count and free memory are unknown.")
+
+
+def _is_busy(gpu: Gpu) -> bool:
+    return (gpu.used_mib or 0) > max(IDLE_GPU_MIB, IDLE_GPU_FRACTION * (gpu.total_mib or 0))
+
+
+def _holders(gpus: Sequence[Gpu]) -> list[str]:
+    """The largest come first. The tools also list processes that only have a GPU open."""
+    sizes: Counter[str] = Counter()
+    for name, size in (holder for gpu in gpus for holder in gpu.holders if holder.size != 0):
+        sizes[name] += size or 0
+    return [name for name, _ in sizes.most_common(8)]
+
+
+def _rdma(present: Mapping[str, RdmaDevice], wanted: list[str]) -> Check:
+    if missing := [name for name in wanted if name not in present]:
+        remedy = f"Fix rdma_devices. It has: {', '.join(present) or 'none'}."
+        return Check("rdma", "failed", f"it has no RDMA device {', '.join(missing)}", remedy)
+    if down := [name for name in wanted if not present[name].is_active]:
+        remedy = "See `rdma link` there, or use another host."
+        return Check("rdma", "failed", f"{', '.join(down)} has no active port", remedy)
+    if len(links := {present[name].link: name for name in reversed(wanted)}) > 1:
+        listed = ", and ".join(f"{name} is {link}" for link, name in links.items())
+        return Check("rdma", "warning", listed, "List the devices of one fabric in rdma_devices.")
+    return Check("rdma", "ok", f"{len(wanted)} active")
+
+
+def _limits(limits: Mapping[str, int], needs: Needs) -> Check:
+    remedy = "Have it raised in /etc/security/limits.conf or, under SLURM, for slurmd."
+    if needs.has_own_limits:
+        return Check("limits", "ok", "set by the container runtime")
+    if 0 <= limits["nofile"] < needs.open_files:
+        message = f"it allows {limits['nofile']} open files, and the sweep needs {needs.open_files}"
+        return Check("limits", "failed", message, remedy)
+    if needs.rdma_devices and 0 <= limits["memlock"] < 16 * GIB:
+        message = f"it allows {limits['memlock'] >> 20} MiB of locked memory, too little for RDMA"
+        return Check("limits", "failed", message, remedy)
+    return Check("limits", "ok", f"{limits['nofile']} files")
+
+
+def loads_weights(plan: Plan, host: str) -> bool:
+    """Whether a worker on this host reads the model's weights, and does not make up its own."""
+    engine = engine_for(plan.engine, plan.engine_version)
+    dummy_roles = {
+        group.role
+        for group in plan.groups
+        for key, setting in group.active.items()
+        if key.name.replace("_", "-") in _HOW_TO_LOAD
+        and engine.is_benchmark_only(key, setting.value)
+    }
+    ranks = [rank for rank in plan.ranks if rank.host == host] or plan.ranks
+    return not plan.is_mock and any(rank.role not in dummy_roles for rank in ranks)
+
+
+def judge_model(folder: str, found: Mapping[str, Any], *, needs_weights: bool = True) -> Check:
+    remedy = "Download it again, or fix model_dir."
+    if found["unreadable"]:
+        return Check("model", "not run", f"cannot read {folder}: {found['unreadable']}")
+    missing, short = (
+        [name for name in found[key] if needs_weights or name.startswith(("config", "everything"))]
+        for key in ("missing", "short")
+    )
+    for names, fault in ((missing, "lacks"), (short, "has only a part of")):
+        if names:
+            more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+            return Check(
+                "model", "failed", f"{folder} {fault} {', '.join(names[:3])}{more}", remedy
+            )
+    if not needs_weights:
+        return Check("model", "ok", "has its config, and no weights are loaded")
+    return Check("model", "ok", f"{found['bytes'] / GIB:.1f} GiB")
+
+
+def judge_traffic_class(found: Survey) -> Iterator[Check]:
+    """Says why MoRI was given no lossless class, on a node that should have one."""
+    drivers = {device.driver for device in found.rdma.values()}
+    if found.qos is None or (drivers and not any("ionic" in driver for driver in drivers)):
+        return
+    remedy = "Set MORI_RDMA_TC and MORI_IO_TC under env in the cluster file"
+    if value := found.lossless_class.get("MORI_RDMA_TC"):
+        message = (
+            f"its lossless traffic class is {value}, and another host's is not, so none is set"
+        )
+        yield Check("qos", "warning", message, f"{remedy}.")
+    else:
+        said = " ".join(found.qos.split())[-200:]
+        message = f"MoRI gets no lossless traffic class, as `nicctl show qos` gave none: {said}"
+        yield Check("qos", "warning", message, f'{remedy}, or "sudo: true" if nicctl needs root.')
+
+
+def judge_send_queue(
+    found: Survey, devices: Sequence[str], processes: Sequence[Process]
+) -> Iterator[Check]:
+    """Finds Broadcom NICs that a site has renamed, which the plan's rule cannot know."""
+    renamed = [
+        name
+        for name, device in found.rdma.items()
+        if name in devices and "bnxt" in device.driver and "bnxt" not in name
+    ]
+    asked = (process.env.get(SEND_QUEUE.name, "") for process in processes)
+    depth = max((int(text) for text in asked if text.isdecimal()), default=0)
+    if renamed and depth > BNXT_SEND_QUEUE:
+        message = (
+            f"{SEND_QUEUE} is {depth}, and {renamed[0]} is a Broadcom NIC, "
+            f"which allows about {BNXT_SEND_QUEUE}"
+        )
+        yield Check("rdma", "warning", message, SHORTER_QUEUE)

@@ -1,0 +1,87 @@
+"""What the agent runs for a planned process, and the name that it knows the process by."""
+
+from collections.abc import Hashable
+from dataclasses import asdict, replace
+from typing import Any
+
+from orchestrator.adapters.containers import Launch, Runtime, mpi, runtime_of_process
+from orchestrator.adapters.containers.hiding import private_launch
+from orchestrator.deploy.fleet.stand_ins import rehearsed, with_interpreter_mounted
+from orchestrator.deploy.fleet.tenants import label_of
+from orchestrator.deploy.records import DeploymentRecord
+from orchestrator.spec.plan import Model, Process
+from orchestrator.spec.plan.identity import process_identity
+from orchestrator.spec.plan.marking import PlanMarker
+
+
+def process_id(record: DeploymentRecord, process: Process) -> str:
+    return f"{record.id}/{record.instance(process).id}"
+
+
+def runtime_of(record: DeploymentRecord, process: Process) -> Runtime:
+    plan, cluster = record.plan, record.cluster
+    if not record.simulated:
+        return runtime_of_process(plan.container, cluster, process)
+    # A rehearsal downloads and installs nothing, so it uses only an image that is a path.
+    is_usable = cluster.container and (process.image or "").startswith("/")
+    container = plan.container if is_usable else "none"
+    cluster = with_interpreter_mounted(cluster)
+    return runtime_of_process(container, cluster, replace(process, setup=""))
+
+
+def runtimes_on(record: DeploymentRecord, host: str) -> list[Runtime]:
+    """One runtime for each distinct image and set-up on the host."""
+    distinct = {(process.image, process.setup): process for process in record.plan.on_host[host]}
+    return [runtime_of(record, process) for process in distinct.values()]
+
+
+def awaits_daemon(record: DeploymentRecord, process: Process) -> bool:
+    """Whether its command is known only once its leader's mpirun has asked for it."""
+    return process.follows_mpi_leader and not runtime_of(record, process).mpi_by_srun
+
+
+def agent_launch(record: DeploymentRecord, process: Process, daemon: str = "") -> dict[str, Any]:
+    if daemon:
+        process = replace(process, env=process.env | {mpi.DAEMON: daemon})
+    elif process.spans and runtime_of(record, process).mpi_by_srun:
+        markers = (process_id(record, rank) for rank in record.plan.worker_of(process).ranks)
+        process = replace(process, env=process.env | {mpi.MARKERS: ",".join(markers)})
+    process = _as_it_runs(record, process)
+    launch = launch_of(record, process, record.instance(process).id)
+    needs = {"folders": process.folders, "files": process.files} if process.folders else {}
+    # Some routers' launchers exit and leave a child serving. A worker that does so has failed.
+    return (
+        asdict(launch)
+        | needs
+        | {"may_detach": process.kind == "frontend", "label": label_of(record, process)}
+    )
+
+
+def container_of(record: DeploymentRecord, process: Process) -> dict[str, Any] | None:
+    """The commands that find and remove the process's container, if a daemon owns that."""
+    bare = replace(process, name=record.instance(process).id, argv=(), env={})
+    commands = runtime_of(record, process).launch(bare, None, record.id).container
+    return asdict(commands) if commands else None
+
+
+def launch_identity(record: DeploymentRecord, process: Process) -> Hashable:
+    """The process's identity in its plan, together with how the cluster wraps and runs it."""
+    place = (record.cluster.transport, record.cluster.work_dir)
+    # Its secrets are left in place, since which values are secret does not change what runs.
+    unnamed = replace(_as_it_runs(record, process), name="")
+    launch = runtime_of(record, unnamed).launch(unnamed, _mounted_model(record), "")
+    return process_identity(record.plan, process), place, repr(launch)
+
+
+def _as_it_runs(record: DeploymentRecord, process: Process) -> Process:
+    return rehearsed(record.plan, record.cluster, process) if record.simulated else process
+
+
+def launch_of(record: DeploymentRecord, process: Process, name: str) -> Launch:
+    """The process in its container, which gets this name, with no secret in its command."""
+    runtime, marker = runtime_of(record, process), PlanMarker(record.plan)
+    return private_launch(runtime, process, marker, _mounted_model(record), record.id, name=name)
+
+
+def _mounted_model(record: DeploymentRecord) -> Model | None:
+    return None if record.simulated else record.plan.model

@@ -1,3 +1,0 @@
-from orchestrator.engines.atom.engine import Atom
-
-__all__ = ["Atom"]

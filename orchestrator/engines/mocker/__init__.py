@@ -1,3 +1,0 @@
-from orchestrator.engines.mocker.engine import Mocker
-
-__all__ = ["Mocker"]

@@ -1,3 +1,0 @@
-from orchestrator.engines.sglang.engine import SGLang
-
-__all__ = ["SGLang"]

@@ -1,3 +1,0 @@
-from orchestrator.engines.trtllm.engine import TrtLlm
-
-__all__ = ["TrtLlm"]

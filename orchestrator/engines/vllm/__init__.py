@@ -1,3 +1,0 @@
-from orchestrator.engines.vllm.engine import Vllm
-
-__all__ = ["Vllm"]

@@ -1,6 +1,0 @@
-"""Talks to the agent on each host, and says what it is to run."""
-
-from orchestrator.fleet.fleet import Fleet, connect
-from orchestrator.fleet.node import Node
-
-__all__ = ["Fleet", "Node", "connect"]

@@ -1,3 +1,0 @@
-from orchestrator.frontends.dynamo.frontend import Dynamo
-
-__all__ = ["Dynamo"]

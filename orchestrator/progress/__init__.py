@@ -1,0 +1,1 @@
+"""How a long operation reports its progress, runs threads, and is cancelled."""

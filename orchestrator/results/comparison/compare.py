@@ -1,0 +1,233 @@
+"""Compares B with A, point by point and metric by metric."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from orchestrator.results.bottleneck.moves import Move, moves
+from orchestrator.results.comparison import delayed_ack
+from orchestrator.results.comparison.change import CONFIDENCE
+from orchestrator.results.comparison.criteria import (
+    ACCURACY,
+    PER_GPU,
+    REPLAY_METRICS,
+    USUAL_ENERGY_METRIC,
+    USUAL_METRICS,
+    Criteria,
+)
+from orchestrator.results.comparison.gate import Gate, judge_gate
+from orchestrator.results.comparison.matching import (
+    Match,
+    Repeat,
+    Sides,
+    listed,
+    setting_differences,
+)
+from orchestrator.results.comparison.verdicts import (
+    Comparison,
+    Evidence,
+    comparison_of,
+    evidence_of_accuracy,
+    evidence_of_point,
+)
+from orchestrator.results.published import aligned, method_notes
+from orchestrator.results.runs import Results, Run
+from orchestrator.spec.plan.identity import Difference
+
+
+@dataclass(frozen=True)
+class Comparisons:
+    """The outcome of `orch compare`. Its fields are the keys of its JSON."""
+
+    a: str | None  # None if B has no baseline to be compared with
+    b: str
+    simulated: bool
+    band: float
+    gate: Gate
+    comparisons: list[Comparison] = field(default_factory=list)
+    differences: list[Difference] = field(default_factory=list)
+    is_same_topology: bool = False  # orch started both sides, and no setting differs.
+    refused: list[str] = field(default_factory=list)  # a sentence for each invalid point
+    shortfalls: list[str] = field(default_factory=list)  # what B failed at, or lacks
+    notes: list[str] = field(default_factory=list)
+    moved: list[Move] = field(default_factory=list)  # what differs in the servers' own metrics
+    confidence: float = CONFIDENCE
+
+    @property
+    def passes_gate(self) -> bool:
+        return self.gate.passed
+
+
+def compare(a: Results, b: Results, criteria: Criteria) -> Comparisons:
+    """Judge B against A. Raise InputError if the two did not measure the same thing."""
+    sides = Sides(*aligned([a, b]))
+    sides.require_comparable()
+    run_pairs = _run_pairs(sides)
+    differences = {entries: setting_differences(*runs) for entries, runs in run_pairs.items()}
+    unchanged = {
+        entries
+        for entries, (run_a, run_b) in run_pairs.items()
+        if run_a.plan and run_b.plan and not differences[entries]
+    }
+
+    rows: list[Evidence] = []
+    refused: list[str] = []
+    for match in sides.matches if criteria.includes_points else ():
+        if refusal := _refusal(match, sides):
+            refused.append(refusal)
+            continue
+        is_same_topology = (match.a[0].run.entry, match.b[0].run.entry) in unchanged
+        for metric in _metrics_at(match, criteria):
+            if _is_measured(match.both, metric):
+                rows.append(
+                    evidence_of_point(match, metric, criteria, is_same_topology=is_same_topology)
+                )
+    if criteria.includes_accuracy:
+        rows += _accuracy_rows(sides)
+
+    shortfalls = [*_missing_in_b(sides, criteria), *failures_of(b), *_other_invalid_points(sides)]
+    compared = {row.metric for row in rows}
+    absent = [f"no point has a figure for {m}" for m in criteria.metrics if m not in compared]
+    failures = [as_sentence(text) for text in (*refused, *shortfalls, *absent)]
+    return Comparisons(
+        a=str(a.folder),
+        b=str(b.folder),
+        simulated=b.simulated,
+        band=criteria.general_band,
+        gate=judge_gate(rows, criteria, failures),
+        comparisons=[comparison_of(row, criteria.band_of(row.metric)) for row in rows],
+        differences=list(dict.fromkeys(d for listing in differences.values() for d in listing)),
+        is_same_topology=unchanged == run_pairs.keys(),
+        refused=refused,
+        shortfalls=shortfalls,
+        notes=[*absent, *_notes(sides)],
+        moved=[move for match in sides.matches for move in _moves_at(match)],
+    )
+
+
+def failures_of(side: Results) -> Iterator[str]:
+    """Name the side's suite entries that failed, and its scores that missed their threshold."""
+    for entry, why in side.failures.items():
+        yield f"{entry} failed: {why.splitlines()[0]}"
+    for run in side.runs:
+        if run.accuracy and not run.accuracy.passed:
+            yield f"{run.folder} missed its accuracy threshold"
+
+
+def as_sentence(text: str) -> str:
+    """Add a full stop, and a capital unless the text starts with a name or a path."""
+    opening = re.sub(r"^(a|at|no|only|some|the|these) ", lambda word: word[0].capitalize(), text)
+    return opening.removesuffix(".") + "."
+
+
+def _run_pairs(sides: Sides) -> dict[tuple[str, str], tuple[Run, Run]]:
+    """Return each pair of runs that is compared, by the two runs' entries."""
+    pairs = [(match.a[0].run, match.b[0].run) for match in sides.matches]
+    evaluated_a, evaluated_b = sides.evaluated_runs(sides.a), sides.evaluated_runs(sides.b)
+    pairs += [
+        (evaluated_a[key][0], evaluated_b[key][0]) for key in evaluated_a if key in evaluated_b
+    ]
+    return {(a.entry, b.entry): (a, b) for a, b in pairs}
+
+
+def _refusal(match: Match, sides: Sides) -> str | None:
+    """Say why the place cannot be compared, if one of its repeats is invalid."""
+    for side, repeats in ((sides.a, match.a), (sides.b, match.b)):
+        for _, point in repeats:
+            if point.verdict == "invalid":
+                return f"{match.place} is invalid in {side.folder}: {''.join(point.reasons[:1])}"
+    return None
+
+
+def _metrics_at(match: Match, criteria: Criteria) -> list[str]:
+    if criteria.metrics:
+        return [metric for metric in criteria.metrics if metric != ACCURACY]
+    point_a, point_b = match.a[0].point, match.b[0].point
+    metrics = list(REPLAY_METRICS if point_a.trace else USUAL_METRICS)
+    if point_a.gpu_count != point_b.gpu_count:
+        metrics.append(PER_GPU)
+    with_own_band = [metric for metric in criteria.bands if metric not in ("", ACCURACY)]
+    return list(dict.fromkeys([*metrics, USUAL_ENERGY_METRIC, *with_own_band]))
+
+
+def _is_measured(repeats: Sequence[Repeat], metric: str) -> bool:
+    return all(repeat.point.figure(metric) for repeat in repeats)
+
+
+def _accuracy_rows(sides: Sides) -> Iterator[Evidence]:
+    evaluated_a, evaluated_b = sides.evaluated_runs(sides.a), sides.evaluated_runs(sides.b)
+    for key, runs_a in evaluated_a.items():
+        scores_a = [run.accuracy for run in runs_a if run.accuracy]
+        scores_b = [run.accuracy for run in evaluated_b.get(key, ()) if run.accuracy]
+        # A change is a ratio, so there is none from a score of zero.
+        if scores_b and any(accuracy.score > 0 for accuracy in scores_a):
+            yield evidence_of_accuracy(key[0], scores_a, scores_b)
+
+
+def _missing_in_b(sides: Sides, criteria: Criteria) -> Iterator[str]:
+    """Name what A measured and B did not."""
+    folder = sides.b.folder
+    if criteria.includes_accuracy:
+        missing = sides.evaluated_runs(sides.a).keys() - sides.evaluated_runs(sides.b).keys()
+        for entry, task, metric in sorted(missing):
+            yield f"{folder / entry} lacks an accuracy score on {task} ({metric})"
+    if not criteria.includes_points:
+        return
+    unmeasured = [match.place for match in sides.matches if _has_lost_a_figure(match, criteria)]
+    if unmeasured:
+        yield f"{folder} has a figure unmeasured, or a rate unsustained, for {listed(unmeasured)}"
+    if missing_places := sorted(sides.points_a.keys() - sides.points_b.keys()):
+        yield f"{folder} lacks {listed(missing_places)}"
+
+
+def _has_lost_a_figure(match: Match, criteria: Criteria) -> bool:
+    def is_complete(repeats: Sequence[Repeat]) -> bool:
+        return all(point.sustained and not point.unmeasured for _, point in repeats)
+
+    if is_complete(match.a) and not is_complete(match.b):
+        return True
+    if any(repeat.run.tool for repeat in match.both):
+        return False  # Tools differ in the figures that they report.
+    return any(
+        _is_measured(match.a, metric) and not _is_measured(match.b, metric)
+        for metric in _metrics_at(match, criteria)
+        if criteria.gate_limits_of(metric) and metric != PER_GPU
+    )
+
+
+def _other_invalid_points(sides: Sides) -> Iterator[str]:
+    """Name B's invalid points at the places that A did not measure."""
+    for place in sorted(sides.points_b.keys() - sides.points_a.keys()):
+        invalid = [point for _, point in sides.points_b[place] if point.verdict == "invalid"]
+        if invalid:
+            yield f"{place} is invalid in {sides.b.folder}: {''.join(invalid[0].reasons[:1])}"
+
+
+def _notes(sides: Sides) -> Iterator[str]:
+    """Say what a reader should know before trusting the verdicts."""
+    if only_in_b := sorted(sides.points_b.keys() - sides.points_a.keys()):
+        yield f"only {sides.b.folder} has {listed(only_in_b)}"
+    yield from dict.fromkeys(method_notes([(match.a[0], match.b[0]) for match in sides.matches]))
+
+    points = [repeat.point for match in sides.matches for repeat in match.both]
+    doubts = [why for point in points if point.verdict == "unverified" for why in point.reasons]
+    # Reasons of one kind differ only in their numbers, so one of each kind is enough.
+    for doubt in {re.sub(r"[\d.]+", "", why): why for why in doubts}.values():
+        yield f"some points are unverified: {doubt}"
+
+    replays = [point for point in points if point.trace]
+    for metric, definition in replays[0].definitions.items() if replays else ():
+        yield f"the metric {metric} is {definition}"
+    if not all(point.canonical for point in replays):
+        yield "these replays are non-canonical"
+
+    repeats_a = [repeat for match in sides.matches for repeat in match.a]
+    repeats_b = [repeat for match in sides.matches for repeat in match.b]
+    for side, repeats in ((sides.a, repeats_a), (sides.b, repeats_b)):
+        if any(delayed_ack.affects(run.record, point) for run, point in repeats):
+            yield f"the run {side.folder} {delayed_ack.WARNING}"
+
+
+def _moves_at(match: Match) -> Iterator[Move]:
+    points_a, points_b = ([repeat.point for repeat in side] for side in (match.a, match.b))
+    return moves(str(match.place), points_a, points_b)

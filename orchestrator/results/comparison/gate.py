@@ -1,0 +1,144 @@
+"""Decides whether B passes the regression gate, and says why not."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from orchestrator.results.comparison.change import CONFIDENCE, change_of, fewest_more
+from orchestrator.results.comparison.criteria import Criteria, GateLimits
+from orchestrator.results.comparison.verdicts import (
+    REPEATS_FOR_NOISE,
+    Evidence,
+    figure_text,
+    percent_text,
+)
+
+INCOMPLETE = "The gate fails, because a run is incomplete or invalid."
+_ADVICE_FOR_DOUBT = (
+    "Those counts are the least that would do at this noise. Measure both sides with a higher "
+    "--repeat, or allow a larger loss, as with --band 20%."
+)
+
+_Status = Literal["passed", "regressed", "in doubt"]
+
+
+@dataclass(frozen=True)
+class Gate:
+    passed: bool
+    summary: str  # the outcome in a sentence
+    reasons: list[str] = field(default_factory=list)  # why it did not pass, a sentence for each
+    advice: str = ""
+
+
+@dataclass(frozen=True)
+class _Check:
+    """One row's evidence, set against the losses that the gate allows in its metric."""
+
+    evidence: Evidence
+    limits: GateLimits
+    confidence: float
+
+    def status(self, more: int = 0) -> _Status:
+        """Judge the row, or as it would stand after `more` measurements of each side."""
+        evidence, limits = self.evidence, self.limits
+        undecided: _Status = "passed" if limits.possible is None else "in doubt"
+        if evidence.is_distorted:
+            return undecided
+        is_large = self._loss(change_of(evidence.estimate)) >= limits.proven
+        if evidence.is_beyond_any_noise and (is_large or evidence.is_a_gain):
+            return "regressed" if is_large else "passed"
+        interval = evidence.estimate.interval(self.confidence, more)
+        if not interval:
+            return undecided
+        least_loss, most_loss = sorted(self._loss(end) for end in interval)
+        if is_large and least_loss > 0:
+            return "regressed"
+        if limits.possible is not None and most_loss <= limits.possible:
+            return "passed"
+        return undecided
+
+    def _loss(self, change: float) -> float:
+        # Rounding keeps a loss of exactly 5% from falling on either side of a limit of 5%.
+        return round(-change if self.evidence.higher_is_better else change, 9)
+
+    @property
+    def regression_text(self) -> str:
+        evidence, estimate = self.evidence, self.evidence.estimate
+        return (
+            f"{evidence.label}: {evidence.metric} changed by {change_of(estimate):+.1%}, "
+            f"from {figure_text(estimate.a)} to {figure_text(estimate.b)}."
+        )
+
+    @property
+    def doubt_text(self) -> str:
+        evidence = self.evidence
+        opening = (
+            f"{evidence.label}: {evidence.metric} is in doubt. "
+            f"It changed by {change_of(evidence.estimate):+.1%}"
+        )
+        if evidence.is_distorted:
+            return f"{opening}, but the two sides were measured differently. Measure A again."
+        if evidence.task and not evidence.estimate.covers:
+            return f"{opening}, and a score has no standard error. Evaluate that side again."
+        if not evidence.estimate.covers:
+            more_text = evidence.more_text(REPEATS_FOR_NOISE - min(evidence.repeats))
+            return (
+                f"{opening}, and one repeat shows no noise. Measure {more_text}, or give --noise."
+            )
+        more = fewest_more(lambda more: self.status(more) != "in doubt")
+        if more:
+            advice = f"With {evidence.more_text(more)} a side, the gate could decide."
+        else:
+            advice = f"It is too noisy for that limit, which --band {evidence.metric}=N% changes."
+        limit = percent_text(self.limits.possible or 0)
+        return f"{opening}, and a loss of {limit} is not ruled out. {advice}"
+
+
+def judge_gate(rows: Sequence[Evidence], criteria: Criteria, failures: Sequence[str]) -> Gate:
+    """Pass only if no metric has regressed, none is in doubt, and there are no `failures`."""
+    checks = _checks(rows, criteria)
+    regressed = [check for check in checks if check.status() == "regressed"]
+    in_doubt = [check for check in checks if check.status() == "in doubt"]
+    reasons = [
+        *failures,
+        *(check.regression_text for check in regressed),
+        *(check.doubt_text for check in in_doubt),
+    ]
+    is_confirmed = not all(check.evidence.may_be_noise_between_launches for check in regressed)
+    if failures:
+        return Gate(False, INCOMPLETE, reasons)
+    if is_confirmed:
+        return Gate(False, "The gate fails, because B has regressed.", reasons)
+    if regressed:
+        summary = "The gate fails, because B is slower although no setting differs."
+        advice = "Launch B again, to see whether that is the noise between launches."
+        return Gate(False, summary, reasons, advice)
+    if in_doubt:
+        summary = "The gate fails, because a regression is not ruled out."
+        return Gate(False, summary, reasons, _ADVICE_FOR_DOUBT)
+
+    metrics_by_limit: dict[float, dict[str, None]] = {}
+    for check in checks:
+        if check.limits.possible is not None:
+            metrics_by_limit.setdefault(check.limits.possible, {})[check.evidence.metric] = None
+    if not metrics_by_limit:
+        reason = "No metric that the gate relies on was measured on both sides."
+        return Gate(False, "The gate fails, because it has nothing to judge.", [reason])
+    ruled_out = "; and ".join(
+        f"over {percent_text(limit)} in {', '.join(metrics)}"
+        for limit, metrics in metrics_by_limit.items()
+    )
+    return Gate(True, f"The gate passes. The intervals rule out a loss of {ruled_out}.")
+
+
+def _checks(rows: Sequence[Evidence], criteria: Criteria) -> list[_Check]:
+    limited = [(row, criteria.gate_limits_of(row.metric)) for row in rows]
+    # Any one of the noisy rows could fail the gate by chance, so they share one risk (Bonferroni).
+    # The other rows need no such care: each must pass, so their number cannot cause a false pass.
+    noisy_rows = sum(1 for _, limits in limited if limits and limits.possible is None)
+    shared_confidence = 1 - (1 - CONFIDENCE) / max(noisy_rows, 1)
+    return [
+        _Check(row, limits, shared_confidence if limits.possible is None else CONFIDENCE)
+        for row, limits in limited
+        if limits
+    ]

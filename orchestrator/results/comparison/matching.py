@@ -1,0 +1,192 @@
+"""Matches the points of A with those of B, and finds the settings in which their runs differ."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from orchestrator.results import Point
+from orchestrator.results.point import Slot
+from orchestrator.results.runs import Results, Run
+from orchestrator.spec.config.sweep import Tag
+from orchestrator.spec.diagnostics import InputError
+from orchestrator.spec.plan.identity import (
+    Difference,
+    Facts,
+    differences,
+    launch_differences,
+    observing_facts,
+)
+
+_MOST_LISTED = 4
+
+
+class Place(NamedTuple):
+    """What a point of A and a point of B must share to be compared."""
+
+    entry: str  # The suite's entry. It is empty unless a side has several deployments.
+    isl: int
+    osl: int
+    concurrency: int
+    request_rate: float = 0  # It is 0 unless the sweep has several rates.
+
+    def __str__(self) -> str:
+        workload = f"{self.isl}/{self.osl}" if self.isl else "own data"
+        load = Slot(self.concurrency, self.request_rate, repeat=1).load
+        return f"{self.entry} {workload} at {load}".strip()
+
+
+class Repeat(NamedTuple):
+    run: Run
+    point: Point
+
+
+class Match(NamedTuple):
+    """The repeats that each side has at one place."""
+
+    place: Place
+    a: list[Repeat]
+    b: list[Repeat]
+
+    @property
+    def both(self) -> list[Repeat]:
+        return [*self.a, *self.b]
+
+
+@dataclass(frozen=True)
+class Sides:
+    """A and B, with their points and their evaluated runs filed so that they can be matched."""
+
+    a: Results
+    b: Results
+
+    @cached_property
+    def by_entry(self) -> bool:
+        """Whether a side has several deployments, which must then be matched by their folders."""
+        for side in (self.a, self.b):
+            by_place = _points_by_place(side, by_entry=False).values()
+            groups = [[repeat.run for repeat in repeats] for repeats in by_place]
+            groups.append([run for run in side.runs if run.accuracy and not run.points])
+            if any(_has_several_deployments(runs) for runs in groups if runs):
+                return True
+        return False
+
+    @cached_property
+    def points_a(self) -> dict[Place, list[Repeat]]:
+        return _points_by_place(self.a, self.by_entry)
+
+    @cached_property
+    def points_b(self) -> dict[Place, list[Repeat]]:
+        return _points_by_place(self.b, self.by_entry)
+
+    @cached_property
+    def matches(self) -> list[Match]:
+        shared = sorted(self.points_a.keys() & self.points_b.keys())
+        return [Match(place, self.points_a[place], self.points_b[place]) for place in shared]
+
+    def evaluated_runs(self, side: Results) -> dict[tuple[str, str, str], list[Run]]:
+        """Group the side's runs that have a score by entry, task and lm-eval's metric."""
+        runs: dict[tuple[str, str, str], list[Run]] = {}
+        for run in side.runs:
+            if run.accuracy:
+                entry = run.entry if self.by_entry else ""
+                runs.setdefault((entry, run.accuracy.task, run.accuracy.metric), []).append(run)
+        return runs
+
+    def require_comparable(self) -> None:
+        """Raise InputError unless the sides measured the same thing in at least one place."""
+        runs = [*self.a.runs, *self.b.runs]
+        if len({run.simulated for run in runs if run.points or run.accuracy}) > 1:
+            message = "simulated and real points cannot be compared"
+            raise InputError.of("unlike-runs", message, "Name runs of one kind.")
+        for match in self.matches:
+            _require_same_workload(match)
+        shared_tasks = self.evaluated_runs(self.a).keys() & self.evaluated_runs(self.b).keys()
+        has_only_scores = not (self.points_a and self.points_b)
+        if self.matches or (shared_tasks and has_only_scores):
+            return
+        message = (
+            f"they have no point in common: {self.a.folder} has {listed(list(self.points_a))}; "
+            f"{self.b.folder} has {listed(list(self.points_b))}"
+        )
+        remedy = "Name two runs with the same lengths and concurrencies."
+        if self.by_entry and any(run.tool for run in runs):
+            remedy = "Keep one deployment on each side. `orch report` shows any number."
+        raise InputError.of("unlike-runs", message, remedy)
+
+
+def listed(places: Sequence[Place]) -> str:
+    """Name the first few places, and count the rest."""
+    text = ", ".join(str(place) for place in places[:_MOST_LISTED]) or "none"
+    others = len(places) - _MOST_LISTED
+    return f"{text} and {others} more" if others > 0 else text
+
+
+def setting_differences(a: Run, b: Run) -> list[Difference]:
+    """List what differs between two runs' servers, and in how they were measured."""
+    return [*_server_differences(a, b), *_method_differences(a, b)]
+
+
+def _points_by_place(side: Results, by_entry: bool) -> dict[Place, list[Repeat]]:
+    by_place: dict[Place, list[Repeat]] = {}
+    for run in side.runs:
+        entry = run.entry if by_entry else ""
+        for point in run.points:
+            place = Place(entry, point.isl, point.osl, point.max_concurrency, point.slot.rate)
+            repeats = by_place.setdefault(place, [])
+            is_a_copy = any(point == earlier.point for earlier in repeats)
+            if not is_a_copy:
+                repeats.append(Repeat(run, point))
+    return by_place
+
+
+def _has_several_deployments(runs: Sequence[Run]) -> bool:
+    first, *others = {run.entry: run for run in runs}.values()
+    return any(other.tool or _server_differences(first, other) for other in others)
+
+
+def _server_differences(a: Run, b: Run) -> list[Difference]:
+    """Compare the launches, or the addresses of servers that orch did not start."""
+
+    def facts(run: Run) -> Facts:
+        if a.tool or b.tool:
+            stated = {"name": run.name, "model": run.model, "measured by": run.tool or "orch"}
+            return {"deployment": stated}
+        address = {} if a.plan and b.plan else {"url": run.record.url, "model": run.record.model}
+        software = {name: version for name, version in run.record.software.items() if version}
+        # MTP turns the chat template on, so the template belongs to a variant, not to the method.
+        template = {"chat_template": str(bool(run.record.sweep.chat_template))}
+        return {"deployment": address | software, "sweep": template}
+
+    launches = launch_differences(a.plan, b.plan) if a.plan and b.plan else []
+    return [*launches, *differences(facts(a), facts(b))]
+
+
+def _method_differences(a: Run, b: Run) -> list[Difference]:
+    def facts(run: Run) -> Facts:
+        keys = run.record.sweep.tagged(Tag.METHOD | Tag.CLIENT)
+        del keys["chat_template"]
+        sweep = {"sweep": {key: str(value) for key, value in keys.items() if value is not None}}
+        return sweep | (observing_facts(run.plan) if run.plan and a.plan and b.plan else {})
+
+    return [] if a.tool or b.tool else differences(facts(a), facts(b))
+
+
+def _require_same_workload(match: Match) -> None:
+    # Another tool's file says too little about its workload to be refused for it.
+    workloads = [_workload_of(repeat) for repeat in match.both if not repeat.run.tool]
+    for key in workloads[0] if workloads else ():
+        values = dict.fromkeys(str(workload.get(key)) for workload in workloads)
+        if len(values) > 1:
+            message = f"the workloads differ: for {match.place}, {key} is {' and '.join(values)}"
+            raise InputError.of("unlike-runs", message, "Measure both with the same sweep.")
+
+
+def _workload_of(repeat: Repeat) -> dict[str, object]:
+    """Describe the workload as it was sent: a file by its digest, a default count by its value."""
+    point, workload = repeat.point, repeat.run.record.sweep.tagged(Tag.WORKLOAD)
+    if point.trace:
+        return workload | {"trace": None, "trace_digest": point.trace_digest}
+    if point.dataset:
+        workload["dataset"] = point.dataset_digest
+    return workload | {"num_prompts": point.num_prompts, "request_rate": point.request_rate}

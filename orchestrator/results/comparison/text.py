@@ -1,0 +1,150 @@
+"""Puts a comparison into words and tables, which the terminal, Markdown and the report share."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import astuple
+from typing import NamedTuple
+
+from orchestrator.results.comparison.compare import Comparisons, as_sentence
+from orchestrator.results.comparison.verdicts import Comparison, figure_text, percent_text
+
+SIMULATED = "These figures are simulated, and predict no performance."
+_WINNERS = {"better": "B", "worse": "A", "same": "same", "inconclusive": "?"}
+_COVERAGE = {
+    "launches": "Where a side has several launches, the interval covers the noise between them.",
+    "repeats": (
+        "Where each side has one launch, the interval covers only the noise between its repeats. "
+        "The noise between launches can be larger."
+    ),
+    "stated": "Where a side was measured once, the interval comes from --noise.",
+    "samples": "The interval of accuracy comes from the two scores' standard errors.",
+}
+
+
+class Grid(NamedTuple):
+    title: str
+    headers: Sequence[str]
+    rows: Sequence[Sequence[str]]
+
+
+def grids(outcome: Comparisons) -> list[Grid]:
+    """Return the comparison's tables, leaving out those that are empty."""
+    settings = [(d.role, d.name, d.a or "not set", d.b or "not set") for d in outcome.differences]
+    interval = f"{percent_text(outcome.confidence)} interval"
+    own_bands = {c.metric: c.band for c in outcome.comparisons if c.band != outcome.band}
+    exceptions = "".join(f"; {metric}: {percent_text(band)}" for metric, band in own_bands.items())
+    tables = [
+        Grid("Settings that differ", ("role", "name", "A", "B"), settings),
+        Grid(
+            f"B against A, where the same means within {percent_text(outcome.band)}{exceptions}",
+            ("point", "metric", "A", "B", "change", interval, "verdict", "to settle it"),
+            [_row(comparison) for comparison in outcome.comparisons],
+        ),
+        Grid(
+            "What moved in the servers",
+            ("point", "what", "A", "B"),
+            [astuple(move) for move in outcome.moved],
+        ),
+        *_winner_maps(outcome),
+    ]
+    return [table for table in tables if table.rows]
+
+
+def remarks(outcome: Comparisons) -> list[str]:
+    """Return the sentences that follow the tables."""
+    sentences = [f"Refused: {text}" for text in outcome.refused]
+    sentences += [f"B falls short: {text}" for text in outcome.shortfalls]
+    sentences += [as_sentence(note) for note in outcome.notes]
+    if outcome.comparisons:
+        sentences += [*_about_settings(outcome), *_about_noise(outcome.comparisons)]
+    return sentences
+
+
+def as_markdown(outcome: Comparisons, *, with_gate: bool) -> str:
+    blocks = []
+    if with_gate:
+        blocks.append(f"**{_escaped(outcome.gate.summary)}**")
+        blocks.append("\n".join(f"- {_escaped(reason)}" for reason in outcome.gate.reasons))
+        blocks.append(_escaped(outcome.gate.advice))
+    if outcome.a:
+        blocks.append(f"**A**: {_escaped(outcome.a)}  \n**B**: {_escaped(outcome.b)}")
+    if outcome.simulated:
+        blocks.append(f"> **{SIMULATED}**")
+    for title, headers, rows in grids(outcome):
+        lines = [_table_line(headers), "|---" * len(headers) + "|", *map(_table_line, rows)]
+        blocks += [f"#### {_escaped(title)}", "\n".join(lines)]
+    blocks += [_escaped(remark) for remark in remarks(outcome)]
+    return "\n\n".join(block for block in blocks if block) + "\n"
+
+
+def _about_settings(outcome: Comparisons) -> Iterator[str]:
+    if outcome.differences:
+        return
+    if not outcome.is_same_topology:
+        yield "The servers were not started by orch, so it cannot tell what differs between them."
+    elif any(c.verdict in ("better", "worse") for c in outcome.comparisons):
+        yield (
+            "No setting differs, so the topology did not cause this change. Look at the hosts, at "
+            "other load on them, and at software that changed under the same name."
+        )
+    elif any(c.to_settle == "more launches" for c in outcome.comparisons):
+        yield (
+            "No setting differs, so the topology did not cause this change. It may be the noise "
+            "between launches. To tell, put several runs of each side in a folder, and compare "
+            "the two folders."
+        )
+    else:
+        yield "No setting differs."
+
+
+def _about_noise(comparisons: Sequence[Comparison]) -> Iterator[str]:
+    for coverage in dict.fromkeys(comparison.interval_covers for comparison in comparisons):
+        if coverage:
+            yield _COVERAGE[coverage]
+    without_interval = [c for c in comparisons if not c.interval_covers and not c.task]
+    if any(c.verdict != "inconclusive" for c in without_interval):
+        yield "One repeat shows no noise, so only a change far beyond any noise has a verdict."
+    elif without_interval:
+        yield "One repeat shows no noise, so it gets no verdict. Use --repeat, or --noise."
+
+
+def _winner_maps(outcome: Comparisons) -> Iterator[Grid]:
+    """Show which side wins at each input length and concurrency, if there are several lengths."""
+    maps: dict[tuple[str, str, int], dict[tuple[int, int], Comparison]] = {}
+    for c in outcome.comparisons:
+        if not c.request_rate:
+            maps.setdefault((c.entry, c.metric, c.osl), {})[c.isl, c.concurrency] = c
+    for (entry, metric, osl), cells in maps.items():
+        lengths = sorted({isl for isl, _ in cells})
+        concurrencies = sorted({concurrency for _, concurrency in cells})
+        if len(lengths) > 1:
+            title = f"Who wins on {metric}, with {osl} out" + (f", in {entry}" if entry else "")
+            headers = ["input", *(f"conc {concurrency}" for concurrency in concurrencies)]
+            rows = [
+                [str(isl), *(_winner(cells.get((isl, conc))) for conc in concurrencies)]
+                for isl in lengths
+            ]
+            yield Grid(title, headers, rows)
+
+
+def _winner(comparison: Comparison | None) -> str:
+    return f"{_WINNERS[comparison.verdict]} ({comparison.change:+.1%})" if comparison else ""
+
+
+def _row(c: Comparison) -> tuple[str, ...]:
+    interval = ""
+    if c.low is not None and c.high is not None:
+        is_unbounded = c.high > 10 * max(c.change, 1)
+        interval = f"{c.low:+.1%} to " + ("far more" if is_unbounded else f"{c.high:+.1%}")
+    figures = (figure_text(c.a), figure_text(c.b), f"{c.change:+.1%}", interval)
+    return (c.label, c.metric, *figures, c.verdict, c.to_settle)
+
+
+def _table_line(cells: Iterable[str]) -> str:
+    return f"| {' | '.join(map(_escaped, cells))} |"
+
+
+def _escaped(text: str) -> str:
+    """Escape text so that Markdown shows no markup or HTML, and mentions no user or issue."""
+    escaped = re.sub(r"[\\`*\[\]<>|&~$]|(?<!\w)_|_(?!\w)", r"\\\g<0>", " ".join(text.split()))
+    return re.sub("[@#]", r"\g<0>&#8203;", escaped)

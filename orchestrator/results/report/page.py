@@ -1,0 +1,134 @@
+"""Gathers what the report shows, and fills its template."""
+
+import json
+import shlex
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from plotly.offline import get_plotlyjs
+
+from orchestrator.results import Point, RunRecord
+from orchestrator.results.comparison import delayed_ack, text
+from orchestrator.results.comparison.compare import compare
+from orchestrator.results.comparison.criteria import Criteria
+from orchestrator.results.comparison.verdicts import figure_text
+from orchestrator.results.point import DEFINITIONS
+from orchestrator.results.published import TOOLS, aligned, results_or_baseline
+from orchestrator.results.ranking import rank
+from orchestrator.results.report import charts
+from orchestrator.results.report.observed import observed_in
+from orchestrator.results.report.series import (
+    Series,
+    series_of,
+)
+from orchestrator.results.report.trend import trends_in
+from orchestrator.results.runs import Run, Section, distinct, labels_of, two_sides
+from orchestrator.results.store.runs import RunFolder
+from orchestrator.spec.assets import render_template
+from orchestrator.spec.config.slo import Limits
+from orchestrator.spec.config.sweep import Sweep, Tag
+from orchestrator.spec.diagnostics import InputError
+from orchestrator.spec.plan.commands import process_text
+
+_OF_THE_POINT = ("isl", "osl", "num_prompts")
+
+
+def render_report(folders: Sequence[Path], criteria: Criteria, slo: Limits | None = None) -> str:
+    each = aligned([results_or_baseline(folder) for folder in folders])
+    runs = distinct(run for found in each for run in found.runs)
+    suites = [found for found in each if found.is_suite]
+    names = labels_of(runs)
+    by_section: dict[Section, list[Series]] = {}
+    colours = []
+    for name, run in zip(names, runs, strict=True):
+        curves = by_section.setdefault(run.section, [])
+        colours.append(charts.colour_of(len(curves)))
+        curves += [series_of(name, len(curves), run.points)] if run.points else []
+    tunings = list(filter(None, (RunFolder(found.folder).read_tuning() for found in each)))
+    rankings = rank(named := list(zip(names, runs, strict=True)), slo)
+    winners = {each.winner.name for each in rankings if each.winner and (each.slo or suites)}
+    trends = trends_in(runs)
+    by_interest = named[::-1] if trends else named  # The last night comes first.
+    sections = []
+    for section, curves in sorted(by_section.items()):
+        own = [ranking for ranking in rankings if ranking.section == section]
+        only = own[0] if len(own) == 1 else None  # A chart can show one SLO.
+        drawn = only.slo if only else None
+        if curves:
+            front = charts.frontier(section, curves, only)
+            sections.append((section, drawn, front, charts.latencies(section, curves, drawn)))
+    return render_template(
+        "report.html.j2",
+        title=suites[0].name if len(suites) == len(folders) == 1 else _title(runs, names),
+        simulated=[section.simulated for section in by_section],
+        verdicts=Counter(point.verdict for run in runs for point in run.points),
+        failures={name: why for suite in suites for name, why in suite.failures.items()},
+        rankings=[each for each in rankings if each.slo or (suites and each.standings[1:])],
+        tunings=tunings,
+        trends=trends,
+        tools=TOOLS,
+        sections=sections,
+        observed=[
+            (name, found)
+            for name, run in sorted(by_interest, key=lambda pair: pair[0] not in winners)
+            if (found := observed_in(run)).points
+        ],
+        runs=list(zip(names, colours, runs, strict=True)),
+        comparison=_comparison(folders, criteria),
+        definitions=DEFINITIONS,
+        delayed_ack=delayed_ack.WARNING,
+        has_delayed_ack=lambda run: any(delayed_ack.affects(run.record, p) for p in run.points),
+        plotly=get_plotlyjs(),
+        figure=figure_text,
+        process_text=process_text,
+        sweep_command=sweep_command,
+        rerun_command=rerun_command,
+    )
+
+
+def _title(runs: Sequence[Run], labels: Sequence[str]) -> str:
+    names = list(dict.fromkeys(labels if len(runs) == 2 else (run.name for run in runs)))
+    return " and ".join(names[:2]) + (f", and {len(names) - 2} more" if names[2:] else "")
+
+
+def _comparison(folders: Sequence[Path], criteria: Criteria) -> dict[str, Any] | None:
+    """Two folders are often only two curves, so it is no fault if they cannot be compared."""
+    if not (sides := two_sides(folders)):
+        return None
+    try:
+        outcome = compare(results_or_baseline(sides[0]), results_or_baseline(sides[1]), criteria)
+    except InputError as error:
+        return {"refusal": error.diagnostics[0].message}
+    return {
+        "refusal": None,
+        "outcome": outcome,
+        "chart": outcome.comparisons and charts.changes(outcome),
+        "grids": text.grids(outcome),
+        "remarks": text.remarks(outcome),
+    }
+
+
+def rerun_command(run: Run) -> str:
+    words = ["orch", "run", str(run.folder), "--cluster", str(run.folder / "cluster.yaml")]
+    return shlex.join(words + ["--sim"] * run.record.simulated)
+
+
+def sweep_command(record: RunRecord, point: Point) -> str:
+    """The command that measures this point again, on the run's servers."""
+    words = [
+        "orch",
+        "sweep",
+        *([] if record.plan else ["--url", record.url, "--model", record.model]),
+    ]
+    words += ["--conc", str(point.max_concurrency)]
+    usual = Sweep().model_dump(mode="json")
+    for key, value in record.sweep.tagged(Tag.WORKLOAD | Tag.METHOD | Tag.CLIENT).items():
+        if key == "request_rate" and point.slot.rate:
+            words += ["--request-rate", f"{point.slot.rate:g}"]
+        elif key in _OF_THE_POINT and getattr(point, key):
+            words += [f"--{key.replace('_', '-')}", str(getattr(point, key))]
+        elif value != usual[key]:
+            words += ["--set", f"sweep.{key}={json.dumps(value, ensure_ascii=False)}"]
+    return shlex.join(words)
