@@ -7,8 +7,8 @@ from typing import Any
 
 from orchestrator.bench.batches import short_request
 from orchestrator.bench.first_tokens import set_first_tokens, tokens_in_first_chunk
-from orchestrator.bench.generator import CarryOn, LoadGenerator, Measurement
-from orchestrator.bench.messages import Batch, Outcome, Request
+from orchestrator.bench.load.generator import CarryOn, LoadGenerator, Measurement
+from orchestrator.bench.load.messages import Batch, Outcome, Request
 from orchestrator.bench.server import Server
 from orchestrator.bench.vocabulary import Vocabulary
 from orchestrator.progress.events import Progress

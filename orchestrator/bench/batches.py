@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from orchestrator.bench.messages import Batch, Request
+from orchestrator.bench.load.messages import Batch, Request
 from orchestrator.bench.prompts import inferencex_prompts, word_prompts
 from orchestrator.bench.vocabulary import Vocabulary
 from orchestrator.spec.config.sweep import Sweep

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from orchestrator.bench.batches import Batches, chances, schedule
-from orchestrator.bench.messages import Request
+from orchestrator.bench.load.messages import Request
 from orchestrator.bench.prompts import Words
 from orchestrator.bench.script import Message, Piece, Script, Turn
 from orchestrator.bench.vocabulary import Vocabulary

@@ -9,8 +9,8 @@ import numpy as np
 
 from orchestrator.bench.arrivals import arrival_figures
 from orchestrator.bench.gaps import Gaps
-from orchestrator.bench.generator import Measurement
-from orchestrator.bench.messages import Outcome, Request
+from orchestrator.bench.load.generator import Measurement
+from orchestrator.bench.load.messages import Outcome, Request
 from orchestrator.results.point import METHOD, ClientLoad, Lengths, Point
 from orchestrator.spec.config.slo import Goodput
 from orchestrator.spec.config.sweep import Sweep

@@ -5,7 +5,7 @@ InferenceX's TPOT assumes that there was one. Servers can count each chunk's tok
 orch does not ask for it, and tokenizes the first chunk's text after the load has ended.
 """
 
-from orchestrator.bench.messages import Outcome
+from orchestrator.bench.load.messages import Outcome
 from orchestrator.bench.vocabulary import Vocabulary
 
 # While the extra tokens are at most one, or this share of the answer, TPOT stays InferenceX's.

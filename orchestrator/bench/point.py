@@ -7,7 +7,7 @@ import msgspec
 
 from orchestrator.bench.attempt import Attempt
 from orchestrator.bench.figures import compute_figures
-from orchestrator.bench.generator import Measurement
+from orchestrator.bench.load.generator import Measurement
 from orchestrator.bench.observers import OBSERVERS, Observer, Stage
 from orchestrator.bench.workloads import workload_of
 from orchestrator.results import Point

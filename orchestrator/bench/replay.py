@@ -9,10 +9,10 @@ from typing import Any
 
 import msgspec
 
-from orchestrator.bench.clumps import chunks_with_the_first, start_of
-from orchestrator.bench.generator import Measurement
-from orchestrator.bench.messages import Batch, Opening, Outcome, Report, Request
-from orchestrator.bench.stream import wrong_length
+from orchestrator.bench.load.clumps import chunks_with_the_first, start_of
+from orchestrator.bench.load.generator import Measurement
+from orchestrator.bench.load.messages import Batch, Opening, Outcome, Report, Request
+from orchestrator.bench.load.stream import wrong_length
 from orchestrator.results import Point
 from orchestrator.results.point import DEFINITIONS
 from orchestrator.spec.config.sweep import AGENTX, Sweep

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
-from orchestrator.bench.messages import Batch, Request
+from orchestrator.bench.load.messages import Batch, Request
 from orchestrator.bench.vocabulary import Vocabulary
 from orchestrator.spec.target import Target
 

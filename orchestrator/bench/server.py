@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Collection, Iterator, Sequence
 from urllib.parse import urlsplit
 
-from orchestrator.bench import generator
+from orchestrator.bench.load import generator
 from orchestrator.deploy.diagnosis import clues, diagnose, read_living
 from orchestrator.deploy.live import LiveDeployment
 from orchestrator.deploy.plain_http import Http, HttpError, from_here

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from orchestrator.bench.attempt import Attempt
 from orchestrator.bench.expectation import Expectation
-from orchestrator.bench.generator import LoadGenerator, LoadLostError
+from orchestrator.bench.load.generator import LoadGenerator, LoadLostError
 from orchestrator.bench.point import measure_point
 from orchestrator.bench.server import Server
 from orchestrator.bench.vocabulary import Vocabulary

@@ -6,8 +6,8 @@ import pytest
 
 from orchestrator.bench.figures import compute_figures
 from orchestrator.bench.gaps import Gaps
-from orchestrator.bench.generator import Measurement
-from orchestrator.bench.messages import Batch, Outcome, Report, Request
+from orchestrator.bench.load.generator import Measurement
+from orchestrator.bench.load.messages import Batch, Outcome, Report, Request
 from orchestrator.spec.config.sweep import Sweep
 from orchestrator.spec.target import Target
 from tests.bench.test_batches import RECORDED

@@ -4,9 +4,9 @@ import pytest
 
 from orchestrator.bench.figures import compute_figures, tpot
 from orchestrator.bench.first_tokens import set_first_tokens, tokens_in_first_chunk
-from orchestrator.bench.generator import Measurement
-from orchestrator.bench.messages import Batch, Report, Request
-from orchestrator.bench.stream import Stream
+from orchestrator.bench.load.generator import Measurement
+from orchestrator.bench.load.messages import Batch, Report, Request
+from orchestrator.bench.load.stream import Stream
 from orchestrator.bench.vocabulary import simulated_vocabulary
 from orchestrator.spec.config.sweep import Sweep
 from orchestrator.spec.target import Target

@@ -9,8 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from orchestrator.bench import connection, likeness
-from orchestrator.bench.stream import Stream
+from orchestrator.bench import likeness
+from orchestrator.bench.load import connection
+from orchestrator.bench.load.stream import Stream
 from tests.support.streams import CHUNKED, DONE, END, chunk, usage
 
 

@@ -5,8 +5,8 @@ import time
 import pytest
 
 from orchestrator.bench.attempt import Attempt
-from orchestrator.bench.generator import Measurement
-from orchestrator.bench.messages import Outcome, Report
+from orchestrator.bench.load.generator import Measurement
+from orchestrator.bench.load.messages import Outcome, Report
 from orchestrator.bench.point import measure_point
 from orchestrator.bench.server import Server
 from orchestrator.bench.vocabulary import simulated_vocabulary

@@ -3,7 +3,7 @@
 import itertools
 import json
 
-from orchestrator.bench.client import Client
+from orchestrator.bench.load.client import Client
 
 
 def bodies(batch):

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from orchestrator.bench.generator import Measurement
+from orchestrator.bench.load.generator import Measurement
 from orchestrator.bench.observers.base import Evidence, Observer
 from orchestrator.bench.observers.prompt_counts import prompt_counts
 from orchestrator.results import Point, Reason

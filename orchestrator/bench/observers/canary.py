@@ -4,7 +4,7 @@ from concurrent.futures import Future
 from dataclasses import asdict, replace
 
 from orchestrator.bench.attempt import Attempt
-from orchestrator.bench.generator import Measurement
+from orchestrator.bench.load.generator import Measurement
 from orchestrator.bench.observers.base import Evidence, Observer, Stage
 from orchestrator.deploy.canary import Round, ask_round
 from orchestrator.results import Point, Reason

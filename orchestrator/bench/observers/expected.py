@@ -3,7 +3,7 @@
 from orchestrator.bench.attempt import PROBE_SECONDS, Attempt
 from orchestrator.bench.expectation import Expectation
 from orchestrator.bench.figures import tpot
-from orchestrator.bench.generator import Measurement
+from orchestrator.bench.load.generator import Measurement
 from orchestrator.bench.observers.base import Evidence, Observer
 from orchestrator.progress.events import Progress
 from orchestrator.results import Point

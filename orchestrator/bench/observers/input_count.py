@@ -1,6 +1,6 @@
 """Checks that the server read as many tokens as were sent."""
 
-from orchestrator.bench.generator import Measurement
+from orchestrator.bench.load.generator import Measurement
 from orchestrator.bench.observers.base import Evidence, Observer
 from orchestrator.progress.events import Progress
 from orchestrator.results import Point

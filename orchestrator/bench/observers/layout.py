@@ -1,6 +1,6 @@
 """Doubts a point whose workers do not run the layout that its topology names."""
 
-from orchestrator.bench.generator import Measurement
+from orchestrator.bench.load.generator import Measurement
 from orchestrator.bench.observers.base import Evidence, Observer
 from orchestrator.results import Point, Reason
 

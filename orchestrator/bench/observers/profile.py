@@ -5,7 +5,7 @@ from concurrent.futures import Future
 from pathlib import Path
 
 from orchestrator.bench.attempt import Attempt
-from orchestrator.bench.generator import Measurement
+from orchestrator.bench.load.generator import Measurement
 from orchestrator.bench.observers.base import Evidence, Observer, Stage
 from orchestrator.results import Point
 from orchestrator.results.reasons import PROFILED

@@ -1,7 +1,7 @@
 """Keeps each request's times and lengths beside the point."""
 
 from orchestrator.bench.figures import request_records
-from orchestrator.bench.generator import Measurement
+from orchestrator.bench.load.generator import Measurement
 from orchestrator.bench.observers.base import Evidence, Observer
 from orchestrator.results import Point
 

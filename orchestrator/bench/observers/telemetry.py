@@ -8,7 +8,7 @@ import msgspec
 
 from orchestrator.bench.attempt import Attempt
 from orchestrator.bench.figures import tpot
-from orchestrator.bench.generator import Measurement
+from orchestrator.bench.load.generator import Measurement
 from orchestrator.bench.observers.base import Evidence, Observer, Stage
 from orchestrator.deploy.sampler import Sampler
 from orchestrator.progress.events import Progress

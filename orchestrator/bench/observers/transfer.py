@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 
 from orchestrator.adapters.engines.base import PromptTokens
-from orchestrator.bench.generator import Measurement
+from orchestrator.bench.load.generator import Measurement
 from orchestrator.bench.observers.base import Evidence, Observer
 from orchestrator.bench.observers.prompt_counts import PromptCounts, prompt_counts
 from orchestrator.deploy.transfer import prompt_tokens, transfer_since

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from typing import ClassVar
 
 from orchestrator.bench.attempt import Attempt
-from orchestrator.bench.generator import Measurement
+from orchestrator.bench.load.generator import Measurement
 from orchestrator.bench.observers import Observer
 from orchestrator.bench.vocabulary import TemplateUse, Vocabulary
 from orchestrator.results import Point, Reason

@@ -6,7 +6,7 @@ import msgspec
 
 from orchestrator.bench.attempt import Attempt
 from orchestrator.bench.batches import Batches
-from orchestrator.bench.generator import Measurement
+from orchestrator.bench.load.generator import Measurement
 from orchestrator.bench.observers import Observer
 from orchestrator.bench.observers.cache import PlannedCache
 from orchestrator.bench.vocabulary import Vocabulary

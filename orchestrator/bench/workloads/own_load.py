@@ -6,8 +6,8 @@ from collections import Counter
 
 from orchestrator.bench.attempt import Attempt
 from orchestrator.bench.batches import Batches
-from orchestrator.bench.generator import Measurement, processes_for
-from orchestrator.bench.messages import HANGS, Batch
+from orchestrator.bench.load.generator import Measurement, processes_for
+from orchestrator.bench.load.messages import HANGS, Batch
 from orchestrator.bench.observers import Observer, Stage
 from orchestrator.bench.vocabulary import TemplateUse
 from orchestrator.bench.workloads.base import Workload

@@ -12,7 +12,7 @@ from orchestrator.adapters.containers.hiding import hidden_from_ps
 from orchestrator.adapters.failures.log import plain_lines, quoted
 from orchestrator.bench.attempt import Attempt
 from orchestrator.bench.first_tokens import set_first_tokens, tokens_in_first_chunk
-from orchestrator.bench.generator import Measurement
+from orchestrator.bench.load.generator import Measurement
 from orchestrator.bench.observers import Observer, Stage
 from orchestrator.bench.observers.cache import CacheFlush
 from orchestrator.bench.programs import find_program, run_tethered

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from orchestrator.bench.batches import Batches, chances, schedule
-from orchestrator.bench.messages import Request
+from orchestrator.bench.load.messages import Request
 from orchestrator.bench.script import Message, Script, Turn
 from orchestrator.bench.vocabulary import Vocabulary
 from orchestrator.bench.workloads.datasets.rows import Dialogue

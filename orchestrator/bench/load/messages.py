@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from orchestrator.bench.clumps import Start
+from orchestrator.bench.load.clumps import Start
 from orchestrator.spec.target import Target
 
 GREETING = b"orch-load\n"  # login scripts may print before it

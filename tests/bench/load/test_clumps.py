@@ -1,6 +1,6 @@
 import pytest
 
-from orchestrator.bench.clumps import start_of
+from orchestrator.bench.load.clumps import start_of
 
 
 def buffered(held, tokens, step=0.01, together=0.0):

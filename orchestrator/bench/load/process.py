@@ -14,9 +14,9 @@ from concurrent.futures import ThreadPoolExecutor
 import uvloop
 from msgspec import Struct
 
-from orchestrator.bench.client import Client
-from orchestrator.bench.connection import Connection
-from orchestrator.bench.messages import (
+from orchestrator.bench.load.client import Client
+from orchestrator.bench.load.connection import Connection
+from orchestrator.bench.load.messages import (
     GREETING,
     Abort,
     Batch,

@@ -13,8 +13,8 @@ from typing import cast
 import httptools
 
 from orchestrator.bench import likeness
-from orchestrator.bench.messages import Outcome
-from orchestrator.bench.stream import Stream
+from orchestrator.bench.load.messages import Outcome
+from orchestrator.bench.load.stream import Stream
 
 SIMULATED_HEADER = b"x-orch-simulated"
 CROSSING_SECONDS = 0.02  # a close this soon was on its way before the request could be read

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from time import perf_counter
 from urllib.parse import SplitResult, urlsplit
 
-from orchestrator.bench.connection import Connection
-from orchestrator.bench.messages import HANGS, NOT_SENT, Batch, Outcome, Request
+from orchestrator.bench.load.connection import Connection
+from orchestrator.bench.load.messages import HANGS, NOT_SENT, Batch, Outcome, Request
 from orchestrator.spec.target import Target
 
 CONNECT_SECONDS = 30

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from orchestrator.bench.stream import Stream
+from orchestrator.bench.load.stream import Stream
 from tests.support.streams import DONE, event, token, usage
 
 NOISE = [b": ping\n\n", b"event: message\n", b"id: 7\n", b"\n", b"retry: 5\n\n", b"data:\n\n"]

@@ -17,9 +17,9 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from orchestrator.bench import generator
-from orchestrator.bench.client import Client
-from orchestrator.bench.messages import Batch, Report, Request
+from orchestrator.bench.load import generator
+from orchestrator.bench.load.client import Client
+from orchestrator.bench.load.messages import Batch, Report, Request
 from orchestrator.deploy.transport.local import LocalChannel
 from orchestrator.spec.diagnostics import RunError
 from orchestrator.spec.target import Target

@@ -9,7 +9,7 @@ from typing import Protocol, Self
 import msgspec
 
 from orchestrator.bench.gaps import Gaps
-from orchestrator.bench.messages import (
+from orchestrator.bench.load.messages import (
     GREETING,
     NOT_SENT,
     Abort,
@@ -26,7 +26,7 @@ from orchestrator.bench.messages import (
 from orchestrator.progress.tasks import TaskGroup
 from orchestrator.spec.diagnostics import RunError
 
-MODULE = "orchestrator.bench.load_process"
+MODULE = "orchestrator.bench.load.process"
 STREAMS_TO_A_PROCESS = 2048
 COMFORTABLE_CPU = 0.5  # of a core, for each process
 SILENCE_SECONDS = 3600

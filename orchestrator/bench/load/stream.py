@@ -8,8 +8,8 @@ import msgspec
 from msgspec import Meta, Struct
 
 from orchestrator.bench import likeness
-from orchestrator.bench.clumps import chunks_with_the_first, start_of
-from orchestrator.bench.messages import Opening, Outcome
+from orchestrator.bench.load.clumps import chunks_with_the_first, start_of
+from orchestrator.bench.load.messages import Opening, Outcome
 
 MAX_EVENT_BYTES = 1 << 24
 QUEUE_ALLOWANCE = 6  # times the stall timeout, for the first text
