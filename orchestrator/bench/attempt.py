@@ -7,7 +7,7 @@ from typing import Any
 
 from orchestrator.bench.batches import short_request
 from orchestrator.bench.first_tokens import set_first_tokens, tokens_in_first_chunk
-from orchestrator.bench.load.generator import CarryOn, LoadGenerator, Measurement
+from orchestrator.bench.load.generator import LoadGenerator, Measurement, ShouldContinue
 from orchestrator.bench.load.messages import Batch, Outcome, Request
 from orchestrator.bench.server import Server
 from orchestrator.bench.vocabulary import Vocabulary
@@ -76,7 +76,7 @@ class Attempt:
     def is_simulated(self, measurement: Measurement) -> bool:
         return self.server.simulated or any(report.simulated for report in measurement.reports)
 
-    def send(self, batch: Batch, processes: int, carry_on: CarryOn) -> Measurement:
+    def send(self, batch: Batch, processes: int, carry_on: ShouldContinue) -> Measurement:
         """Send the batch, and then count the tokens that came with each answer's first text."""
         measurement = self.generator.run(batch, processes, carry_on)
         # The simulator's words are not the tokenizer's, and a busy machine runs its steps together.

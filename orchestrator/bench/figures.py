@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from orchestrator.bench.arrivals import arrival_figures
-from orchestrator.bench.gaps import Gaps
+from orchestrator.bench.load.gaps import GapHistogram
 from orchestrator.bench.load.generator import Measurement
 from orchestrator.bench.load.messages import Outcome, Request
 from orchestrator.results.point import METHOD, ClientLoad, Lengths, Point
@@ -98,7 +98,7 @@ def compute_figures(
         unmeasured=_SPOILT_BY_CLUMPS if is_buffered else [],
         **_statistics("ttft", [outcome.first - outcome.sent for outcome in good]),
         **_statistics("tpot", tpots),
-        **_gap_statistics(Gaps() if is_buffered else measurement.gaps),
+        **_gap_statistics(GapHistogram() if is_buffered else measurement.gaps),
         **_statistics("e2el", [outcome.last - outcome.sent for outcome in good]),
         **arrivals,
         **_lengths(batch.requests, outcomes),
@@ -218,7 +218,7 @@ def _statistics(metric: str, seconds: Sequence[float]) -> dict[str, Any]:
     return _in_ms(metric, [np.mean(seconds), np.std(seconds), *percentiles])
 
 
-def _gap_statistics(gaps: Gaps) -> dict[str, Any]:
+def _gap_statistics(gaps: GapHistogram) -> dict[str, Any]:
     if not gaps.mean:
         return _in_ms("itl", [])
     return _in_ms("itl", [gaps.mean, gaps.std, *gaps.percentiles(list(_PERCENTILES.values()))])

@@ -9,10 +9,10 @@ from typing import Any
 
 import msgspec
 
-from orchestrator.bench.load.clumps import chunks_with_the_first, start_of
+from orchestrator.bench.load.clumps import classify_start, count_chunks_with_first
 from orchestrator.bench.load.generator import Measurement
-from orchestrator.bench.load.messages import Batch, Opening, Outcome, Report, Request
-from orchestrator.bench.load.stream import wrong_length
+from orchestrator.bench.load.messages import Batch, FirstChunks, Outcome, Report, Request
+from orchestrator.bench.load.stream import length_failure
 from orchestrator.results import Point
 from orchestrator.results.point import DEFINITIONS
 from orchestrator.spec.config.sweep import AGENTX, Sweep
@@ -173,14 +173,16 @@ def read_records(lines: Iterable[bytes], target: Target, concurrency: int) -> Me
         if record.error or not outcome.output_tokens:
             outcome.failure = "error" if record.error else "no tokens"
             examples.setdefault(outcome.failure, str((record.error or {}).get("message", ""))[:300])
-        elif asked_tokens and (failure := wrong_length(outcome.output_tokens, asked_tokens)):
+        elif asked_tokens and (failure := length_failure(outcome.output_tokens, asked_tokens)):
             outcome.failure, detail = failure
             examples.setdefault(outcome.failure, detail)
         else:
             gaps = array("f", (ms / 1000 for ms in record.get("inter_chunk_latency", ())))
             measurement.gaps.add(gaps.tobytes())
-            outcome.start = start_of(outcome.first - outcome.sent, gaps, outcome.output_tokens)
-            outcome.opening = Opening(len(gaps), chunks_with_the_first(gaps))
+            outcome.start = classify_start(
+                outcome.first - outcome.sent, gaps, outcome.output_tokens
+            )
+            outcome.opening = FirstChunks(len(gaps), count_chunks_with_first(gaps))
             outcome.cached_tokens = record.get("usage_prompt_cache_read_tokens", None)
         measurement.batch.requests.append(Request(0, 0, outcome.input_tokens, asked_tokens))
         measurement.outcomes.append(outcome)

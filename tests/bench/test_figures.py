@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from orchestrator.bench.figures import compute_figures
-from orchestrator.bench.gaps import Gaps
+from orchestrator.bench.load.gaps import GapHistogram
 from orchestrator.bench.load.generator import Measurement
 from orchestrator.bench.load.messages import Batch, Outcome, Report, Request
 from orchestrator.spec.config.sweep import Sweep
@@ -55,7 +55,7 @@ def test_every_raw_key_of_inferencex_is_there(figures):
 
 def test_gaps_agree_with_numpy():
     seconds = np.random.default_rng(0).lognormal(-4, 1.5, 30_001).astype(np.float32)
-    gaps, percents = Gaps(), [0, 50, 90, 99.9, 100]
+    gaps, percents = GapHistogram(), [0, 50, 90, 99.9, 100]
     for part in np.array_split(seconds, 7):
         gaps.add(part.tobytes())
     assert (gaps.mean, gaps.std) == pytest.approx((seconds.mean(), seconds.std()))

@@ -10,7 +10,7 @@ from time import perf_counter
 from urllib.parse import SplitResult, urlsplit
 
 from orchestrator.bench.load.connection import Connection
-from orchestrator.bench.load.messages import HANGS, NOT_SENT, Batch, Outcome, Request
+from orchestrator.bench.load.messages import HANG_CAUSES, NOT_SENT, Batch, Outcome, Request
 from orchestrator.spec.target import Target
 
 CONNECT_SECONDS = 30
@@ -81,7 +81,7 @@ class Client:
                 raise
             self.outcomes[index].waited = waited
             self.finished += 1
-            self._hung += self.outcomes[index].failure in HANGS
+            self._hung += self.outcomes[index].failure in HANG_CAUSES
 
     async def _send(self, slot: int, request: Request) -> Outcome:
         began = perf_counter()

@@ -6,21 +6,21 @@ from typing import Literal
 
 # A "held" stream waited once, at its start. Its TTFT is the wait that a user really has, and its
 # later chunks give its TPOT. A "clumped" one has no TTFT or TPOT to speak of.
-Start = Literal["even", "held", "clumped"]
+StreamStart = Literal["even", "held", "clumped"]
 
 # Chunks came together if the gap is a tenth of the stream's mean, within these bounds in seconds.
 _TOGETHER_BOUNDS = (1e-4, 1e-3)
 _TOLERATED_ERROR = 0.1
 
 
-def start_of(ttft: float, gaps: Sequence[float], tokens: int) -> Start:
+def classify_start(ttft: float, gaps: Sequence[float], tokens: int) -> StreamStart:
     """Judges what came along with the first chunk, which raises TTFT and lowers TPOT.
 
     Later clumps move neither figure, and a chunk that holds several tokens is no clump.
     """
     if not gaps:
         return "clumped" if tokens > 1 else "even"
-    first = chunks_with_the_first(gaps)
+    first = count_chunks_with_first(gaps)
     if not first:
         return "even"
     mean = sum(gaps) / len(gaps)
@@ -36,7 +36,7 @@ def start_of(ttft: float, gaps: Sequence[float], tokens: int) -> Start:
     return "clumped" if 2 * second >= first else "held"
 
 
-def chunks_with_the_first(gaps: Sequence[float]) -> int:
+def count_chunks_with_first(gaps: Sequence[float]) -> int:
     """Count the later chunks that arrived together with the first."""
     if not gaps or gaps[0] >= _TOGETHER_BOUNDS[1]:
         return 0

@@ -12,7 +12,7 @@ from typing import cast
 
 import httptools
 
-from orchestrator.bench import likeness
+from orchestrator.bench.load import token_pattern
 from orchestrator.bench.load.messages import Outcome
 from orchestrator.bench.load.stream import Stream
 
@@ -112,7 +112,7 @@ class Connection(asyncio.Protocol):
 
     def _begin(self, stream: Stream) -> None:
         self.stream, self._times = stream, stream.times
-        self._is_token: likeness.Recogniser = likeness.nothing
+        self._is_token: token_pattern.Recogniser = token_pattern.nothing
 
     def _parse(self, data: bytes, now: float) -> None:
         self._now = now
@@ -121,8 +121,8 @@ class Connection(asyncio.Protocol):
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             self.abort("bad response", f"not HTTP: {error}")
         # A whole chunk may bypass the parsers only while they are between two chunks.
-        is_between = data.endswith(likeness.END_OF_CHUNK)
-        self._is_token = self.stream.is_token if is_between else likeness.nothing
+        is_between = data.endswith(token_pattern.END_OF_CHUNK)
+        self._is_token = self.stream.is_token if is_between else token_pattern.nothing
 
     def _acknowledge_at_once(self) -> None:
         """The routers leave Nagle's algorithm on, so a chunk waits until the last is acknowledged.

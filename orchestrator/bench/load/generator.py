@@ -8,7 +8,7 @@ from typing import Protocol, Self
 
 import msgspec
 
-from orchestrator.bench.gaps import Gaps
+from orchestrator.bench.load.gaps import GapHistogram
 from orchestrator.bench.load.messages import (
     GREETING,
     NOT_SENT,
@@ -18,10 +18,10 @@ from orchestrator.bench.load.messages import (
     Go,
     Hello,
     Outcome,
+    ProgressUpdate,
     Report,
-    Tally,
-    frame,
-    unframed,
+    encode_message,
+    read_messages,
 )
 from orchestrator.progress.tasks import TaskGroup
 from orchestrator.spec.diagnostics import RunError
@@ -31,9 +31,9 @@ STREAMS_TO_A_PROCESS = 2048
 COMFORTABLE_CPU = 0.5  # of a core, for each process
 SILENCE_SECONDS = 3600
 
-_Reply = Hello | Connected | Tally | Report
+_Reply = Hello | Connected | ProgressUpdate | Report
 # It gets the count of finished requests and the seconds that they took. False aborts the load.
-CarryOn = Callable[[int, float], bool]
+ShouldContinue = Callable[[int, float], bool]
 
 
 class LoadLostError(RunError):
@@ -54,7 +54,7 @@ class Pipe(Protocol):
 class Measurement:
     batch: Batch
     outcomes: list[Outcome]
-    gaps: Gaps = field(default_factory=Gaps)
+    gaps: GapHistogram = field(default_factory=GapHistogram)
     reports: list[Report] = field(default_factory=list)  # one for each process
 
     @classmethod
@@ -70,7 +70,7 @@ class Measurement:
         return [report.cpu_seconds / report.seconds for report in self.reports]
 
 
-def processes_for(concurrency: int, warmup: Measurement | None, cores: int) -> int:
+def choose_process_count(concurrency: int, warmup: Measurement | None, cores: int) -> int:
     """The count is guessed from the streams, and raised if the warm-up needed more CPU."""
     by_cpu = sum(warmup.cores_used) / COMFORTABLE_CPU if warmup else 0
     return max(min(math.ceil(max(concurrency / STREAMS_TO_A_PROCESS, by_cpu)), cores), 1)
@@ -97,7 +97,7 @@ class LoadGenerator:
         self._start_processes(1)
         return self._cores
 
-    def run(self, batch: Batch, processes: int, carry_on: CarryOn) -> Measurement:
+    def run(self, batch: Batch, processes: int, carry_on: ShouldContinue) -> Measurement:
         measurement = Measurement.unsent(batch)
         shares = self._hand_out(batch, min(processes, batch.concurrency, len(batch.conversations)))
         for _ in shares:
@@ -112,7 +112,7 @@ class LoadGenerator:
                 del seconds[number]
                 for index, outcome in zip(shares[number], reply.outcomes, strict=True):
                     measurement.outcomes[index] = outcome
-            elif isinstance(reply, Tally):
+            elif isinstance(reply, ProgressUpdate):
                 measurement.gaps.add(reply.gaps)
                 finished[number], seconds[number] = reply.finished, reply.seconds
                 if not aborted and not carry_on(sum(finished), min(seconds.values())):
@@ -151,7 +151,7 @@ class LoadGenerator:
 
     def _tell(self, number: int, message: Batch | Go | Abort) -> None:
         try:
-            self._pipes[number].send(frame(message), SILENCE_SECONDS)
+            self._pipes[number].send(encode_message(message), SILENCE_SECONDS)
         except OSError:
             while True:
                 self._next_reply()  # raises, with what the process said as it ended
@@ -172,7 +172,7 @@ class LoadGenerator:
             while GREETING not in buffer and (data := pipe.receive(SILENCE_SECONDS)):
                 buffer += data
             buffer = buffer.partition(GREETING)[2] if GREETING in buffer else buffer
-            for reply in unframed(lambda: pipe.receive(SILENCE_SECONDS), _Reply, buffer):
+            for reply in read_messages(lambda: pipe.receive(SILENCE_SECONDS), _Reply, buffer):
                 self._replies.put((number, reply))
         except (OSError, msgspec.DecodeError) as error:
             buffer += f" ({error})".encode()

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from orchestrator.bench.load.clumps import Start
+from orchestrator.bench.load.clumps import StreamStart
 from orchestrator.spec.target import Target
 
 GREETING = b"orch-load\n"  # login scripts may print before it
@@ -53,7 +53,7 @@ class Abort(Struct, tag=True):
     pass
 
 
-class Opening(Struct, array_like=True, frozen=True, gc=False):
+class FirstChunks(Struct, array_like=True, frozen=True, gc=False):
     """How an answer's stream began, from which `first_tokens.py` counts the first tokens."""
 
     later_chunks: int = 0  # after the first that had text
@@ -75,17 +75,17 @@ class Outcome(Struct, array_like=True, gc=False):
     output_tokens: int = 0
     failure: str = ""  # the cause; empty for a success
     is_blank: bool = False  # no chunk had text
-    start: Start = "even"
+    start: StreamStart = "even"
     cached_tokens: int | None = None  # None if the server did not say
     waited: float = 0.0  # for a free stream, after it was due
     was_resent: bool = False
-    opening: Opening = Opening()
+    opening: FirstChunks = FirstChunks()
     first_tokens: int = 1  # So many had arrived by `first`. The controller sets it.
 
 
 NOT_SENT = Outcome(failure="not sent")
 # The causes of failure of a request that the server would not have ended by itself.
-HANGS = frozenset({"stall", "no text", "endless"})
+HANG_CAUSES = frozenset({"stall", "no text", "endless"})
 
 
 class Hello(Struct, tag=True):
@@ -96,7 +96,7 @@ class Connected(Struct, tag=True):
     pass
 
 
-class Tally(Struct, tag=True):
+class ProgressUpdate(Struct, tag=True):
     finished: int
     seconds: float  # since the load began
     gaps: bytes  # float32 seconds between chunks, of the requests that succeeded since the last
@@ -113,13 +113,13 @@ class Report(Struct, tag=True):
     max_lag: float
 
 
-def frame(message: Struct) -> bytes:
+def encode_message(message: Struct) -> bytes:
     body = msgspec.msgpack.encode(message)
     # srun passes nothing on until a line ends.
     return _LENGTH.pack(len(body) + 1) + body + b"\n"
 
 
-def unframed(receive: Callable[[], bytes], kinds: Any, buffer: bytearray) -> Iterator[Any]:
+def read_messages(receive: Callable[[], bytes], kinds: Any, buffer: bytearray) -> Iterator[Any]:
     """Messages until `receive` returns nothing. What was no message is left in `buffer`."""
     while True:
         end = _LENGTH.size + _LENGTH.unpack_from(buffer)[0] if len(buffer) >= _LENGTH.size else -1

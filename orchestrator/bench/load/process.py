@@ -23,10 +23,10 @@ from orchestrator.bench.load.messages import (
     Connected,
     Go,
     Hello,
+    ProgressUpdate,
     Report,
-    Tally,
-    frame,
-    unframed,
+    encode_message,
+    read_messages,
 )
 
 TICK_SECONDS = 0.02
@@ -39,12 +39,12 @@ _outbox = ThreadPoolExecutor(max_workers=1)
 
 def serve() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    os.write(1, GREETING + frame(Hello(len(os.sched_getaffinity(0)))))
+    os.write(1, GREETING + encode_message(Hello(len(os.sched_getaffinity(0)))))
     # These are kept by the target's URLs, and then by stream.
     connections: dict[tuple[str, ...], dict[int, Connection]] = defaultdict(dict)
     inbox = bytearray()
     with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
-        for message in unframed(lambda: os.read(0, 1 << 18), Batch | Go | Abort, inbox):
+        for message in read_messages(lambda: os.read(0, 1 << 18), Batch | Go | Abort, inbox):
             if isinstance(message, Batch):
                 client = Client(message, connections[message.target.urls])
                 runner.run(client.connect())
@@ -94,12 +94,12 @@ def _uptime() -> float:
 
 
 def _send_progress(client: Client, start: float) -> None:
-    _send(Tally(client.finished, time.perf_counter() - start, client.gaps.tobytes()))
+    _send(ProgressUpdate(client.finished, time.perf_counter() - start, client.gaps.tobytes()))
     del client.gaps[:]
 
 
 def _send(message: Struct) -> None:
-    _outbox.submit(_write, frame(message))
+    _outbox.submit(_write, encode_message(message))
 
 
 def _write(data: bytes) -> None:

@@ -7,9 +7,9 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
-from orchestrator.bench import likeness
-from orchestrator.bench.load.clumps import chunks_with_the_first, start_of
-from orchestrator.bench.load.messages import Opening, Outcome
+from orchestrator.bench.load import token_pattern
+from orchestrator.bench.load.clumps import classify_start, count_chunks_with_first
+from orchestrator.bench.load.messages import FirstChunks, Outcome
 
 MAX_EVENT_BYTES = 1 << 24
 QUEUE_ALLOWANCE = 6  # times the stall timeout, for the first text
@@ -55,7 +55,7 @@ class _Event(Struct, gc=False):
 _decode = msgspec.json.Decoder(_Event).decode
 
 
-def wrong_length(tokens: int, wanted: int) -> tuple[str, str] | None:
+def length_failure(tokens: int, wanted: int) -> tuple[str, str] | None:
     """Return the cause of failure and its detail, if an answer is not as long as was asked for."""
     if tokens < wanted:
         return "too few tokens", f"{tokens} of {wanted} arrived"
@@ -74,7 +74,7 @@ class Stream:
         self.times = array("d")  # of each token's chunk, from the first that has text
         self.gaps = array("f")  # between those, once it has finished
         # What this matches needs no `feed`. It is enough to add its time to `times`.
-        self.is_token: likeness.Recogniser = likeness.nothing
+        self.is_token: token_pattern.Recogniser = token_pattern.nothing
         self.parsed_tokens = 0
         self.first_blank = self.last_parsed = 0.0
         self.blanks = 0  # chunks before the first with text
@@ -150,7 +150,7 @@ class Stream:
             self.fail("cut stream", "the response ended with neither usage nor [DONE]")
         elif tokens is None:
             self.fail("missing usage", "the stream ended with no token count")
-        elif failure := wrong_length(tokens if self.last else 0, self.wanted):
+        elif failure := length_failure(tokens if self.last else 0, self.wanted):
             self.fail(*failure)
         return Outcome(
             self.sent,
@@ -162,20 +162,22 @@ class Stream:
             tokens or 0,
             self.failure,
             is_blank=not self.first,
-            start=start_of(self.first - self.sent, self.gaps, (tokens or 0) - self.blanks)
+            start=classify_start(self.first - self.sent, self.gaps, (tokens or 0) - self.blanks)
             if self.first
             else "even",
             cached_tokens=(usage.prompt_tokens_details or _PromptDetails()).cached_tokens,
-            opening=Opening() if self.failure else self._opening(tokens or 0),
+            opening=FirstChunks() if self.failure else self._opening(tokens or 0),
         )
 
-    def _opening(self, tokens: int) -> Opening:
-        later_chunks, together = len(self.gaps), chunks_with_the_first(self.gaps)
+    def _opening(self, tokens: int) -> FirstChunks:
+        later_chunks, together = len(self.gaps), count_chunks_with_first(self.gaps)
         if tokens <= later_chunks + 1:  # Each chunk had one token.
-            return Opening(later_chunks, together)
+            return FirstChunks(later_chunks, together)
         text, second = self.first_text, self.second_text
         repeats = len(text) // len(second) if second and not text.replace(second, "") else 0
-        return Opening(later_chunks, together, text, repeats, self.blank_tokens, self.first_count)
+        return FirstChunks(
+            later_chunks, together, text, repeats, self.blank_tokens, self.first_count
+        )
 
     def _feed_lines(self, piece: bytes, now: float) -> None:
         if not piece:
@@ -252,4 +254,4 @@ class Stream:
         self.parsed_tokens += 1
         # Ever more seldom, for the sake of a server whose events are never alike.
         if self.parsed_tokens in _LEARNING_AT:
-            self.is_token = likeness.recogniser_like(event)
+            self.is_token = token_pattern.recogniser_like(event)

@@ -6,8 +6,8 @@ from collections import Counter
 
 from orchestrator.bench.attempt import Attempt
 from orchestrator.bench.batches import Batches
-from orchestrator.bench.load.generator import Measurement, processes_for
-from orchestrator.bench.load.messages import HANGS, Batch
+from orchestrator.bench.load.generator import Measurement, choose_process_count
+from orchestrator.bench.load.messages import HANG_CAUSES, Batch
 from orchestrator.bench.observers import Observer, Stage
 from orchestrator.bench.vocabulary import TemplateUse
 from orchestrator.bench.workloads.base import Workload
@@ -68,7 +68,7 @@ class OwnLoad(Workload):
 
         shares_machine = bool(_LOOPBACK.match(attempt.server.url))
         cores = min(attempt.generator.cores - shares_machine, MOST_PROCESSES)
-        processes = self.sweep.processes or processes_for(batch.concurrency, warmup, cores)
+        processes = self.sweep.processes or choose_process_count(batch.concurrency, warmup, cores)
         return attempt.send(batch, processes, carry_on)
 
 
@@ -82,7 +82,7 @@ def _note_failures(attempt: Attempt, measurement: Measurement, what: str) -> lis
     examples = {k: mask(text, attempt.server.secrets) for k, text in measurement.examples.items()}
     how_many = "at least one" if succeeded else "every"
     text = f"{how_many} {what} failed: {describe_failures(causes, examples)}"
-    if succeeded or HANGS.isdisjoint(causes):
+    if succeeded or HANG_CAUSES.isdisjoint(causes):
         return [Reason("note", "some-failed" if succeeded else "all-failed", text)]
     attempt.stop_sweep("all-hung", text)
     return []

@@ -1,6 +1,6 @@
 import pytest
 
-from orchestrator.bench.load.clumps import start_of
+from orchestrator.bench.load.clumps import classify_start
 
 
 def buffered(held, tokens, step=0.01, together=0.0):
@@ -28,4 +28,4 @@ def buffered(held, tokens, step=0.01, together=0.0):
     ],
 )
 def test_only_a_clump_that_moves_a_figure_counts(ttft, gaps, expected):
-    assert start_of(ttft, gaps, tokens=len(gaps) + 2) == expected
+    assert classify_start(ttft, gaps, tokens=len(gaps) + 2) == expected

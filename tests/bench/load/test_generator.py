@@ -224,4 +224,4 @@ def test_more_processes_are_used_for_many_streams_or_a_busy_warm_up(
     concurrency, core_used, cores, processes
 ):
     warmup = generator.Measurement(None, [], reports=[Report([], {}, False, 0, core_used, 1, 0, 0)])
-    assert generator.processes_for(concurrency, warmup, cores) == processes
+    assert generator.choose_process_count(concurrency, warmup, cores) == processes

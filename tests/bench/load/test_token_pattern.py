@@ -9,8 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from orchestrator.bench import likeness
-from orchestrator.bench.load import connection
+from orchestrator.bench.load import connection, token_pattern
 from orchestrator.bench.load.stream import Stream
 from tests.support.streams import CHUNKED, DONE, END, chunk, usage
 
@@ -36,7 +35,7 @@ def sent(text="a", finish=None, escaped=False, **more):
     ],
 )
 def test_only_one_whole_token_of_the_same_form_is_recognised(data, is_alike):
-    assert bool(likeness.recogniser_like(sent())(data)) is is_alike
+    assert bool(token_pattern.recogniser_like(sent())(data)) is is_alike
 
 
 TEXTS = st.sampled_from(["a", "b", "c", "", '"', "\\", '","x":"', "}\n\n\r\n"]) | st.text(

@@ -10,7 +10,7 @@ _FIRST_BIN = int(_SHORTEST.view(np.int32)) >> _DROPPED_BITS
 _BINS = (int(_LONGEST.view(np.int32)) >> _DROPPED_BITS) - _FIRST_BIN + 1
 
 
-class Gaps:
+class GapHistogram:
     """The mean and the deviation are exact. A percentile is right to about 1 part in 10,000."""
 
     def __init__(self) -> None:
