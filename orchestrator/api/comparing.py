@@ -12,13 +12,13 @@ from orchestrator.results.comparison.baseline import (
     last_sound_run,
     without_baseline,
 )
-from orchestrator.results.comparison.compare import Comparisons
+from orchestrator.results.comparison.compare import ComparisonOutcome
 from orchestrator.results.comparison.compare import compare as compare_results
 from orchestrator.results.comparison.criteria import Criteria, PerMetric
-from orchestrator.results.history import last_of
-from orchestrator.results.published import results_or_baseline
-from orchestrator.results.runs import Results, two_sides
-from orchestrator.results.store.runs import RunFolder
+from orchestrator.results.history import newest_results
+from orchestrator.results.other_tools import read_any_results
+from orchestrator.results.runs import Results, sides_to_compare
+from orchestrator.results.store.run_folder import RunFolder
 from orchestrator.spec.diagnostics import InputError
 
 
@@ -30,7 +30,7 @@ def compare(
     band: PerMetric = None,
     noise: PerMetric = None,
     gate: bool = False,
-) -> Comparisons:
+) -> ComparisonOutcome:
     """Judge B against A. Without B, A is a suite of two variants, or a name or tag of past runs.
 
     With `gate`, a name's last run is judged against the last run that passed the gate, and not
@@ -41,7 +41,7 @@ def compare(
         a, b = _variants_of(Path(a))
     new = _results_of(b or a, criteria)
     if not is_name_or_tag(a):
-        return compare_results(results_or_baseline(Path(a)), new, criteria)
+        return compare_results(read_any_results(Path(a)), new, criteria)
 
     past = measurements_called(str(a))
     is_one_of_them = any(results.folder.resolve() == new.folder.resolve() for results in past)
@@ -77,7 +77,7 @@ def accept(run: AnyPath, *, metrics: Sequence[str] = ()) -> Path:
 
 
 def _variants_of(suite: Path) -> list[Path]:
-    sides = two_sides([suite])
+    sides = sides_to_compare([suite])
     if not sides:
         message = f"{suite} is not the folder of a suite with two variants"
         raise InputError.of("not-a-run", message, "Name both sides: orch compare A B.")
@@ -87,7 +87,9 @@ def _variants_of(suite: Path) -> list[Path]:
 def _results_of(given: AnyPath, criteria: Criteria) -> Results:
     """Read a folder or a file, or the last run that has this name or tag."""
     if not is_name_or_tag(given):
-        return results_or_baseline(Path(given))
-    last = last_of(measurements_called(str(given)), for_accuracy=not criteria.includes_points)
+        return read_any_results(Path(given))
+    last = newest_results(
+        measurements_called(str(given)), for_accuracy=not criteria.includes_points
+    )
     require_no_later_failure(last)
     return last

@@ -8,8 +8,8 @@ from pathlib import Path
 from orchestrator.api.arguments import AnyPath, as_path
 from orchestrator.deploy.records import DeploymentStore, default_home
 from orchestrator.progress.reporter import Reporter
-from orchestrator.results.store.history import remember
-from orchestrator.results.store.runs import RESULTS, RunFolder
+from orchestrator.results.store.index import add_to_index
+from orchestrator.results.store.run_folder import RESULTS, RunFolder
 from orchestrator.spec.diagnostics import Diagnostic, RunError
 
 
@@ -21,8 +21,8 @@ def results_folder(
     path = as_path(out)
     if resume and not out and purpose in ("run", "tune"):
         path = _folder_with_loaded_workers(name)
-    with RunFolder.chosen(path, name, resume=resume).claimed(purpose, resume=resume) as folder:
-        remember(default_home(), folder.path, name, purpose)
+    with RunFolder.create(path, name, resume=resume).claim(purpose, resume=resume) as folder:
+        add_to_index(default_home(), folder.path, name, purpose)
         if resume and not out:
             nothing = "There is no run to resume in ./results."
             reporter.say(f"Resuming {folder.path}" if path or folder.runs() else nothing)

@@ -7,10 +7,15 @@ from pathlib import Path
 from orchestrator.api.arguments import AnyPath, OnEvent
 from orchestrator.deploy.records import default_home
 from orchestrator.progress.reporter import Reporter
-from orchestrator.results.history import PastRun, called, measurements_among, started_at
-from orchestrator.results.runs import Results, results_in
-from orchestrator.results.store.history import known_folders, starts_in
-from orchestrator.results.store.runs import RunFolder
+from orchestrator.results.history import (
+    PastRun,
+    find_by_name_or_tag,
+    measurements_among,
+    started_at,
+)
+from orchestrator.results.runs import Results, read_results
+from orchestrator.results.store.index import known_folders, read_index
+from orchestrator.results.store.run_folder import RunFolder
 from orchestrator.spec.diagnostics import InputError, OrchError
 
 
@@ -55,7 +60,7 @@ def require_no_later_failure(last: Results) -> None:
 
     Without this check, a gate would judge the night before and pass.
     """
-    for start in starts_in(default_home()):
+    for start in read_index(default_home()):
         is_later = start.name == last.name and start.time > started_at(last)
         if is_later and start.command != "tune" and not RunFolder(Path(start.folder)).runs():
             message = f"the last run of {last.name}, in {start.folder}, has no results"
@@ -73,7 +78,7 @@ def _past() -> tuple[list[Results], dict[Path, OrchError]]:
             is_suite = RunFolder(folder).read_suite()
             for path in [folder] if is_suite else [run.path for run in RunFolder(folder).runs()]:
                 if not any(outer in readable for outer in (path, *path.parents)):
-                    readable[path] = results_in(path)
+                    readable[path] = read_results(path)
         except OrchError as error:
             damaged[folder] = error
     return [results for results in readable.values() if results.runs], damaged
@@ -81,7 +86,7 @@ def _past() -> tuple[list[Results], dict[Path, OrchError]]:
 
 def _called(word: str) -> list[Results]:
     readable, damaged = _past()
-    named = called(word, readable)
+    named = find_by_name_or_tag(word, readable)
     for folder, error in damaged.items():
         # A damaged folder that is newer than all of them may be the very run that is meant.
         if os.path.getmtime(folder) >= os.path.getmtime(named[-1].folder):

@@ -21,8 +21,8 @@ from orchestrator.campaign.tuning.layouts import layouts_of
 from orchestrator.campaign.tuning.wording import intent_of
 from orchestrator.progress.reporter import Reporter
 from orchestrator.progress.tasks import CancelToken
-from orchestrator.results.store.files import write_file, writing
-from orchestrator.results.store.runs import RunFolder
+from orchestrator.results.store.files import translate_write_errors, write_file
+from orchestrator.results.store.run_folder import RunFolder
 from orchestrator.spec.diagnostics import InputError, RunError
 
 
@@ -121,13 +121,13 @@ def submit(
         )
         return Job(None, folder, len(hosts), script)
 
-    drafted = job_in(as_path(out) or RunFolder.new_name(suite.name))
+    drafted = job_in(as_path(out) or RunFolder.default_path(suite.name))
     if dry_run:
         if env:
             reporter.say(f"Export {', '.join(env)} before you submit this.")
         return drafted
     # It is claimed only for the checks, since the job itself may claim it at once.
-    with RunFolder.chosen(as_path(out), suite.name, resume=resume).claimed(
+    with RunFolder.create(as_path(out), suite.name, resume=resume).claim(
         "submit", resume=resume
     ) as folder:
         if not tune:
@@ -135,7 +135,7 @@ def submit(
         if not resume:
             job.refuse_queued(folder.path)
     queued = job_in(folder.path)
-    with writing(folder.path):
+    with translate_write_errors(folder.path):
         folder.path.mkdir(parents=True, exist_ok=True)  # for the job's log
     try:
         number = job.submit(queued.script, env, folder.path)

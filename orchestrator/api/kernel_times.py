@@ -4,8 +4,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from orchestrator.api.arguments import AnyPath
-from orchestrator.results.kernels.change import changes, unlike_lengths
-from orchestrator.results.kernels.trace import Kernel, Trace, read_trace
+from orchestrator.results.kernels import (
+    Kernel,
+    Trace,
+    kernel_changes,
+    read_trace,
+    step_count_warning,
+)
 from orchestrator.spec.diagnostics import InputError
 
 
@@ -24,5 +29,5 @@ def kernels(a: AnyPath, b: AnyPath | None = None) -> KernelTimes:
     if (first.device, first.simulated) != (second.device, second.simulated):
         message = "one trace is of a CPU or the simulator, and the other is not"
         raise InputError.of("unlike-runs", message, "Name two traces of one kind.")
-    found = changes(first, second)
-    return KernelTimes([first, second], [*found], list(filter(None, [unlike_lengths(found)])))
+    found = kernel_changes(first, second)
+    return KernelTimes([first, second], [*found], list(filter(None, [step_count_warning(found)])))

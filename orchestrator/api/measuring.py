@@ -31,8 +31,8 @@ from orchestrator.deploy.live import Controller
 from orchestrator.deploy.records import DeploymentRecord
 from orchestrator.deploy.sources import foreign_sources
 from orchestrator.progress.tasks import CancelToken
-from orchestrator.results.runs import Results, Run, read_run, results_in
-from orchestrator.results.store.runs import RunFolder
+from orchestrator.results.runs import Results, Run, read_results, read_run
+from orchestrator.results.store.run_folder import RunFolder
 from orchestrator.spec.config.cluster import find_cluster_file, load_cluster
 from orchestrator.spec.config.inputs import Override
 from orchestrator.spec.config.layers import changed_section
@@ -87,7 +87,7 @@ def run(
                 runner.run(suite.only(), cluster, folder, on_accepted=lambda: request.save(folder))
         else:
             SuiteRun(controller, suite, request, folder).run(cluster)
-    if (results := results_in(folder.path)).runs:
+    if (results := read_results(folder.path)).runs:
         from orchestrator.api.reading import report  # a slow import
 
         report(folder.path)
@@ -172,7 +172,7 @@ def evaluate_deployment(
     concurrency = concurrency or max(plan.sweep.concurrency, default=DEFAULT_EVAL_CONCURRENCY)
     refuse_unfit(plan.sweep.model_copy(update={"concurrency": [concurrency]}), plan)
     with (
-        RunFolder.chosen(as_path(out), plan.name).claimed("eval") as folder,
+        RunFolder.create(as_path(out), plan.name).claim("eval") as folder,
         controller.store.load_lock(record.key, "eval"),
         controller.reach(record) as live,
     ):

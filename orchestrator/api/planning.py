@@ -9,10 +9,10 @@ from orchestrator.api.arguments import AnyPath, InputKeywords, inputs_from
 from orchestrator.api.scripts import emit_scripts
 from orchestrator.campaign.schedule import Schedule, schedule
 from orchestrator.compiler import compile_plan, draft_plan
+from orchestrator.compiler.explain import Explanation, explain
 from orchestrator.compiler.rules import rules_for
 from orchestrator.results.diff import diff_plans
-from orchestrator.results.explain import Explanation, explain
-from orchestrator.results.store.runs import RunFolder
+from orchestrator.results.store.run_folder import RunFolder
 from orchestrator.spec.config.cluster import ClusterFile
 from orchestrator.spec.config.layers import LayeredTopology, shipped_topologies
 from orchestrator.spec.config.suite import Suite

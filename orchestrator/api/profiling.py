@@ -8,7 +8,7 @@ from orchestrator.bench.deployed import profile_running
 from orchestrator.deploy.live import Controller
 from orchestrator.deploy.records import DeploymentRecord
 from orchestrator.deploy.traces import Profiler
-from orchestrator.results.store.runs import RunFolder
+from orchestrator.results.store.run_folder import RunFolder
 from orchestrator.spec.config.inputs import Override
 from orchestrator.spec.config.layers import changed_section
 from orchestrator.spec.config.sweep import Canary
@@ -48,7 +48,7 @@ def profile_deployment(
     with (
         controller.reach(record) as live,
         Profiler(live, worker, steps) as profiler,
-        RunFolder.chosen(as_path(out), f"{record.plan.name}-profile").claimed("sweep") as folder,
+        RunFolder.create(as_path(out), f"{record.plan.name}-profile").claim("sweep") as folder,
     ):
         profile_running(live, profiler, sweep, folder)
     if not (traces := sorted(folder.traces.glob(f"{profiler.worker.leader.name}/*"))):

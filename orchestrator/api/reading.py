@@ -9,20 +9,20 @@ from orchestrator.progress.reporter import Reporter
 from orchestrator.results import ranking
 from orchestrator.results.comparison.criteria import Criteria, PerMetric
 from orchestrator.results.export import exported_files, is_exportable
-from orchestrator.results.published import aligned, baselines_in
+from orchestrator.results.other_tools import align_workloads, read_other_tools_results
 from orchestrator.results.ranking import Ranking
 from orchestrator.results.runs import (
     Results,
     Run,
-    distinct,
+    distinct_runs,
     labels_of,
+    read_results,
     read_run,
     require_results,
-    results_in,
 )
 from orchestrator.results.store.files import write_file
 from orchestrator.results.store.ownership import refuse_to_replace
-from orchestrator.results.store.runs import RunFolder
+from orchestrator.results.store.run_folder import RunFolder
 from orchestrator.spec.config.inputs import Override
 from orchestrator.spec.config.layers import changed_section, option_override
 from orchestrator.spec.config.slo import Limits
@@ -40,14 +40,14 @@ def load_run(folder: AnyPath) -> Run:
 
 def load_results(folder: AnyPath) -> Results:
     """Reads every run in the folder or below it. There may be none."""
-    return results_in(Path(folder))
+    return read_results(Path(folder))
 
 
 def rank(*folders: AnyPath, slo: Slo = None) -> list[Ranking]:
     """Ranks the runs in these folders. There is a ranking for each model and workload."""
     paths = [path for given in folders for path in paths_of(given)]
-    sides = [baselines_in(path) or results_in(path) for path in paths]
-    runs = distinct(run for side in aligned(sides) for run in side.runs)
+    sides = [read_other_tools_results(path) or read_results(path) for path in paths]
+    runs = distinct_runs(run for side in align_workloads(sides) for run in side.runs)
     return ranking.rank(list(zip(labels_of(runs), runs, strict=True)), _limits(slo))
 
 

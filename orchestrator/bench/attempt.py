@@ -15,8 +15,8 @@ from orchestrator.progress.events import Progress
 from orchestrator.progress.reporter import Show
 from orchestrator.progress.tasks import TaskGroup
 from orchestrator.results import Reason
-from orchestrator.results.point import Slot
-from orchestrator.results.store.runs import RunFolder
+from orchestrator.results.schema.point import Slot
+from orchestrator.results.store.run_folder import RunFolder
 from orchestrator.spec.config.sweep import Sweep
 from orchestrator.spec.target import Target
 

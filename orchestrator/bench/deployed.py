@@ -15,7 +15,7 @@ from orchestrator.deploy.records import DeploymentRecord
 from orchestrator.deploy.teardown import saving_logs
 from orchestrator.deploy.traces import Profiler
 from orchestrator.deploy.watch import observe_all
-from orchestrator.results.store.runs import RunFolder
+from orchestrator.results.store.run_folder import RunFolder
 from orchestrator.spec.config.cluster import ClusterFile
 from orchestrator.spec.config.layers import layered, option_override
 from orchestrator.spec.config.node import YamlNode

@@ -12,7 +12,7 @@ from orchestrator.bench.server import Server
 from orchestrator.progress.tasks import CancelToken
 from orchestrator.results import Accuracy
 from orchestrator.results.store.files import write_file
-from orchestrator.results.store.runs import RunFolder
+from orchestrator.results.store.run_folder import RunFolder
 from orchestrator.spec.config.sweep import Eval
 from orchestrator.spec.diagnostics import Diagnostic, InputError, Origin, RunError
 from orchestrator.spec.plan import Plan
@@ -48,7 +48,7 @@ def evaluate(
         return not server.lost()
 
     server.require_reachable("lm-eval")
-    work = folder.unused("lm-eval").absolute()
+    work = folder.unused_path("lm-eval").absolute()
     write_file(
         work / "config.json", json.dumps(_config(server, settings, concurrency, work)).encode()
     )

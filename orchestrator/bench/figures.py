@@ -11,7 +11,7 @@ from orchestrator.bench.arrivals import arrival_figures
 from orchestrator.bench.load.gaps import GapHistogram
 from orchestrator.bench.load.generator import Measurement
 from orchestrator.bench.load.messages import Outcome, Request
-from orchestrator.results.point import METHOD, ClientLoad, Lengths, Point
+from orchestrator.results.schema.point import METHOD_VERSION, Lengths, LoadGeneratorStats, Point
 from orchestrator.spec.config.slo import Goodput
 from orchestrator.spec.config.sweep import Sweep
 
@@ -68,7 +68,7 @@ def compute_figures(
         repeat=1,
         gpus={},
         date=time.strftime("%Y%m%d-%H%M%S"),
-        method=METHOD,
+        method=METHOD_VERSION,
         backend="openai-chat" if batch.target.is_chat else "openai",
         model_id=batch.target.model,
         tokenizer_id=tokenizer,
@@ -190,9 +190,9 @@ def _meets(outcome: Outcome, slos: Goodput, minds_clumps: bool) -> bool:
     return all(not ms or seconds * 1000 <= ms for seconds, ms in zip(times, limits, strict=True))
 
 
-def _client(measurement: Measurement) -> ClientLoad:
+def _client(measurement: Measurement) -> LoadGeneratorStats:
     reports = measurement.reports
-    return ClientLoad(
+    return LoadGeneratorStats(
         processes=len(reports),
         cpu_seconds=sum(report.cpu_seconds for report in reports),
         busiest_core=max(measurement.cores_used, default=0.0),

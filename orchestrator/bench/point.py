@@ -11,7 +11,7 @@ from orchestrator.bench.load.generator import Measurement
 from orchestrator.bench.observers import OBSERVERS, Observer, Stage
 from orchestrator.bench.workloads import workload_of
 from orchestrator.results import Point
-from orchestrator.results.verdict import judge_requests
+from orchestrator.results.verdict import judge_requests, with_verdict
 from orchestrator.spec.plan.secrets import mask
 
 SETTLE_SECONDS = 1.5
@@ -49,16 +49,18 @@ def measure_point(attempt: Attempt) -> Measured:
     examples = {cause: mask(text, server.secrets) for cause, text in measurement.examples.items()}
     reasons = list(judge_requests(point, examples))
     documents: dict[str, Any] = {}
-    reasons += workload.judge(point.judged(reasons))
+    reasons += workload.judge(with_verdict(point, reasons))
     was_cut_short = attempt.must_stop()
     for observer in observers:
-        evidence = observer.stop(point.judged([*reasons, *attempt.reasons_to_stop]), measurement)
+        evidence = observer.stop(
+            with_verdict(point, [*reasons, *attempt.reasons_to_stop]), measurement
+        )
         point = msgspec.structs.replace(point, **evidence.fields)
         reasons += evidence.reasons
         documents |= evidence.documents
     # Whatever cut a point short also explains all else that is wrong with it.
     weighed = [*([] if was_cut_short else reasons), *attempt.reasons_to_stop]
-    return Measured(point.judged([*attempt.notes, *weighed, *server.unwatched()]), documents)
+    return Measured(with_verdict(point, [*attempt.notes, *weighed, *server.unwatched()]), documents)
 
 
 def _figures(attempt: Attempt, measurement: Measurement) -> Point:

@@ -14,7 +14,7 @@ from orchestrator.deploy.fleet.launches import runtimes_on
 from orchestrator.deploy.live import LiveDeployment
 from orchestrator.deploy.records import DeploymentRecord
 from orchestrator.results import RunRecord
-from orchestrator.results.store.runs import RunFolder
+from orchestrator.results.store.run_folder import RunFolder
 from orchestrator.spec.config.sweep import Sweep
 from orchestrator.spec.config.writer import write_yaml
 from orchestrator.spec.diagnostics import RunError

@@ -6,8 +6,8 @@ from orchestrator.bench.replay import trace_digest
 from orchestrator.bench.workloads import workload_of
 from orchestrator.bench.workloads.datasets.dataset import dataset_of
 from orchestrator.results import Point, RunRecord
-from orchestrator.results.point import METHOD
-from orchestrator.results.store.runs import RunFolder
+from orchestrator.results.schema.point import METHOD_VERSION
+from orchestrator.results.store.run_folder import RunFolder
 from orchestrator.results.verdict import NOTED_CLUMPED_FRACTION
 from orchestrator.spec.config.sweep import Sweep, Tag
 from orchestrator.spec.diagnostics import InputError, Origin, RunError
@@ -52,11 +52,11 @@ def refuse_other_sweep(folder: RunFolder, sweep: Sweep) -> None:
     points = folder.read_points() if folder.has_run else []
     if not points:
         return
-    if other_methods := {point.method for point in points} - {METHOD}:
+    if other_methods := {point.method for point in points} - {METHOD_VERSION}:
         raise InputError.of(
             "other-run",
             f"{folder.path} holds points of measuring method {min(other_methods)}, and this orch "
-            f"uses method {METHOD}, so new points would not be comparable with them",
+            f"uses method {METHOD_VERSION}, so new points would not be comparable with them",
             "Measure again into a new folder, or resume with the orch that began this run.",
         )
     if any(_has_older_tpot(point) for point in points):

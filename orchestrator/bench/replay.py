@@ -14,7 +14,7 @@ from orchestrator.bench.load.generator import Measurement
 from orchestrator.bench.load.messages import Batch, FirstChunks, Outcome, Report, Request
 from orchestrator.bench.load.stream import length_failure
 from orchestrator.results import Point
-from orchestrator.results.point import DEFINITIONS
+from orchestrator.results.schema.point import REPLAY_DEFINITIONS
 from orchestrator.spec.config.sweep import AGENTX, Sweep
 from orchestrator.spec.config.user_files import open_text
 from orchestrator.spec.diagnostics import InputError, Origin
@@ -204,7 +204,7 @@ def as_replayed(point: Point, sweep: Sweep) -> Point:
         canonical=not why_not_canonical(sweep),
         tput_per_gpu=point.figure("tput_per_gpu"),
         p90_interactivity=point.interactivity,
-        definitions=DEFINITIONS,
+        definitions=REPLAY_DEFINITIONS,
     )
 
 

@@ -14,9 +14,9 @@ from orchestrator.progress.events import PointMeasured
 from orchestrator.progress.reporter import Reporter, Show
 from orchestrator.progress.tasks import TaskGroup
 from orchestrator.results import Point, Reason
-from orchestrator.results.point import Slot
+from orchestrator.results.schema.point import Slot
 from orchestrator.results.search import missing_slots
-from orchestrator.results.store.runs import RunFolder
+from orchestrator.results.store.run_folder import RunFolder
 from orchestrator.spec.config.sweep import Canary, Sweep
 from orchestrator.spec.diagnostics import Diagnostic
 

@@ -21,7 +21,7 @@ from orchestrator.deploy.takeover import refuse_adoption
 from orchestrator.deploy.teardown import save_logs, take_down
 from orchestrator.progress.events import Progress
 from orchestrator.results.diff import diff_plans
-from orchestrator.results.store.runs import RunFolder
+from orchestrator.results.store.run_folder import RunFolder
 from orchestrator.spec.config.cluster import Cluster, ClusterFile
 from orchestrator.spec.config.layers import LayeredTopology, option_override
 from orchestrator.spec.config.sweep import Sweep

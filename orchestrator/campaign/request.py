@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 
 from orchestrator.deploy.changing import LaunchOptions
 from orchestrator.results.store.files import read_document, write_document
-from orchestrator.results.store.runs import RunFolder
+from orchestrator.results.store.run_folder import RunFolder
 from orchestrator.spec.config.cluster import ClusterFile
 from orchestrator.spec.config.inputs import Inputs
 from orchestrator.spec.config.layers import option_override

@@ -21,7 +21,7 @@ from orchestrator.deploy.prepare import with_hosts
 from orchestrator.deploy.rehearsal import check_faults, unpinned_suite
 from orchestrator.deploy.vacancy import free_hosts_first
 from orchestrator.results import SuiteRecord
-from orchestrator.results.store.runs import RunFolder
+from orchestrator.results.store.run_folder import RunFolder
 from orchestrator.spec.config.cluster import ClusterFile
 from orchestrator.spec.config.suite import Suite
 from orchestrator.spec.diagnostics import InputError, OrchError
@@ -45,7 +45,7 @@ def refuse_other_entries(planned: Schedule, folder: RunFolder) -> None:
     earlier = earlier_plans(folder)
     for step in planned.steps:
         entry = folder.entry(step.entry.path)
-        entry.refuse_unwritable("run", resume=True)
+        entry.check_writable("run", resume=True)
         if step.entry.path in earlier and has_results_to_keep(entry):
             refuse_other_launch(entry, earlier[step.entry.path], step.plan)
         refuse_other_sweep(entry, step.plan.sweep)
@@ -161,7 +161,7 @@ class SuiteRun:
             runner.reporter.say(f"Entry {index + 1} of {len(lane.steps)}: {name}{repeat}")
             folder = self._folder.entry(step.entry.path)
             try:
-                with folder.claimed("run", resume=True):
+                with folder.claim("run", resume=True):
                     runner.run(step.entry.topology, lane.cluster, folder, step.passes)
             except OrchError as error:
                 runner.reporter.report(error.diagnostics)

@@ -12,7 +12,7 @@ from orchestrator.cli.output import out, print_json, say, wrapped
 from orchestrator.cli.tables import print_table
 
 if TYPE_CHECKING:
-    from orchestrator.results.explain import Explanation
+    from orchestrator.compiler.explain import Explanation
 
 _SIDE_HELP = "A topology, a run's folder, or what is up: running, or running:NAME."
 _Side = Annotated[str, Argument(help=_SIDE_HELP, show_default=False)]

@@ -14,7 +14,7 @@ from orchestrator.cli.tables import print_table
 from orchestrator.cli.terminal import Terminal
 
 if TYPE_CHECKING:
-    from orchestrator.results.kernels.trace import Trace
+    from orchestrator.results.kernels import Trace
 
 _LONGEST_NAME, _SHORTEST_NAME = 90, 16
 _NOISE = re.compile(r"^void |\(anonymous namespace\)::|at::native::|(?<=.{12})\(.*")

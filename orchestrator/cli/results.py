@@ -23,7 +23,7 @@ from orchestrator.cli.terminal import Terminal
 from orchestrator.spec.diagnostics import EXIT_INVALID, InputError, Origin
 
 if TYPE_CHECKING:
-    from orchestrator.results.comparison.compare import Comparisons
+    from orchestrator.results.comparison.compare import ComparisonOutcome
     from orchestrator.results.comparison.gate import Gate
 
 _STYLES = {"better": "green", "worse": "bold red", "inconclusive": "yellow"}
@@ -123,21 +123,21 @@ def _print_gate(gate: "Gate", console: Console) -> None:
         console.print(wrapped(line, console))
 
 
-def _print_outcome(outcome: "Comparisons") -> None:
-    from orchestrator.results.comparison.text import SIMULATED, grids, remarks
+def _print_outcome(outcome: "ComparisonOutcome") -> None:
+    from orchestrator.results.comparison.text import SIMULATED, closing_notes, tables_of
 
     if outcome.a:
         out.print(f"A: {outcome.a}\nB: {outcome.b}")
     if outcome.simulated:
         out.print(wrapped(SIMULATED), style="yellow")
-    for title, headers, rows in grids(outcome):
+    for title, headers, rows in tables_of(outcome):
         out.print(wrapped(f"\n{title}"), style="bold")
         cells = [[Text(x, _STYLES.get(x, "")) for x in row] for row in rows]
         if "verdict" in headers and out.is_terminal:
             print_table(headers[1:], _under_their_points(cells))
         else:
             print_table(headers, cells)
-    if sentences := remarks(outcome):
+    if sentences := closing_notes(outcome):
         out.print(wrapped("\n".join(["", *sentences])))
 
 

@@ -110,7 +110,7 @@ def print_points(name: str, sweep: Sweep, points: Sequence[Point]) -> None:
     for point in points:
         said: list[tuple[str, str]] = [(point.verdict, reason) for reason in point.reasons]
         for pair in (*said, *(("note", note) for note in point.notes)):
-            sharing.setdefault(pair, []).append(point.slot.load)
+            sharing.setdefault(pair, []).append(point.slot.load_level)
     for (verdict, reason), where in sharing.items():
         label = f"{verdict} at {', '.join(dict.fromkeys(where))}"
         out.print(labelled(label, _STYLES[verdict], reason))
@@ -127,25 +127,27 @@ def _print_workload(point: Point, sweep: Sweep) -> None:
         out.print(wrapped(f"rate at {point.max_concurrency}: {asked}, {rates}"))
     if point.dataset and point.achieved.mean_input and point.achieved.mean_output:
         means = f"{point.achieved.mean_input:,.0f} in, {point.achieved.mean_output:,.0f} out"
-        out.print(f"mean lengths at {point.slot.load}: {means}")
+        out.print(f"mean lengths at {point.slot.load_level}: {means}")
     if hit := point.cache_hit_asked:
         got = "not reported" if (x := point.cache_hit_achieved) is None else f"{x:.1%} achieved"
-        out.print(wrapped(f"cache hits at {point.slot.load}: {hit:.1%} asked for, {got}"))
+        out.print(wrapped(f"cache hits at {point.slot.load_level}: {hit:.1%} asked for, {got}"))
     if (goodput := point.request_goodput) is not None:
         rates = f"{goodput:.2f} of {point.request_throughput:.2f} requests/s"
-        out.print(f"goodput at {point.slot.load}: {rates}")
+        out.print(f"goodput at {point.slot.load_level}: {rates}")
 
 
 def _print_bottlenecks(points: Sequence[Point]) -> None:
     """Of several repeats, the last that has each verdict speaks for them."""
     sharing: dict[tuple[str, str], list[str]] = {}
-    for point in {(p.slot.load, p.bottleneck and p.bottleneck.stage): p for p in points}.values():
+    for point in {
+        (p.slot.load_level, p.bottleneck and p.bottleneck.stage): p for p in points
+    }.values():
         if (found := point.bottleneck) and found.cause not in _UNSAID:
             lines = (f"{found.headline}. {found.evidence}", *(f"{x.text}." for x in point.findings))
             text = "\n  ".join(
                 line[0].upper() + line[1:] if n else line for n, line in enumerate(lines)
             )
-            sharing.setdefault((text, found.advice), []).append(point.slot.load)
+            sharing.setdefault((text, found.advice), []).append(point.slot.load_level)
     for (text, advice), where in sharing.items():
         label = f"at {', '.join(where)}"
         out.print(labelled(label, "bold cyan", f"{text}\n  {advice}".rstrip()))
@@ -175,7 +177,7 @@ def print_accuracy(result: Accuracy) -> None:
 
 def _row(point: Point) -> tuple[object, ...]:
     return (
-        point.slot.load,
+        point.slot.load_level,
         f"{point.completed}/{point.num_prompts}",
         rate_text(point.output_throughput),
         rate_text(point.total_token_throughput),

@@ -76,4 +76,4 @@ def _one_line(point: "Point") -> str:
     label = point.verdict + (", simulated" if point.simulated else "")
     rate = point.output_throughput
     figure = "not measured" if rate is None else f"{rate:.1f} output tok/s"
-    return f"concurrency {point.slot.load}: {figure} ({label})"
+    return f"concurrency {point.slot.load_level}: {figure} ({label})"

@@ -12,11 +12,11 @@ from orchestrator.results.store.files import (
     DamagedFileError,
     encode_document,
     read_document,
+    translate_write_errors,
     write_file,
-    writing,
 )
-from orchestrator.results.store.lock import locked, purpose_of
-from orchestrator.results.store.migrations import upgraded
+from orchestrator.results.store.lock import hold_lock, lock_purpose
+from orchestrator.results.store.migrations import upgrade_plan
 from orchestrator.spec.config.cluster import Cluster
 from orchestrator.spec.config.layers import LayeredTopology, layered
 from orchestrator.spec.config.reader import read_text
@@ -184,14 +184,14 @@ class DeploymentStore:
         with ExitStack() as stack:
             if file not in self._held:  # an operation may take a lock that it already has
                 path = self.home / "locks" / file
-                stack.enter_context(locked(path, purpose, is_optional=is_optional))
+                stack.enter_context(hold_lock(path, purpose, is_optional=is_optional))
                 self._held.add(file)
                 stack.callback(self._held.remove, file)
             yield
 
     def is_taken_down(self, record: DeploymentRecord) -> bool:
         """Whether another command has stopped this deployment, or is stopping it now."""
-        if purpose_of(self.home / "locks" / f"{file_name(record.key)}.change") == "down":
+        if lock_purpose(self.home / "locks" / f"{file_name(record.key)}.change") == "down":
             return True
         return not (current := self.get(record.key)) or current.id != record.id
 
@@ -218,14 +218,16 @@ class DeploymentStore:
     def save(self, record: DeploymentRecord, footprint: Footprint) -> None:
         """Writes two copies, because without a record nothing can find the processes."""
         document = encode_document(vars(record) | {"footprint": footprint})
-        with writing(folder := self.home / "deployments"):  # private, as env blocks hold tokens
+        with translate_write_errors(
+            folder := self.home / "deployments"
+        ):  # private, as env blocks hold tokens
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         for path in reversed(_copies(self.path(record.key))):
             write_file(path, document, mode=0o600)
 
     def remove(self, key: str) -> None:
         for path in (*_copies(self.path(key)), self._note(key)):
-            with writing(path):
+            with translate_write_errors(path):
                 path.unlink(missing_ok=True)
 
     def path(self, key: str) -> Path:
@@ -242,7 +244,7 @@ class DeploymentStore:
 
 def read_record(path: Path) -> DeploymentRecord | None:
     record = _read_either_copy(path, DeploymentRecord)
-    return record and replace(record, plan=upgraded(record.plan))
+    return record and replace(record, plan=upgrade_plan(record.plan))
 
 
 def read_footprint(path: Path) -> Footprint | None:

@@ -4,7 +4,7 @@ import os
 import shlex
 
 from orchestrator.deploy.records import DeploymentRecord
-from orchestrator.results.store.runs import RunFolder
+from orchestrator.results.store.run_folder import RunFolder
 from orchestrator.spec.diagnostics import InputError
 
 

@@ -1,7 +1,7 @@
 """The frozen types of what was measured. They are stored, so a new field needs a default."""
 
-from orchestrator.results.point import Point
-from orchestrator.results.reasons import Reason
-from orchestrator.results.records import Accuracy, RunRecord, SuiteRecord
+from orchestrator.results.schema.point import Point
+from orchestrator.results.schema.records import Accuracy, RunRecord, SuiteRecord
+from orchestrator.results.verdict import Reason
 
 __all__ = ["Accuracy", "Point", "Reason", "RunRecord", "SuiteRecord"]

@@ -9,9 +9,9 @@ from typing import Any
 import msgspec
 
 from orchestrator.results import Point
-from orchestrator.results.load import Load
-from orchestrator.results.point import ENERGY
+from orchestrator.results.load_level import LoadLevel
 from orchestrator.results.runs import Run
+from orchestrator.results.schema.point import ENERGY
 from orchestrator.spec.config.user_files import file_name
 from orchestrator.spec.plan import Group, Plan
 
@@ -169,7 +169,7 @@ def _csv_cells(point: Point, run: Run) -> dict[str, object]:
         | _observed(point)
         | {"request_goodput": point.request_goodput}
         | {f"goodput_{name}_limit_ms": ms for name, ms in point.goodput_limits_ms.items()}
-        | ({"meets_slo": Load([point]).meets(slo)} if slo else {})
+        | ({"meets_slo": LoadLevel([point]).meets(slo)} if slo else {})
         | {"gpus": point.gpu_count or None, "interactivity": point.interactivity}
     )
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Self
 
 from orchestrator.results.ranking import Standing
-from orchestrator.results.reasons import gravest
 from orchestrator.results.runs import Results, Run
+from orchestrator.results.verdict import worst_verdict
 from orchestrator.spec.diagnostics import InputError, suggest
 
 
@@ -34,7 +34,7 @@ class PastRun:
         sweep, groups = run.record.sweep, run.plan.groups if run.plan else ()
         standing = Standing.of(run.name, run, sweep.slo) if run.points else None
         best = standing.load if standing and standing.meets_slo else None
-        verdict = gravest(point.verdict for point in run.points)
+        verdict = worst_verdict(point.verdict for point in run.points)
         unless_passed = "failed" if run.has_failed else "unfinished"
         return cls(
             name=f"{within.name}/{run.name}" if within.is_suite else run.name,
@@ -61,7 +61,7 @@ def started_at(results: Results) -> float:
     return min((run.began or date_of(run)).timestamp() for run in results.runs)
 
 
-def called(word: str, past: Iterable[Results]) -> list[Results]:
+def find_by_name_or_tag(word: str, past: Iterable[Results]) -> list[Results]:
     """Return the results with this name, or else with this tag, from the oldest to the newest."""
     dated = sorted(past, key=started_at)
     named = [results for results in dated if results.name == word]
@@ -79,7 +79,7 @@ def measurements_among(past: Iterable[Results]) -> list[Results]:
     return [results for results in past if results.is_measurement]
 
 
-def last_of(past: Sequence[Results], *, for_accuracy: bool) -> Results:
+def newest_results(past: Sequence[Results], *, for_accuracy: bool) -> Results:
     """Return the newest results that a name stands for.
 
     A rehearsal never hides a real run. An `orch eval`, which has a folder of its own, never hides

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
 
-from orchestrator.results.comparison.change import RatioEstimate, change_of
-from orchestrator.results.load import Load, loads_of
+from orchestrator.results.comparison.estimates import RatioEstimate, change_of
+from orchestrator.results.load_level import LoadLevel, load_levels_of
 from orchestrator.results.runs import Run, Section
 from orchestrator.spec.config.slo import Limits
 
@@ -18,12 +18,12 @@ class Standing:
 
     name: str
     run: Run
-    load: Load
+    load: LoadLevel
     slo: Limits | None
 
     @classmethod
     def of(cls, name: str, run: Run, slo: Limits | None) -> "Standing":
-        loads = loads_of(run.points)
+        loads = load_levels_of(run.points)
         if within := [load for load in loads if load.meets(slo)]:
             return cls(name, run, max(within, key=attrgetter("throughput")), slo)
         return cls(name, run, min(loads, key=lambda x: (x.strain(slo), not x.is_valid)), slo)
@@ -55,14 +55,14 @@ class Standing:
             return "it failed its accuracy gate"
         if not self.meets_slo:
             return self._miss(self.load)
-        loads = loads_of(self.run.points)
+        loads = load_levels_of(self.run.points)
         if not (heavier := loads[loads.index(self.load) + 1 :]):
             return "no heavier load was measured"
         if heavier[0].meets(self.slo):
             return f"at {heavier[0].label} the throughput is no higher"
         return self._miss(heavier[0])
 
-    def _miss(self, load: Load) -> str:
+    def _miss(self, load: LoadLevel) -> str:
         if invalid := [point for point in load.repeats if point.verdict == "invalid"]:
             return f"at {load.label} it is invalid: {'; '.join(invalid[0].reasons)}"
         if not (self.slo and all(point.sustained for point in load.repeats)):

@@ -8,9 +8,9 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from orchestrator.results import Accuracy, Point, RunRecord
-from orchestrator.results.reasons import PROFILED
 from orchestrator.results.search import Search, missing_slots, search
-from orchestrator.results.store.runs import RunFolder
+from orchestrator.results.store.run_folder import RunFolder
+from orchestrator.results.verdict import PROFILED
 from orchestrator.spec.config.sweep import Tag
 from orchestrator.spec.diagnostics import InputError
 from orchestrator.spec.plan import Plan
@@ -181,7 +181,7 @@ class Results:
     @property
     def variants(self) -> list[Path]:
         """The folders of a suite's two variants, if it has two and both have run."""
-        sides = two_sides([self.folder])
+        sides = sides_to_compare([self.folder])
         return sides if all(RunFolder(side).runs() for side in sides) else []
 
 
@@ -189,7 +189,7 @@ def read_run(folder: RunFolder, entry: str = "") -> Run:
     return Run(folder.path, entry, folder.read_run(), folder.read_points(), folder.read_accuracy())
 
 
-def results_in(path: Path) -> Results:
+def read_results(path: Path) -> Results:
     """Reads every run in or below the folder. Unlike `require_results`, it allows none."""
     root = RunFolder(path)
     suite = root.read_suite()
@@ -213,7 +213,7 @@ def _axes_in(entry: Sequence[str]) -> dict[str, str]:
 
 
 def require_results(path: Path) -> Results:
-    if (results := results_in(path)).runs:
+    if (results := read_results(path)).runs:
         return results
     for entry, why in results.failures.items():
         raise InputError.of("not-a-run", f"{path} has no results, since {entry} failed", why)
@@ -231,7 +231,7 @@ def _failures_in(path: Path) -> dict[str, str]:
     return {}
 
 
-def two_sides(paths: Sequence[Path]) -> list[Path]:
+def sides_to_compare(paths: Sequence[Path]) -> list[Path]:
     """Gives the two that were named, or the two variants of one suite, or else nothing."""
     if len(paths) != 1:
         return list(paths) if len(paths) == 2 else []
@@ -241,7 +241,7 @@ def two_sides(paths: Sequence[Path]) -> list[Path]:
     return [folder.entry([name]).path for name in variants] if len(variants) == 2 else []
 
 
-def distinct(runs: Iterable[Run]) -> list[Run]:
+def distinct_runs(runs: Iterable[Run]) -> list[Run]:
     """A run may have been named twice, alone and in its suite. One file may have many."""
     found = {(run.folder.resolve(), run.tool and (run.name, run.section)): run for run in runs}
     return list(found.values())

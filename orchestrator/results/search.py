@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from orchestrator.results import Point
-from orchestrator.results.load import Load
-from orchestrator.results.point import Slot
+from orchestrator.results.load_level import LoadLevel
+from orchestrator.results.schema.point import Slot
 from orchestrator.spec.config.slo import Limits
 from orchestrator.spec.config.sweep import Sweep
 
@@ -50,7 +50,7 @@ def search(limits: Limits, bounds: Sequence[int], points: Sequence[Point]) -> Se
             if least >= (missed or least):
                 return Search(path, None, missed or trying, is_finished=True)
         else:
-            met, missed = (trying, missed) if Load(repeats).meets(limits) else (met, trying)
+            met, missed = (trying, missed) if LoadLevel(repeats).meets(limits) else (met, trying)
         trying = _next(least, met, missed)
     return Search(path, met, missed, is_finished=trying is None)
 

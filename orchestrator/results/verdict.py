@@ -1,8 +1,26 @@
 """Whether a point's figures may be quoted, and why not."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Literal, NamedTuple
 
-from orchestrator.results import Point, Reason
+import msgspec
+
+from orchestrator.results.schema.point import Point, Verdict
+
+
+class Reason(NamedTuple):
+    effect: Literal["invalid", "unverified", "note"]
+    code: str
+    text: str
+
+
+def worst_verdict(effects: Iterable[str]) -> Verdict:
+    found = set(effects)
+    return "invalid" if "invalid" in found else "unverified" if "unverified" in found else "valid"
+
+
+PROFILED = "profiled"  # the code of the reason that a point under the profiler is invalid
+
 
 MAX_FAILED_FRACTION = 0.01
 LEAST_CONCURRENCY_FRACTION = 0.95
@@ -20,6 +38,19 @@ MISSED_HITS = 0.1  # of the input
 STRAY_TOKENS = 2  # such as the start token, or a first word that two prompts happen to share
 
 UNFLUSHED = "the server's prefix cache could not be flushed"
+
+
+def with_verdict(point: Point, reasons: Iterable[Reason]) -> Point:
+    """The point with the verdict that these reasons give. Only the gravest are kept."""
+    found = list(dict.fromkeys(reasons))
+    verdict = worst_verdict(reason.effect for reason in found)
+    return msgspec.structs.replace(
+        point,
+        verdict=verdict,
+        reasons=[reason.text for reason in found if reason.effect == verdict],
+        reason_codes=[reason.code for reason in found if reason.effect == verdict],
+        notes=[reason.text for reason in found if reason.effect == "note"],
+    )
 
 
 def judge_requests(point: Point, examples: Mapping[str, str]) -> Iterator[Reason]:
@@ -62,7 +93,7 @@ def judge_requests(point: Point, examples: Mapping[str, str]) -> Iterator[Reason
         yield Reason("note", "bundled", text)
 
 
-def judge_load(point: Point, *, has_pauses: bool = False) -> Iterator[Reason]:
+def judge_traffic(point: Point, *, has_pauses: bool = False) -> Iterator[Reason]:
     """Whether the server was given, and took, the load that was asked for."""
     peak, wanted = point.peak_concurrency or 0, point.max_concurrency
     if point.request_rate == "inf":

@@ -20,8 +20,8 @@ import msgspec
 from orchestrator.results import Point, RunRecord
 from orchestrator.results.comparison.compare import compare
 from orchestrator.results.comparison.criteria import Criteria
-from orchestrator.results.point import METHOD
 from orchestrator.results.runs import Results, Run
+from orchestrator.results.schema.point import METHOD_VERSION
 from orchestrator.spec.config.sweep import Sweep
 
 CONCURRENCIES = (16, 64, 256)
@@ -85,7 +85,9 @@ def made_up_run(
             }
             counts = {"isl": 1024, "osl": 1024, "num_prompts": 100, "completed": 100, "gpus": {}}
             verdict = {"simulated": True, "verdict": "valid", "reasons": [], "notes": []}
-            points.append(msgspec.convert(keys | counts | verdict | {"method": METHOD}, Point))
+            points.append(
+                msgspec.convert(keys | counts | verdict | {"method": METHOD_VERSION}, Point)
+            )
     run = Run(Path("run"), "", RunRecord("run", "", "model", True, Sweep()), points, None)
     return Results(Path("run"), "run", False, [run], {})
 

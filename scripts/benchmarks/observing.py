@@ -23,7 +23,7 @@ from orchestrator.deploy.fleet import connect
 from orchestrator.deploy.sampler import LEAST_REST, USUAL_SECONDS, pause_after
 from orchestrator.deploy.sources import COUNTER_SECONDS, POWER_SECONDS, READER
 from orchestrator.node.agent.sensors import Sensors
-from orchestrator.results.bottleneck.explain import explained
+from orchestrator.results.bottleneck.analysis import analyse_series
 from orchestrator.results.bottleneck.summary import Window
 from orchestrator.results.store.series import SeriesFolder
 from orchestrator.spec.config.cluster import Cluster
@@ -117,7 +117,7 @@ def over_a_point(folder: Path, page: str, hours: int) -> None:
         "gpus": {"server": RANKS},
     }
     began = time.monotonic()
-    explained(msgspec.convert(counts | keys, api.Point), None, series, Window(0, second), [])
+    analyse_series(msgspec.convert(counts | keys, api.Point), None, series, Window(0, second), [])
     grown = (psutil.Process().memory_info().rss - before) / 2**20
     size = sum(path.stat().st_size for path in folder.iterdir()) / 2**20
     seconds = time.monotonic() - began

@@ -28,10 +28,10 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator import api
-from orchestrator.results.bottleneck.explain import explained
+from orchestrator.results.bottleneck.analysis import analyse_series
 from orchestrator.results.bottleneck.summary import Window
-from orchestrator.results.store.runs import RunFolder
-from orchestrator.results.telemetry import Bottleneck
+from orchestrator.results.schema.telemetry import Bottleneck
+from orchestrator.results.store.run_folder import RunFolder
 
 ROOT = Path(__file__).parents[2]
 ENGINES = ("sglang", "vllm")
@@ -305,7 +305,7 @@ def judge(folder: Path, *, knows_the_plan: bool) -> Bottleneck:
     start = point.series_start or 0
     window = Window(start, start + (point.duration or 0))
     series = RunFolder(folder).series(point.name)
-    fields = explained(point, run.plan if knows_the_plan else None, series, window, [])
+    fields = analyse_series(point, run.plan if knows_the_plan else None, series, window, [])
     verdict: Bottleneck = fields["bottleneck"]
     return verdict
 

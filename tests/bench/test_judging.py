@@ -7,7 +7,7 @@ import pytest
 from orchestrator.bench.expectation import Expectation
 from orchestrator.deploy.canary import ask_round, grade
 from orchestrator.deploy.plain_http import Reply, from_here
-from orchestrator.results.verdict import judge_client, judge_load, judge_requests
+from orchestrator.results.verdict import judge_client, judge_requests, judge_traffic, with_verdict
 from orchestrator.spec.config.sweep import Canary, Sweep
 from orchestrator.spec.target import Target
 from tests.support.runs import point_with
@@ -107,8 +107,12 @@ LATE = {"client": CLIENT | {"mean_lag_ms": 80}}
 )
 def test_verdicts(changes, simulated, verdict, said):
     point = point_with(**SOUND | changes, simulated=simulated)
-    reasons = [*judge_requests(point, {"stall": "why"}), *judge_load(point), *judge_client(point)]
-    found = point.judged(reasons)
+    reasons = [
+        *judge_requests(point, {"stall": "why"}),
+        *judge_traffic(point),
+        *judge_client(point),
+    ]
+    found = with_verdict(point, reasons)
     sentences = found.reasons + found.notes
     assert found.verdict == verdict
     assert len(found.reason_codes) == len(found.reasons)

@@ -16,8 +16,8 @@ from orchestrator.deploy.sources import Source
 from orchestrator.progress.tasks import TaskGroup
 from orchestrator.results import Reason
 from orchestrator.results.export import aggregated_result
-from orchestrator.results.point import Slot
-from orchestrator.results.store.runs import RunFolder
+from orchestrator.results.schema.point import Slot
+from orchestrator.results.store.run_folder import RunFolder
 from orchestrator.spec.config.cluster import Cluster
 from orchestrator.spec.config.sweep import Sweep, Tag
 from tests.support.plans import plan_of

@@ -10,8 +10,8 @@ from orchestrator.bench.record import record_run
 from orchestrator.bench.refusals import refuse_other_sweep
 from orchestrator.bench.replay import as_replayed
 from orchestrator.results import Accuracy, RunRecord
-from orchestrator.results.point import METHOD
-from orchestrator.results.store.runs import RunFolder
+from orchestrator.results.schema.point import METHOD_VERSION
+from orchestrator.results.store.run_folder import RunFolder
 from orchestrator.spec.config.sweep import Sweep
 from orchestrator.spec.diagnostics import InputError
 from orchestrator.spec.plan.fit import Capacity
@@ -64,11 +64,13 @@ def test_points_are_never_added_to_those_whose_tpot_was_timed_otherwise(record, 
         record()
 
 
-@pytest.mark.parametrize("method", [1, METHOD + 1])
+@pytest.mark.parametrize("method", [1, METHOD_VERSION + 1])
 def test_points_are_never_added_to_those_of_another_method(record, folder, method):
     record()
     folder.write_point(point_with(repeat=2, method=method), {})
-    with pytest.raises(InputError, match=f"method {method}, and this orch uses method {METHOD}"):
+    with pytest.raises(
+        InputError, match=f"method {method}, and this orch uses method {METHOD_VERSION}"
+    ):
         record()
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from orchestrator.api.arguments import inputs_from
 from orchestrator.campaign.request import RunRequest
-from orchestrator.results.store.runs import RunFolder
+from orchestrator.results.store.run_folder import RunFolder
 from tests.support.runs import write_run
 
 SUITE = "extends: dsr1-fp4-disagg-tp8\nvariants: [{name: a}, {name: b, decode: {mtp: 1}}]"

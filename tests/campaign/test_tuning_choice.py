@@ -17,9 +17,9 @@ from orchestrator.campaign.tuning.space import (
     best_throughput,
 )
 from orchestrator.campaign.tuning.wording import account_of
-from orchestrator.results.load import Load
-from orchestrator.results.point import Slot
-from orchestrator.results.records import Setback
+from orchestrator.results.load_level import LoadLevel
+from orchestrator.results.schema.point import Slot
+from orchestrator.results.schema.records import Setback
 from orchestrator.spec.config.sweep import Sweep
 from tests.support.queues import Speeds, simulate, tuned
 from tests.support.runs import point_with
@@ -44,7 +44,7 @@ def best_of_grid(speeds, space):
     for workers in itertools.product(range(1, 6), repeat=2):
         if sum(workers) <= space.gpus:
             candidate, streams = Candidate(space.families[0], workers), 4
-            while (load := Load([simulate(speeds, candidate, Slot(streams, 0, 1))])).meets(
+            while (load := LoadLevel([simulate(speeds, candidate, Slot(streams, 0, 1))])).meets(
                 space.slo
             ):
                 found.append(load.throughput)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from orchestrator.results.store.runs import RunFolder
+from orchestrator.results.store.run_folder import RunFolder
 from tests.support.plans import HEADLINE
 from tests.support.runs import write_run
 
@@ -43,5 +43,5 @@ def test_its_own_files_are_replaced(orch, command):
 )
 def test_a_file_that_the_command_does_not_write_is_no_obstacle(orch, file, purpose):
     path = orch.write(file, MINE)
-    with RunFolder(orch.folder).claimed(purpose):
+    with RunFolder(orch.folder).claim(purpose):
         assert path.read_text() == MINE

@@ -4,9 +4,9 @@ from collections import Counter
 import pytest
 from scipy import stats
 
-from orchestrator.results.comparison.change import RatioEstimate
+from orchestrator.results.comparison.estimates import RatioEstimate
 from orchestrator.results.comparison.matching import Place
-from orchestrator.results.comparison.verdicts import Evidence, comparison_of
+from orchestrator.results.comparison.rows import Evidence, comparison_of
 
 
 def judged_launches(a, b, higher_is_better=True, band=0.03, noise=None):

@@ -5,7 +5,7 @@ import pytest
 
 from orchestrator import api
 from orchestrator.results import Accuracy, SuiteRecord
-from orchestrator.results.store.runs import RunFolder
+from orchestrator.results.store.run_folder import RunFolder
 from tests.support.runs import CHANGED, around, write_run
 from tests.support.system import ROOT
 

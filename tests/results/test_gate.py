@@ -11,7 +11,7 @@ from orchestrator import api
 from orchestrator.results import Accuracy
 from orchestrator.results.comparison.compare import compare
 from orchestrator.results.comparison.criteria import Criteria
-from orchestrator.results.store.runs import RunFolder
+from orchestrator.results.store.run_folder import RunFolder
 from scripts.benchmarks.gate import lognormal, made_up_run
 from tests.support.runs import CHANGED, around, write_run
 

@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 from orchestrator.results import Accuracy, SuiteRecord
-from orchestrator.results.records import TuneRecord
-from orchestrator.results.store.history import remember
-from orchestrator.results.store.runs import RunFolder
+from orchestrator.results.schema.records import TuneRecord
+from orchestrator.results.store.index import add_to_index
+from orchestrator.results.store.run_folder import RunFolder
 from tests.support.runs import write_run
 
 DAY = 86_400
@@ -29,7 +29,7 @@ def night(orch, tmp_path_factory):
         points = [keys | {"total_token_throughput": 16 * throughput + x} for x in (-1, 0, 1)]
         folder = elsewhere / f"{9 - number}"
         write_run(folder, points, "sweep.concurrency=32", *changes, name=name, simulated=simulated)
-        remember(orch.home, folder)
+        add_to_index(orch.home, folder)
         return str(folder)
 
     return night
@@ -163,7 +163,7 @@ def test_only_a_real_sweep_counts_as_the_last_run(orch, night, kind):
 def test_a_night_whose_launch_failed_does_not_pass_as_the_night_before(orch, night):
     night(1, 100), night(2, 100)
     crashed = orch.write("crashed/request.json", "{}").parent
-    remember(orch.home, crashed, "nightly", "run")
+    add_to_index(orch.home, crashed, "nightly", "run")
     assert f"in {crashed}, has no results" in orch(*GATE, code=2).err
 
 

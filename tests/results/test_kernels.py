@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from orchestrator.results.kernels.kinds import kind_of
+from orchestrator.results.kernels import kind_of
 from tests.support.system import ROOT
 
 REAL = sorted((ROOT.parent / "shared/data/third-party/gpu-traces").glob("*.json.gz"))

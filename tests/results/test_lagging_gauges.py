@@ -3,9 +3,9 @@
 import pytest
 
 from orchestrator import api
-from orchestrator.results.bottleneck.explain import explained
+from orchestrator.results.bottleneck.analysis import analyse_series
 from orchestrator.results.bottleneck.summary import Window
-from orchestrator.results.store.runs import RunFolder
+from orchestrator.results.store.run_folder import RunFolder
 from tests.support.observed import observed, worker
 from tests.support.plans import plan_of
 from tests.support.system import ROOT
@@ -28,7 +28,7 @@ def judged_again(folder, *, with_plan=True):
     (point,) = run.points
     window = Window(point.series_start, point.series_start + point.duration)
     series = RunFolder(folder).series(point.name)
-    return explained(point, run.plan if with_plan else None, series, window, [])
+    return analyse_series(point, run.plan if with_plan else None, series, window, [])
 
 
 @needs_recordings

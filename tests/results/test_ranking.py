@@ -5,7 +5,7 @@ import re
 
 from orchestrator import api
 from orchestrator.results import SuiteRecord
-from orchestrator.results.store.runs import RunFolder
+from orchestrator.results.store.run_folder import RunFolder
 from tests.support.runs import write_run
 
 SLO = "sweep.slo=p99_ttft:500"

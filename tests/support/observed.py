@@ -2,7 +2,7 @@
 
 import msgspec
 
-from orchestrator.results.bottleneck.explain import explained
+from orchestrator.results.bottleneck.analysis import analyse_series
 from orchestrator.results.bottleneck.summary import Window
 from orchestrator.results.store.series import SeriesFolder
 from tests.support.runs import point_with
@@ -53,4 +53,6 @@ def observed(folder, *units, ttft=1.0, e2el=2.0, solo=(0.1, 10), plan=None, unhe
         figures["solo"] = {"start": 111.1, "end": 111.9} | times
     figures |= {"request_throughput": 10, "completed": 100, "duration": WINDOW.seconds}
     point = point_with(**figures | keys)
-    return msgspec.structs.replace(point, **explained(point, plan, series, WINDOW, list(unheard)))
+    return msgspec.structs.replace(
+        point, **analyse_series(point, plan, series, WINDOW, list(unheard))
+    )

@@ -5,9 +5,9 @@ from dataclasses import replace
 import msgspec
 
 from orchestrator.results import Point, RunRecord
-from orchestrator.results.point import LATENCIES, METHOD, THROUGHPUTS
+from orchestrator.results.schema.point import LATENCIES, METHOD_VERSION, THROUGHPUTS
 from orchestrator.results.store.files import write_document
-from orchestrator.results.store.runs import RunFolder
+from orchestrator.results.store.run_folder import RunFolder
 from tests.support.plans import plan_of
 
 PLAIN = {
@@ -17,7 +17,7 @@ PLAIN = {
     "osl": 8,
     "num_prompts": 320,
     "completed": 320,
-    "method": METHOD,
+    "method": METHOD_VERSION,
     "simulated": False,
     "verdict": "valid",
     "reasons": [],

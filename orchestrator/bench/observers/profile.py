@@ -8,7 +8,7 @@ from orchestrator.bench.attempt import Attempt
 from orchestrator.bench.load.generator import Measurement
 from orchestrator.bench.observers.base import Evidence, Observer, Stage
 from orchestrator.results import Point
-from orchestrator.results.reasons import PROFILED
+from orchestrator.results.verdict import PROFILED
 from orchestrator.spec.diagnostics import RunError
 
 

@@ -5,8 +5,13 @@ from typing import NamedTuple
 
 from orchestrator.bench.attempt import Attempt
 from orchestrator.results import Point
-from orchestrator.results.bottleneck.summary import Unit, Window, summarise, total
-from orchestrator.results.point import point_name
+from orchestrator.results.bottleneck.summary import (
+    SourceSummary,
+    Window,
+    sum_measured,
+    summarise_sources,
+)
+from orchestrator.results.schema.point import point_name
 
 
 class PromptCounts(NamedTuple):
@@ -31,15 +36,15 @@ def prompt_counts(attempt: Attempt, point: Point, role: str) -> list[PromptCount
         return []
     series = attempt.folder.series(point_name(attempt.sweep, attempt.slot))
     window = Window(point.series_start, point.series_start + (point.duration or 0))
-    ranks_by_worker: dict[str, list[Unit]] = defaultdict(list)
-    for rank in summarise(series, "servers", window):
+    ranks_by_worker: dict[str, list[SourceSummary]] = defaultdict(list)
+    for rank in summarise_sources(series, "servers", window):
         if rank.names["role"] == role:
             ranks_by_worker[rank.names["process"]].append(rank)
 
     counts = []
     for worker, ranks in ranks_by_worker.items():
         computed, cached, transferred = (
-            total(rank.rise(column) for rank in ranks)
+            sum_measured(rank.rise(column) for rank in ranks)
             for column in ("prompt_tokens", "cache_hits", "transferred_tokens")
         )
         if computed is not None:

@@ -13,11 +13,10 @@ from orchestrator.bench.observers.base import Evidence, Observer, Stage
 from orchestrator.deploy.sampler import Sampler
 from orchestrator.progress.events import Progress
 from orchestrator.results import Point
-from orchestrator.results.bottleneck.bottleneck import of_client
-from orchestrator.results.bottleneck.explain import explained
+from orchestrator.results.bottleneck.analysis import analyse_series, client_bottleneck
 from orchestrator.results.bottleneck.summary import Window
-from orchestrator.results.point import point_name
-from orchestrator.results.telemetry import Bottleneck, Solo
+from orchestrator.results.schema.point import point_name
+from orchestrator.results.schema.telemetry import Bottleneck, SingleRequestBaseline
 
 SOLO_TOKENS = 32  # So many are enough to time a step.
 
@@ -64,13 +63,13 @@ class Telemetry(Observer):
         unheard = [f"{each.name} ({silent[each]})" for each in workers if each in silent]
         solo = self._solo(point) if len(unheard) < len(workers) else None
         point, plan = msgspec.structs.replace(point, solo=solo), self.attempt.server.plan
-        return {"solo": solo} | explained(point, plan, self._series, window, unheard)
+        return {"solo": solo} | analyse_series(point, plan, self._series, window, unheard)
 
     def _unobserved(self, point: Point) -> Bottleneck:
         advice = "Name each worker's metrics with --metrics ROLE=URL."
         if self.attempt.server.plan:
             advice = "Remove observe: false."
-        return of_client(point) or Bottleneck(
+        return client_bottleneck(point) or Bottleneck(
             "unknown", "not-observed", "Nothing was observed.", advice
         )
 
@@ -83,7 +82,7 @@ class Telemetry(Observer):
             start = self._started_by
         return Window(start, start + (point.duration or 0))
 
-    def _solo(self, point: Point) -> Solo | None:
+    def _solo(self, point: Point) -> SingleRequestBaseline | None:
         """Times one request on the idle deployment, between two samples."""
         attempt, server = self.attempt, self.attempt.server
         is_needed = (point.peak_concurrency or 0) > 1 and not point.trace and server.answers_alone
@@ -103,4 +102,4 @@ class Telemetry(Observer):
         self._sampler.catch_up()
         times = (alone.last - alone.sent, alone.first - alone.sent, tpot(alone))
         e2el, ttft, step = (round(1000 * seconds, 3) for seconds in times)
-        return Solo(start, end, e2el, ttft, step or None)
+        return SingleRequestBaseline(start, end, e2el, ttft, step or None)

@@ -9,7 +9,7 @@ from orchestrator.bench.observers.base import Evidence, Observer
 from orchestrator.bench.observers.prompt_counts import PromptCounts, prompt_counts
 from orchestrator.deploy.transfer import prompt_tokens, transfer_since
 from orchestrator.results import Point, Reason
-from orchestrator.results.telemetry import Bottleneck
+from orchestrator.results.schema.telemetry import Bottleneck
 
 IDLE_SHARE = 0.05  # of the input. Health checks and the canary give an idle worker a few tokens.
 

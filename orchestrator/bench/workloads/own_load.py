@@ -13,7 +13,7 @@ from orchestrator.bench.vocabulary import TemplateUse
 from orchestrator.bench.workloads.base import Workload
 from orchestrator.progress.events import Progress
 from orchestrator.results import Point, Reason
-from orchestrator.results.verdict import describe_failures, judge_client, judge_load
+from orchestrator.results.verdict import describe_failures, judge_client, judge_traffic
 from orchestrator.spec.plan.secrets import mask
 
 MOST_PROCESSES = 16
@@ -32,7 +32,7 @@ class OwnLoad(Workload):
 
     def run(self, attempt: Attempt, observer: Observer) -> Measurement:
         concurrency = attempt.concurrency
-        label = f"concurrency {attempt.slot.load}"
+        label = f"concurrency {attempt.slot.load_level}"
         attempt.show(Progress(f"{label}, making prompts"))
         batches = self.batches(attempt)
         observer.begin(
@@ -48,7 +48,7 @@ class OwnLoad(Workload):
     def judge(self, point: Point) -> list[Reason]:
         sweep, is_enough = self.sweep, point.num_prompts >= point.max_concurrency * self.sweep.turns
         has_pauses = sweep.turns > 1 and sweep.think_time > 0 and is_enough
-        return [*judge_load(point, has_pauses=has_pauses), *judge_client(point)]
+        return [*judge_traffic(point, has_pauses=has_pauses), *judge_client(point)]
 
     def _send(
         self,

@@ -74,7 +74,7 @@ class Replay(Workload):
         observer.begin(Stage(is_measured=True))
         secrets, kept = (
             [*attempt.server.secrets, *secrets_in_sweep(self.sweep)],
-            attempt.folder.unused(f"aiperf-conc{attempt.concurrency}"),
+            attempt.folder.unused_path(f"aiperf-conc{attempt.concurrency}"),
         )
         with tempfile.TemporaryDirectory(prefix="orch-aiperf-") as name:
             status = self._run_aiperf(attempt, observer, work := Path(name))

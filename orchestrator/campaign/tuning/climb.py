@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from orchestrator.campaign.tuning.space import ATTEMPTS, Space, Trial
-from orchestrator.results.load import Load
-from orchestrator.results.point import Slot
+from orchestrator.results.load_level import LoadLevel
+from orchestrator.results.schema.point import Slot
 
 FLAT = 1.03  # Throughput that gains less than this over a wide step is saturated.
 WIDE_STEP = 1.4
@@ -79,7 +79,7 @@ class Climb:
         between = round(top.concurrency * span ** _within(0.35, 0.9 * self._edge, 0.8))
         return int(_within(top.concurrency + 1, between, missed.concurrency - 1))
 
-    def _below(self, lowest: Load) -> int | None:
+    def _below(self, lowest: LoadLevel) -> int | None:
         slo = self.space.slo
         # TTFT shoots up past saturation, whereas a step slows gently as its batch grows.
         power = -0.5 if slo and lowest.tightest(slo).latency == "ttft" else -1.5
@@ -88,11 +88,11 @@ class Climb:
         return lower if lower < lowest.concurrency else None
 
     @cached_property
-    def _met(self) -> list[Load]:
+    def _met(self) -> list[LoadLevel]:
         return [load for load in self.trial.loads if load.meets(self.space.slo)]
 
     @cached_property
-    def _missed(self) -> Load | None:
+    def _missed(self) -> LoadLevel | None:
         """The lightest load above all that meet the SLO."""
         top = self._met[-1].concurrency
         return next((load for load in self.trial.loads if load.concurrency > top), None)

@@ -9,9 +9,9 @@ from orchestrator.campaign.tuning.choice import Proposal
 from orchestrator.campaign.tuning.climb import Climb
 from orchestrator.campaign.tuning.space import Candidate, Space, Trial, best_throughput
 from orchestrator.results import Point, SuiteRecord
-from orchestrator.results.point import Slot
-from orchestrator.results.records import Setback, TrialRecord, TuneRecord
-from orchestrator.results.store.runs import RunFolder
+from orchestrator.results.schema.point import Slot
+from orchestrator.results.schema.records import Setback, TrialRecord, TuneRecord
+from orchestrator.results.store.run_folder import RunFolder
 from orchestrator.spec.diagnostics import InputError
 
 

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from orchestrator.results.load import Load, loads_of, pareto_front
+from orchestrator.results.load_level import LoadLevel, load_levels_of, pareto_front
 from orchestrator.results.ranking import Ranking, Standing, rank
-from orchestrator.results.records import TuneRecord
-from orchestrator.results.runs import Results, results_in
-from orchestrator.results.store.runs import RunFolder
+from orchestrator.results.runs import Results, read_results
+from orchestrator.results.schema.records import TuneRecord
+from orchestrator.results.store.run_folder import RunFolder
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Tuning:
 
     @classmethod
     def read(cls, path: Path) -> "Tuning":
-        results, record = results_in(path), RunFolder(path).read_tuning() or TuneRecord()
+        results, record = read_results(path), RunFolder(path).read_tuning() or TuneRecord()
         rankings = rank([(run.name, run) for run in results.runs])
         return cls(results, record, next(iter(rankings), None))
 
@@ -59,9 +59,11 @@ class Tuning:
         return list(winner.run.plan.benchmark_only) if winner and winner.run.plan else []
 
     @property
-    def front(self) -> list[tuple[str, Load]]:
+    def front(self) -> list[tuple[str, LoadLevel]]:
         """The Pareto front of all that was measured, within the SLO or not."""
-        named = ((run.name, load) for run in self.results.runs for load in loads_of(run.points))
+        named = (
+            (run.name, load) for run in self.results.runs for load in load_levels_of(run.points)
+        )
         return pareto_front(pair for pair in named if pair[1].is_valid)
 
     @property

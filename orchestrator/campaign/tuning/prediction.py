@@ -13,7 +13,7 @@ from typing import NamedTuple
 from orchestrator.campaign.tuning.capacity import DecodeCapacity, PrefillCapacity, Served, served_by
 from orchestrator.campaign.tuning.climb import Climb
 from orchestrator.campaign.tuning.space import Candidate, Family, Space, Trial
-from orchestrator.results.load import Load
+from orchestrator.results.load_level import LoadLevel
 from orchestrator.spec.config.slo import Limit
 from orchestrator.spec.config.values import MAX_CONCURRENCY
 
@@ -67,7 +67,7 @@ class _Loop:
         steady = min(-math.log(1 - quantile) * state.wait, state.rush)
         return self.prefill.alone + max(in_the_rush, steady)
 
-    def bounds(self, best: Load) -> dict[Limit, float]:
+    def bounds(self, best: LoadLevel) -> dict[Limit, float]:
         """Turns each limit into one on `latency`, by a point of this layout that meets them."""
         state = self.at(Served(best.repeats[0], self.candidate.workers[-1]).batch)
         found = {}
@@ -112,7 +112,7 @@ class Predictor:
         owners = {"ttft": family.shapes[0], "tpot": family.shapes[-1]}
         return all(
             any(
-                (Load([each.point]).latency(limit) or math.inf) <= limit.ms
+                (LoadLevel([each.point]).latency(limit) or math.inf) <= limit.ms
                 for each in served_by(owners[limit.latency], self._trials)
             )
             for limit in (self._space.slo.each if self._space.slo else ())

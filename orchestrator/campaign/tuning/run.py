@@ -22,9 +22,9 @@ from orchestrator.compiler import compile_plan, draft_plan
 from orchestrator.compiler.flatten import flatten
 from orchestrator.deploy.live import Controller
 from orchestrator.progress.tasks import Cancelled, CancelToken
-from orchestrator.results.load import Load
-from orchestrator.results.records import Setback
-from orchestrator.results.store.runs import RunFolder
+from orchestrator.results.load_level import LoadLevel
+from orchestrator.results.schema.records import Setback
+from orchestrator.results.store.run_folder import RunFolder
 from orchestrator.spec.config.cluster import ClusterFile
 from orchestrator.spec.config.suite import Suite
 from orchestrator.spec.diagnostics import InputError, OrchError
@@ -140,7 +140,7 @@ class TuneRun:
         while guide.next_slot():
             setbacks, loads = list[Setback](), runner.loads
             try:
-                with self._history.folder_of(candidate).claimed("run", resume=True) as folder:
+                with self._history.folder_of(candidate).claim("run", resume=True) as folder:
                     runner.explore(topology, cluster, folder, guide)
             except OrchError as error:
                 runner.reporter.report(error.diagnostics)
@@ -181,7 +181,7 @@ class TuneRun:
         if winner and ending == _INTERRUPTED:
             self._reporter.say(f"The best so far is in {self._folder.best}")
 
-    def _as_topology(self, load: Load, candidate: Candidate, cluster: ClusterFile) -> str:
+    def _as_topology(self, load: LoadLevel, candidate: Candidate, cluster: ClusterFile) -> str:
         """It works from any folder."""
         topology = self._layouts.topology_of(candidate, load.concurrency)
         label = " in a simulation" * load.repeats[0].simulated

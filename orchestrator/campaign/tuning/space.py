@@ -9,8 +9,8 @@ from functools import cached_property
 from operator import attrgetter
 
 from orchestrator.results import Point
-from orchestrator.results.load import Load, loads_of
-from orchestrator.results.records import Setback
+from orchestrator.results.load_level import LoadLevel, load_levels_of
+from orchestrator.results.schema.records import Setback
 from orchestrator.spec.config.slo import Limits
 
 MOST_WORKERS = 32  # of a role. No finer ratio makes a difference that can be measured.
@@ -101,8 +101,8 @@ class Trial:
     setbacks: Sequence[Setback] = ()
 
     @cached_property
-    def loads(self) -> list[Load]:
-        return loads_of(self.points)
+    def loads(self) -> list[LoadLevel]:
+        return load_levels_of(self.points)
 
     @cached_property
     def attempts(self) -> Counter[int | None]:
@@ -115,7 +115,7 @@ class Trial:
         most = 2 * ATTEMPTS if is_barren else MOST_SETBACKS
         return self.attempts[None] >= ATTEMPTS or len(self.setbacks) >= most
 
-    def best(self, slo: Limits | None) -> Load | None:
+    def best(self, slo: Limits | None) -> LoadLevel | None:
         within = (load for load in self.loads if load.meets(slo))
         return max(within, key=attrgetter("throughput"), default=None)
 

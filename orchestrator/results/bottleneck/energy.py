@@ -3,14 +3,14 @@
 import math
 from collections.abc import Sequence
 
-from orchestrator.results import Point
-from orchestrator.results.bottleneck.summary import Unit, Window
+from orchestrator.results.bottleneck.summary import SourceSummary, Window
+from orchestrator.results.schema.point import Point
 
 LONGEST_GAP_SECONDS = 3
 LEAST_MEMORY_GIB = 1  # A GPU that holds less serves no model.
 
 
-def why_unmeasured(point: Point, gpus: Sequence[Unit], window: Window) -> str | None:
+def why_unmeasured(point: Point, gpus: Sequence[SourceSummary], window: Window) -> str | None:
     measured = [(gpu, power) for gpu in gpus if (power := gpu.columns.get("power_w"))]
     if len(measured) != point.gpu_count:
         return f"{len(measured)} of the {point.gpu_count} GPUs reported their power"
@@ -25,7 +25,7 @@ def why_unmeasured(point: Point, gpus: Sequence[Unit], window: Window) -> str | 
     return None
 
 
-def energy_of(point: Point, gpus: Sequence[Unit], window: Window) -> dict[str, float]:
+def energy_of(point: Point, gpus: Sequence[SourceSummary], window: Window) -> dict[str, float]:
     """The keys of a role are for its GPUs. All others divide the whole deployment's energy."""
 
     def joules(role: str | None = None) -> float:

@@ -4,9 +4,9 @@ import math
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
 
-from orchestrator.results.bottleneck.role import Busiest, Role
-from orchestrator.results.bottleneck.summary import Unit
-from orchestrator.results.telemetry import Finding
+from orchestrator.results.bottleneck.roles import Busiest, Role
+from orchestrator.results.bottleneck.summary import SourceSummary
+from orchestrator.results.schema.telemetry import Finding
 
 UNEVEN = 1.5  # times the mean load
 LEAST_EXCESS_HELD = 4  # requests
@@ -17,7 +17,9 @@ LEAST_RETRANSMISSIONS = 10
 _MOST_NAMED = 4
 
 
-def findings_of(roles: Iterable[Role], gpus: Sequence[Unit], nics: Sequence[Unit]) -> list[Finding]:
+def findings_of(
+    roles: Iterable[Role], gpus: Sequence[SourceSummary], nics: Sequence[SourceSummary]
+) -> list[Finding]:
     of_roles = (finding for role in roles for finding in _of_role(role))
     return [*of_roles, *_of_gpus(gpus), *_of_nics(nics)]
 
@@ -47,14 +49,14 @@ def _is_uneven(found: Busiest) -> bool:
     return found.load >= max(UNEVEN * found.mean, found.mean + chance)
 
 
-def _of_gpus(gpus: Sequence[Unit]) -> Iterator[Finding]:
+def _of_gpus(gpus: Sequence[SourceSummary]) -> Iterator[Finding]:
     """Any busy GPU may be at its power cap, so that counts only for one that lags its peers."""
     clocks: dict[str, list[float]] = {}
     for gpu in gpus:
         clocks.setdefault(gpu.names["role"], []).extend(filter(None, [gpu.mean("clock_mhz")]))
     usual = {role: statistics.median(found) for role, found in clocks.items() if found}
 
-    def is_held_by_its_cap(gpu: Unit) -> bool:
+    def is_held_by_its_cap(gpu: SourceSummary) -> bool:
         clock = gpu.mean("clock_mhz")
         lags = clock and clock < SLOWER_CLOCK * usual[gpu.names["role"]]
         return bool(lags) and (gpu.mean("power_capped") or 0) >= THROTTLED_SHARE
@@ -72,14 +74,14 @@ def _of_gpus(gpus: Sequence[Unit]) -> Iterator[Finding]:
         yield Finding("ecc-errors", f"uncorrectable memory errors arose in {_by_host(faulty)}")
 
 
-def _by_host(gpus: Sequence[Unit]) -> str:
+def _by_host(gpus: Sequence[SourceSummary]) -> str:
     numbers: dict[str, list[str]] = {}
     for gpu in gpus:
         numbers.setdefault(gpu.names["host"], []).append(gpu.names["gpu"])
     return listed([f"GPU {','.join(own)} on {host}" for host, own in numbers.items()])
 
 
-def _of_nics(nics: Sequence[Unit]) -> Iterator[Finding]:
+def _of_nics(nics: Sequence[SourceSummary]) -> Iterator[Finding]:
     lossy = [
         "{device} on {host} ({count:.0f})".format(**nic.names, count=count)
         for nic in nics

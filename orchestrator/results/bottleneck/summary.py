@@ -53,7 +53,7 @@ class Column:
 
 
 @dataclass
-class Unit:
+class SourceSummary:
     """A DP rank or a whole process, a GPU, or a NIC."""
 
     names: dict[str, str]
@@ -118,19 +118,19 @@ class Unit:
                 self.while_decoding.update(weighted)
 
 
-def summarise(series: SeriesFolder, table: Table, window: Window) -> list[Unit]:
-    units: dict[tuple[str, ...], Unit] = {}
+def summarise_sources(series: SeriesFolder, table: Table, window: Window) -> list[SourceSummary]:
+    units: dict[tuple[str, ...], SourceSummary] = {}
     answers: dict[str, list[float]] = defaultdict(list)  # the last two times, by process
     for row in series.read(table):
         names, time = {name: row.pop(name) for name in NAMES[table]}, row.pop("time")
-        unit = units.setdefault(tuple(names.values()), Unit(names))
+        unit = units.setdefault(tuple(names.values()), SourceSummary(names))
         times = answers[names["process"]] if table == "servers" else []
         times[:] = times if time in times else [*times[-1:], time]
         unit.add(time, row, window, answered_before=times[0] if len(times) > 1 else None)
     return list(units.values())
 
 
-def total(figures: Iterable[float | None]) -> float | None:
+def sum_measured(figures: Iterable[float | None]) -> float | None:
     """It is None if none of them was measured."""
     measured = [figure for figure in figures if figure is not None]
     return sum(measured) if measured else None

@@ -3,13 +3,18 @@
 import contextlib
 from collections.abc import Sequence
 
-from orchestrator.results.comparison.compare import Comparisons, as_sentence, compare, failures_of
+from orchestrator.results.comparison.compare import (
+    ComparisonOutcome,
+    as_sentence,
+    compare,
+    failures_of,
+)
 from orchestrator.results.comparison.criteria import Criteria
 from orchestrator.results.comparison.gate import INCOMPLETE, Gate
 from orchestrator.results.comparison.matching import Sides
-from orchestrator.results.comparison.verdicts import REPEATS_FOR_NOISE
+from orchestrator.results.comparison.rows import REPEATS_FOR_NOISE
 from orchestrator.results.runs import Results
-from orchestrator.results.store.runs import RunFolder
+from orchestrator.results.store.run_folder import RunFolder
 from orchestrator.spec.diagnostics import InputError
 
 
@@ -56,7 +61,7 @@ def gate_baseline(past: Sequence[Results], new: Results, criteria: Criteria) -> 
     return baseline
 
 
-def without_baseline(new: Results, criteria: Criteria) -> Comparisons:
+def without_baseline(new: Results, criteria: Criteria) -> ComparisonOutcome:
     """Return the gate's outcome for a first or an accepted run, which becomes the baseline."""
     notes = []
     if not new.passed:
@@ -75,7 +80,7 @@ def without_baseline(new: Results, criteria: Criteria) -> Comparisons:
                 f"against it. Measure with --repeat {REPEATS_FOR_NOISE} and --accept that run, "
                 "or give --noise"
             )
-    return Comparisons(
+    return ComparisonOutcome(
         None, str(new.folder), new.simulated, criteria.general_band, gate, notes=notes
     )
 

@@ -4,9 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from orchestrator.results.bottleneck.moves import Move, moves
 from orchestrator.results.comparison import delayed_ack
-from orchestrator.results.comparison.change import CONFIDENCE
 from orchestrator.results.comparison.criteria import (
     ACCURACY,
     PER_GPU,
@@ -15,6 +13,7 @@ from orchestrator.results.comparison.criteria import (
     USUAL_METRICS,
     Criteria,
 )
+from orchestrator.results.comparison.estimates import CONFIDENCE
 from orchestrator.results.comparison.gate import Gate, judge_gate
 from orchestrator.results.comparison.matching import (
     Match,
@@ -23,20 +22,21 @@ from orchestrator.results.comparison.matching import (
     listed,
     setting_differences,
 )
-from orchestrator.results.comparison.verdicts import (
+from orchestrator.results.comparison.rows import (
     Comparison,
     Evidence,
     comparison_of,
     evidence_of_accuracy,
     evidence_of_point,
 )
-from orchestrator.results.published import aligned, method_notes
+from orchestrator.results.comparison.server_changes import Move, moves
+from orchestrator.results.other_tools import align_workloads, method_notes
 from orchestrator.results.runs import Results, Run
 from orchestrator.spec.plan.identity import Difference
 
 
 @dataclass(frozen=True)
-class Comparisons:
+class ComparisonOutcome:
     """The outcome of `orch compare`. Its fields are the keys of its JSON."""
 
     a: str | None  # None if B has no baseline to be compared with
@@ -58,9 +58,9 @@ class Comparisons:
         return self.gate.passed
 
 
-def compare(a: Results, b: Results, criteria: Criteria) -> Comparisons:
+def compare(a: Results, b: Results, criteria: Criteria) -> ComparisonOutcome:
     """Judge B against A. Raise InputError if the two did not measure the same thing."""
-    sides = Sides(*aligned([a, b]))
+    sides = Sides(*align_workloads([a, b]))
     sides.require_comparable()
     run_pairs = _run_pairs(sides)
     differences = {entries: setting_differences(*runs) for entries, runs in run_pairs.items()}
@@ -89,7 +89,7 @@ def compare(a: Results, b: Results, criteria: Criteria) -> Comparisons:
     compared = {row.metric for row in rows}
     absent = [f"no point has a figure for {m}" for m in criteria.metrics if m not in compared]
     failures = [as_sentence(text) for text in (*refused, *shortfalls, *absent)]
-    return Comparisons(
+    return ComparisonOutcome(
         a=str(a.folder),
         b=str(b.folder),
         simulated=b.simulated,

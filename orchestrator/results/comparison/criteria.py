@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
-from orchestrator.results.point import ENERGY, LATENCIES, THROUGHPUTS
+from orchestrator.results.schema.point import ENERGY, LATENCIES, THROUGHPUTS
 from orchestrator.spec.diagnostics import InputError, Origin, suggest
 
 ACCURACY = "accuracy"

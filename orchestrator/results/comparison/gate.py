@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from orchestrator.results.comparison.change import CONFIDENCE, change_of, fewest_more
 from orchestrator.results.comparison.criteria import Criteria, GateLimits
-from orchestrator.results.comparison.verdicts import (
+from orchestrator.results.comparison.estimates import CONFIDENCE, change_of, fewest_more
+from orchestrator.results.comparison.rows import (
     REPEATS_FOR_NOISE,
     Evidence,
     figure_text,

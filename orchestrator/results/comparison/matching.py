@@ -6,8 +6,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 from orchestrator.results import Point
-from orchestrator.results.point import Slot
 from orchestrator.results.runs import Results, Run
+from orchestrator.results.schema.point import Slot
 from orchestrator.spec.config.sweep import Tag
 from orchestrator.spec.diagnostics import InputError
 from orchestrator.spec.plan.identity import (
@@ -32,7 +32,7 @@ class Place(NamedTuple):
 
     def __str__(self) -> str:
         workload = f"{self.isl}/{self.osl}" if self.isl else "own data"
-        load = Slot(self.concurrency, self.request_rate, repeat=1).load
+        load = Slot(self.concurrency, self.request_rate, repeat=1).load_level
         return f"{self.entry} {workload} at {load}".strip()
 
 

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import astuple
 from typing import NamedTuple
 
-from orchestrator.results.comparison.compare import Comparisons, as_sentence
-from orchestrator.results.comparison.verdicts import Comparison, figure_text, percent_text
+from orchestrator.results.comparison.compare import ComparisonOutcome, as_sentence
+from orchestrator.results.comparison.rows import Comparison, figure_text, percent_text
 
 SIMULATED = "These figures are simulated, and predict no performance."
 _WINNERS = {"better": "B", "worse": "A", "same": "same", "inconclusive": "?"}
@@ -21,26 +21,26 @@ _COVERAGE = {
 }
 
 
-class Grid(NamedTuple):
+class TextTable(NamedTuple):
     title: str
     headers: Sequence[str]
     rows: Sequence[Sequence[str]]
 
 
-def grids(outcome: Comparisons) -> list[Grid]:
+def tables_of(outcome: ComparisonOutcome) -> list[TextTable]:
     """Return the comparison's tables, leaving out those that are empty."""
     settings = [(d.role, d.name, d.a or "not set", d.b or "not set") for d in outcome.differences]
     interval = f"{percent_text(outcome.confidence)} interval"
     own_bands = {c.metric: c.band for c in outcome.comparisons if c.band != outcome.band}
     exceptions = "".join(f"; {metric}: {percent_text(band)}" for metric, band in own_bands.items())
     tables = [
-        Grid("Settings that differ", ("role", "name", "A", "B"), settings),
-        Grid(
+        TextTable("Settings that differ", ("role", "name", "A", "B"), settings),
+        TextTable(
             f"B against A, where the same means within {percent_text(outcome.band)}{exceptions}",
             ("point", "metric", "A", "B", "change", interval, "verdict", "to settle it"),
             [_row(comparison) for comparison in outcome.comparisons],
         ),
-        Grid(
+        TextTable(
             "What moved in the servers",
             ("point", "what", "A", "B"),
             [astuple(move) for move in outcome.moved],
@@ -50,7 +50,7 @@ def grids(outcome: Comparisons) -> list[Grid]:
     return [table for table in tables if table.rows]
 
 
-def remarks(outcome: Comparisons) -> list[str]:
+def closing_notes(outcome: ComparisonOutcome) -> list[str]:
     """Return the sentences that follow the tables."""
     sentences = [f"Refused: {text}" for text in outcome.refused]
     sentences += [f"B falls short: {text}" for text in outcome.shortfalls]
@@ -60,7 +60,7 @@ def remarks(outcome: Comparisons) -> list[str]:
     return sentences
 
 
-def as_markdown(outcome: Comparisons, *, with_gate: bool) -> str:
+def as_markdown(outcome: ComparisonOutcome, *, with_gate: bool) -> str:
     blocks = []
     if with_gate:
         blocks.append(f"**{_escaped(outcome.gate.summary)}**")
@@ -70,14 +70,14 @@ def as_markdown(outcome: Comparisons, *, with_gate: bool) -> str:
         blocks.append(f"**A**: {_escaped(outcome.a)}  \n**B**: {_escaped(outcome.b)}")
     if outcome.simulated:
         blocks.append(f"> **{SIMULATED}**")
-    for title, headers, rows in grids(outcome):
+    for title, headers, rows in tables_of(outcome):
         lines = [_table_line(headers), "|---" * len(headers) + "|", *map(_table_line, rows)]
         blocks += [f"#### {_escaped(title)}", "\n".join(lines)]
-    blocks += [_escaped(remark) for remark in remarks(outcome)]
+    blocks += [_escaped(remark) for remark in closing_notes(outcome)]
     return "\n\n".join(block for block in blocks if block) + "\n"
 
 
-def _about_settings(outcome: Comparisons) -> Iterator[str]:
+def _about_settings(outcome: ComparisonOutcome) -> Iterator[str]:
     if outcome.differences:
         return
     if not outcome.is_same_topology:
@@ -108,7 +108,7 @@ def _about_noise(comparisons: Sequence[Comparison]) -> Iterator[str]:
         yield "One repeat shows no noise, so it gets no verdict. Use --repeat, or --noise."
 
 
-def _winner_maps(outcome: Comparisons) -> Iterator[Grid]:
+def _winner_maps(outcome: ComparisonOutcome) -> Iterator[TextTable]:
     """Show which side wins at each input length and concurrency, if there are several lengths."""
     maps: dict[tuple[str, str, int], dict[tuple[int, int], Comparison]] = {}
     for c in outcome.comparisons:
@@ -124,7 +124,7 @@ def _winner_maps(outcome: Comparisons) -> Iterator[Grid]:
                 [str(isl), *(_winner(cells.get((isl, conc))) for conc in concurrencies)]
                 for isl in lengths
             ]
-            yield Grid(title, headers, rows)
+            yield TextTable(title, headers, rows)
 
 
 def _winner(comparison: Comparison | None) -> str:

@@ -1,26 +1,64 @@
 """Plotly figures, as the plain data that its JavaScript takes."""
 
 import html
+import statistics
 import textwrap
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Any
 
 from orchestrator.results import Point
-from orchestrator.results.comparison.compare import Comparisons
-from orchestrator.results.comparison.verdicts import figure_text
-from orchestrator.results.load import Measure, pareto_front
+from orchestrator.results.comparison.compare import ComparisonOutcome
+from orchestrator.results.comparison.rows import figure_text
+from orchestrator.results.load_level import LoadLevel, Measure, load_levels_of, pareto_front
 from orchestrator.results.ranking import Ranking
-from orchestrator.results.report.series import (
-    PlottedPoint,
-    Series,
-    interactivity,
-    latency_of,
-    throughput,
-)
 from orchestrator.results.runs import Section
 from orchestrator.spec.config.slo import Limit, Limits
+
+
+@dataclass(frozen=True)
+class PlottedPoint:
+    """The repeats of one point that are not invalid."""
+
+    series: str
+    load: LoadLevel
+
+    def has(self, *measures: Measure) -> bool:
+        return all(map(self.load.values, measures))
+
+    def mean(self, measure: Measure) -> float:
+        return statistics.fmean(self.load.values(measure))
+
+    def deviation(self, measure: Measure) -> float:
+        return statistics.stdev(values) if len(values := self.load.values(measure)) > 1 else 0
+
+
+@dataclass(frozen=True)
+class Series:
+    name: str
+    number: int  # of its run, which gives its colour
+    spots: list[PlottedPoint]
+    invalid: list[Point]
+
+
+def series_of(name: str, number: int, points: Sequence[Point]) -> Series:
+    sound = load_levels_of(point for point in points if point.verdict != "invalid")
+    invalid = [point for point in points if point.verdict == "invalid"]
+    return Series(name, number, [PlottedPoint(name, load) for load in sound], invalid)
+
+
+def latency_of(name: str, statistic: str = "median") -> Measure:
+    return lambda point: point.figure(f"{statistic}_{name}_ms")
+
+
+def interactivity(point: Point) -> float | None:
+    return point.interactivity
+
+
+def throughput(point: Point) -> float | None:
+    return point.throughput
+
 
 Figure = dict[str, Any]
 
@@ -133,7 +171,7 @@ def _latency(
     }
 
 
-def changes(outcome: Comparisons) -> Figure:
+def changes(outcome: ComparisonOutcome) -> Figure:
     """Each change with its interval, over the band that counts as the same."""
     every = outcome.comparisons
     rows = {comparison: row for row, comparison in enumerate(every)}
@@ -241,7 +279,7 @@ def _about(spot: PlottedPoint) -> str:
 
 def _why_invalid(name: str, point: Point) -> str:
     reasons = textwrap.wrap("; ".join(point.reasons), 70, max_lines=5)
-    return _lines(f"{name}, concurrency {point.slot.load}: invalid", *reasons)
+    return _lines(f"{name}, concurrency {point.slot.load_level}: invalid", *reasons)
 
 
 def _lines(*lines: str) -> str:

@@ -13,19 +13,19 @@ from orchestrator.results import Point, RunRecord
 from orchestrator.results.comparison import delayed_ack, text
 from orchestrator.results.comparison.compare import compare
 from orchestrator.results.comparison.criteria import Criteria
-from orchestrator.results.comparison.verdicts import figure_text
-from orchestrator.results.point import DEFINITIONS
-from orchestrator.results.published import TOOLS, aligned, results_or_baseline
+from orchestrator.results.comparison.rows import figure_text
+from orchestrator.results.other_tools import TOOLS, align_workloads, read_any_results
 from orchestrator.results.ranking import rank
 from orchestrator.results.report import charts
-from orchestrator.results.report.observed import observed_in
-from orchestrator.results.report.series import (
+from orchestrator.results.report.charts import (
     Series,
     series_of,
 )
+from orchestrator.results.report.server_charts import observed_in
 from orchestrator.results.report.trend import trends_in
-from orchestrator.results.runs import Run, Section, distinct, labels_of, two_sides
-from orchestrator.results.store.runs import RunFolder
+from orchestrator.results.runs import Run, Section, distinct_runs, labels_of, sides_to_compare
+from orchestrator.results.schema.point import REPLAY_DEFINITIONS
+from orchestrator.results.store.run_folder import RunFolder
 from orchestrator.spec.assets import render_template
 from orchestrator.spec.config.slo import Limits
 from orchestrator.spec.config.sweep import Sweep, Tag
@@ -36,8 +36,8 @@ _OF_THE_POINT = ("isl", "osl", "num_prompts")
 
 
 def render_report(folders: Sequence[Path], criteria: Criteria, slo: Limits | None = None) -> str:
-    each = aligned([results_or_baseline(folder) for folder in folders])
-    runs = distinct(run for found in each for run in found.runs)
+    each = align_workloads([read_any_results(folder) for folder in folders])
+    runs = distinct_runs(run for found in each for run in found.runs)
     suites = [found for found in each if found.is_suite]
     names = labels_of(runs)
     by_section: dict[Section, list[Series]] = {}
@@ -77,7 +77,7 @@ def render_report(folders: Sequence[Path], criteria: Criteria, slo: Limits | Non
         ],
         runs=list(zip(names, colours, runs, strict=True)),
         comparison=_comparison(folders, criteria),
-        definitions=DEFINITIONS,
+        definitions=REPLAY_DEFINITIONS,
         delayed_ack=delayed_ack.WARNING,
         has_delayed_ack=lambda run: any(delayed_ack.affects(run.record, p) for p in run.points),
         plotly=get_plotlyjs(),
@@ -95,18 +95,18 @@ def _title(runs: Sequence[Run], labels: Sequence[str]) -> str:
 
 def _comparison(folders: Sequence[Path], criteria: Criteria) -> dict[str, Any] | None:
     """Two folders are often only two curves, so it is no fault if they cannot be compared."""
-    if not (sides := two_sides(folders)):
+    if not (sides := sides_to_compare(folders)):
         return None
     try:
-        outcome = compare(results_or_baseline(sides[0]), results_or_baseline(sides[1]), criteria)
+        outcome = compare(read_any_results(sides[0]), read_any_results(sides[1]), criteria)
     except InputError as error:
         return {"refusal": error.diagnostics[0].message}
     return {
         "refusal": None,
         "outcome": outcome,
         "chart": outcome.comparisons and charts.changes(outcome),
-        "grids": text.grids(outcome),
-        "remarks": text.remarks(outcome),
+        "grids": text.tables_of(outcome),
+        "remarks": text.closing_notes(outcome),
     }
 
 

@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from orchestrator.results.load import Load, Measure, loads_of
-from orchestrator.results.report.charts import Figure, colour_of, layout_of
-from orchestrator.results.report.series import latency_of, throughput
+from orchestrator.results.load_level import LoadLevel, Measure, load_levels_of
+from orchestrator.results.report.charts import Figure, colour_of, latency_of, layout_of, throughput
 from orchestrator.results.runs import Run, Section
 
 LEAST_RUNS = 3  # Two are compared instead.
@@ -31,9 +30,9 @@ def _charts(runs: Sequence[Run]) -> list[Figure]:
         "Median TTFT, ms": latency_of("ttft"),
         "Median TPOT, ms": latency_of("tpot"),
     }
-    lines: dict[str, list[tuple[Run, Load]]] = {}
+    lines: dict[str, list[tuple[Run, LoadLevel]]] = {}
     for run in runs:
-        for load in loads_of(run.points):
+        for load in load_levels_of(run.points):
             lines.setdefault(load.label, []).append((run, load))
     return [
         {
@@ -45,7 +44,9 @@ def _charts(runs: Sequence[Run]) -> list[Figure]:
     ]
 
 
-def _line(number: int, label: str, nights: Sequence[tuple[Run, Load]], measure: Measure) -> Figure:
+def _line(
+    number: int, label: str, nights: Sequence[tuple[Run, LoadLevel]], measure: Measure
+) -> Figure:
     """An invalid point leaves a gap."""
     return {
         "name": f"concurrency {label}",

@@ -60,7 +60,7 @@ def read_document(path: Path, kind: type[T], remedy: str) -> T:
 
 def write_file(path: Path, data: bytes | Iterable[bytes], mode: int = 0o666) -> None:
     scratch = path.with_name(f".{os.urandom(8).hex()}.tmp")
-    with writing(path):
+    with translate_write_errors(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             with open(os.open(scratch, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
@@ -74,7 +74,7 @@ def write_file(path: Path, data: bytes | Iterable[bytes], mode: int = 0o666) -> 
 
 
 @contextlib.contextmanager
-def writing(path: Path) -> Iterator[None]:
+def translate_write_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -15,7 +15,11 @@ from typing import Any
 
 import psutil
 
-from orchestrator.results.store.files import CannotWriteError, write_document, writing
+from orchestrator.results.store.files import (
+    CannotWriteError,
+    translate_write_errors,
+    write_document,
+)
 from orchestrator.spec.config.account import user_name
 from orchestrator.spec.diagnostics import RunError
 
@@ -29,7 +33,7 @@ class LockedError(RunError):
 
 
 @contextlib.contextmanager
-def locked(
+def hold_lock(
     path: Path, purpose: str, what: str = "this deployment", *, is_optional: bool = False
 ) -> Iterator[None]:
     """Raises LockedError at once if a living process holds the lock.
@@ -52,7 +56,7 @@ def locked(
     try:
         try:
             write_document(claim / token, owner)
-            with writing(path):
+            with translate_write_errors(path):
                 while not _renamed(claim, path):
                     # The file server's clock, which also stamps the owner's heartbeat.
                     _clear_if_abandoned(path, what, now=claim.stat().st_mtime)
@@ -71,7 +75,7 @@ def locked(
             path.rmdir()
 
 
-def purpose_of(path: Path) -> str | None:
+def lock_purpose(path: Path) -> str | None:
     """The purpose of the command that took the lock and has not released it."""
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         for record in path.iterdir():

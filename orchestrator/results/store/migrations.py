@@ -12,7 +12,7 @@ _ADDED_TIMEOUTS = {
 }  # fmt: skip
 
 
-def upgraded(plan: Plan) -> Plan:
+def upgrade_plan(plan: Plan) -> Plan:
     """A plan that names no front end also lacks its processes' kinds, images, probes and order."""
     if plan.frontend or plan.engine not in ENGINES:
         return plan

@@ -21,7 +21,7 @@ _BEGINNINGS = {
 }
 
 
-def signed(text: bytes) -> bytes:
+def add_checksum(text: bytes) -> bytes:
     """Puts a checksum line before a YAML file's text, so that a later edit can be detected."""
     return _SIGNATURE % zlib.crc32(text) + text
 
@@ -33,7 +33,7 @@ def is_replaceable(path: Path) -> bool:
             return not os.path.lexists(path)
         if path.suffix == ".yaml":
             data = path.read_bytes()
-            return data == signed(data.partition(b"\n")[2])
+            return data == add_checksum(data.partition(b"\n")[2])
         with path.open("rb") as file:
             head = file.read(_HEAD_BYTES)
     except OSError:

@@ -8,7 +8,7 @@ import pytest
 
 from orchestrator.deploy.records import DeploymentStore
 from orchestrator.results.store.files import encode_document
-from orchestrator.results.store.runs import RunFolder
+from orchestrator.results.store.run_folder import RunFolder
 
 STORED = Path(__file__).with_name("format-1")
 

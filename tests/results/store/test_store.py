@@ -9,8 +9,8 @@ import pytest
 
 from orchestrator.deploy.footprints import save
 from orchestrator.deploy.records import DeploymentRecord, DeploymentStore
-from orchestrator.results.store.lock import locked
-from orchestrator.results.store.runs import RunFolder
+from orchestrator.results.store.lock import hold_lock
+from orchestrator.results.store.run_folder import RunFolder
 from orchestrator.spec.config.cluster import Cluster
 from orchestrator.spec.config.user_files import file_name
 from orchestrator.spec.diagnostics import InputError, RunError
@@ -44,21 +44,21 @@ def test_names_become_distinct_safe_file_names():
 
 
 def test_a_held_lock_names_its_owner(tmp_path):
-    with locked(tmp_path / "lock", "up"):
+    with hold_lock(tmp_path / "lock", "up"):
         with pytest.raises(RunError, match=f"orch up.*pid {os.getpid()}"):
-            locked(tmp_path / "lock", "down").__enter__()
+            hold_lock(tmp_path / "lock", "down").__enter__()
         assert (tmp_path / "lock").exists()
     assert list(tmp_path.iterdir()) == []
 
 
 def test_exactly_one_of_many_takes_over_a_dead_owners_lock(tmp_path):
     die = (
-        "import os, pathlib, sys; from orchestrator.results.store.lock import locked\n"
-        "with locked(pathlib.Path(sys.argv[1]), 'up'): os._exit(0)"
+        "import os, pathlib, sys; from orchestrator.results.store.lock import hold_lock\n"
+        "with hold_lock(pathlib.Path(sys.argv[1]), 'up'): os._exit(0)"
     )
     subprocess.run([sys.executable, "-c", die, tmp_path / "lock"], check=True)
     assert (tmp_path / "lock").exists()
-    locks = [locked(tmp_path / "lock", "down") for _ in range(8)]
+    locks = [hold_lock(tmp_path / "lock", "down") for _ in range(8)]
     with ThreadPoolExecutor(8) as pool:
         attempts = [pool.submit(lock.__enter__) for lock in locks]
     assert [attempt.exception() for attempt in attempts].count(None) == 1
@@ -69,16 +69,16 @@ def test_a_lock_from_another_machine_holds_until_its_heartbeat_stops(tmp_path):
     (tmp_path / "lock").mkdir()
     (record := tmp_path / "lock" / "token").write_text(json.dumps(owner))
     with pytest.raises(RunError, match="u@other"):
-        locked(tmp_path / "lock", "down").__enter__()
+        hold_lock(tmp_path / "lock", "down").__enter__()
     os.utime(record, (time.time() - 121,) * 2)
-    with locked(tmp_path / "lock", "down"):
+    with hold_lock(tmp_path / "lock", "down"):
         assert not record.exists()
 
 
 def test_results_are_never_overwritten(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    first, second = RunFolder.chosen(None, "x"), RunFolder.chosen(None, "x")
+    first, second = RunFolder.create(None, "x"), RunFolder.create(None, "x")
     assert first.path != second.path
     first.write_point(point_with(), {})
     with pytest.raises(InputError, match="already holds results"):
-        first.claimed("sweep").__enter__()
+        first.claim("sweep").__enter__()

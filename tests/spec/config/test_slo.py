@@ -1,6 +1,6 @@
 import pytest
 
-from orchestrator.results.load import Load
+from orchestrator.results.load_level import LoadLevel
 from orchestrator.spec.config.sweep import Sweep
 from tests.support.plans import errors_of, plan_of
 from tests.support.runs import point_with
@@ -36,13 +36,13 @@ def test_a_limit_that_cannot_be_read_is_refused(written, said):
 
 
 def test_interactivity_is_a_limit_on_tpot():
-    load = Load([point_with(median_tpot_ms=25, p90_tpot_ms=50)])
+    load = LoadLevel([point_with(median_tpot_ms=25, p90_tpot_ms=50)])
     assert load.meets(Sweep(slo="median_interactivity:40").slo)
     assert not load.meets(Sweep(slo="interactivity:21").slo)
     assert Sweep(slo="interactivity:20,ttft:9").slo.for_each_request.tpot == 50
 
 
 def test_the_wait_for_a_stream_counts_against_a_limit():
-    load = Load([point_with(p90_ttft_ms=50, p90_tpot_ms=10, p90_wait_ms=400)])
+    load = LoadLevel([point_with(p90_ttft_ms=50, p90_tpot_ms=10, p90_wait_ms=400)])
     assert load.meets(Sweep(slo="tpot:10,ttft:450").slo)
     assert not load.meets(Sweep(slo="ttft:300").slo)

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import msgspec
 
 from orchestrator.results import Point, Reason, RunRecord
-from orchestrator.results.point import LATENCIES, METHOD, THROUGHPUTS, Lengths
 from orchestrator.results.runs import Results, Run, require_results
-from orchestrator.results.store.runs import RunFolder
-from orchestrator.results.verdict import MAX_FAILED_FRACTION
+from orchestrator.results.schema.point import LATENCIES, METHOD_VERSION, THROUGHPUTS, Lengths
+from orchestrator.results.store.run_folder import RunFolder
+from orchestrator.results.verdict import MAX_FAILED_FRACTION, with_verdict
 from orchestrator.spec.config.sweep import Sweep
 from orchestrator.spec.config.user_files import open_text
 from orchestrator.spec.diagnostics import InputError, Origin
@@ -62,11 +62,11 @@ SGLANG = Tool(
 TOOLS = {tool.name: tool for tool in (INFERENCEX, VLLM, SGLANG)}
 
 
-def results_or_baseline(path: Path) -> Results:
-    return baselines_in(path) or require_results(path)
+def read_any_results(path: Path) -> Results:
+    return read_other_tools_results(path) or require_results(path)
 
 
-def baselines_in(path: Path) -> Results | None:
+def read_other_tools_results(path: Path) -> Results | None:
     """Reads another tool's file, or a folder that has such files and no run of orch's."""
     if path.is_file():
         runs = _runs([(path, row) for row in _rows_in(path) if _tool_of(row)], path)
@@ -83,7 +83,7 @@ def baselines_in(path: Path) -> Results | None:
     return Results(path, str(path), False, runs, {}) if runs else None
 
 
-def aligned(sides: Sequence[Results]) -> list[Results]:
+def align_workloads(sides: Sequence[Results]) -> list[Results]:
     """Files another tool's run under the workload of the nearest other run, if one is near.
 
     Tools name one workload differently: by its longest request, by its mean, or not at all.
@@ -113,11 +113,11 @@ def method_notes(pairs: Sequence[tuple[tuple[Run, Point], tuple[Run, Point]]]) -
         if math.inf > _ratio(a.achieved, b.achieved) > _SAME_LENGTHS:
             had = (f"{x.achieved.mean_input:,.0f}/{x.achieved.mean_output:,.0f}" for x in (a, b))
             yield (
-                f"at {a.slot.load} the mean lengths are {' and '.join(had)}, "
+                f"at {a.slot.load_level} the mean lengths are {' and '.join(had)}, "
                 "which alone changes throughput and latency"
             )
         if a.num_prompts and b.num_prompts and a.num_prompts != b.num_prompts:
-            yield f"at {a.slot.load}, A sent {a.num_prompts} requests and B {b.num_prompts}"
+            yield f"at {a.slot.load_level}, A sent {a.num_prompts} requests and B {b.num_prompts}"
 
 
 def have_unlike_lengths(a: Point, b: Point) -> bool:
@@ -222,7 +222,13 @@ def _point(row: _Row, tool: Tool) -> Point:
         reasons.append(Reason("invalid" if is_grave else "unverified", "requests-failed", said))
     elif row.get("completed") == 0:
         reasons.append(Reason("invalid", "requests-failed", "none of its requests succeeded"))
-    plain = {"verdict": "unverified", "reasons": [], "notes": [], "repeat": 1, "method": METHOD}
+    plain = {
+        "verdict": "unverified",
+        "reasons": [],
+        "notes": [],
+        "repeat": 1,
+        "method": METHOD_VERSION,
+    }
     given = {
         "simulated": row.get("simulated") is True,
         "model_id": str(row.get("model_id") or row.get("model") or _served(row) or ""),
@@ -231,7 +237,7 @@ def _point(row: _Row, tool: Tool) -> Point:
         "unmeasured": [name for name in ("ttft", "tpot") if not keys[f"median_{name}_ms"]],
         "failed": failed,
     }
-    return msgspec.convert(plain | given | keys, Point, strict=False).judged(reasons)
+    return with_verdict(msgspec.convert(plain | given | keys, Point, strict=False), reasons)
 
 
 def _served(row: _Row) -> object:

@@ -6,16 +6,16 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 
-from orchestrator.results.point import Point
-from orchestrator.results.reasons import Verdict, gravest
-from orchestrator.results.telemetry import Bottleneck
+from orchestrator.results.schema.point import Point, Verdict
+from orchestrator.results.schema.telemetry import Bottleneck
+from orchestrator.results.verdict import worst_verdict
 from orchestrator.spec.config.slo import Limit, Limits
 
 Measure = Callable[[Point], float | None]  # None where it was not measured
 
 
 @dataclass(frozen=True)
-class Load:
+class LoadLevel:
     repeats: Sequence[Point]
 
     @property
@@ -24,11 +24,11 @@ class Load:
 
     @property
     def label(self) -> str:
-        return self.repeats[0].slot.load
+        return self.repeats[0].slot.load_level
 
     @property
     def verdict(self) -> Verdict:
-        return gravest(point.verdict for point in self.repeats)
+        return worst_verdict(point.verdict for point in self.repeats)
 
     @property
     def is_valid(self) -> bool:
@@ -87,18 +87,18 @@ class Load:
         return self.strain(limits) <= 1
 
 
-def loads_of(points: Iterable[Point]) -> list[Load]:
+def load_levels_of(points: Iterable[Point]) -> list[LoadLevel]:
     """From the lightest to the heaviest."""
     found: dict[tuple[float, ...], list[Point]] = {}
     for point in points:
         found.setdefault(point.slot[:2], []).append(point)
-    return [Load(found[place]) for place in sorted(found)]
+    return [LoadLevel(found[place]) for place in sorted(found)]
 
 
-def pareto_front(named: Iterable[tuple[str, Load]]) -> list[tuple[str, Load]]:
+def pareto_front(named: Iterable[tuple[str, LoadLevel]]) -> list[tuple[str, LoadLevel]]:
     """Those that no other beats on both interactivity and throughput, most interactive first."""
     measured = [pair for pair in named if pair[1].interactivity]
-    front: list[tuple[str, Load]] = []
+    front: list[tuple[str, LoadLevel]] = []
     for name, load in sorted(measured, key=lambda x: (x[1].interactivity, x[1].throughput))[::-1]:
         if not front or load.throughput > front[-1][1].throughput:
             front.append((name, load))

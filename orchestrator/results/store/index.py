@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from orchestrator.results.store.files import read_document, write_document
-from orchestrator.results.store.runs import RESULTS
+from orchestrator.results.store.run_folder import RESULTS
 from orchestrator.spec.diagnostics import RunError
 
 
 @dataclass(frozen=True)
-class Start:
+class IndexEntry:
     """A note that a command began to write to a folder. Older notes have only the folder."""
 
     folder: str
@@ -22,24 +22,26 @@ class Start:
     time: float = 0
 
 
-def remember(home: Path, folder: Path, name: str = "", command: str = "") -> None:
+def add_to_index(home: Path, folder: Path, name: str = "", command: str = "") -> None:
     """Note a results folder in the home. A home that cannot be written to does not stop a run."""
     real = str(folder.resolve())
     digest = hashlib.sha256(os.fsencode(real)).hexdigest()[:24]
     with contextlib.suppress(RunError, UnicodeError):
-        write_document(home / "runs" / f"{digest}.json", Start(real, name, command, time.time()))
+        write_document(
+            home / "runs" / f"{digest}.json", IndexEntry(real, name, command, time.time())
+        )
 
 
-def starts_in(home: Path) -> list[Start]:
+def read_index(home: Path) -> list[IndexEntry]:
     """Return the notes of the folders that still exist."""
     starts = []
     for path in (home / "runs").glob("*.json"):
         with contextlib.suppress(RunError):
-            starts.append(read_document(path, Start, ""))
+            starts.append(read_document(path, IndexEntry, ""))
     return [start for start in starts if os.path.isdir(start.folder)]
 
 
 def known_folders(home: Path) -> list[Path]:
     """Return the noted folders, and those in ./results, which another home may have written."""
     nearby = [path.resolve() for path in RESULTS.glob("[!.]*") if os.path.isdir(path)]
-    return list(dict.fromkeys([*nearby, *(Path(start.folder) for start in starts_in(home))]))
+    return list(dict.fromkeys([*nearby, *(Path(start.folder) for start in read_index(home))]))

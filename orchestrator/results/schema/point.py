@@ -1,17 +1,20 @@
 """One measured point. Its fields are named as InferenceX's raw result keys, where it has them."""
 
-from collections.abc import Iterable
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 from msgspec import Meta, Struct
 
-from orchestrator.results.reasons import Reason, Verdict, gravest
-from orchestrator.results.telemetry import Bottleneck, Finding, RoleLoad, Solo
+from orchestrator.results.schema.telemetry import (
+    Bottleneck,
+    Finding,
+    RoleMetrics,
+    SingleRequestBaseline,
+)
 from orchestrator.spec.config.sweep import Sweep
 
 # This numbers the way of measuring. In version 1, a router's delayed ACK could add 40 ms to TTFT.
-METHOD = 2
+METHOD_VERSION = 2
 
 LATENCIES = tuple(
     f"{statistic}_{name}_ms"
@@ -19,6 +22,8 @@ LATENCIES = tuple(
     for statistic in ("mean", "median", "p90", "p99", "p99.9")
 )
 THROUGHPUTS = ("total_token_throughput", "output_throughput", "request_throughput")
+
+Verdict = Literal["valid", "unverified", "invalid"]
 
 _Figure = Annotated[float, Meta(ge=0)] | None  # None if it was not measured
 _Count = Annotated[int, Meta(ge=0)]
@@ -32,7 +37,7 @@ class Slot(NamedTuple):
     repeat: int
 
     @property
-    def load(self) -> str:
+    def load_level(self) -> str:
         return f"{self.concurrency} ({self.rate:g}/s)" if self.rate else str(self.concurrency)
 
 
@@ -41,7 +46,7 @@ class Lengths(Struct, frozen=True):
     mean_output: _Figure = None
 
 
-class ClientLoad(Struct, frozen=True):
+class LoadGeneratorStats(Struct, frozen=True):
     """How well the load generator kept up. Each figure is that of its worst process."""
 
     processes: int
@@ -87,7 +92,7 @@ class Point(Struct, frozen=True, kw_only=True, rename=_json_key):
     model_id: str = ""
     tokenizer_id: str = ""
     caches_flushed: bool | None = None
-    client: ClientLoad | None = None  # None for a replay, as aiperf does not report its lag
+    client: LoadGeneratorStats | None = None  # None for a replay, as aiperf does not report its lag
     canary: list[dict[str, Any]] = []
 
     # What became of the requests.
@@ -153,8 +158,8 @@ class Point(Struct, frozen=True, kw_only=True, rename=_json_key):
     bottleneck: Bottleneck | None = None
     findings: list[Finding] = []
     ttft_stages_ms: dict[str, float] = {}
-    roles: dict[str, RoleLoad] = {}
-    solo: Solo | None = None
+    roles: dict[str, RoleMetrics] = {}
+    solo: SingleRequestBaseline | None = None
     series_start: float | None = None  # The measured load began at this `time` of its series.
 
     # Only where every GPU's power was measured.
@@ -238,18 +243,6 @@ class Point(Struct, frozen=True, kw_only=True, rename=_json_key):
         tpot = self.figure("p90_tpot_ms" if self.trace else "median_tpot_ms")
         return 1000 / tpot if tpot else None
 
-    def judged(self, reasons: Iterable[Reason]) -> Self:
-        """The point with the verdict that these reasons give. Only the gravest are kept."""
-        found = list(dict.fromkeys(reasons))
-        verdict = gravest(reason.effect for reason in found)
-        return msgspec.structs.replace(
-            self,
-            verdict=verdict,
-            reasons=[reason.text for reason in found if reason.effect == verdict],
-            reason_codes=[reason.code for reason in found if reason.effect == verdict],
-            notes=[reason.text for reason in found if reason.effect == "note"],
-        )
-
     def as_json(self) -> dict[str, Any]:
         """Leaves out the keys of a request rate, a replay and energy, where they do not apply."""
         absent = {*(_OF_A_RATE if self.request_rate == "inf" else ())}
@@ -278,7 +271,7 @@ ENERGY = tuple(
 )
 
 
-DEFINITIONS = {
+REPLAY_DEFINITIONS = {
     "tput_per_gpu": "input and output tokens, cached or not, from the first request to the last "
     "answer, per second and per GPU",
     "p90_interactivity": "tokens/s per user, as 1000 / the 90th percentile of TPOT in ms",

@@ -11,11 +11,16 @@ from pathlib import Path
 from typing import Any, Self
 
 from orchestrator.results import Accuracy, Point, RunRecord, SuiteRecord
-from orchestrator.results.records import Acceptance, TuneRecord
-from orchestrator.results.store.files import encode_document, read_document, write_file, writing
-from orchestrator.results.store.lock import LockedError, locked
-from orchestrator.results.store.migrations import upgraded
-from orchestrator.results.store.ownership import is_replaceable, refuse_to_replace, signed
+from orchestrator.results.schema.records import AcceptedBaseline, TuneRecord
+from orchestrator.results.store.files import (
+    encode_document,
+    read_document,
+    translate_write_errors,
+    write_file,
+)
+from orchestrator.results.store.lock import LockedError, hold_lock
+from orchestrator.results.store.migrations import upgrade_plan
+from orchestrator.results.store.ownership import add_checksum, is_replaceable, refuse_to_replace
 from orchestrator.results.store.series import SeriesFolder
 from orchestrator.spec.config.user_files import file_name
 from orchestrator.spec.diagnostics import Diagnostic, InputError, Origin, RunError
@@ -47,39 +52,39 @@ class RunFolder:
         self.path = path
         self.report, self.job_script, self.request = path / _REPORT, path / _JOB, path / _REQUEST
         self.topology, self.cluster = (path / name for name in _INPUTS)
-        self.logs, self.traces = self.unused("logs"), path / "traces"
+        self.logs, self.traces = self.unused_path("logs"), path / "traces"
 
     @classmethod
-    def chosen(cls, out: Path | None, name: str, *, resume: bool = False) -> Self:
+    def create(cls, out: Path | None, name: str, *, resume: bool = False) -> Self:
         """Creates `out`, or else a folder in ./results. With `resume` that is the latest one."""
         if resume and not out:
             earlier = map(cls, RESULTS.glob(f"{file_name(name)}-{'[0-9]' * 8}-*"))
             out = max((each.path for each in earlier if each.runs()), default=None)
         try:
             (out or RESULTS).mkdir(parents=True, exist_ok=True)
-            return cls(out or _new_folder(cls.new_name(name).name))
+            return cls(out or _new_folder(cls.default_path(name).name))
         except OSError as error:
             message = f"cannot create {error.filename}: {error.strerror}"
             raise InputError.of("bad-out", message, "Name another folder with --out.") from None
 
     @staticmethod
-    def new_name(name: str) -> Path:
+    def default_path(name: str) -> Path:
         return RESULTS / f"{file_name(name)}-{time.strftime('%Y%m%d-%H%M%S')}"
 
     @contextlib.contextmanager
-    def claimed(self, purpose: str, *, resume: bool = False) -> Iterator[Self]:
+    def claim(self, purpose: str, *, resume: bool = False) -> Iterator[Self]:
         """Keeps other commands out of the folder. If nothing gets written, it is removed again."""
         with contextlib.ExitStack() as stack:
             stack.callback(self.remove_if_empty)
             try:
-                stack.enter_context(locked(self.path / ".lock", purpose, str(self.path)))
+                stack.enter_context(hold_lock(self.path / ".lock", purpose, str(self.path)))
             except LockedError as error:
                 refusals = (replace(found, origin=Origin("--out")) for found in error.diagnostics)
                 raise InputError(*refusals) from None
-            self.refuse_unwritable(purpose, resume=resume)
+            self.check_writable(purpose, resume=resume)
             yield self
 
-    def refuse_unwritable(self, purpose: str, *, resume: bool) -> None:
+    def check_writable(self, purpose: str, *, resume: bool) -> None:
         """Only `resume` may add to earlier results, and nothing may replace the user's files."""
         if not resume and self.has_results:
             remedy = "Name a new folder, or add --resume to measure what is missing."
@@ -137,7 +142,7 @@ class RunFolder:
     def accepted_at(self) -> float | None:
         """When the user accepted this run as a baseline, in Unix time."""
         path = self.path / _ACCEPTED
-        return read_document(path, Acceptance, "Remove it.").time if path.exists() else None
+        return read_document(path, AcceptedBaseline, "Remove it.").time if path.exists() else None
 
     @property
     def has_results(self) -> bool:
@@ -163,7 +168,7 @@ class RunFolder:
             remedy = "Name the folder that `orch sweep` or `orch run` printed."
             raise InputError.of("not-a-run", f"{self.path} has no {_RUN}", remedy)
         run = read_document(self.path / _RUN, RunRecord, "Name another run.")
-        return replace(run, plan=run.plan and upgraded(run.plan))
+        return replace(run, plan=run.plan and upgrade_plan(run.plan))
 
     def read_points(self) -> list[Point]:
         remedy = "Remove it, and measure that point again with --resume."
@@ -191,7 +196,7 @@ class RunFolder:
     def write_best(self, topology: str | None) -> None:
         """None removes an earlier one, which a stricter SLO has ruled out."""
         if topology:
-            write_file(self.best, signed(topology.encode()))
+            write_file(self.best, add_checksum(topology.encode()))
         else:
             self.best.unlink(missing_ok=True)
 
@@ -202,17 +207,17 @@ class RunFolder:
         write_file(self.path / _EVAL, encode_document(accuracy))
 
     def accept(self) -> None:
-        write_file(self.path / _ACCEPTED, encode_document(Acceptance(time.time())))
+        write_file(self.path / _ACCEPTED, encode_document(AcceptedBaseline(time.time())))
 
     def set_accuracy_aside(self) -> None:
-        with writing(kept := self.unused("eval-failed") / _EVAL):
+        with translate_write_errors(kept := self.unused_path("eval-failed") / _EVAL):
             kept.parent.mkdir()
             (self.path / _EVAL).rename(kept)
 
     def write_inputs(self, topology: str, cluster: str) -> None:
         for path, text in ((self.topology, topology), (self.cluster, cluster)):
             if is_replaceable(path):
-                write_file(path, signed(text.encode()))
+                write_file(path, add_checksum(text.encode()))
 
     def write_point(self, point: Point, documents: Mapping[str, Any]) -> None:
         """Each of the documents goes to the subfolder that is its key, under the point's name.
@@ -238,12 +243,12 @@ class RunFolder:
         remedy = f"Put it in {self.path / 'points'}, and go on with --resume --out {self.path}"
         return Diagnostic("note", "point-rescued", where, remedy)
 
-    def unused(self, name: str) -> Path:
+    def unused_path(self, name: str) -> Path:
         """A path for logs that leaves those of an earlier launch alone."""
         return next(path for path in _numbered(self.path, name) if not os.path.exists(path))
 
     def begin_new_logs(self, name: str = "logs") -> None:
-        self.logs = self.unused(name)
+        self.logs = self.unused_path(name)
 
 
 def _numbered(parent: Path, stem: str) -> Iterable[Path]:

@@ -85,7 +85,7 @@ class Accuracy:
 
 
 @dataclass(frozen=True)
-class Acceptance:
+class AcceptedBaseline:
     """Marks a run that the user accepted as the baseline of a gate."""
 
     time: float

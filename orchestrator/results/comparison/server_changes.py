@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from orchestrator.results import Point
-from orchestrator.results.telemetry import TTFT_STAGES
+from orchestrator.results.schema.telemetry import TTFT_STAGES
 
 # A figure has moved if it changed by this share of itself, and by its own least step.
 MOVED = 0.1

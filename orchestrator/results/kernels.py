@@ -1,6 +1,8 @@
-"""Reads a trace of PyTorch's profiler as a stream, so that its size does not matter."""
+"""Tells a kernel's kind from its name."""
 
 import gzip
+import re
+import statistics
 import zlib
 from array import array
 from collections import Counter, defaultdict
@@ -12,8 +14,33 @@ from typing import Any
 import ijson
 import numpy as np
 
-from orchestrator.results.kernels.kinds import COPIES, IDLE, KINDS, kind_of
 from orchestrator.spec.diagnostics import InputError, Origin
+
+IDLE, COPIES, OTHER = "idle", "memory copies", "other"
+
+# The first that matches decides, since an expert's kernel is a GEMM too.
+_KINDS = {
+    "communication": (
+        r"[nr]ccl|nvshmem|all_?reduce|all_?gather|reduce_?scatter|all_?to_?all|cross_device_reduce"
+        r"|quickreduce|deep_?ep|ep_?dispatch|ep_?combine|(\b|\d)mori|c10d::|gloo:"
+    ),
+    "MoE": (
+        r"(?<!_)moe|_moe(?!_forward_\d)|expert|matmul_ogs|finalize_matmul|routing|bitmatrix"
+        r"|_topk_forward|topk_?gating|topk_softmax|grouped_?(gemm|topk)|m_grouped|groupproblemshape"
+    ),
+    "attention": (
+        r"attn|attention|fmha|flash_fwd|flash::|(\b|_|\d)mla|(\b|_|\d)pa_|reshape_and_cache"
+        r"|store_kvcache|reduce_segments|batch(decode|prefill)|_fwd_(grouped_)?kernel(_stage|$)"
+        r"|mqa_logits|kv_cache_update"
+    ),
+    "GEMM": r"gemm|gemv|^cijk_|matmul|nvjet|wvsplitk|marlin|scaled_mm|(_|::(add|b)?)mm$|linear$",
+}
+KINDS = ("attention", "GEMM", "MoE", "communication", OTHER, COPIES, IDLE)
+
+
+def kind_of(name: str) -> str:
+    return next((kind for kind, words in _KINDS.items() if re.search(words, name.lower())), OTHER)
+
 
 _COPIES = ("gpu_memcpy", "gpu_memset")
 _NOT_A_TRACE = "Name a trace of PyTorch's profiler, such as one from `orch profile`."
@@ -168,3 +195,37 @@ def _own_times(starts: Any, lengths: Any) -> Any:
             own[open_ones[-1][0]] -= length
         open_ones.append((index, start + length))
     return own.clip(min=0)
+
+
+_SAME_STEPS = (0.9, 1.1)
+
+
+@dataclass(frozen=True)
+class KernelChange(Kernel):
+    """`calls` and `total_us` are those of the second trace."""
+
+    calls_before: int
+    total_us_before: float
+    change_us: float
+
+
+def kernel_changes(a: Trace, b: Trace) -> list[KernelChange]:
+    """The largest come first. A kernel that one trace lacks has no calls there."""
+    before, after = ({kernel.name: kernel for kernel in trace.kernels} for trace in (a, b))
+    found = []
+    for name, kernel in (before | after).items():
+        absent = Kernel(name, kernel.kind, 0, 0)
+        old, new = before.get(name, absent), after.get(name, absent)
+        change = round(new.total_us - old.total_us, 3)
+        found.append(
+            KernelChange(name, new.kind, new.calls, new.total_us, old.calls, old.total_us, change)
+        )
+    return sorted(found, key=lambda each: -abs(each.change_us))
+
+
+def step_count_warning(found: list[KernelChange]) -> str | None:
+    """A trace of more steps has more of every kernel, which is no change in speed."""
+    ratios = [each.calls / each.calls_before for each in found if each.calls and each.calls_before]
+    if not ratios or _SAME_STEPS[0] <= (ratio := statistics.median(ratios)) <= _SAME_STEPS[1]:
+        return None
+    return f"B calls the same kernels {ratio:.2g} times as often as A, so they may differ in steps"

@@ -7,7 +7,14 @@ from typing import Literal
 
 from orchestrator.results import Accuracy, Point
 from orchestrator.results.comparison import delayed_ack
-from orchestrator.results.comparison.change import (
+from orchestrator.results.comparison.criteria import (
+    ACCURACY,
+    INTERACTIVITY,
+    RATES,
+    Criteria,
+    ratio_beyond_noise,
+)
+from orchestrator.results.comparison.estimates import (
     Coverage,
     Estimate,
     Launches,
@@ -16,15 +23,8 @@ from orchestrator.results.comparison.change import (
     change_of,
     fewest_more,
 )
-from orchestrator.results.comparison.criteria import (
-    ACCURACY,
-    INTERACTIVITY,
-    RATES,
-    Criteria,
-    ratio_beyond_noise,
-)
 from orchestrator.results.comparison.matching import Match, Place, Repeat
-from orchestrator.results.published import have_unlike_lengths
+from orchestrator.results.other_tools import have_unlike_lengths
 from orchestrator.results.verdict import NOTED_CLUMPED_FRACTION
 
 Verdict = Literal["better", "worse", "same", "inconclusive"]

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 Stage = Literal["none", "prefill", "transfer", "decode", "server", "router", "client", "unknown"]
 
-SUBJECTS = {
+STAGE_NAMES = {
     "prefill": "prefill",
     "transfer": "the KV transfer",
     "decode": "decode",
@@ -36,7 +36,7 @@ class Bottleneck(Struct, frozen=True):
     @property
     def headline(self) -> str:
         others = {"none": "nothing is saturated", "unknown": "the limit is not known"}
-        return others.get(self.stage) or f"{SUBJECTS[self.stage]} is the limit"
+        return others.get(self.stage) or f"{STAGE_NAMES[self.stage]} is the limit"
 
 
 class Finding(Struct, frozen=True):
@@ -46,7 +46,7 @@ class Finding(Struct, frozen=True):
     text: str
 
 
-class RoleLoad(Struct, frozen=True, omit_defaults=True):
+class RoleMetrics(Struct, frozen=True, omit_defaults=True):
     """Counts of requests are means over the point, summed over the role's workers."""
 
     running: float | None = None
@@ -58,7 +58,7 @@ class RoleLoad(Struct, frozen=True, omit_defaults=True):
     busiest_share: float | None = None  # the busiest rank's load, over the mean of them all
 
 
-class Solo(Struct, frozen=True):
+class SingleRequestBaseline(Struct, frozen=True):
     """The times of one more request, which had the deployment to itself."""
 
     start: float  # These two are by the `time` of the series.

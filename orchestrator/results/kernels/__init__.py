@@ -1,1 +1,0 @@
-"""The time of each kernel in a profiler's trace, and the change between two traces."""

@@ -1,0 +1,1 @@
+"""The types that are stored in a run folder."""
