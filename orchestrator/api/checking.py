@@ -10,7 +10,7 @@ from orchestrator.api.arguments import (
 )
 from orchestrator.api.deployments import controller_for
 from orchestrator.deploy.doctor.findings import Findings, as_diagnostics
-from orchestrator.deploy.preflight import examine_cluster, examine_for
+from orchestrator.deploy.starting.preflight import examine_cluster, examine_for
 from orchestrator.progress.events import Progress
 from orchestrator.spec.diagnostics import Diagnostic
 

@@ -15,14 +15,11 @@ from orchestrator.api.arguments import (
     inputs_from,
     overrides,
 )
-from orchestrator.deploy.activity import Activity, watch_activity
-from orchestrator.deploy.changing import LaunchOptions, foreseen
-from orchestrator.deploy.footprints import stored_footprint
+from orchestrator.deploy.changes.reconcile import Action
+from orchestrator.deploy.changes.transition import LaunchOptions, foreseen
 from orchestrator.deploy.lifecycle import bring_up, remarks_on
 from orchestrator.deploy.live import Controller, LiveDeployment
-from orchestrator.deploy.logs import read_logs, select_processes
-from orchestrator.deploy.prepare import prepared
-from orchestrator.deploy.reconcile import Action
+from orchestrator.deploy.prepare import prepare_deployment
 from orchestrator.deploy.records import (
     DeploymentRecord,
     DeploymentStore,
@@ -30,9 +27,12 @@ from orchestrator.deploy.records import (
     default_home,
 )
 from orchestrator.deploy.selection import all_deployments, choose_deployment, choose_family
-from orchestrator.deploy.status import Status, deployment_status
+from orchestrator.deploy.store import stored_footprint
 from orchestrator.deploy.teardown import take_down
+from orchestrator.deploy.telemetry.activity import Activity, watch_activity
 from orchestrator.deploy.undoing import undone
+from orchestrator.deploy.watching.logs import read_logs, select_processes
+from orchestrator.deploy.watching.status import Status, deployment_status
 from orchestrator.progress.events import Progress
 from orchestrator.progress.reporter import Reporter
 from orchestrator.progress.tasks import CancelToken
@@ -264,7 +264,7 @@ def _prepared(
 ) -> Iterator[LiveDeployment]:
     suite, cluster = inputs.load_suite()
     topology = suite.only()
-    with prepared(
+    with prepare_deployment(
         controller,
         topology,
         cluster,

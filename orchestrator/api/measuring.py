@@ -26,10 +26,10 @@ from orchestrator.campaign.job import read_frozen_files
 from orchestrator.campaign.lane import LaneRunner
 from orchestrator.campaign.request import RunRequest
 from orchestrator.campaign.suite_run import SuiteRun
-from orchestrator.deploy.changing import LaunchOptions
+from orchestrator.deploy.changes.transition import LaunchOptions
 from orchestrator.deploy.live import Controller
 from orchestrator.deploy.records import DeploymentRecord
-from orchestrator.deploy.sources import foreign_sources
+from orchestrator.deploy.telemetry.sources import foreign_sources
 from orchestrator.progress.tasks import CancelToken
 from orchestrator.results.runs import Results, Run, read_results, read_run
 from orchestrator.results.store.run_folder import RunFolder

@@ -126,15 +126,19 @@ def _as_rehearsed(
     if not simulated:
         return suite, cluster
     from orchestrator.deploy.records import default_home
-    from orchestrator.deploy.rehearsal import check_faults, on_loopback, unpinned_suite
+    from orchestrator.deploy.simulation import (
+        check_faults,
+        suite_without_pinned_hosts,
+        with_loopback_hosts,
+    )
 
-    suite = suite if cluster.spec.hosts else unpinned_suite(suite)
+    suite = suite if cluster.spec.hosts else suite_without_pinned_hosts(suite)
     planned = schedule(suite, cluster, simulated=True)
     for step in planned.steps:
         check_faults(step.plan)
     if cluster.spec.hosts:
         return suite, cluster
-    return suite, on_loopback(cluster, suite.name, len(planned.hosts), default_home())
+    return suite, with_loopback_hosts(cluster, suite.name, len(planned.hosts), default_home())
 
 
 def _unjudged(topology: LayeredTopology, cluster: ClusterFile) -> Plan:

@@ -7,7 +7,7 @@ from orchestrator.api.arguments import AnyPath, as_path
 from orchestrator.bench.deployed import profile_running
 from orchestrator.deploy.live import Controller
 from orchestrator.deploy.records import DeploymentRecord
-from orchestrator.deploy.traces import Profiler
+from orchestrator.deploy.telemetry.profiler import Profiler
 from orchestrator.results.store.run_folder import RunFolder
 from orchestrator.spec.config.inputs import Override
 from orchestrator.spec.config.layers import changed_section

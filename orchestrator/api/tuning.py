@@ -23,11 +23,11 @@ from orchestrator.campaign.tuning.layouts import Layouts, layouts_of
 from orchestrator.campaign.tuning.outcome import Tuning
 from orchestrator.campaign.tuning.run import TuneRun
 from orchestrator.campaign.tuning.wording import intent_of
-from orchestrator.deploy.changing import LaunchOptions
+from orchestrator.deploy.changes.transition import LaunchOptions
 from orchestrator.deploy.live import Controller
 from orchestrator.deploy.prepare import with_hosts
-from orchestrator.deploy.rehearsal import check_faults, unpinned_suite
-from orchestrator.deploy.vacancy import free_hosts_first
+from orchestrator.deploy.simulation import check_faults, suite_without_pinned_hosts
+from orchestrator.deploy.starting.free_hosts import free_hosts_first
 from orchestrator.progress.tasks import CancelToken
 from orchestrator.spec.config.cluster import ClusterFile
 from orchestrator.spec.diagnostics import InputError
@@ -69,7 +69,7 @@ def tune(
         request = request.continuing(as_path(out), has_own_cluster=bool(keywords.get("cluster")))
     suite, cluster = request.load_suite()
     if request.simulated and not cluster.spec.hosts:
-        suite = unpinned_suite(suite)
+        suite = suite_without_pinned_hosts(suite)
     layouts = layouts_of(suite, cluster, request.gpus, strict=strict, here=not dry_run)
     asked = layouts.space
     free = cluster if dry_run else _free_hosts(controller, suite.name, layouts, cluster, request)

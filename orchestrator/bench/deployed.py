@@ -7,14 +7,14 @@ from orchestrator.bench.refusals import refuse_other_run, refuse_unfit
 from orchestrator.bench.server import require_serving, watched
 from orchestrator.bench.sweep import Sweeper
 from orchestrator.bench.tokenizer import vocabulary_for
-from orchestrator.deploy.changing import LaunchOptions
+from orchestrator.deploy.changes.transition import LaunchOptions
 from orchestrator.deploy.lifecycle import bring_up, file_failure, repair
 from orchestrator.deploy.live import Controller, LiveDeployment
-from orchestrator.deploy.prepare import prepared
+from orchestrator.deploy.prepare import prepare_deployment
 from orchestrator.deploy.records import DeploymentRecord
 from orchestrator.deploy.teardown import saving_logs
-from orchestrator.deploy.traces import Profiler
-from orchestrator.deploy.watch import observe_all
+from orchestrator.deploy.telemetry.profiler import Profiler
+from orchestrator.deploy.watching.watcher import observe_all
 from orchestrator.results.store.run_folder import RunFolder
 from orchestrator.spec.config.cluster import ClusterFile
 from orchestrator.spec.config.layers import layered, option_override
@@ -98,7 +98,7 @@ def resized(
     topology = layered([read_text(record.topology, plan.name)], [change], plan.name)
     topology = replace(topology, from_env=plan.from_env)
     cluster = ClusterFile(record.cluster, YamlNode({}, "its cluster"))
-    with prepared(
+    with prepare_deployment(
         controller, topology, cluster, simulated=record.simulated, alias=record.alias
     ) as live:
         checked_sweeper(live, sweep, folder)

@@ -10,14 +10,14 @@ from collections.abc import Collection, Iterator, Sequence
 from urllib.parse import urlsplit
 
 from orchestrator.bench.load import generator
-from orchestrator.deploy.diagnosis import clues, diagnose, read_living
+from orchestrator.deploy.allocations import TRANSPORTS
+from orchestrator.deploy.fleet.http import Http, HttpError, from_here
 from orchestrator.deploy.live import LiveDeployment
-from orchestrator.deploy.plain_http import Http, HttpError, from_here
-from orchestrator.deploy.probes import Probes
-from orchestrator.deploy.sources import Source, sources_of
-from orchestrator.deploy.traces import Profiler
-from orchestrator.deploy.transport import TRANSPORTS
-from orchestrator.deploy.watch import Watcher, observe_all
+from orchestrator.deploy.telemetry.profiler import Profiler
+from orchestrator.deploy.telemetry.sources import Source, sources_of
+from orchestrator.deploy.watching.diagnosis import clues, diagnose, read_living
+from orchestrator.deploy.watching.probes import Probes
+from orchestrator.deploy.watching.watcher import Watcher, observe_all
 from orchestrator.results import Reason
 from orchestrator.spec.config.cluster import Cluster
 from orchestrator.spec.config.marks import masked_text

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from orchestrator.deploy.transport.slurm import (
+from orchestrator.deploy.allocations.slurm import (
     ControllerAwayError,
     accounted_facts,
     ask_slurm,

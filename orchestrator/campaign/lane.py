@@ -12,12 +12,12 @@ from orchestrator.bench.record import record_run, record_sweep
 from orchestrator.bench.server import watched
 from orchestrator.bench.sweep import Guide, missing_points
 from orchestrator.campaign.request import RunRequest
-from orchestrator.deploy.footprints import stored_footprint
+from orchestrator.deploy.changes.takeover import refuse_adoption
 from orchestrator.deploy.lifecycle import bring_up, remarks_on
 from orchestrator.deploy.live import Controller, LiveDeployment
-from orchestrator.deploy.prepare import prepared
+from orchestrator.deploy.prepare import prepare_deployment
 from orchestrator.deploy.records import Starter, key_of
-from orchestrator.deploy.takeover import refuse_adoption
+from orchestrator.deploy.store import stored_footprint
 from orchestrator.deploy.teardown import save_logs, take_down
 from orchestrator.progress.events import Progress
 from orchestrator.results.diff import diff_plans
@@ -197,7 +197,7 @@ class LaneRunner:
         self, topology: LayeredTopology, cluster: ClusterFile
     ) -> AbstractContextManager[LiveDeployment]:
         simulated, strict = self._request.simulated, self._request.strict
-        return prepared(
+        return prepare_deployment(
             self._controller,
             topology,
             cluster,

@@ -18,8 +18,8 @@ from orchestrator.campaign.schedule import Lane, Schedule, Step, in_entries, sch
 from orchestrator.compiler import compile_plan, draft_plan
 from orchestrator.deploy.live import Controller
 from orchestrator.deploy.prepare import with_hosts
-from orchestrator.deploy.rehearsal import check_faults, unpinned_suite
-from orchestrator.deploy.vacancy import free_hosts_first
+from orchestrator.deploy.simulation import check_faults, suite_without_pinned_hosts
+from orchestrator.deploy.starting.free_hosts import free_hosts_first
 from orchestrator.results import SuiteRecord
 from orchestrator.results.store.run_folder import RunFolder
 from orchestrator.spec.config.cluster import ClusterFile
@@ -74,7 +74,7 @@ class SuiteRun:
         """An entry that fails is recorded in the folder, and the others run all the same."""
         suite, simulated = self._suite, self._request.simulated
         if simulated and not cluster.spec.hosts:
-            suite = unpinned_suite(suite)
+            suite = suite_without_pinned_hosts(suite)
         planned = schedule(suite, cluster, strict=self._request.strict, simulated=simulated)
         refuse_unfit_entries(planned, simulated=simulated)
         refuse_other_entries(planned, self._folder)

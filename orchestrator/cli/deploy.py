@@ -14,7 +14,7 @@ from orchestrator.cli.terminal import Terminal
 from orchestrator.progress.tasks import for_each
 
 if TYPE_CHECKING:
-    from orchestrator.deploy.status import ProcessStatus
+    from orchestrator.deploy.watching.status import ProcessStatus
 
 _BENCHMARK_ONLY = "for benchmarks only"
 

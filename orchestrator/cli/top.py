@@ -17,7 +17,7 @@ from orchestrator.cli.tables import print_table
 from orchestrator.cli.terminal import Terminal
 
 if TYPE_CHECKING:
-    from orchestrator.deploy.activity import Activity
+    from orchestrator.deploy.telemetry.activity import Activity
 
 _HEADERS = ("", "run", "wait", "cache", "out/s", "in/s", "req/s", "GPU", "watts", "host")
 _FULL = 0.9

@@ -7,14 +7,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
-from orchestrator.deploy.answers import check_endpoint, check_workers
-from orchestrator.deploy.capacity import in_words, large_differences, read_capacities
-from orchestrator.deploy.changing import LaunchOptions, stop_what_changes
-from orchestrator.deploy.footprints import footprint_of, save
+from orchestrator.deploy.changes.routing import enlist, withdraw
+from orchestrator.deploy.changes.transition import LaunchOptions, stop_what_changes
+from orchestrator.deploy.checks.answers import check_endpoint, check_workers
+from orchestrator.deploy.checks.capacity import in_words, large_differences, read_capacities
 from orchestrator.deploy.live import LiveDeployment
-from orchestrator.deploy.preflight import preflight
-from orchestrator.deploy.routing import enlist, withdraw
-from orchestrator.deploy.startup import Startup
+from orchestrator.deploy.starting.preflight import preflight
+from orchestrator.deploy.starting.startup import Startup
+from orchestrator.deploy.store import footprint_of, save
 from orchestrator.deploy.teardown import (
     GRACE_SECONDS,
     IDLE_GRACE_SECONDS,
@@ -22,7 +22,7 @@ from orchestrator.deploy.teardown import (
     stop,
     take_down,
 )
-from orchestrator.deploy.watch import observe_all
+from orchestrator.deploy.watching.watcher import observe_all
 from orchestrator.progress.events import Progress
 from orchestrator.progress.reporter import Reporter
 from orchestrator.results.store.files import write_file

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from orchestrator.deploy.doctor.survey import Survey
 from orchestrator.deploy.fleet import Fleet, connect
-from orchestrator.deploy.probes import Probes
 from orchestrator.deploy.records import DeploymentRecord, DeploymentStore
+from orchestrator.deploy.watching.probes import Probes
 from orchestrator.progress.reporter import Reporter
 from orchestrator.spec.config.cluster import Cluster
 from orchestrator.spec.diagnostics import RunError

@@ -7,17 +7,17 @@ from dataclasses import replace
 
 from orchestrator.compiler import compile_plan, draft_plan
 from orchestrator.compiler.flatten import flatten
+from orchestrator.deploy.allocations.slurm import SlurmTransport, this_cluster
+from orchestrator.deploy.changes.placement import loaded_plan
 from orchestrator.deploy.doctor.survey import Survey, checkpoint_on, filled, survey
 from orchestrator.deploy.fitting import fitted
-from orchestrator.deploy.footprints import stored_footprint
 from orchestrator.deploy.live import Controller, LiveDeployment
 from orchestrator.deploy.records import DeploymentRecord, Starter, key_of
-from orchestrator.deploy.rehearsal import check_faults, on_loopback, unpinned
-from orchestrator.deploy.survivors import loaded_plan
+from orchestrator.deploy.simulation import check_faults, with_loopback_hosts, without_pinned_hosts
+from orchestrator.deploy.starting.free_hosts import free_hosts_first
+from orchestrator.deploy.store import stored_footprint
 from orchestrator.deploy.teardown import close_ended
-from orchestrator.deploy.transport.slurm import SlurmTransport, this_cluster
 from orchestrator.deploy.undoing import options_in
-from orchestrator.deploy.vacancy import free_hosts_first
 from orchestrator.spec.config.cluster import ClusterFile
 from orchestrator.spec.config.layers import LayeredTopology
 from orchestrator.spec.diagnostics import Diagnostic, InputError, RunError
@@ -32,7 +32,7 @@ NO_CLUSTER = InputError.of(
 
 
 @contextmanager
-def prepared(
+def prepare_deployment(
     controller: Controller,
     topology: LayeredTopology,
     cluster: ClusterFile,
@@ -52,7 +52,7 @@ def prepared(
     """
     has_hosts = bool(cluster.spec.hosts)
     if simulated and not has_hosts:
-        topology = unpinned(topology)
+        topology = without_pinned_hosts(topology)
     plan = compile_plan(topology, cluster, strict=strict, simulated=simulated)
     if simulated:
         check_faults(plan)
@@ -117,7 +117,7 @@ def with_hosts(
     running = controller.store.get(name)
     if running and running.simulated:
         count = max(count, len(running.cluster.hosts))
-    return on_loopback(cluster, name, count, controller.store.home)
+    return with_loopback_hosts(cluster, name, count, controller.store.home)
 
 
 def _in_job(controller: Controller, cluster: ClusterFile) -> ClusterFile:

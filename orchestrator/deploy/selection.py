@@ -4,11 +4,11 @@ import contextlib
 import os
 import shlex
 
-from orchestrator.deploy.footprints import stored_footprint
+from orchestrator.deploy.allocations import TRANSPORTS
 from orchestrator.deploy.live import Controller
 from orchestrator.deploy.records import Footprint
+from orchestrator.deploy.store import stored_footprint
 from orchestrator.deploy.teardown import close_ended
-from orchestrator.deploy.transport import TRANSPORTS
 from orchestrator.spec.diagnostics import Diagnostic, InputError, RunError, suggest
 
 

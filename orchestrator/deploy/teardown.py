@@ -9,10 +9,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from orchestrator.deploy.fleet import Fleet, Node
-from orchestrator.deploy.footprints import footprint_of
 from orchestrator.deploy.live import Controller, LiveDeployment
 from orchestrator.deploy.records import Footprint, ProcessHandle
-from orchestrator.deploy.watch import observation_from
+from orchestrator.deploy.store import footprint_of
+from orchestrator.deploy.watching.watcher import observation_from
 from orchestrator.results.store.files import CannotWriteError, write_file
 from orchestrator.spec.diagnostics import Diagnostic, RunError
 from orchestrator.spec.plan.secrets import mask_stream

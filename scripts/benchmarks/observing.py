@@ -20,8 +20,8 @@ import requests
 
 from orchestrator import api
 from orchestrator.deploy.fleet import connect
-from orchestrator.deploy.sampler import LEAST_REST, USUAL_SECONDS, pause_after
-from orchestrator.deploy.sources import COUNTER_SECONDS, POWER_SECONDS, READER
+from orchestrator.deploy.telemetry.sampler import LEAST_REST, USUAL_SECONDS, pause_after
+from orchestrator.deploy.telemetry.sources import COUNTER_SECONDS, POWER_SECONDS, READER
 from orchestrator.node.agent.sensors import Sensors
 from orchestrator.results.bottleneck.analysis import analyse_series
 from orchestrator.results.bottleneck.summary import Window

@@ -15,10 +15,10 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from orchestrator.deploy.allocations import TRANSPORTS
 from orchestrator.deploy.live import Controller
-from orchestrator.deploy.preflight import examine_for
 from orchestrator.deploy.records import DeploymentStore
-from orchestrator.deploy.transport import TRANSPORTS
+from orchestrator.deploy.starting.preflight import examine_for
 from orchestrator.progress.reporter import Reporter
 from orchestrator.progress.tasks import for_each
 from orchestrator.spec.config.cluster import ClusterFile, load_cluster

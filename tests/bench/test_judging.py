@@ -5,8 +5,8 @@ import json
 import pytest
 
 from orchestrator.bench.expectation import Expectation
-from orchestrator.deploy.canary import ask_round, grade
-from orchestrator.deploy.plain_http import Reply, from_here
+from orchestrator.deploy.checks.canary import ask_round, grade
+from orchestrator.deploy.fleet.http import Reply, from_here
 from orchestrator.results.verdict import judge_client, judge_requests, judge_traffic, with_verdict
 from orchestrator.spec.config.sweep import Canary, Sweep
 from orchestrator.spec.target import Target

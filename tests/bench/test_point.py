@@ -10,9 +10,9 @@ from orchestrator.bench.load.messages import Outcome, Report
 from orchestrator.bench.point import measure_point
 from orchestrator.bench.server import Server
 from orchestrator.bench.vocabulary import simulated_vocabulary
-from orchestrator.deploy import sampler
-from orchestrator.deploy.plain_http import Reply
-from orchestrator.deploy.sources import Source
+from orchestrator.deploy.fleet.http import Reply
+from orchestrator.deploy.telemetry import sampler
+from orchestrator.deploy.telemetry.sources import Source
 from orchestrator.progress.tasks import TaskGroup
 from orchestrator.results import Reason
 from orchestrator.results.export import aggregated_result

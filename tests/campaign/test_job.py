@@ -5,7 +5,7 @@ import os
 import pytest
 
 from orchestrator.campaign.job import follow
-from orchestrator.deploy.transport.slurm import SlurmTransport
+from orchestrator.deploy.allocations.slurm import SlurmTransport
 from orchestrator.progress.reporter import Reporter
 from orchestrator.spec.config.cluster import Cluster
 from orchestrator.spec.diagnostics import RunError

@@ -5,8 +5,8 @@ import tracemalloc
 
 import pytest
 
-from orchestrator.deploy.footprints import footprint_of
 from orchestrator.deploy.selection import choose_deployment
+from orchestrator.deploy.store import footprint_of
 from orchestrator.deploy.teardown import KEPT_LOG_BYTES, take_down
 from orchestrator.progress.events import Diagnosed
 from orchestrator.spec.diagnostics import RunError

@@ -5,13 +5,13 @@ import json
 from dataclasses import dataclass
 
 from orchestrator.api.arguments import inputs_from
-from orchestrator.deploy.changing import LaunchOptions
+from orchestrator.deploy.allocations import TRANSPORTS, UnreachableError
+from orchestrator.deploy.changes.transition import LaunchOptions
 from orchestrator.deploy.fleet import Fleet, Node
 from orchestrator.deploy.lifecycle import bring_up
 from orchestrator.deploy.live import Controller
-from orchestrator.deploy.prepare import prepared
+from orchestrator.deploy.prepare import prepare_deployment
 from orchestrator.deploy.records import DeploymentStore
-from orchestrator.deploy.transport import TRANSPORTS, UnreachableError
 from orchestrator.progress.reporter import Reporter
 from tests.support.system import loopback_hosts
 
@@ -46,7 +46,7 @@ class FakeCluster:
 
     def prepared(self, changes=(), topology=TP8):
         inputs = inputs_from(topology, set=changes, hosts=self.hosts, cluster="none")
-        return prepared(self.controller, *inputs.load_topology(), simulated=True)
+        return prepare_deployment(self.controller, *inputs.load_topology(), simulated=True)
 
     def up(self, changes=(), topology=TP8, **options):
         with self.prepared(changes, topology) as live:

@@ -9,7 +9,7 @@ import pytest
 
 from orchestrator.deploy.live import Controller
 from orchestrator.deploy.records import DeploymentStore
-from orchestrator.deploy.traces import Profiler
+from orchestrator.deploy.telemetry.profiler import Profiler
 from orchestrator.progress.reporter import Reporter
 from orchestrator.results.store.files import CannotWriteError
 from tests.support.cli import sets

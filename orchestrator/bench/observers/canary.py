@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 from orchestrator.bench.attempt import Attempt
 from orchestrator.bench.load.generator import Measurement
 from orchestrator.bench.observers.base import Evidence, Observer, Stage
-from orchestrator.deploy.canary import Round, ask_round
+from orchestrator.deploy.checks.canary import Round, ask_round
 from orchestrator.results import Point, Reason
 from orchestrator.spec.plan.secrets import mask
 

@@ -10,7 +10,7 @@ from orchestrator.bench.attempt import Attempt
 from orchestrator.bench.figures import tpot
 from orchestrator.bench.load.generator import Measurement
 from orchestrator.bench.observers.base import Evidence, Observer, Stage
-from orchestrator.deploy.sampler import Sampler
+from orchestrator.deploy.telemetry.sampler import Sampler
 from orchestrator.progress.events import Progress
 from orchestrator.results import Point
 from orchestrator.results.bottleneck.analysis import analyse_series, client_bottleneck

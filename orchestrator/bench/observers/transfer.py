@@ -7,7 +7,7 @@ from orchestrator.adapters.engines.base import PromptTokens
 from orchestrator.bench.load.generator import Measurement
 from orchestrator.bench.observers.base import Evidence, Observer
 from orchestrator.bench.observers.prompt_counts import PromptCounts, prompt_counts
-from orchestrator.deploy.transfer import prompt_tokens, transfer_since
+from orchestrator.deploy.checks.transfer import prompt_tokens, transfer_since
 from orchestrator.results import Point, Reason
 from orchestrator.results.schema.telemetry import Bottleneck
 

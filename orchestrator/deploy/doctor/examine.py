@@ -20,7 +20,7 @@ from orchestrator.deploy.doctor.findings import Check, Findings, Surveys, gather
 from orchestrator.deploy.doctor.survey import Survey, lacks_traffic_class
 from orchestrator.deploy.fleet import Fleet, Node
 from orchestrator.deploy.fleet.launches import runtimes_on
-from orchestrator.deploy.fleet.stand_ins import readiness_check
+from orchestrator.deploy.fleet.simulated import readiness_check
 from orchestrator.deploy.records import DeploymentRecord
 from orchestrator.spec.config.cluster import Cluster
 from orchestrator.spec.plan import Process

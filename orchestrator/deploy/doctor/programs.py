@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from orchestrator.adapters.services import service_kind
 from orchestrator.deploy.doctor.findings import Check, CheckStatus
 from orchestrator.deploy.fleet.launches import runtime_of
-from orchestrator.deploy.fleet.stand_ins import is_absent
+from orchestrator.deploy.fleet.simulated import is_absent
 from orchestrator.deploy.records import DeploymentRecord
 from orchestrator.spec.plan import Process
 

@@ -4,8 +4,8 @@ import sys
 from collections.abc import Callable, Container, Iterable
 from typing import Self, TypeVar
 
+from orchestrator.deploy.allocations import TRANSPORTS, Transport
 from orchestrator.deploy.fleet.node import Node
-from orchestrator.deploy.transport import TRANSPORTS, Transport
 from orchestrator.progress.tasks import attempt_each, for_each
 from orchestrator.spec.config.cluster import Cluster
 from orchestrator.spec.diagnostics import RunError

@@ -6,7 +6,7 @@ from typing import Any
 
 from orchestrator.adapters.containers import Launch, Runtime, mpi, runtime_of_process
 from orchestrator.adapters.containers.hiding import private_launch
-from orchestrator.deploy.fleet.stand_ins import rehearsed, with_interpreter_mounted
+from orchestrator.deploy.fleet.simulated import rehearsed, with_interpreter_mounted
 from orchestrator.deploy.fleet.tenants import label_of
 from orchestrator.deploy.records import DeploymentRecord
 from orchestrator.spec.plan import Model, Process

@@ -8,7 +8,7 @@ import time
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any
 
-from orchestrator.deploy.transport import Channel
+from orchestrator.deploy.allocations import Channel
 from orchestrator.node.agent import REPLY_PREFIX
 from orchestrator.node.agent.bundle import bundle
 from orchestrator.progress.tasks import TaskGroup

@@ -6,9 +6,9 @@ import threading
 import time
 from typing import Any, NamedTuple
 
+from orchestrator.deploy.allocations import Transport, UnreachableError
+from orchestrator.deploy.fleet.http import HttpError, Reply
 from orchestrator.deploy.fleet.link import Link, NoReplyError
-from orchestrator.deploy.plain_http import HttpError, Reply
-from orchestrator.deploy.transport import Transport, UnreachableError
 from orchestrator.spec.diagnostics import RunError
 
 CALL_SECONDS = 90

@@ -6,8 +6,8 @@ The engines' messages are as SGLang 0.5.12 and vLLM 0.32 printed them, or as the
 import pytest
 
 from orchestrator.adapters.failures import read_failure
-from orchestrator.deploy.diagnosis import explain_deaths
-from orchestrator.deploy.watch import Observation
+from orchestrator.deploy.watching.diagnosis import explain_deaths
+from orchestrator.deploy.watching.watcher import Observation
 from tests.support.plans import plan_of
 from tests.support.system import ROOT
 

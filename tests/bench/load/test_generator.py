@@ -20,7 +20,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from orchestrator.bench.load import generator
 from orchestrator.bench.load.client import Client
 from orchestrator.bench.load.messages import Batch, Report, Request
-from orchestrator.deploy.transport.local import LocalChannel
+from orchestrator.deploy.allocations.local import LocalChannel
 from orchestrator.spec.diagnostics import RunError
 from orchestrator.spec.target import Target
 from tests.support.streams import (

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from orchestrator.deploy.footprints import save
 from orchestrator.deploy.records import DeploymentRecord, DeploymentStore
+from orchestrator.deploy.store import save
 from orchestrator.results.store.lock import hold_lock
 from orchestrator.results.store.run_folder import RunFolder
 from orchestrator.spec.config.cluster import Cluster

@@ -1,0 +1,1 @@
+"""Changes a running deployment to a new plan, and restarts as little as possible."""

@@ -1,0 +1,1 @@
+"""Chooses free hosts, checks them, and starts the processes on them in order."""

@@ -1,0 +1,1 @@
+"""Samples the metrics, GPUs and NICs of a running deployment, and captures profiler traces."""

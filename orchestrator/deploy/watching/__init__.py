@@ -1,0 +1,1 @@
+"""Asks the nodes and servers about running processes: their state, health, logs and failures."""
