@@ -5,12 +5,13 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, TypedDict
 
-from orchestrator.spec.config.cluster import find_cluster_file
-from orchestrator.spec.config.host_files import read_host_file
-from orchestrator.spec.config.inputs import Inputs, Override
-from orchestrator.spec.config.schema import BadValueError
-from orchestrator.spec.config.values import parse_duration
 from orchestrator.spec.diagnostics import InputError, Origin
+from orchestrator.spec.loading.cluster import find_cluster_file
+from orchestrator.spec.loading.host_files import read_host_file
+from orchestrator.spec.loading.inputs import Inputs
+from orchestrator.spec.loading.overrides import Override
+from orchestrator.spec.schema.validation import BadValueError
+from orchestrator.spec.schema.values import parse_duration
 
 if TYPE_CHECKING:
     from orchestrator.progress.events import Event

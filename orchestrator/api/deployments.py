@@ -36,9 +36,9 @@ from orchestrator.deploy.watching.status import Status, deployment_status
 from orchestrator.progress.events import Progress
 from orchestrator.progress.reporter import Reporter
 from orchestrator.progress.tasks import CancelToken
-from orchestrator.spec.config.inputs import Inputs
-from orchestrator.spec.config.layers import locate
 from orchestrator.spec.diagnostics import Diagnostic, InputError, RunError
+from orchestrator.spec.loading.inputs import Inputs
+from orchestrator.spec.loading.topology import find_topology_file
 from orchestrator.spec.plan import Plan
 from orchestrator.spec.plan.secrets import masked
 
@@ -281,7 +281,7 @@ def _prepared(
 
 def _named_after(inputs: Inputs) -> str:
     """Return the topology's path if neither it nor an option states a name, and else ""."""
-    path = locate(inputs.topology, inputs.files)
+    path = find_topology_file(inputs.topology, inputs.files)
     given = [inputs.files.read(path, str(path)), *inputs.overrides]
     return "" if any(node.has("name") for node in given) else os.path.realpath(path)
 

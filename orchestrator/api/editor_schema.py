@@ -3,9 +3,8 @@
 from typing import Any
 
 from orchestrator.adapters.engines import ENGINES
-from orchestrator.spec.config.cluster import Cluster
-from orchestrator.spec.config.suite import SuiteKeys
-from orchestrator.spec.config.topology import Topology
+from orchestrator.spec.schema.cluster import Cluster
+from orchestrator.spec.schema.topology import SuiteKeys, Topology
 
 
 def editor_schema(kind: str) -> dict[str, Any]:

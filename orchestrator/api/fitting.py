@@ -11,8 +11,8 @@ from orchestrator.campaign.schedule import merged_findings
 from orchestrator.compiler.fit.report import GroupFit, fit_report
 from orchestrator.node.agent.checkpoints import CONFIG, QUANTIZATION
 from orchestrator.progress.reporter import Reporter
-from orchestrator.spec.config.checkpoint import Checkpoint, local_checkpoint
 from orchestrator.spec.diagnostics import Diagnostic
+from orchestrator.spec.loading.checkpoint import Checkpoint, local_checkpoint
 
 
 class FitReport(NamedTuple):

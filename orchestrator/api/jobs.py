@@ -77,7 +77,7 @@ def submit(
         layouts = layouts_of(suite, cluster.on(offered), gpus, strict=strict, here=False)
         reporter.report(layouts.remarks)
         seconds = seconds_in(budget, "--budget")
-        reporter.say(intent_of(suite.name, layouts.sweep.described, layouts.space, seconds))
+        reporter.say(intent_of(suite.name, layouts.sweep.description, layouts.space, seconds))
         needed = nodes or layouts.hosts_needed(cluster)
         hosts = (offered or [*pins, *(f"node-{n}" for n in range(needed))])[:needed]
     else:
@@ -88,7 +88,7 @@ def submit(
         # Lanes start at fixed places, so the job needs every node up to the last that is used.
         hosts = offered[: max(map(offered.index, used)) + 1] if offered else used
 
-    frozen, env = replace(inputs, overrides=()).frozen()
+    frozen, env = replace(inputs, overrides=()).serialize()
     options, env = job.without_secrets(changes, env)
     switches = {
         "sim": sim,

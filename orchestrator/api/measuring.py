@@ -33,12 +33,10 @@ from orchestrator.deploy.telemetry.sources import foreign_sources
 from orchestrator.progress.tasks import CancelToken
 from orchestrator.results.runs import Results, Run, read_results, read_run
 from orchestrator.results.store.run_folder import RunFolder
-from orchestrator.spec.config.cluster import find_cluster_file, load_cluster
-from orchestrator.spec.config.inputs import Override
-from orchestrator.spec.config.layers import changed_section
-from orchestrator.spec.config.sweep import Sweep
-from orchestrator.spec.config.user_files import misnamed_dataset
 from orchestrator.spec.diagnostics import InputError
+from orchestrator.spec.loading.cluster import find_cluster_file, load_cluster
+from orchestrator.spec.loading.overrides import Override, fix_misnamed_dataset, override_section
+from orchestrator.spec.schema.sweep import Sweep
 
 DEFAULT_EVAL_CONCURRENCY = 32
 
@@ -151,8 +149,8 @@ def _changed_sweep(
     if folder.read_suite():
         raise InputError.of("other-run", f"{folder.path} holds a suite", "Name a new folder.")
     base = folder.read_run().sweep if resume and folder.has_run else default
-    sweep = changed_section("sweep", base, [change.node for change in changes])
-    return sweep.model_copy(update=misnamed_dataset(sweep))
+    sweep = override_section("sweep", base, [change.node for change in changes])
+    return sweep.model_copy(update=fix_misnamed_dataset(sweep))
 
 
 def evaluate_deployment(
@@ -163,10 +161,10 @@ def evaluate_deployment(
     out: AnyPath | None,
 ) -> Run:
     plan, nodes = record.plan, [change.node for change in changes]
-    settings = changed_section("eval", plan.eval, nodes)
+    settings = override_section("eval", plan.eval, nodes)
     if settings.task != plan.eval.task:  # a threshold belongs to its task
         unjudged = plan.eval.model_copy(update={"threshold": None, "metric": None})
-        settings = changed_section("eval", unjudged, nodes)
+        settings = override_section("eval", unjudged, nodes)
     refuse_benchmark_only(plan)
     lm_eval_command(settings)
     concurrency = concurrency or max(plan.sweep.concurrency, default=DEFAULT_EVAL_CONCURRENCY)

@@ -13,10 +13,10 @@ from orchestrator.compiler.explain import Explanation, explain
 from orchestrator.compiler.rules import rules_for
 from orchestrator.results.diff import diff_plans
 from orchestrator.results.store.run_folder import RunFolder
-from orchestrator.spec.config.cluster import ClusterFile
-from orchestrator.spec.config.layers import LayeredTopology, shipped_topologies
-from orchestrator.spec.config.suite import Suite
 from orchestrator.spec.diagnostics import InputError
+from orchestrator.spec.loading.cluster import ClusterFile
+from orchestrator.spec.loading.suite import Suite
+from orchestrator.spec.loading.topology import LayeredTopology, shipped_topologies
 from orchestrator.spec.plan import Plan
 from orchestrator.spec.plan.identity import Difference
 from orchestrator.spec.plan.rules import Rule

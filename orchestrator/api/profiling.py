@@ -9,10 +9,9 @@ from orchestrator.deploy.live import Controller
 from orchestrator.deploy.records import DeploymentRecord
 from orchestrator.deploy.telemetry.profiler import Profiler
 from orchestrator.results.store.run_folder import RunFolder
-from orchestrator.spec.config.inputs import Override
-from orchestrator.spec.config.layers import changed_section
-from orchestrator.spec.config.sweep import Canary
 from orchestrator.spec.diagnostics import InputError, RunError
+from orchestrator.spec.loading.overrides import Override, override_section
+from orchestrator.spec.schema.sweep import Canary
 
 MOST_STEPS = 10_000
 LEAST_PROMPTS = 2000  # The load ends with the capture, so these only must not run out.
@@ -30,7 +29,7 @@ def profile_deployment(
         raise InputError.of(
             "bad-value", f"{steps} steps cannot be profiled", f"Give 1 to {MOST_STEPS}."
         )
-    sweep = changed_section("sweep", record.plan.sweep, [change.node for change in changes])
+    sweep = override_section("sweep", record.plan.sweep, [change.node for change in changes])
     if sweep.trace:
         raise InputError.of(
             "bad-value", "a replay cannot be profiled", "Add --set sweep.trace=null."

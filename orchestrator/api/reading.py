@@ -23,13 +23,12 @@ from orchestrator.results.runs import (
 from orchestrator.results.store.files import write_file
 from orchestrator.results.store.ownership import refuse_to_replace
 from orchestrator.results.store.run_folder import RunFolder
-from orchestrator.spec.config.inputs import Override
-from orchestrator.spec.config.layers import changed_section, option_override
-from orchestrator.spec.config.slo import Limits
-from orchestrator.spec.config.sweep import Sweep
 from orchestrator.spec.diagnostics import InputError
+from orchestrator.spec.loading.overrides import Override, option_override, override_section
+from orchestrator.spec.schema.slo import Slo
+from orchestrator.spec.schema.sweep import Sweep
 
-Slo = (
+SloArgument = (
     str | Mapping[str, object] | None
 )  # It is written as in a topology, and replaces the runs' own.
 
@@ -43,7 +42,7 @@ def load_results(folder: AnyPath) -> Results:
     return read_results(Path(folder))
 
 
-def rank(*folders: AnyPath, slo: Slo = None) -> list[Ranking]:
+def rank(*folders: AnyPath, slo: SloArgument = None) -> list[Ranking]:
     """Ranks the runs in these folders. There is a ranking for each model and workload."""
     paths = [path for given in folders for path in paths_of(given)]
     sides = [read_other_tools_results(path) or read_results(path) for path in paths]
@@ -51,10 +50,10 @@ def rank(*folders: AnyPath, slo: Slo = None) -> list[Ranking]:
     return ranking.rank(list(zip(labels_of(runs), runs, strict=True)), _limits(slo))
 
 
-def _limits(slo: Slo) -> Limits | None:
+def _limits(slo: SloArgument) -> Slo | None:
     if isinstance(slo, str):
-        return changed_section("sweep", Sweep(), [option_override("--slo", "sweep.slo", slo)]).slo
-    return changed_section("sweep", Sweep(), [Override.of("sweep.slo", slo).node]).slo
+        return override_section("sweep", Sweep(), [option_override("--slo", "sweep.slo", slo)]).slo
+    return override_section("sweep", Sweep(), [Override.of("sweep.slo", slo).node]).slo
 
 
 def report(
@@ -63,7 +62,7 @@ def report(
     metrics: Sequence[str] = (),
     band: PerMetric = None,
     noise: PerMetric = None,
-    slo: Slo = None,
+    slo: SloArgument = None,
 ) -> Path:
     """Writes one HTML file, and gives its path. `out` is that file, or a folder for it."""
     from orchestrator.results.report.page import render_report

@@ -10,12 +10,12 @@ from orchestrator.adapters.containers.hiding import private_launch
 from orchestrator.results.store.files import write_file
 from orchestrator.results.store.ownership import refuse_to_replace
 from orchestrator.spec.assets import render_template
-from orchestrator.spec.config.cluster import Cluster
-from orchestrator.spec.config.marks import MARKED, times_escaped
 from orchestrator.spec.diagnostics import InputError, Origin
 from orchestrator.spec.plan import Plan, Process
 from orchestrator.spec.plan.commands import command_text, files_text
 from orchestrator.spec.plan.marking import PlanMarker
+from orchestrator.spec.schema.cluster import Cluster
+from orchestrator.spec.secrets.marks import MARK_PATTERN, escape_depth
 
 _MARK = "# Written by `orch plan --emit`, which will replace or remove it."
 # A script copies each secret first, since it may go on to export another value under that name.
@@ -45,7 +45,7 @@ def emit_scripts(plan: Plan, cluster: Cluster, folder: Path) -> list[Path]:
 
 def _variables_in(texts: list[str], marker: PlanMarker, process: Process) -> dict[str, str]:
     """Gives the variables that a script reads, each with the shell's own name for its value."""
-    marks = MARKED.finditer(" ".join([*texts, *marker.process(process).files.values()]))
+    marks = MARK_PATTERN.finditer(" ".join([*texts, *marker.process(process).files.values()]))
     return {_shell_name(mark): _COPY + _shell_name(mark) for mark in marks}
 
 
@@ -56,9 +56,9 @@ def _shell_name(mark: re.Match[str]) -> str:
 def _reading_secrets(marked: str) -> str:
     """One word of shell, which takes each secret in the text from the script's environment."""
     word, position = "", 0
-    for mark in MARKED.finditer(marked):
+    for mark in MARK_PATTERN.finditer(marked):
         value = f'"${_COPY}{_shell_name(mark)}"'
-        for _ in range(times_escaped(mark)):
+        for _ in range(escape_depth(mark)):
             value = f'"$(printf %s {value} | {_ESCAPE_FOR_JSON})"'
         before = marked[position : mark.start()]
         word += (shlex.quote(before) if before else "") + value

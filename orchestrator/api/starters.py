@@ -13,11 +13,12 @@ from orchestrator.importers.pool import in_processes
 from orchestrator.importers.source import Imported
 from orchestrator.results.store.files import write_file
 from orchestrator.spec.assets import TEMPLATES, TOPOLOGIES
-from orchestrator.spec.config.cluster import Cluster, ClusterFile
-from orchestrator.spec.config.layers import shipped_topologies
-from orchestrator.spec.config.node import YamlNode
-from orchestrator.spec.config.suite import load_suite
 from orchestrator.spec.diagnostics import Diagnostic, InputError, Origin
+from orchestrator.spec.loading.cluster import ClusterFile
+from orchestrator.spec.loading.suite import load_suite
+from orchestrator.spec.loading.topology import shipped_topologies
+from orchestrator.spec.schema.cluster import Cluster
+from orchestrator.spec.yaml.node import YamlNode
 
 _STARTERS = {
     "topology": TEMPLATES / "topology.yaml",

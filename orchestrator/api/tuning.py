@@ -29,8 +29,8 @@ from orchestrator.deploy.prepare import with_hosts
 from orchestrator.deploy.simulation import check_faults, suite_without_pinned_hosts
 from orchestrator.deploy.starting.free_hosts import free_hosts_first
 from orchestrator.progress.tasks import CancelToken
-from orchestrator.spec.config.cluster import ClusterFile
 from orchestrator.spec.diagnostics import InputError
+from orchestrator.spec.loading.cluster import ClusterFile
 
 
 def tune(
@@ -78,7 +78,7 @@ def tune(
     for plan in layouts.plans.values() if request.simulated else ():
         check_faults(plan)
     reporter.report(layouts.remarks)
-    workload = layouts.sweep.described
+    workload = layouts.sweep.description
     reporter.say(intent_of(suite.name, workload, layouts.space, seconds, is_new=bool(topology)))
     if dry_run:
         return None

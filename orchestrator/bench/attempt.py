@@ -17,7 +17,7 @@ from orchestrator.progress.tasks import TaskGroup
 from orchestrator.results import Reason
 from orchestrator.results.schema.point import Slot
 from orchestrator.results.store.run_folder import RunFolder
-from orchestrator.spec.config.sweep import Sweep
+from orchestrator.spec.schema.sweep import Sweep
 from orchestrator.spec.target import Target
 
 PROBE_SECONDS = 25

@@ -8,8 +8,8 @@ import numpy as np
 from orchestrator.bench.load.messages import Batch, Request
 from orchestrator.bench.prompts import inferencex_prompts, word_prompts
 from orchestrator.bench.vocabulary import Vocabulary
-from orchestrator.spec.config.sweep import Sweep
 from orchestrator.spec.diagnostics import InputError
+from orchestrator.spec.schema.sweep import Sweep
 from orchestrator.spec.target import Target
 
 NEW_TOKENS = 4  # at the start of an inferencex prompt, after which a prefix cache matches nothing

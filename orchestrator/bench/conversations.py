@@ -10,8 +10,8 @@ from orchestrator.bench.load.messages import Request
 from orchestrator.bench.prompts import Words
 from orchestrator.bench.script import Message, Piece, Script, Turn
 from orchestrator.bench.vocabulary import Vocabulary
-from orchestrator.spec.config.sweep import Sweep
 from orchestrator.spec.diagnostics import InputError, Origin
+from orchestrator.spec.schema.sweep import Sweep
 from orchestrator.spec.target import Target
 
 

@@ -16,12 +16,13 @@ from orchestrator.deploy.teardown import saving_logs
 from orchestrator.deploy.telemetry.profiler import Profiler
 from orchestrator.deploy.watching.watcher import observe_all
 from orchestrator.results.store.run_folder import RunFolder
-from orchestrator.spec.config.cluster import ClusterFile
-from orchestrator.spec.config.layers import layered, option_override
-from orchestrator.spec.config.node import YamlNode
-from orchestrator.spec.config.reader import read_text
-from orchestrator.spec.config.sweep import Sweep
 from orchestrator.spec.diagnostics import RunError
+from orchestrator.spec.loading.cluster import ClusterFile
+from orchestrator.spec.loading.overrides import option_override
+from orchestrator.spec.loading.topology import merge_layers
+from orchestrator.spec.schema.sweep import Sweep
+from orchestrator.spec.yaml.node import YamlNode
+from orchestrator.spec.yaml.reader import read_text
 
 
 def checked_sweeper(live: LiveDeployment, sweep: Sweep, folder: RunFolder) -> Sweeper:
@@ -95,7 +96,7 @@ def resized(
     if not plan.sized_for or highest <= plan.sized_for:
         return record
     change = option_override("--conc", "sweep.concurrency", ",".join(map(str, sweep.concurrency)))
-    topology = layered([read_text(record.topology, plan.name)], [change], plan.name)
+    topology = merge_layers([read_text(record.topology, plan.name)], [change], plan.name)
     topology = replace(topology, from_env=plan.from_env)
     cluster = ClusterFile(record.cluster, YamlNode({}, "its cluster"))
     with prepare_deployment(

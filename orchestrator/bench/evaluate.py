@@ -13,9 +13,9 @@ from orchestrator.progress.tasks import CancelToken
 from orchestrator.results import Accuracy
 from orchestrator.results.store.files import write_file
 from orchestrator.results.store.run_folder import RunFolder
-from orchestrator.spec.config.sweep import Eval
 from orchestrator.spec.diagnostics import Diagnostic, InputError, Origin, RunError
 from orchestrator.spec.plan import Plan
+from orchestrator.spec.schema.sweep import Eval
 
 LONGEST_ANSWER = 16384
 PROMPT_ROOM = 4096

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from orchestrator.results import Point
-from orchestrator.spec.config.sweep import Expected, Sweep
+from orchestrator.spec.schema.sweep import Expected, Sweep
 
 _RATES = {"total_token_throughput": "total tok/s", "output_throughput": "output tok/s"}
 _LATENCIES = {"median_tpot_ms": "TPOT", "median_ttft_ms": "TTFT"}

@@ -12,8 +12,8 @@ from orchestrator.bench.load.gaps import GapHistogram
 from orchestrator.bench.load.generator import Measurement
 from orchestrator.bench.load.messages import Outcome, Request
 from orchestrator.results.schema.point import METHOD_VERSION, Lengths, LoadGeneratorStats, Point
-from orchestrator.spec.config.slo import Goodput
-from orchestrator.spec.config.sweep import Sweep
+from orchestrator.spec.schema.slo import Goodput
+from orchestrator.spec.schema.sweep import Sweep
 
 MAX_CLUMPED_FRACTION = 0.25
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from orchestrator.results import Accuracy
-from orchestrator.spec.config.sweep import Eval
 from orchestrator.spec.diagnostics import RunError
+from orchestrator.spec.schema.sweep import Eval
 
 _Output = Mapping[str, Any]
 

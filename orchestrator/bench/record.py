@@ -15,11 +15,11 @@ from orchestrator.deploy.live import LiveDeployment
 from orchestrator.deploy.records import DeploymentRecord
 from orchestrator.results import RunRecord
 from orchestrator.results.store.run_folder import RunFolder
-from orchestrator.spec.config.sweep import Sweep
-from orchestrator.spec.config.writer import write_yaml
 from orchestrator.spec.diagnostics import RunError
 from orchestrator.spec.plan.marking import CONTAINER_ARGS, PlanMarker
 from orchestrator.spec.plan.secrets import masked, masked_sweep
+from orchestrator.spec.schema.sweep import Sweep
+from orchestrator.spec.yaml.writer import write_yaml
 
 _OF_A_JOB = {"slurm_job", "slurm_cluster", "hosts", "work_dir"}
 

@@ -15,9 +15,9 @@ from orchestrator.bench.load.messages import Batch, FirstChunks, Outcome, Report
 from orchestrator.bench.load.stream import length_failure
 from orchestrator.results import Point
 from orchestrator.results.schema.point import REPLAY_DEFINITIONS
-from orchestrator.spec.config.sweep import AGENTX, Sweep
-from orchestrator.spec.config.user_files import open_text
 from orchestrator.spec.diagnostics import InputError, Origin
+from orchestrator.spec.filesystem import open_text
+from orchestrator.spec.schema.sweep import AGENTX, Sweep
 from orchestrator.spec.target import Target
 
 CANONICAL_SECONDS = 900

@@ -19,12 +19,12 @@ from orchestrator.deploy.watching.diagnosis import clues, diagnose, read_living
 from orchestrator.deploy.watching.probes import Probes
 from orchestrator.deploy.watching.watcher import Watcher, observe_all
 from orchestrator.results import Reason
-from orchestrator.spec.config.cluster import Cluster
-from orchestrator.spec.config.marks import masked_text
-from orchestrator.spec.config.secrets import is_secret
 from orchestrator.spec.diagnostics import Diagnostic, InputError, Origin, RunError
 from orchestrator.spec.plan import Plan, Process
 from orchestrator.spec.plan.secrets import secrets_of
+from orchestrator.spec.schema.cluster import Cluster
+from orchestrator.spec.secrets.marks import mask_credentials
+from orchestrator.spec.secrets.recognition import is_secret
 
 ROUTER_POLL_SECONDS = 1
 CUT_OFF_SECONDS = 5
@@ -163,7 +163,7 @@ def foreign_server(
             socket.create_connection((parts.hostname, port), timeout=15).close()
     except ValueError:
         message, remedy = (
-            f'"{masked_text("", url)}" is not a server\'s URL',
+            f'"{mask_credentials("", url)}" is not a server\'s URL',
             "Write it like http://node01:30000. A key goes in --api-key.",
         )
         raise InputError.of("bad-value", message, remedy, Origin("--url")) from None

@@ -17,8 +17,8 @@ from orchestrator.results import Point, Reason
 from orchestrator.results.schema.point import Slot
 from orchestrator.results.search import missing_slots
 from orchestrator.results.store.run_folder import RunFolder
-from orchestrator.spec.config.sweep import Canary, Sweep
 from orchestrator.spec.diagnostics import Diagnostic
+from orchestrator.spec.schema.sweep import Canary, Sweep
 
 
 def missing_points(sweep: Sweep, folder: RunFolder) -> list[Slot]:

@@ -13,8 +13,8 @@ from orchestrator.bench.vocabulary import (
 from orchestrator.bench.workloads import workload_of
 from orchestrator.deploy.fleet import Node
 from orchestrator.deploy.live import LiveDeployment
-from orchestrator.spec.config.sweep import Sweep
 from orchestrator.spec.diagnostics import InputError
+from orchestrator.spec.schema.sweep import Sweep
 
 MAX_FILE_BYTES = 1 << 27
 

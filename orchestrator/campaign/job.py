@@ -24,14 +24,14 @@ from orchestrator.deploy.allocations.slurm import (
 from orchestrator.progress.reporter import Reporter
 from orchestrator.results.store.files import encode_document, read_document
 from orchestrator.spec.assets import render_template
-from orchestrator.spec.config.cluster import Cluster
-from orchestrator.spec.config.files import Files
-from orchestrator.spec.config.freezing import thawed
-from orchestrator.spec.config.inputs import Override
-from orchestrator.spec.config.marks import Marker, as_template
-from orchestrator.spec.config.topology import Topology
-from orchestrator.spec.config.user_files import file_name
 from orchestrator.spec.diagnostics import InputError, Origin, RunError
+from orchestrator.spec.filesystem import safe_file_name
+from orchestrator.spec.loading.files import FileCache
+from orchestrator.spec.loading.overrides import Override
+from orchestrator.spec.schema.cluster import Cluster
+from orchestrator.spec.schema.topology import Topology
+from orchestrator.spec.secrets.marks import Marker, as_template
+from orchestrator.spec.yaml.serialization import deserialize_node
 
 POLL_SECONDS = (0.5, 10)  # the first and the longest pause between questions to SLURM
 WARNING_SECONDS = 120
@@ -59,7 +59,7 @@ def job_script(
     `asked` are the topology's directives, which beat the cluster's.
     """
     given = {**cluster.slurm, **asked}
-    directives: dict[str, str | bool] = {"job-name": file_name(name), "exclusive": True}
+    directives: dict[str, str | bool] = {"job-name": safe_file_name(name), "exclusive": True}
     if not any(key.startswith("mem") for key in given):
         directives["mem"] = "0"  # all of it, which `exclusive` does not imply
     # SLURM may signal a minute early, which would end a short job as it starts.
@@ -102,10 +102,10 @@ def topology_directives(specs: Sequence[Topology], pins: Sequence[str]) -> dict[
     return found
 
 
-def read_frozen_files(path: str | os.PathLike[str]) -> Files:
+def read_frozen_files(path: str | os.PathLike[str]) -> FileCache:
     """Reads what `job_script` has put in the script."""
     frozen = read_document(Path(path), _Frozen, "Submit the job again.").files
-    return Files({name: thawed(node) for name, node in frozen.items()})
+    return FileCache({name: deserialize_node(node) for name, node in frozen.items()})
 
 
 def without_secrets(

@@ -22,11 +22,13 @@ from orchestrator.deploy.teardown import save_logs, take_down
 from orchestrator.progress.events import Progress
 from orchestrator.results.diff import diff_plans
 from orchestrator.results.store.run_folder import RunFolder
-from orchestrator.spec.config.cluster import Cluster, ClusterFile
-from orchestrator.spec.config.layers import LayeredTopology, option_override
-from orchestrator.spec.config.sweep import Sweep
 from orchestrator.spec.diagnostics import Diagnostic, OrchError, RunError
+from orchestrator.spec.loading.cluster import ClusterFile
+from orchestrator.spec.loading.overrides import option_override
+from orchestrator.spec.loading.topology import LayeredTopology
 from orchestrator.spec.plan import Plan
+from orchestrator.spec.schema.cluster import Cluster
+from orchestrator.spec.schema.sweep import Sweep
 
 FOR_ACCURACY = option_override("--eval", "mode", "accuracy")
 
@@ -174,7 +176,7 @@ class LaneRunner:
         """Launches the topology in accuracy mode, and files the score under the planned launch."""
         plan = planned.plan
         folder.begin_new_logs("logs-accuracy")
-        with self._prepared(topology.overridden(FOR_ACCURACY), cluster) as live:
+        with self._prepared(topology.with_override(FOR_ACCURACY), cluster) as live:
             self._remark(live.plan.diagnostics)
             bring_up(live, self._request.launch, folder.logs)
             try:

@@ -12,7 +12,7 @@ from orchestrator.deploy.records import key_of, lane_name
 from orchestrator.deploy.selection import readable_footprints
 from orchestrator.progress.tasks import CancelToken, TaskGroup
 from orchestrator.results.store.run_folder import RunFolder
-from orchestrator.spec.config.cluster import Cluster
+from orchestrator.spec.schema.cluster import Cluster
 
 UNWIND_SECONDS = 30
 

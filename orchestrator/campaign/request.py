@@ -7,11 +7,11 @@ from typing import Any, Literal, Self
 from orchestrator.deploy.changes.transition import LaunchOptions
 from orchestrator.results.store.files import read_document, write_document
 from orchestrator.results.store.run_folder import RunFolder
-from orchestrator.spec.config.cluster import ClusterFile
-from orchestrator.spec.config.inputs import Inputs
-from orchestrator.spec.config.layers import option_override
-from orchestrator.spec.config.suite import Entry, Suite
 from orchestrator.spec.diagnostics import InputError, Origin
+from orchestrator.spec.loading.cluster import ClusterFile
+from orchestrator.spec.loading.inputs import Inputs
+from orchestrator.spec.loading.overrides import option_override
+from orchestrator.spec.loading.suite import Entry, Suite
 
 # How a request's topologies get their mode:
 # - "as-written" leaves it to them, as `run` does.
@@ -54,7 +54,7 @@ class RunRequest:
             change = option_override("--resume", "mode", "throughput")
         else:
             return entry
-        return replace(entry, topology=topology.overridden(change))
+        return replace(entry, topology=topology.with_override(change))
 
     def resuming(self, out: Path | None) -> Self:
         """Keep the mode rule of the request in `out`, for a run that names its topology again."""
@@ -66,7 +66,7 @@ class RunRequest:
         """A request for one entry never replaces that of the whole suite."""
         if self.inputs.entry and folder.request.exists() and not folder.read_tuning():
             return
-        inputs = self.inputs.frozen()[0]
+        inputs = self.inputs.serialize()[0]
         stored = _Stored(inputs, self.simulated, self.with_eval, self.gpus, self.mode_rule)
         write_document(folder.request, stored)
 
@@ -90,7 +90,7 @@ class RunRequest:
         if out and folder.request.exists():
             stored = _read(folder)
             return cls(
-                Inputs.thawed(stored.inputs),
+                Inputs.deserialize(stored.inputs),
                 stored.simulated,
                 stored.with_eval,
                 stored.gpus,

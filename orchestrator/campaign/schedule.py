@@ -12,10 +12,10 @@ from dataclasses import dataclass, replace
 
 from orchestrator.campaign.load_order import best_order
 from orchestrator.compiler.compile import compile_plan
-from orchestrator.spec.config.cluster import ClusterFile
-from orchestrator.spec.config.layers import LayeredTopology
-from orchestrator.spec.config.suite import Entry, Suite
 from orchestrator.spec.diagnostics import Diagnostic, InputError
+from orchestrator.spec.loading.cluster import ClusterFile
+from orchestrator.spec.loading.suite import Entry, Suite
+from orchestrator.spec.loading.topology import LayeredTopology
 from orchestrator.spec.plan import Plan
 from orchestrator.spec.plan.identity import process_identity
 

@@ -22,9 +22,9 @@ from orchestrator.deploy.simulation import check_faults, suite_without_pinned_ho
 from orchestrator.deploy.starting.free_hosts import free_hosts_first
 from orchestrator.results import SuiteRecord
 from orchestrator.results.store.run_folder import RunFolder
-from orchestrator.spec.config.cluster import ClusterFile
-from orchestrator.spec.config.suite import Suite
 from orchestrator.spec.diagnostics import InputError, OrchError
+from orchestrator.spec.loading.cluster import ClusterFile
+from orchestrator.spec.loading.suite import Suite
 from orchestrator.spec.plan import Plan
 
 
@@ -106,7 +106,7 @@ class SuiteRun:
             entry, folder = step.entry, self._folder.entry(step.entry.path)
             if runner.needs_eval(folder) and entry.name not in evaluated:
                 evaluated.add(entry.name)
-                topology = entry.topology.overridden(FOR_ACCURACY)
+                topology = entry.topology.with_override(FOR_ACCURACY)
                 yield compile_plan(topology, lane.cluster, simulated=self._request.simulated)
             missing = missing_points(step.plan.sweep, folder)
             if any(step.passes in (None, slot.repeat) for slot in missing):

@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 if TYPE_CHECKING:
     from orchestrator.api.arguments import InputKeywords
-    from orchestrator.spec.config.inputs import Override
+    from orchestrator.spec.loading.overrides import Override
 
 _CLUSTER_HELP = (
     "Default: $ORCH_CLUSTER, ./cluster.yaml, then ~/.config/orch/cluster.yaml. `none` uses no file."
@@ -94,7 +94,7 @@ class TuneOptions:
     budget: Annotated[str | None, Option(metavar="TIME", help="Stop after it, such as 4h.")] = None
 
     def overrides(self) -> list["Override"]:
-        from orchestrator.spec.config.inputs import Override
+        from orchestrator.spec.loading.overrides import Override
 
         return list(map(Override.axis, self.vary or ()))
 
@@ -167,7 +167,7 @@ class SweepKeys:
 
 
 def shorthands(section: str, **given: object) -> list["Override"]:
-    from orchestrator.spec.config.inputs import Override
+    from orchestrator.spec.loading.overrides import Override
 
     keys = {"canary": "canary.enabled", "conc": "concurrency", "tag": "tags"}
     return [
@@ -178,6 +178,6 @@ def shorthands(section: str, **given: object) -> list["Override"]:
 
 
 def overrides(assignments: Sequence[str] | None, conc: str | None = None) -> list["Override"]:
-    from orchestrator.spec.config.inputs import Override
+    from orchestrator.spec.loading.overrides import Override
 
     return [*map(Override.parse, assignments or ()), *shorthands("sweep", conc=conc)]

@@ -3,7 +3,7 @@
 import os
 import sys
 
-from orchestrator.spec.config.marks import Marker
+from orchestrator.spec.secrets.marks import Marker
 
 
 def hide_own_arguments() -> None:

@@ -6,9 +6,9 @@ from rich.text import Text
 
 from orchestrator.cli.output import out
 from orchestrator.cli.tables import print_table
-from orchestrator.spec.config.values import UNKNOWN
 from orchestrator.spec.plan import Group, Key, Plan, Process, Setting
 from orchestrator.spec.plan.commands import process_text
+from orchestrator.spec.schema.values import UNKNOWN_VERSION
 
 
 def print_plan(plan: Plan) -> None:
@@ -21,7 +21,7 @@ def print_plan(plan: Plan) -> None:
     images = " and ".join(map(str, dict.fromkeys(filter(None, plan.images.values()))))
     place = f"in {plan.container} image {images}" if plan.container != "none" else "no container"
     out.print(f"{plan.name}: {plan.model.name}, {plan.mode} mode", style="bold")
-    version = "" if plan.engine_version == UNKNOWN else f" {plan.engine_version}"
+    version = "" if plan.engine_version == UNKNOWN_VERSION else f" {plan.engine_version}"
     behind = f" behind {plan.frontend}" if plan.frontend_spec.type and plan.routers else ""
     out.print(f"{plan.engine}{version}{behind}, {place}\n")
     layouts: dict[str, str] = {

@@ -19,8 +19,8 @@ if TYPE_CHECKING:
     from orchestrator.results import Accuracy, Point
     from orchestrator.results.runs import Results, Run
     from orchestrator.results.search import Search
-    from orchestrator.spec.config.slo import Limits
-    from orchestrator.spec.config.sweep import Sweep
+    from orchestrator.spec.schema.slo import Slo
+    from orchestrator.spec.schema.sweep import Sweep
 
 _STYLES = {"valid": "green", "unverified": "yellow", "invalid": "bold red", "note": "bold"}
 _UNSAID = ("invalid-point", "not-observed")  # These causes of no bottleneck are no news.
@@ -77,7 +77,7 @@ def print_results(results: Results, report: Path | None) -> None:
         out.print(f"The report is {report}")
 
 
-def _print_search(found: Search, limits: Limits, points: Sequence[Point]) -> None:
+def _print_search(found: Search, limits: Slo, points: Sequence[Point]) -> None:
     said = str(limits)
     if not (found.highest_met or found.is_finished):
         out.print(f"The search for {said} was cut short, with nothing found.", style="bold red")
@@ -94,7 +94,7 @@ def _print_search(found: Search, limits: Limits, points: Sequence[Point]) -> Non
 
 
 def print_points(name: str, sweep: Sweep, points: Sequence[Point]) -> None:
-    out.print(wrapped(f"\n{name}: {sweep.described}"), style="bold")
+    out.print(wrapped(f"\n{name}: {sweep.description}"), style="bold")
     if any(point.simulated for point in points):
         out.print(
             wrapped("These figures are simulated, and predict no performance."), style="yellow"

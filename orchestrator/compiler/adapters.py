@@ -3,9 +3,9 @@
 from orchestrator.adapters.engines import ENGINES, engine_for
 from orchestrator.adapters.frontends import FRONTENDS, Frontend
 from orchestrator.adapters.services import SERVICES, Service, service_kind
-from orchestrator.spec.config.layers import LayeredTopology
-from orchestrator.spec.config.serving import ServiceSpec
 from orchestrator.spec.diagnostics import InputError, suggest
+from orchestrator.spec.loading.topology import LayeredTopology
+from orchestrator.spec.schema.topology import ServiceSpec
 
 
 def frontend_for(topology: LayeredTopology) -> Frontend:

@@ -6,16 +6,21 @@ from dataclasses import dataclass, replace
 
 from orchestrator.adapters.frontends import Frontend
 from orchestrator.adapters.services import Service
-from orchestrator.spec.config.cluster import ClusterFile
-from orchestrator.spec.config.engine_files import CONFIG_FLAG
-from orchestrator.spec.config.layers import Layer, LayeredTopology
-from orchestrator.spec.config.node import YamlNode
-from orchestrator.spec.config.settings import Data, LaunchSettings, WorkerSettings, Written
-from orchestrator.spec.config.topology import Condition
-from orchestrator.spec.config.values import version_key
 from orchestrator.spec.diagnostics import Diagnostic, Origin, suggest
+from orchestrator.spec.loading.cluster import ClusterFile
+from orchestrator.spec.loading.topology import Layer, LayeredTopology
 from orchestrator.spec.plan import Group, Key, Model
 from orchestrator.spec.plan.settings import OBSERVE
+from orchestrator.spec.schema.settings import (
+    CONFIG_FLAG,
+    ConfigValue,
+    LaunchSettings,
+    WorkerSettings,
+    WrittenValue,
+)
+from orchestrator.spec.schema.topology import Condition
+from orchestrator.spec.schema.values import version_key
+from orchestrator.spec.yaml.node import YamlNode
 
 SHARED_FRACTION = "0.4"  # of the memory, for each of two workers on one GPU
 
@@ -25,7 +30,7 @@ _Path = tuple[str | int, ...]
 @dataclass(frozen=True)
 class Assignment:
     key: Key
-    written: Written
+    written: WrittenValue
     origin: Origin
     limit: str = ""  # set when this flag or variable only carries a limit
     is_from_file: bool = False
@@ -87,7 +92,7 @@ class Assignments:
             *(found for layer in self.topology.overrides for found in read(layer)),
         ]
 
-    def _from_engine_file(self, given: Mapping[Key, Written]) -> Iterator[Assignment]:
+    def _from_engine_file(self, given: Mapping[Key, WrittenValue]) -> Iterator[Assignment]:
         """The engine takes from its --config file whatever its command line leaves out."""
         file = self.topology.engine_files.get(str(given.get(Key("flag", CONFIG_FLAG))))
         if not (file and file.node):
@@ -168,7 +173,7 @@ class Assignments:
 
     def _config(
         self,
-        config: Mapping[str, Written],
+        config: Mapping[str, WrittenValue],
         node: YamlNode,
         path: _Path,
         has_file: bool,
@@ -179,7 +184,7 @@ class Assignments:
             self._refuse("unknown-key", message, "Write these under flags.", origin)
         for name, written in config.items() if has_file else ():
             origin = node.origin(*path, "config", name)
-            if name in managed and written != Data(None):  # A null leaves a default unsaid.
+            if name in managed and written != ConfigValue(None):  # A null leaves a default unsaid.
                 message = f"orch sets {name} itself, because it decides how many ranks start"
                 self._refuse("managed-flag", message, f"Change {managed[name]} instead.", origin)
             else:
@@ -215,7 +220,7 @@ def _without_dashes(flag: str) -> str:
     return flag.removeprefix("--")
 
 
-def _last_written(ordered: Iterable[Assignment]) -> dict[Key, Written]:
+def _last_written(ordered: Iterable[Assignment]) -> dict[Key, WrittenValue]:
     return {found.key: found.written for found in ordered}
 
 
@@ -229,6 +234,6 @@ def _by_key(ordered: Iterable[Assignment]) -> History:
     return dict(history)
 
 
-def _env(env: Mapping[str, Written], node: YamlNode, path: _Path) -> Iterator[Assignment]:
+def _env(env: Mapping[str, WrittenValue], node: YamlNode, path: _Path) -> Iterator[Assignment]:
     for name, written in env.items():
         yield Assignment(Key("env", name), written, node.origin(*path, "env", name))

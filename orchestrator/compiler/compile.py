@@ -9,9 +9,9 @@ from orchestrator.compiler.draft import draft_plan
 from orchestrator.compiler.fit.assessment import assess
 from orchestrator.compiler.fit.rules import CODES as MODEL_CODES
 from orchestrator.compiler.rules import judge
-from orchestrator.spec.config.cluster import ClusterFile
-from orchestrator.spec.config.layers import LayeredTopology
 from orchestrator.spec.diagnostics import Diagnostic, InputError, Level
+from orchestrator.spec.loading.cluster import ClusterFile
+from orchestrator.spec.loading.topology import LayeredTopology
 from orchestrator.spec.plan import Group, Plan
 from orchestrator.spec.plan.rules import Draft
 from orchestrator.spec.plan.secrets import masked_diagnostics

@@ -13,13 +13,14 @@ from orchestrator.compiler.placement import Placement, Placer, packing_advice
 from orchestrator.compiler.resolve import Resolver
 from orchestrator.compiler.secret_places import check_shown_keys, settings_from_env
 from orchestrator.compiler.wiring import Wirer
-from orchestrator.spec.config.checkpoint import folder_of
-from orchestrator.spec.config.cluster import Cluster, ClusterFile
-from orchestrator.spec.config.layers import LayeredTopology
-from orchestrator.spec.config.sweep import Sweep
 from orchestrator.spec.diagnostics import Diagnostic, InputError
+from orchestrator.spec.loading.checkpoint import model_folder
+from orchestrator.spec.loading.cluster import ClusterFile
+from orchestrator.spec.loading.topology import LayeredTopology
 from orchestrator.spec.plan import Group, Key, Model, Plan, Process, Setting, show_value
 from orchestrator.spec.plan.secrets import masked_diagnostics
+from orchestrator.spec.schema.cluster import Cluster
+from orchestrator.spec.schema.sweep import Sweep
 
 _CONTAINER_KEYS = {"model_dir", "mounts", "devices", "ulimits", "privileged", "container_args"}
 
@@ -126,7 +127,7 @@ def _sweep(sweep: Sweep, groups: Sequence[Group]) -> Sweep:
 
 
 def _model(name: str, model_dir: str | None, container: str) -> Model:
-    folder = folder_of(name, model_dir)
+    folder = model_folder(name, model_dir)
     if folder and container != "none" and not name.startswith("/"):
         return Model(name, f"{MODEL_MOUNT}/{posixpath.basename(folder)}", folder)
     return Model(name, folder or name, folder)

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 from orchestrator.adapters.engines import engine_for
 from orchestrator.adapters.engines.settings import GroupSettings, each_complete_group
-from orchestrator.spec.config.engine_files import CONFIG_FLAG
 from orchestrator.spec.plan import Key
 from orchestrator.spec.plan.rules import Finding, rule
+from orchestrator.spec.schema.settings import CONFIG_FLAG
 
 _CONFIG = Key("flag", CONFIG_FLAG)
 _SOURCE = "the engine's argument parser"

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from orchestrator.adapters.engines import engine_for
-from orchestrator.spec.config.layers import LayeredTopology
 from orchestrator.spec.diagnostics import InputError, Origin, suggest
+from orchestrator.spec.loading.topology import LayeredTopology
 from orchestrator.spec.plan import Key, Plan, Setting
 from orchestrator.spec.plan.settings import config_in
 

@@ -12,7 +12,7 @@ from jinja2 import StrictUndefined, TemplateError, nodes
 from jinja2.parser import Parser
 from jinja2.sandbox import SandboxedEnvironment
 
-from orchestrator.spec.config.marks import masked_text
+from orchestrator.spec.secrets.marks import mask_credentials
 
 MAX_LENGTH = 1000
 MAX_MAGNITUDE = 1 << 63
@@ -137,7 +137,7 @@ def _compile(text: str) -> Any:
     except (RecursionError, SyntaxError, MemoryError):
         raise ExpressionError("is nested too deeply", "Simplify it.") from None
     except TemplateError as error:
-        message = f'"{masked_text("", text)}" is not an expression: {error}'
+        message = f'"{mask_credentials("", text)}" is not an expression: {error}'
         raise ExpressionError(message, _SYNTAX) from None
 
 

@@ -4,14 +4,20 @@ import contextlib
 import json
 from typing import Any
 
-from orchestrator.spec.config.layers import LayeredTopology
-from orchestrator.spec.config.marks import MARKED, Marker, has_marks, times_escaped, with_masks
-from orchestrator.spec.config.node import Formula, YamlNode
-from orchestrator.spec.config.parallel import Parallel
-from orchestrator.spec.config.writer import write_yaml
+from orchestrator.spec.loading.topology import LayeredTopology
 from orchestrator.spec.plan import Plan, Setting, show_value
 from orchestrator.spec.plan import marking as places
 from orchestrator.spec.plan.marking import PlanMarker
+from orchestrator.spec.schema.parallel import Parallel
+from orchestrator.spec.secrets.marks import (
+    MARK_PATTERN,
+    Marker,
+    escape_depth,
+    has_marks,
+    mask_marks,
+)
+from orchestrator.spec.yaml.node import Formula, YamlNode
+from orchestrator.spec.yaml.writer import write_yaml
 
 _SECTIONS = {"flag": "flags", "env": "env", "limit": "limits", "config": "config"}
 _OF_A_ROLE = ("replicas", "hosts", "dedicated", "setup", "wrapper")
@@ -62,7 +68,7 @@ def _mask_what_nothing_needs(document: dict[str, Any], marker: PlanMarker) -> No
     """No server gets these two keys, so a rerun need not ask for their secrets."""
     if description := document.get("description"):
         given = marker.given(places.DESCRIPTION)
-        document["description"] = with_masks(marker.marker.in_text("", description, given))
+        document["description"] = mask_marks(marker.marker.in_text("", description, given))
     if config := document.get("model_config"):
         document["model_config"] = _without_tokens(config)
 
@@ -72,7 +78,7 @@ def _without_tokens(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _without_tokens(child) for key, child in value.items()}
     if isinstance(value, str) and has_marks(marked := Marker().in_text("", value)):
-        return with_masks(marked)
+        return mask_marks(marked)
     return value
 
 
@@ -89,7 +95,7 @@ def _written(setting: Setting) -> object:
 
 def _word(text: str) -> object:
     """JSON that has a secret is written as a map, so that the secret is escaped when it is read."""
-    if any(map(times_escaped, MARKED.finditer(text))):
+    if any(map(escape_depth, MARK_PATTERN.finditer(text))):
         with contextlib.suppress(ValueError):
             if isinstance(data := json.loads(text), dict):
                 return data

@@ -1,11 +1,11 @@
 """Turns a topology's roles into groups with a known size."""
 
 from orchestrator.adapters.engines import Engine
-from orchestrator.spec.config.layers import LayeredTopology
-from orchestrator.spec.config.topology import GroupSpec
-from orchestrator.spec.config.values import ROLES, Role
 from orchestrator.spec.diagnostics import Diagnostic, InputError
+from orchestrator.spec.loading.topology import LayeredTopology
 from orchestrator.spec.plan import Group
+from orchestrator.spec.schema.topology import GroupSpec
+from orchestrator.spec.schema.values import ROLES, Role
 
 MAX_PROCESSES = 16384
 

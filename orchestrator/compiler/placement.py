@@ -9,11 +9,11 @@ from orchestrator.adapters.engines.base import PortBlock
 from orchestrator.adapters.frontends import Frontend
 from orchestrator.adapters.services import Service
 from orchestrator.compiler.pools import GpuPool, Place, PortPool
-from orchestrator.spec.config.cluster import Cluster
-from orchestrator.spec.config.layers import LayeredTopology
-from orchestrator.spec.config.topology import Topology
 from orchestrator.spec.diagnostics import InputError, suggest
+from orchestrator.spec.loading.topology import LayeredTopology
 from orchestrator.spec.plan import Group, Plan, Process, ProcessRole, Worker
+from orchestrator.spec.schema.cluster import Cluster
+from orchestrator.spec.schema.topology import Topology
 
 
 @dataclass(frozen=True)

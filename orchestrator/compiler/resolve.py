@@ -8,12 +8,12 @@ from dataclasses import replace
 from orchestrator.adapters.engines import Engine
 from orchestrator.compiler.assignments import Assignment, History
 from orchestrator.compiler.expressions import MAX_ITEMS, ExpressionError, evaluate
-from orchestrator.spec.config.node import Formula
-from orchestrator.spec.config.settings import Data, Written
-from orchestrator.spec.config.topology import Topology
-from orchestrator.spec.config.values import as_count
 from orchestrator.spec.diagnostics import Diagnostic, InputError, Origin, suggest
 from orchestrator.spec.plan import Group, Key, Kind, Overridden, Setting, Value, show_value
+from orchestrator.spec.schema.settings import ConfigValue, WrittenValue
+from orchestrator.spec.schema.topology import Topology
+from orchestrator.spec.schema.values import parse_count
+from orchestrator.spec.yaml.node import Formula
 
 MAX_CHAIN = 16
 MAX_COMPUTED_CHARACTERS = 4 << 20  # of all expressions together
@@ -123,7 +123,7 @@ class Resolver:
         value = _final(last.key.kind, result.value)
         return Setting(last.key, value, last.origin, last.written.text, result.worked)
 
-    def _merged(self, role: str, last: Assignment) -> Written:
+    def _merged(self, role: str, last: Assignment) -> WrittenValue:
         """JSON maps merge over the maps before them, as every map in a topology does."""
         return functools.reduce(_overlaid, (a.written for a in self.histories[role][last.key]))
 
@@ -166,7 +166,7 @@ class Resolver:
         if not isinstance(value, tuple):
             return value
         text = " ".join(value)
-        return text if (number := as_count(text)) is None else number
+        return text if (number := parse_count(text)) is None else number
 
     def _value(self, role: str, key: Key) -> Value:
         return self._setting(role, key).value if key in self.histories[role] else None
@@ -180,9 +180,9 @@ def _one_to(last: Value) -> list[int] | None:
     return list(range(1, last + 1))
 
 
-def _overlaid(earlier: Written, later: Written) -> Written:
-    if isinstance(earlier, Data) and isinstance(later, Data):
-        return Data(_overlaid(earlier.value, later.value))
+def _overlaid(earlier: WrittenValue, later: WrittenValue) -> WrittenValue:
+    if isinstance(earlier, ConfigValue) and isinstance(later, ConfigValue):
+        return ConfigValue(_overlaid(earlier.value, later.value))
     if not (isinstance(earlier, dict) and isinstance(later, dict)):
         return later
     return earlier | {key: _overlaid(earlier.get(key), value) for key, value in later.items()}
@@ -194,7 +194,9 @@ def _final(kind: Kind, value: object) -> Value:
     if value is None:
         return None
     if kind == "config":
-        return json.dumps(value.value if isinstance(value, Data) else value, ensure_ascii=False)
+        return json.dumps(
+            value.value if isinstance(value, ConfigValue) else value, ensure_ascii=False
+        )
     if kind == "limit":
         if type(value) is not int:
             remedy = "A limit is a whole number. Divide with //, or use ceil()."
@@ -213,9 +215,9 @@ def _word(value: object) -> str:
     return json.dumps(value, ensure_ascii=False) if isinstance(value, dict | bool) else str(value)
 
 
-def _as_written(written: Written) -> str:
+def _as_written(written: WrittenValue) -> str:
     if isinstance(written, Formula):
         return written.text
-    if isinstance(written, Data):
+    if isinstance(written, ConfigValue):
         return json.dumps(written.value, ensure_ascii=False)
     return _word(written) if isinstance(written, dict) else show_value(written)

@@ -9,10 +9,10 @@ from orchestrator.adapters.frontends import FRONTENDS, frontend_of
 from orchestrator.compiler import engine_file_rules, secret_places, spelling
 from orchestrator.compiler.fit import rules as model_rules
 from orchestrator.compiler.resolve import ACCURACY_MODE
-from orchestrator.spec.config.values import UNKNOWN, version_key
 from orchestrator.spec.diagnostics import Diagnostic, Origin, suggest
 from orchestrator.spec.plan import Key, Plan, Setting, show_value
 from orchestrator.spec.plan.rules import Draft, Finding, Rule, rule, rules_in, whole
+from orchestrator.spec.schema.values import UNKNOWN_VERSION, version_key
 
 _NAME = r"[A-Z_][A-Z0-9_]+"
 _BRACED = re.compile(
@@ -129,7 +129,7 @@ def image_version(draft: Draft) -> Iterator[Finding]:
         tagged = re.search(rf"{plan.engine}[\w.-]*:v({version})", plan.images[role] or "")
         if (
             tagged
-            and plan.engine_version != UNKNOWN
+            and plan.engine_version != UNKNOWN_VERSION
             and version_key(tagged[1]) != version_key(plan.engine_version)
         ):
             yield Finding(

@@ -8,16 +8,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from orchestrator.adapters.containers import runtime_of_process
 from orchestrator.adapters.containers.hiding import python_arguments_start, split_container_args
 from orchestrator.compiler.assignments import History
-from orchestrator.spec.config.cluster import ClusterFile
-from orchestrator.spec.config.environment import FromEnv, can_hide, describe_variables
-from orchestrator.spec.config.layers import LayeredTopology
-from orchestrator.spec.config.marks import MARKED, EnvSetting, EnvValue, Marker, has_marks
-from orchestrator.spec.config.node import Formula
-from orchestrator.spec.config.secrets import is_secret, is_secrets_name, variable_for
 from orchestrator.spec.diagnostics import Diagnostic, InputError, Origin
+from orchestrator.spec.loading.cluster import ClusterFile
+from orchestrator.spec.loading.topology import LayeredTopology
 from orchestrator.spec.plan import Setting, show_value
 from orchestrator.spec.plan import marking as places
 from orchestrator.spec.plan.rules import Draft, Finding, rule, whole
+from orchestrator.spec.secrets.environment import FromEnv, can_hide, describe_variables
+from orchestrator.spec.secrets.marks import MARK_PATTERN, EnvSetting, EnvValue, Marker, has_marks
+from orchestrator.spec.secrets.recognition import is_secret, is_secret_name, variable_for
+from orchestrator.spec.yaml.node import Formula
 
 _PLACES = {
     "setup": places.SETUP,
@@ -72,7 +72,7 @@ def _credentials_in_container_args(cluster: ClusterFile) -> Iterator[EnvSetting]
     marker, words = Marker(), cluster.spec.container_args
     for word, marked in zip(words, marker.in_words(words), strict=True):
         if has_marks(marked):
-            template = MARKED.sub(r"${\g<variable>}", marked.replace("${", "$${"))
+            template = MARK_PATTERN.sub(r"${\g<variable>}", marked.replace("${", "$${"))
             yield EnvSetting("", places.CONTAINER_ARGS, EnvValue(word, template, marker.secrets))
 
 
@@ -114,7 +114,7 @@ def check_shown_keys(topology: LayeredTopology, cluster: ClusterFile) -> list[Di
             if can_hide(path) or path[0] == "model_config":
                 continue
             variables = text.values if isinstance(text, FromEnv) else {}
-            is_named_so = any(is_secrets_name(name, is_sure=True) for name in variables)
+            is_named_so = any(is_secret_name(name, is_sure=True) for name in variables)
             if (is_named_so and not text.startswith("/")) or is_secret("", text):
                 message = "has a secret, and orch cannot keep this key out of results and commands"
                 remedy = "Give the secret under env instead, as `NAME: !env NAME`."

@@ -9,11 +9,11 @@ from orchestrator.adapters.engines import Engine
 from orchestrator.adapters.engines.catalog import Catalog
 from orchestrator.adapters.engines.flag_checks import Problem, name_problem, value_problem
 from orchestrator.adapters.frontends import frontend_of
-from orchestrator.spec.config.schema import describe
-from orchestrator.spec.config.values import version_key
 from orchestrator.spec.diagnostics import Level, nearest
 from orchestrator.spec.plan import Key, Kind, Plan, Setting
 from orchestrator.spec.plan.rules import Draft, Finding, rule, whole
+from orchestrator.spec.schema.validation import describe
+from orchestrator.spec.schema.values import version_key
 
 _PARSER = "the engine's argument parser"
 _NAMED = 3

@@ -11,13 +11,13 @@ from orchestrator.adapters.services import Service
 from orchestrator.compiler.expressions import ExpressionError, evaluate
 from orchestrator.compiler.placement import Placement
 from orchestrator.compiler.render import render
-from orchestrator.spec.config.cluster import Cluster
-from orchestrator.spec.config.layers import LayeredTopology
-from orchestrator.spec.config.node import Formula
 from orchestrator.spec.diagnostics import InputError
+from orchestrator.spec.loading.topology import LayeredTopology
 from orchestrator.spec.plan import Process, Setting, Worker
 from orchestrator.spec.plan.secrets import mask
 from orchestrator.spec.plan.settings import config_in
+from orchestrator.spec.schema.cluster import Cluster
+from orchestrator.spec.yaml.node import Formula
 
 
 class Wirer:

@@ -12,8 +12,8 @@ from pathlib import PurePosixPath
 from orchestrator.adapters.containers import Runtime, runtime_of_process
 from orchestrator.adapters.engines import engine_for
 from orchestrator.deploy.doctor.survey import Survey
-from orchestrator.spec.config.cluster import Cluster
 from orchestrator.spec.plan import Group, Key, Model, Plan, Process
+from orchestrator.spec.schema.cluster import Cluster
 
 HUB_VOLUME, HUB_MOUNT = "orch-huggingface", "/orch-huggingface"
 _HUB_ACCESS = ("HF_TOKEN", "HF_ENDPOINT")

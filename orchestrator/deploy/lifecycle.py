@@ -26,10 +26,10 @@ from orchestrator.deploy.watching.watcher import observe_all
 from orchestrator.progress.events import Progress
 from orchestrator.progress.reporter import Reporter
 from orchestrator.results.store.files import write_file
-from orchestrator.spec.config.secrets import distinctive
 from orchestrator.spec.diagnostics import Diagnostic, RunError
 from orchestrator.spec.plan import Plan, Process
 from orchestrator.spec.plan.secrets import mask, secrets_of
+from orchestrator.spec.secrets.recognition import distinctive_secrets
 
 
 class _NonsenseError(RunError):
@@ -114,7 +114,7 @@ def remarks_on(plan: Plan) -> list[Diagnostic]:
 
 def file_failure(plan: Plan, diagnostics: Sequence[Diagnostic], logs: Path) -> None:
     text = "".join(f"{found.level}: {found}\n" for found in diagnostics)
-    shown = mask(text, distinctive(secrets_of(plan)))
+    shown = mask(text, distinctive_secrets(secrets_of(plan)))
     with contextlib.suppress(RunError):  # the caller also prints it, so nothing is lost
         write_file(logs / "diagnosis.txt", shown.encode(errors="replace"))
 

@@ -9,9 +9,9 @@ from orchestrator.deploy.fleet import Fleet, connect
 from orchestrator.deploy.records import DeploymentRecord, DeploymentStore
 from orchestrator.deploy.watching.probes import Probes
 from orchestrator.progress.reporter import Reporter
-from orchestrator.spec.config.cluster import Cluster
 from orchestrator.spec.diagnostics import RunError
 from orchestrator.spec.plan import Plan
+from orchestrator.spec.schema.cluster import Cluster
 
 
 @dataclass(frozen=True)

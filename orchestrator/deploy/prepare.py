@@ -18,9 +18,9 @@ from orchestrator.deploy.starting.free_hosts import free_hosts_first
 from orchestrator.deploy.store import stored_footprint
 from orchestrator.deploy.teardown import close_ended
 from orchestrator.deploy.undoing import options_in
-from orchestrator.spec.config.cluster import ClusterFile
-from orchestrator.spec.config.layers import LayeredTopology
 from orchestrator.spec.diagnostics import Diagnostic, InputError, RunError
+from orchestrator.spec.loading.cluster import ClusterFile
+from orchestrator.spec.loading.topology import LayeredTopology
 
 NO_CLUSTER = InputError.of(
     "no-cluster",

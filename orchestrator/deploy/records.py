@@ -17,13 +17,13 @@ from orchestrator.results.store.files import (
 )
 from orchestrator.results.store.lock import hold_lock, lock_purpose
 from orchestrator.results.store.migrations import upgrade_plan
-from orchestrator.spec.config.cluster import Cluster
-from orchestrator.spec.config.layers import LayeredTopology, layered
-from orchestrator.spec.config.reader import read_text
-from orchestrator.spec.config.user_files import file_name
 from orchestrator.spec.diagnostics import InputError
+from orchestrator.spec.filesystem import safe_file_name
+from orchestrator.spec.loading.topology import LayeredTopology, merge_layers
 from orchestrator.spec.plan import Plan, Process
 from orchestrator.spec.plan.fit import Capacity
+from orchestrator.spec.schema.cluster import Cluster
+from orchestrator.spec.yaml.reader import read_text
 
 T = TypeVar("T")
 
@@ -69,7 +69,7 @@ class DeploymentRecord:
 
     @property
     def launched(self) -> LayeredTopology:
-        return layered(
+        return merge_layers(
             [read_text(self.topology, f"what {self.name} runs", numbered=False)], (), self.plan.name
         )
 
@@ -173,11 +173,11 @@ class DeploymentStore:
         self, key: str, purpose: str, *, is_optional: bool = False
     ) -> AbstractContextManager[None]:
         """The lock that is held while processes are started or stopped."""
-        return self._locked(f"{file_name(key)}.change", purpose, is_optional)
+        return self._locked(f"{safe_file_name(key)}.change", purpose, is_optional)
 
     def load_lock(self, key: str, purpose: str) -> AbstractContextManager[None]:
         """The lock that is held during a sweep, which a second one or a restart would spoil."""
-        return self._locked(f"{file_name(key)}.load", purpose, is_optional=False)
+        return self._locked(f"{safe_file_name(key)}.load", purpose, is_optional=False)
 
     @contextmanager
     def _locked(self, file: str, purpose: str, is_optional: bool) -> Iterator[None]:
@@ -191,13 +191,13 @@ class DeploymentStore:
 
     def is_taken_down(self, record: DeploymentRecord) -> bool:
         """Whether another command has stopped this deployment, or is stopping it now."""
-        if lock_purpose(self.home / "locks" / f"{file_name(record.key)}.change") == "down":
+        if lock_purpose(self.home / "locks" / f"{safe_file_name(record.key)}.change") == "down":
             return True
         return not (current := self.get(record.key)) or current.id != record.id
 
     def logs(self, key: str) -> Path:
         """Where the logs of the last deployment with this key are kept once it is down."""
-        return self.home / "logs" / file_name(key)
+        return self.home / "logs" / safe_file_name(key)
 
     @contextmanager
     def owing_logs(self, key: str, folder: Path) -> Iterator[None]:
@@ -231,7 +231,7 @@ class DeploymentStore:
                 path.unlink(missing_ok=True)
 
     def path(self, key: str) -> Path:
-        return self.home / "deployments" / f"{file_name(key)}.json"
+        return self.home / "deployments" / f"{safe_file_name(key)}.json"
 
     def paths(self) -> list[Path]:
         """The path of every record, even if only its spare copy is left."""

@@ -7,11 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from orchestrator.node.simulator.faults import FAULTS, Behaviour
-from orchestrator.spec.config.cluster import ClusterFile, Ports
-from orchestrator.spec.config.layers import LayeredTopology, parse_override
-from orchestrator.spec.config.suite import Suite
 from orchestrator.spec.diagnostics import InputError
+from orchestrator.spec.loading.cluster import ClusterFile
+from orchestrator.spec.loading.overrides import parse_override
+from orchestrator.spec.loading.suite import Suite
+from orchestrator.spec.loading.topology import LayeredTopology
 from orchestrator.spec.plan import Plan
+from orchestrator.spec.schema.cluster import Ports
 
 MAX_LOOPBACK_HOSTS = 250
 
@@ -41,7 +43,7 @@ def without_pinned_hosts(topology: LayeredTopology) -> LayeredTopology:
     roles = (r for r in ("prefill", "decode", "server", "router") if getattr(spec, r))
     changes = [f"{role}.hosts=[]" for role in roles if getattr(spec, role).hosts]
     changes += [f"services.{name}.host=null" for name, s in spec.services.items() if s and s.host]
-    return functools.reduce(LayeredTopology.overridden, map(parse_override, changes), topology)
+    return functools.reduce(LayeredTopology.with_override, map(parse_override, changes), topology)
 
 
 def suite_without_pinned_hosts(suite: Suite) -> Suite:

@@ -11,8 +11,8 @@ from orchestrator.deploy.records import (
     read_footprint,
     read_record,
 )
-from orchestrator.spec.config.cluster import Cluster
 from orchestrator.spec.plan.secrets import secrets_of
+from orchestrator.spec.schema.cluster import Cluster
 
 _ACCESS = ("hosts", "transport", "ssh", "agent_python", "work_dir", "slurm_job", "slurm_cluster")
 

@@ -4,10 +4,10 @@ import json
 from collections.abc import Iterator
 
 from orchestrator.deploy.records import DeploymentRecord
-from orchestrator.spec.config.layers import LayeredTopology
-from orchestrator.spec.config.node import YamlNode
 from orchestrator.spec.diagnostics import Diagnostic
+from orchestrator.spec.loading.topology import LayeredTopology
 from orchestrator.spec.plan.secrets import masked_message
+from orchestrator.spec.yaml.node import YamlNode
 
 
 def options_in(topology: LayeredTopology) -> dict[str, str]:

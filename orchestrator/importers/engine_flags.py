@@ -6,10 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from orchestrator.importers.values import Document
-from orchestrator.spec.config.parallel import MAX_WORKER_GPUS, Parallel, Sizes
-from orchestrator.spec.config.topology import MAX_MTP
-from orchestrator.spec.config.values import as_count, version_key
 from orchestrator.spec.diagnostics import InputError, Origin
+from orchestrator.spec.schema.parallel import MAX_WORKER_GPUS, Parallel, Sizes
+from orchestrator.spec.schema.topology import MAX_MTP
+from orchestrator.spec.schema.values import parse_count, version_key
 
 RELEASE = r"\d{1,3}\.\d{1,3}\.\d{1,3}(?:rc\d{1,3})?(?:\.post\d{1,3})?"
 # Each process gets its own from orch.
@@ -41,7 +41,7 @@ class EngineFlags:
     origin_of: Callable[[str], Origin]
 
     def size(self, name: str) -> int:
-        size = as_count(written := self.flags.pop(name, 1))
+        size = parse_count(written := self.flags.pop(name, 1))
         if size is None or not 1 <= size <= MAX_WORKER_GPUS:
             remedy = f"Give a whole number from 1 to {MAX_WORKER_GPUS}."
             raise InputError.of("bad-value", f"{name} is {written}", remedy, self.origin_of(name))
@@ -65,11 +65,11 @@ class EngineFlags:
 
     def sglang_mtp(self) -> int:
         flags, drafted = self.flags, "speculative-num-draft-tokens"
-        steps = as_count(flags.get("speculative-num-steps")) or 0
+        steps = parse_count(flags.get("speculative-num-steps")) or 0
         if not (0 < steps <= MAX_MTP and "speculative-algorithm" in flags):
             return 0
         del flags["speculative-num-steps"]
-        if as_count(flags.setdefault(drafted, None)) == steps + 1:
+        if parse_count(flags.setdefault(drafted, None)) == steps + 1:
             del flags[drafted]
         return steps
 

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from orchestrator.spec.config.values import ROLES
-from orchestrator.spec.config.writer import write_yaml
+from orchestrator.spec.schema.values import ROLES
+from orchestrator.spec.yaml.writer import write_yaml
 
 _Document = dict[str, Any]
 

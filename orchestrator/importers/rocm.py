@@ -21,10 +21,10 @@ from orchestrator.importers.source import (
     shell_words,
     slug,
 )
-from orchestrator.spec.config.node import Bare, YamlNode
-from orchestrator.spec.config.values import VERSION_PATTERN, Text, whole
-from orchestrator.spec.config.writer import write_yaml
 from orchestrator.spec.diagnostics import InputError, Origin, suggest
+from orchestrator.spec.schema.values import VERSION_PATTERN, Text, whole_number
+from orchestrator.spec.yaml.node import Bare, YamlNode
+from orchestrator.spec.yaml.writer import write_yaml
 
 RECIPE = "recipes/rocm-vllm.yaml"
 ACCURACY_SAMPLES = 250
@@ -32,7 +32,7 @@ ACCURACY_SAMPLES = 250
 _PRECISIONS = {"float16": "fp16", "bfloat16": "bf16", "float8": "fp8", "float4": "fp4"}
 _EXPERTS = "enable-expert-parallel"
 _SPACED = BeforeValidator(lambda value: value.split() if isinstance(value, str) else value)
-_Counts = Annotated[list[Annotated[int, whole(1, 1 << 22)]], _SPACED]
+_Counts = Annotated[list[Annotated[int, whole_number(1, 1 << 22)]], _SPACED]
 _SIZES = ("inp", "out", "max_concurrency", "num_prompts")
 
 

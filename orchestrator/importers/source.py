@@ -9,11 +9,11 @@ from typing import Any, ClassVar, TypeVar
 
 from pydantic import ConfigDict
 
-from orchestrator.spec.config.cluster import Cluster
-from orchestrator.spec.config.node import Bare, YamlNode
-from orchestrator.spec.config.reader import read_file
-from orchestrator.spec.config.schema import Schema, validate
 from orchestrator.spec.diagnostics import Diagnostic, InputError, Level, Origin, nearest
+from orchestrator.spec.schema.cluster import Cluster
+from orchestrator.spec.schema.validation import Schema, validate
+from orchestrator.spec.yaml.node import Bare, YamlNode
+from orchestrator.spec.yaml.reader import read_file
 
 KeyPath = tuple[str | int, ...]
 

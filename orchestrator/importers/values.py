@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from orchestrator.importers.source import as_written
-from orchestrator.spec.config.reader import MAX_DEPTH
+from orchestrator.spec.yaml.reader import MAX_DEPTH
 
 Document = dict[str, Any]  # a topology, or a part of one, as it is to be written
 

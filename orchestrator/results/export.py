@@ -12,7 +12,7 @@ from orchestrator.results import Point
 from orchestrator.results.load_level import LoadLevel
 from orchestrator.results.runs import Run
 from orchestrator.results.schema.point import ENERGY
-from orchestrator.spec.config.user_files import file_name
+from orchestrator.spec.filesystem import safe_file_name
 from orchestrator.spec.plan import Group, Plan
 
 _STATISTICS = [
@@ -123,7 +123,7 @@ def exported_files(runs: Sequence[Run]) -> dict[str, bytes]:
     files = {"points.csv": _as_csv(runs)}
     for run in runs:
         for point in filter(is_exportable, _points_of(run)):
-            name = f"{file_name(run.entry or run.record.name)}-{point.name}.json"
+            name = f"{safe_file_name(run.entry or run.record.name)}-{point.name}.json"
             files[name] = json.dumps(raw_result(point) | _accuracy_of(run)).encode()
             if plan := run.record.plan:
                 aggregate = aggregated_result(point, plan) | _accuracy_of(run)

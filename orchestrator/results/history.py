@@ -42,7 +42,7 @@ class PastRun:
             out=run.folder,
             tags=list(sweep.tags),
             layout=", ".join(f"{g.role} {g.workers} x {g.label}" for g in groups) or None,
-            workload=sweep.described,
+            workload=sweep.description,
             concurrency=best.concurrency if best else None,
             tput_per_gpu=best.mean(lambda point: point.figure("tput_per_gpu")) if best else None,
             total_token_throughput=best.mean(lambda x: x.total_token_throughput) if best else None,

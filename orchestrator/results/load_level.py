@@ -9,7 +9,7 @@ from operator import attrgetter
 from orchestrator.results.schema.point import Point, Verdict
 from orchestrator.results.schema.telemetry import Bottleneck
 from orchestrator.results.verdict import worst_verdict
-from orchestrator.spec.config.slo import Limit, Limits
+from orchestrator.spec.schema.slo import Slo, SloLimit
 
 Measure = Callable[[Point], float | None]  # None where it was not measured
 
@@ -61,7 +61,7 @@ class LoadLevel:
     def mean(self, measure: Measure) -> float | None:
         return statistics.fmean(values) if (values := self.values(measure)) else None
 
-    def latency(self, limit: Limit) -> float | None:
+    def latency(self, limit: SloLimit) -> float | None:
         """Adds the wait behind the concurrency cap, which whoever sent the request would feel."""
         own, wait = (f"{limit.statistic}_{name}_ms" for name in (limit.latency, "wait"))
         if len(measured := self.values(lambda point: point.figure(own))) < len(self.repeats):
@@ -69,10 +69,10 @@ class LoadLevel:
         waited = 0 if limit.latency == "tpot" else self.mean(lambda point: point.figure(wait))
         return statistics.fmean(measured) + (waited or 0)
 
-    def tightest(self, limits: Limits) -> Limit:
-        return max(limits.each, key=lambda limit: (self.latency(limit) or math.inf) / limit.ms)
+    def tightest(self, limits: Slo) -> SloLimit:
+        return max(limits.limits, key=lambda limit: (self.latency(limit) or math.inf) / limit.ms)
 
-    def strain(self, limits: Limits | None) -> float:
+    def strain(self, limits: Slo | None) -> float:
         """The largest latency over its limit, so that above 1 is a miss.
 
         It is infinite for an invalid point, an unsustained load and an unmeasured figure.
@@ -83,7 +83,7 @@ class LoadLevel:
             return 0
         return (self.latency(limit := self.tightest(limits)) or math.inf) / limit.ms
 
-    def meets(self, limits: Limits | None) -> bool:
+    def meets(self, limits: Slo | None) -> bool:
         return self.strain(limits) <= 1
 
 

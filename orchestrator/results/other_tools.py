@@ -16,9 +16,9 @@ from orchestrator.results.runs import Results, Run, require_results
 from orchestrator.results.schema.point import LATENCIES, METHOD_VERSION, THROUGHPUTS, Lengths
 from orchestrator.results.store.run_folder import RunFolder
 from orchestrator.results.verdict import MAX_FAILED_FRACTION, with_verdict
-from orchestrator.spec.config.sweep import Sweep
-from orchestrator.spec.config.user_files import open_text
 from orchestrator.spec.diagnostics import InputError, Origin
+from orchestrator.spec.filesystem import open_text
+from orchestrator.spec.schema.sweep import Sweep
 
 MAX_BYTES = 1 << 28
 MAX_RUNS = 1024

@@ -9,7 +9,7 @@ from typing import Any
 from orchestrator.results.comparison.estimates import RatioEstimate, change_of
 from orchestrator.results.load_level import LoadLevel, load_levels_of
 from orchestrator.results.runs import Run, Section
-from orchestrator.spec.config.slo import Limits
+from orchestrator.spec.schema.slo import Slo
 
 
 @dataclass(frozen=True)
@@ -19,10 +19,10 @@ class Standing:
     name: str
     run: Run
     load: LoadLevel
-    slo: Limits | None
+    slo: Slo | None
 
     @classmethod
-    def of(cls, name: str, run: Run, slo: Limits | None) -> "Standing":
+    def of(cls, name: str, run: Run, slo: Slo | None) -> "Standing":
         loads = load_levels_of(run.points)
         if within := [load for load in loads if load.meets(slo)]:
             return cls(name, run, max(within, key=attrgetter("throughput")), slo)
@@ -68,7 +68,7 @@ class Standing:
         if not (self.slo and all(point.sustained for point in load.repeats)):
             return f"at {load.label} the rate is not sustained"
         limit = load.tightest(self.slo)
-        return f"at {load.label}, {limit.showing(load.latency(limit))}"
+        return f"at {load.label}, {limit.describe_result(load.latency(limit))}"
 
     def as_json(self) -> dict[str, Any]:
         point, throughput = self.load.repeats[0], self.load.throughput
@@ -93,7 +93,7 @@ class Ranking:
     """It has runs of one model, workload and SLO. The best is first."""
 
     section: Section
-    slo: Limits | None
+    slo: Slo | None
     standings: list[Standing]
 
     @property
@@ -134,8 +134,8 @@ class Ranking:
             return f"Nothing meets the SLO. The nearest is {first.name}: {first.held_by}.{limit}"
         unit = "tokens/s a GPU" if first.gpus else "tokens/s"
         best = f"{first.name} is best, with {first.load.throughput:,.0f} {unit}"
-        limits = self.slo.each if self.slo else ()
-        had = " and ".join(limit.showing(first.load.latency(limit)) for limit in limits)
+        limits = self.slo.limits if self.slo else ()
+        had = " and ".join(limit.describe_result(first.load.latency(limit)) for limit in limits)
         sentences = (
             f"{best} at concurrency {first.load.label}{f', where {had}' * bool(had)}.",
             *(f"That point is unverified: {doubt}." for doubt in first.doubts[:1]),
@@ -168,9 +168,9 @@ class Ranking:
         }
 
 
-def rank(named: Sequence[tuple[str, Run]], slo: Limits | None = None) -> list[Ranking]:
+def rank(named: Sequence[tuple[str, Run]], slo: Slo | None = None) -> list[Ranking]:
     """`slo` replaces the runs' own. Throughput on another model or workload is another ranking."""
-    found: dict[tuple[Section, Limits | None], list[Standing]] = {}
+    found: dict[tuple[Section, Slo | None], list[Standing]] = {}
     for name, run in named:
         if run.points:
             limits = slo or run.record.sweep.slo

@@ -11,9 +11,9 @@ from orchestrator.results import Accuracy, Point, RunRecord
 from orchestrator.results.search import Search, missing_slots, search
 from orchestrator.results.store.run_folder import RunFolder
 from orchestrator.results.verdict import PROFILED
-from orchestrator.spec.config.sweep import Tag
 from orchestrator.spec.diagnostics import InputError
 from orchestrator.spec.plan import Plan
+from orchestrator.spec.schema.sweep import Tag
 
 
 class Section(NamedTuple):
@@ -61,7 +61,7 @@ class Run:
     @property
     def section(self) -> Section:
         sweep = self.record.sweep
-        keys = sweep.tagged(Tag.WORKLOAD)
+        keys = sweep.values_tagged(Tag.WORKLOAD)
         isl, osl = keys.get("isl", 0), keys.get("osl", 0) * (not sweep.dataset)
         return Section(
             simulated=self.simulated,
@@ -71,7 +71,7 @@ class Run:
             has_gpus=bool(self.plan) or any(point.gpus for point in self.points),
             is_replay=bool(sweep.trace),
             has_rates=bool(sweep.rates),
-            workload=sweep.described,
+            workload=sweep.description,
             digest=next((p.dataset_digest or p.trace_digest or "" for p in self.points), ""),
         )
 

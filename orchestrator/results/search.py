@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from orchestrator.results import Point
 from orchestrator.results.load_level import LoadLevel
 from orchestrator.results.schema.point import Slot
-from orchestrator.spec.config.slo import Limits
-from orchestrator.spec.config.sweep import Sweep
+from orchestrator.spec.schema.slo import Slo
+from orchestrator.spec.schema.sweep import Sweep
 
 RESOLUTION = 0.02  # closer than this, noise decides
 
@@ -35,7 +35,7 @@ def missing_slots(sweep: Sweep, points: Sequence[Point]) -> list[Slot]:
     return [slot for slot in wanted if slot not in done]
 
 
-def search(limits: Limits, bounds: Sequence[int], points: Sequence[Point]) -> Search:
+def search(limits: Slo, bounds: Sequence[int], points: Sequence[Point]) -> Search:
     """Searches between the least and the most of `bounds`, or from 1 if there is only one."""
     most, least = max(bounds), min(bounds) if len(bounds) > 1 else 1
     path: list[int] = []

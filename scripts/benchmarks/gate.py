@@ -22,7 +22,7 @@ from orchestrator.results.comparison.compare import compare
 from orchestrator.results.comparison.criteria import Criteria
 from orchestrator.results.runs import Results, Run
 from orchestrator.results.schema.point import METHOD_VERSION
-from orchestrator.spec.config.sweep import Sweep
+from orchestrator.spec.schema.sweep import Sweep
 
 CONCURRENCIES = (16, 64, 256)
 LOSSES = (0, 0.05, 0.07, 0.10, 0.22)

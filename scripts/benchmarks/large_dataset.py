@@ -6,7 +6,7 @@ import tempfile
 import time
 
 from orchestrator.bench.workloads.datasets.dataset import dataset_of
-from orchestrator.spec.config.sweep import Sweep
+from orchestrator.spec.schema.sweep import Sweep
 
 BYTES = 10**9
 

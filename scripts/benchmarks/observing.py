@@ -26,7 +26,7 @@ from orchestrator.node.agent.sensors import Sensors
 from orchestrator.results.bottleneck.analysis import analyse_series
 from orchestrator.results.bottleneck.summary import Window
 from orchestrator.results.store.series import SeriesFolder
-from orchestrator.spec.config.cluster import Cluster
+from orchestrator.spec.schema.cluster import Cluster
 
 RANKS, ROUNDS = 8, 200
 GPU_FILES = (

@@ -21,9 +21,9 @@ from orchestrator.deploy.records import DeploymentStore
 from orchestrator.deploy.starting.preflight import examine_for
 from orchestrator.progress.reporter import Reporter
 from orchestrator.progress.tasks import for_each
-from orchestrator.spec.config.cluster import ClusterFile, load_cluster
-from orchestrator.spec.config.layers import parse_override
-from orchestrator.spec.config.suite import load_suite
+from orchestrator.spec.loading.cluster import ClusterFile, load_cluster
+from orchestrator.spec.loading.overrides import parse_override
+from orchestrator.spec.loading.suite import load_suite
 
 HOST_COUNTS = (16, 32, 64)
 ADDRESSES_TO_AN_SSHD = 16

@@ -7,8 +7,8 @@ import pytest
 from orchestrator.bench.batches import build_batches
 from orchestrator.bench.tokenizer import named_vocabulary
 from orchestrator.bench.vocabulary import simulated_vocabulary
-from orchestrator.spec.config.sweep import Sweep
 from orchestrator.spec.diagnostics import InputError
+from orchestrator.spec.schema.sweep import Sweep
 from orchestrator.spec.target import Target
 from tests.support.system import ROOT
 from tests.support.tokenizer import WORDS, write_tokenizer

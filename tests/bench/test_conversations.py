@@ -5,8 +5,8 @@ import pytest
 
 from orchestrator.bench.conversations import conversation_batches
 from orchestrator.bench.tokenizer import named_vocabulary
-from orchestrator.spec.config.sweep import Sweep
 from orchestrator.spec.diagnostics import InputError
+from orchestrator.spec.schema.sweep import Sweep
 from orchestrator.spec.target import Target
 from tests.support.requests import bodies, shared_length
 from tests.support.tokenizer import write_tokenizer

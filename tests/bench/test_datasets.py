@@ -13,9 +13,9 @@ from orchestrator.bench.workloads.datasets.dataset import dataset_of
 from orchestrator.bench.workloads.datasets.dialogues import Dialogues
 from orchestrator.bench.workloads.datasets.mooncake import block_tokens, trace_batches
 from orchestrator.bench.workloads.datasets.rows import Traced
-from orchestrator.spec.config.sweep import Sweep
-from orchestrator.spec.config.user_files import misnamed_dataset
 from orchestrator.spec.diagnostics import InputError
+from orchestrator.spec.loading.overrides import fix_misnamed_dataset
+from orchestrator.spec.schema.sweep import Sweep
 from orchestrator.spec.target import Target
 from tests.support.requests import bodies, shared_length
 
@@ -167,9 +167,9 @@ def test_a_mooncake_trace_keeps_its_blocks_and_its_times(tmp_path, keys, due):
 
 def test_a_dataset_that_is_given_as_a_trace_is_read_as_a_dataset(tmp_path):
     path = sweep_of(tmp_path, lines(ROWS)).dataset
-    assert misnamed_dataset(Sweep(trace=path)) == {"trace": None, "dataset": path}
+    assert fix_misnamed_dataset(Sweep(trace=path)) == {"trace": None, "dataset": path}
     sessions = sweep_of(tmp_path, lines([{"session_id": "a", **TRACE[0]}]), "aiperf.jsonl")
-    assert misnamed_dataset(Sweep(trace=sessions.dataset)) == {}
+    assert fix_misnamed_dataset(Sweep(trace=sessions.dataset)) == {}
 
 
 def test_half_an_emoji_does_not_reach_the_tokenizer(tmp_path):

@@ -8,7 +8,7 @@ from orchestrator.bench.figures import compute_figures
 from orchestrator.bench.load.gaps import GapHistogram
 from orchestrator.bench.load.generator import Measurement
 from orchestrator.bench.load.messages import Batch, Outcome, Report, Request
-from orchestrator.spec.config.sweep import Sweep
+from orchestrator.spec.schema.sweep import Sweep
 from orchestrator.spec.target import Target
 from tests.bench.test_batches import RECORDED
 

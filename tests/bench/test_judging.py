@@ -8,7 +8,7 @@ from orchestrator.bench.expectation import Expectation
 from orchestrator.deploy.checks.canary import ask_round, grade
 from orchestrator.deploy.fleet.http import Reply, from_here
 from orchestrator.results.verdict import judge_client, judge_requests, judge_traffic, with_verdict
-from orchestrator.spec.config.sweep import Canary, Sweep
+from orchestrator.spec.schema.sweep import Canary, Sweep
 from orchestrator.spec.target import Target
 from tests.support.runs import point_with
 from tests.support.streams import ScriptedServer

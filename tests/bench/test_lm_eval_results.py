@@ -3,8 +3,8 @@
 import pytest
 
 from orchestrator.bench.lm_eval_results import accuracy_in
-from orchestrator.spec.config.sweep import Eval
 from orchestrator.spec.diagnostics import RunError
+from orchestrator.spec.schema.sweep import Eval
 
 
 def row(score, stderr, metric="exact_match"):

@@ -18,8 +18,8 @@ from orchestrator.results import Reason
 from orchestrator.results.export import aggregated_result
 from orchestrator.results.schema.point import Slot
 from orchestrator.results.store.run_folder import RunFolder
-from orchestrator.spec.config.cluster import Cluster
-from orchestrator.spec.config.sweep import Sweep, Tag
+from orchestrator.spec.schema.cluster import Cluster
+from orchestrator.spec.schema.sweep import Sweep, Tag
 from tests.support.plans import plan_of
 from tests.support.system import PATIENCE_SECONDS, eventually
 
@@ -144,8 +144,8 @@ def test_the_load_is_spread_by_the_cores_of_the_machine_that_makes_it(attempt, c
 
 def test_every_key_of_a_sweep_says_what_it_does():
     uses = Tag.WORKLOAD | Tag.METHOD | Tag.CLIENT | Tag.JUDGING | Tag.EXTENT
-    tagged = Sweep().tagged(uses) | Sweep(trace="agentx").tagged(uses)
-    tagged |= Sweep(dataset="chats.jsonl").tagged(uses)
+    tagged = Sweep().values_tagged(uses) | Sweep(trace="agentx").values_tagged(uses)
+    tagged |= Sweep(dataset="chats.jsonl").values_tagged(uses)
     assert tagged.keys() == Sweep.model_fields.keys()
 
 

@@ -12,10 +12,10 @@ from orchestrator.bench.replay import as_replayed
 from orchestrator.results import Accuracy, RunRecord
 from orchestrator.results.schema.point import METHOD_VERSION
 from orchestrator.results.store.run_folder import RunFolder
-from orchestrator.spec.config.sweep import Sweep
 from orchestrator.spec.diagnostics import InputError
 from orchestrator.spec.plan.fit import Capacity
 from orchestrator.spec.plan.identity import launch_differences
+from orchestrator.spec.schema.sweep import Sweep
 from tests.support.plans import HEADLINE, plan_of
 from tests.support.runs import point_with
 

@@ -14,8 +14,8 @@ from orchestrator.bench.replay import (
     trace_files,
 )
 from orchestrator.bench.vocabulary import simulated_vocabulary
-from orchestrator.spec.config.sweep import Sweep
 from orchestrator.spec.diagnostics import InputError
+from orchestrator.spec.schema.sweep import Sweep
 from orchestrator.spec.target import Target
 from tests.support.plans import plan_of
 from tests.support.requests import bodies

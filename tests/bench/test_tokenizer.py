@@ -3,8 +3,8 @@ import json
 import pytest
 
 from orchestrator.bench.tokenizer import vocabulary_for
-from orchestrator.spec.config.sweep import Sweep
 from orchestrator.spec.diagnostics import InputError
+from orchestrator.spec.schema.sweep import Sweep
 from tests.support.tokenizer import WORDS, write_kimi_tokenizer, write_tokenizer
 
 

@@ -7,8 +7,8 @@ import pytest
 from orchestrator.campaign.job import follow
 from orchestrator.deploy.allocations.slurm import SlurmTransport
 from orchestrator.progress.reporter import Reporter
-from orchestrator.spec.config.cluster import Cluster
 from orchestrator.spec.diagnostics import RunError
+from orchestrator.spec.schema.cluster import Cluster
 
 AWAY = "echo 'slurm_load_jobs error: Unable to contact slurm controller (connect failure)'; false"
 FORGOTTEN = "echo 'slurm_load_jobs error: Invalid job id specified'; false"

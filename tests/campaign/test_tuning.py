@@ -1,6 +1,6 @@
 import pytest
 
-from orchestrator.spec.config.values import parse_duration
+from orchestrator.spec.schema.values import parse_duration
 from tests.support.plans import HEADLINE
 
 

@@ -20,7 +20,7 @@ from orchestrator.campaign.tuning.wording import account_of
 from orchestrator.results.load_level import LoadLevel
 from orchestrator.results.schema.point import Slot
 from orchestrator.results.schema.records import Setback
-from orchestrator.spec.config.sweep import Sweep
+from orchestrator.spec.schema.sweep import Sweep
 from tests.support.queues import Speeds, simulate, tuned
 from tests.support.runs import point_with
 

@@ -8,7 +8,7 @@ import pytest
 from orchestrator.campaign.tuning.holes import missing_trials
 from orchestrator.campaign.tuning.space import Candidate, Family, Shape, Space, Trial
 from orchestrator.results.schema.records import Setback
-from orchestrator.spec.config.sweep import Sweep
+from orchestrator.spec.schema.sweep import Sweep
 from tests.support.queues import Speeds, tuned
 
 PLAIN, OTHER = (

@@ -14,13 +14,13 @@ from orchestrator.compiler import compile_plan
 from orchestrator.compiler.flatten import flatten
 from orchestrator.deploy.fleet.launches import agent_launch, launch_identity
 from orchestrator.deploy.records import DeploymentRecord
-from orchestrator.spec.config.cluster import Cluster
-from orchestrator.spec.config.environment import can_hide
-from orchestrator.spec.config.inputs import Inputs
-from orchestrator.spec.config.topology import Topology
+from orchestrator.spec.loading.inputs import Inputs
 from orchestrator.spec.plan.identity import launch_differences
 from orchestrator.spec.plan.marking import PlanMarker
 from orchestrator.spec.plan.secrets import mask, masked, secrets_of
+from orchestrator.spec.schema.cluster import Cluster
+from orchestrator.spec.schema.topology import Topology
+from orchestrator.spec.secrets.environment import can_hide
 from tests.support.cli import sets
 from tests.support.plans import HEADLINE, TRTLLM, flags, plan_of
 from tests.support.planted_secrets import CLUE, Planted, leaks_in
@@ -213,11 +213,11 @@ def test_a_stored_topology_compiles_to_the_same_launch(orch, planted, monkeypatc
 def test_a_stored_request_gives_the_same_launch_and_keeps_them_secret(orch, planted, monkeypatch):
     inputs = inputs_from(orch.folder / "t.yaml", cluster=orch.folder / "cluster.yaml")
     first = compile_plan(*inputs.load_topology())
-    document, env = inputs.frozen()
+    document, env = inputs.serialize()
     assert leaks_in({"request.json": json.dumps(document)}) == {}
     for name, value in env.items():
         monkeypatch.setenv(name, value)
-    again = compile_plan(*Inputs.thawed(json.loads(json.dumps(document))).load_topology())
+    again = compile_plan(*Inputs.deserialize(json.loads(json.dumps(document))).load_topology())
     assert list(map(as_received, again.processes)) == list(map(as_received, first.processes))
     assert leaks_in({"plan": masked(again)}) == {}
 

@@ -6,8 +6,8 @@ import subprocess
 
 import pytest
 
-from orchestrator.spec.config.layers import shipped_topologies
-from orchestrator.spec.config.suite import load_suite
+from orchestrator.spec.loading.suite import load_suite
+from orchestrator.spec.loading.topology import shipped_topologies
 from tests.support.plans import flags, plan_of, process, schedule_of
 from tests.support.system import ROOT
 

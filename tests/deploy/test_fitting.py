@@ -2,8 +2,8 @@ import pytest
 
 from orchestrator.adapters.containers import runtime_for
 from orchestrator.deploy.fitting import fitted
-from orchestrator.spec.config.cluster import Cluster
 from orchestrator.spec.plan.identity import launch_differences
+from orchestrator.spec.schema.cluster import Cluster
 from tests.support.plans import plan_of, process
 from tests.support.surveys import survey_of
 

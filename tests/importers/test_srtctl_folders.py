@@ -5,7 +5,7 @@ import textwrap
 import pytest
 import yaml
 
-from orchestrator.spec.config.cluster import load_cluster
+from orchestrator.spec.loading.cluster import load_cluster
 from tests.importers.test_inferencex import REAL
 from tests.importers.test_srtctl import RECIPE, changed, imported
 from tests.support.plans import flags, process, schedule_of

@@ -2,14 +2,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orchestrator.results.search import search
-from orchestrator.spec.config.slo import Limits
+from orchestrator.spec.schema.slo import Slo
 from tests.support.runs import point_with
 
 
 @given(st.integers(1, 64), st.integers(0, 4096), st.integers(0, 5000), st.booleans())
 def test_it_finds_the_edge_in_few_points(least, span, capacity, fails_past_it):
     most, points = least + span, []
-    while not (found := search(Limits(tpot=50), [least, most], points)).is_finished:
+    while not (found := search(Slo(tpot=50), [least, most], points)).is_finished:
         trying = found.path[-1]
         is_past = trying > capacity
         verdict = "invalid" if is_past and fails_past_it else "valid"
@@ -26,7 +26,7 @@ def test_it_finds_the_edge_in_few_points(least, span, capacity, fails_past_it):
 @given(st.integers(1, 300), st.integers(1, 300))
 def test_at_a_set_rate_it_looks_between_too_low_a_cap_and_too_high_a_one(needed, capacity):
     points = []
-    while not (found := search(Limits(tpot=50), [256], points)).is_finished:
+    while not (found := search(Slo(tpot=50), [256], points)).is_finished:
         trying = found.path[-1]
         figures = {"sustained": trying >= needed, "p90_tpot_ms": 50 + (trying > capacity)}
         points.append(point_with(max_concurrency=trying, **figures))

@@ -8,12 +8,14 @@ import pytest
 
 from orchestrator.campaign.schedule import schedule
 from orchestrator.compiler import compile_plan
-from orchestrator.spec.config.cluster import Cluster, ClusterFile
-from orchestrator.spec.config.layers import load_topology, parse_override, shipped_topologies
-from orchestrator.spec.config.reader import read_text
-from orchestrator.spec.config.schema import validate
-from orchestrator.spec.config.suite import load_suite
 from orchestrator.spec.diagnostics import InputError
+from orchestrator.spec.loading.cluster import ClusterFile
+from orchestrator.spec.loading.overrides import parse_override
+from orchestrator.spec.loading.suite import load_suite
+from orchestrator.spec.loading.topology import load_topology, shipped_topologies
+from orchestrator.spec.schema.cluster import Cluster
+from orchestrator.spec.schema.validation import validate
+from orchestrator.spec.yaml.reader import read_text
 
 HEADLINE = "dsr1-fp4-disagg"
 UNSIZED = "model_config=null"  # for a layout that is too small for its model

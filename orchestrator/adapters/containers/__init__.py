@@ -4,8 +4,8 @@ from orchestrator.adapters.containers.apptainer import Apptainer
 from orchestrator.adapters.containers.base import MODEL_MOUNT, Launch, Runtime
 from orchestrator.adapters.containers.docker import Docker, Podman
 from orchestrator.adapters.containers.pyxis import Pyxis
-from orchestrator.spec.config.cluster import Cluster
 from orchestrator.spec.plan import Process
+from orchestrator.spec.schema.cluster import Cluster
 
 __all__ = ["MODEL_MOUNT", "Launch", "Runtime", "runtime_for", "runtime_of_process"]
 

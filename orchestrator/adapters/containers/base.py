@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from orchestrator.adapters.containers import mpi, steps
 from orchestrator.node.agent.supervisor import INHERITED
-from orchestrator.spec.config.cluster import Cluster
 from orchestrator.spec.plan import Model, Process
+from orchestrator.spec.schema.cluster import Cluster
 
 MODEL_MOUNT = "/models"
 

@@ -9,8 +9,8 @@ from orchestrator.adapters.containers.base import (
     OwnContainer,
     bind_option,
 )
-from orchestrator.spec.config.secrets import is_secret
 from orchestrator.spec.plan import Model, Process
+from orchestrator.spec.secrets.recognition import is_secret
 
 _ULIMITS = {"memlock": "-1", "stack": str(64 << 20), "nofile": "524288"}
 # In the client's own environment these would change the client, and sudo would drop some.

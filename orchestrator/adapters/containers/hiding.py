@@ -12,10 +12,10 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from orchestrator.adapters.containers.base import Command, Launch, Runtime
-from orchestrator.spec.config.marks import Marker, has_marks
 from orchestrator.spec.plan import Model, Process
 from orchestrator.spec.plan.marking import CONTAINER_ARGS, PlanMarker
 from orchestrator.spec.plan.secrets import mask
+from orchestrator.spec.secrets.marks import Marker, has_marks
 
 _FOR_PYTHON, _FOR_A_SHELL, _SETUP = "ORCH_SECRET_", "ORCH_ARGUMENT_", "ORCH_SETUP"
 _RESTORE = (

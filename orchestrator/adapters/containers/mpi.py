@@ -8,8 +8,8 @@ controller starts that.
 
 import re
 
-from orchestrator.spec.config.cluster import Cluster
 from orchestrator.spec.plan import Process
+from orchestrator.spec.schema.cluster import Cluster
 
 DAEMON = "ORCH_MPI_DAEMON"  # This variable holds a follower's command.
 MARKERS = "ORCH_MPI_MARKERS"  # This one holds the agent's name for the process on each host.

@@ -1,8 +1,8 @@
 """A process as a SLURM job step of its own."""
 
 from orchestrator.adapters.containers import mpi
-from orchestrator.spec.config.cluster import Cluster
 from orchestrator.spec.plan import Process
+from orchestrator.spec.schema.cluster import Cluster
 
 _SRUN, _EVERY_STEP = ("srun", "--overlap"), ("--cpu-bind=none", "--export=ALL")
 # These describe the step in which srun itself runs, which has one task on one node.

@@ -20,13 +20,13 @@ from orchestrator.adapters.engines.flag_checks import Problem, read_int, tidied_
 from orchestrator.adapters.engines.shared_rules import with_shared_rules
 from orchestrator.adapters.engines.signals import Signal
 from orchestrator.adapters.engines.sizer import Sizer
-from orchestrator.spec.config.cluster import Cluster, Ports
-from orchestrator.spec.config.parallel import Parallel
-from orchestrator.spec.config.settings import Written
-from orchestrator.spec.config.values import UNKNOWN
 from orchestrator.spec.diagnostics import Level, suggest
 from orchestrator.spec.plan import Group, Key, Model, Probe, Process, Value, Worker
 from orchestrator.spec.plan.rules import Draft, Rule
+from orchestrator.spec.schema.cluster import Cluster, Ports
+from orchestrator.spec.schema.parallel import Parallel
+from orchestrator.spec.schema.settings import WrittenValue
+from orchestrator.spec.schema.values import UNKNOWN_VERSION
 
 Flags = dict[str, Value]
 
@@ -132,7 +132,7 @@ class Engine(ABC):
 
     @cached_property
     def catalog(self) -> Catalog:
-        version = self.default_version if self.version == UNKNOWN else self.version
+        version = self.default_version if self.version == UNKNOWN_VERSION else self.version
         return nearest_catalog(self.folder / "catalogs", self.title.lower(), version)
 
     @cached_property
@@ -170,7 +170,7 @@ class Engine(ABC):
     def effective(self, draft: Draft, group: Group) -> Effective: ...
 
     @abstractmethod
-    def defaults(self, group: Group, model: Model, cluster: Cluster) -> dict[Key, Written]:
+    def defaults(self, group: Group, model: Model, cluster: Cluster) -> dict[Key, WrittenValue]:
         """Returns the settings that follow from the layout, the model and the cluster."""
 
     def prefill_mtp(self, decode_mtp: int) -> int:
@@ -221,7 +221,7 @@ class Engine(ABC):
     signals: ClassVar[tuple[Signal, ...]] = ()  # These are what orch reads at that path.
     metrics_advice: ClassVar[str] = ""  # This says how to turn them on, if `observe` does not.
 
-    def for_observing(self, group: Group) -> dict[Key, Written]:
+    def for_observing(self, group: Group) -> dict[Key, WrittenValue]:
         """Returns the settings that turn its metrics on."""
         return {}
 
@@ -292,7 +292,9 @@ class Engine(ABC):
         return None
 
 
-def as_settings(flags: Mapping[str, Written], env: Mapping[str, Written]) -> dict[Key, Written]:
+def as_settings(
+    flags: Mapping[str, WrittenValue], env: Mapping[str, WrittenValue]
+) -> dict[Key, WrittenValue]:
     """Merges flags and variables into one map, and leaves out those that have no value."""
     settings = {Key("flag", name): value for name, value in flags.items()}
     settings |= {Key("env", name): value for name, value in env.items()}

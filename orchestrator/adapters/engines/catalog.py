@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from orchestrator.spec.config.values import version_key
+from orchestrator.spec.schema.values import version_key
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ import math
 import re
 
 from orchestrator.adapters.engines.catalog import Catalog, FlagSpec
-from orchestrator.spec.config.schema import describe
-from orchestrator.spec.config.values import as_count
 from orchestrator.spec.diagnostics import suggest
 from orchestrator.spec.plan import Value
+from orchestrator.spec.schema.validation import describe
+from orchestrator.spec.schema.values import parse_count
 
 # A problem is a message and its remedy.
 Problem = tuple[str, str]
@@ -34,7 +34,7 @@ def tidied_words(spec: FlagSpec | None, words: tuple[str, ...]) -> tuple[str, ..
     if spec.values in "+*":
         words = tuple(part for word in words for part in re.findall(r"[^\s,]+", word))
     return tuple(
-        str(number) if not word.isdigit() and (number := as_count(word)) is not None else word
+        str(number) if not word.isdigit() and (number := parse_count(word)) is not None else word
         for word in words
     )
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Container
 
-from orchestrator.spec.config.cluster import Cluster
+from orchestrator.spec.schema.cluster import Cluster
 
 # The engines close an idle connection after 5 s. A router may reuse one for 50 s and aiperf for
 # 300, and a request that is sent as its connection closes is lost.

@@ -18,9 +18,9 @@ from orchestrator.adapters.models.weights import (
     load_weights,
     round_up,
 )
-from orchestrator.spec.config.checkpoint import Checkpoint
-from orchestrator.spec.config.values import UNKNOWN, version_key
+from orchestrator.spec.loading.checkpoint import Checkpoint
 from orchestrator.spec.plan import Key
+from orchestrator.spec.schema.values import UNKNOWN_VERSION, version_key
 
 MIB, GIB = 1 << 20, 1 << 30
 # CUDA has this much less than nvidia-smi prints. It is 0.3 to 0.6% from H100 to GB300.
@@ -90,7 +90,7 @@ class Sizer(ABC):
 
     @property
     def has_version(self) -> bool:
-        return self.settings.draft.plan.engine_version != UNKNOWN
+        return self.settings.draft.plan.engine_version != UNKNOWN_VERSION
 
     def since(self, *release: int) -> bool:
         """An unknown version is sized as the default one."""

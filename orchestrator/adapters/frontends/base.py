@@ -15,12 +15,12 @@ from orchestrator.adapters.engines.catalog import (
     nearest_catalog,
 )
 from orchestrator.adapters.engines.signals import Signal
-from orchestrator.spec.config.cluster import Cluster, Ports
-from orchestrator.spec.config.serving import FrontendSpec
-from orchestrator.spec.config.settings import Written
-from orchestrator.spec.config.values import version_key
 from orchestrator.spec.plan import Group, Key, Model, Plan, Probe, Process, Worker
 from orchestrator.spec.plan.rules import Rule
+from orchestrator.spec.schema.cluster import Cluster, Ports
+from orchestrator.spec.schema.settings import WrittenValue
+from orchestrator.spec.schema.topology import FrontendSpec
+from orchestrator.spec.schema.values import version_key
 
 CATALOGS = Path(__file__).with_name("catalogs")
 DRAIN_SECONDS = 300  # A worker that leaves a serving deployment has this long to finish.
@@ -161,10 +161,10 @@ class Frontend(ABC):
 
     # The rest adapts the engine's ranks to this front end.
 
-    def rank_defaults(self, group: Group, model: Model) -> dict[Key, Written]:
+    def rank_defaults(self, group: Group, model: Model) -> dict[Key, WrittenValue]:
         return {}
 
-    def for_observing(self, group: Group) -> dict[Key, Written]:
+    def for_observing(self, group: Group) -> dict[Key, WrittenValue]:
         return self.engine.for_observing(group)
 
     def has_rank_flag(self, name: str) -> bool:

@@ -9,8 +9,8 @@ from urllib.parse import quote
 from orchestrator.adapters.engines.base import Flags, PortBlock, Wiring
 from orchestrator.adapters.engines.signals import Signal, timer
 from orchestrator.adapters.frontends.base import Call, Frontend, Parser, Peers
-from orchestrator.spec.config.cluster import Ports
 from orchestrator.spec.plan import Group, Key, Plan, Probe, Process, Worker
+from orchestrator.spec.schema.cluster import Ports
 
 _PARSE = (
     "import argparse; from {package}.router_args import RouterArgs; "

@@ -9,8 +9,8 @@ from orchestrator.adapters.engines.base import PortBlock, Wiring
 from orchestrator.adapters.engines.catalog import Catalog
 from orchestrator.adapters.engines.signals import timer
 from orchestrator.adapters.frontends.base import Frontend, Parser, Peers
-from orchestrator.spec.config.cluster import Ports
 from orchestrator.spec.plan import Group, Probe, Process
+from orchestrator.spec.schema.cluster import Ports
 
 _SECTIONS = {"prefill": "context_servers", "decode": "generation_servers"}
 

@@ -22,9 +22,9 @@ from orchestrator.adapters.frontends.sglang_router import (
     worker_list,
     workers_key,
 )
-from orchestrator.spec.config.cluster import Ports
 from orchestrator.spec.plan import Group, Plan, Probe, Process, Worker
 from orchestrator.spec.plan.rules import rules_in
+from orchestrator.spec.schema.cluster import Ports
 
 _LAUNCHER = "vllm_router.launch_router"
 # The binary reads this variable. The Python package has the setting, but no way to give it.

@@ -17,7 +17,7 @@ from orchestrator.adapters.models.quantization import (
     quantized_while_loading,
     read_quantization,
 )
-from orchestrator.spec.config.checkpoint import Checkpoint
+from orchestrator.spec.loading.checkpoint import Checkpoint
 
 BF16, FP32 = Format("BF16", 2), Format("FP32", 4)
 

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
 from orchestrator.adapters.engines.base import PortBlock, Wiring
-from orchestrator.spec.config.cluster import Cluster, Ports
-from orchestrator.spec.config.serving import ServiceSpec
 from orchestrator.spec.plan import Probe, Process
+from orchestrator.spec.schema.cluster import Cluster, Ports
+from orchestrator.spec.schema.topology import ServiceSpec
 
 Config = Mapping[str, Any]
 

@@ -4,8 +4,8 @@ import json
 
 from orchestrator.adapters.engines.base import Flags, Wiring
 from orchestrator.adapters.services.base import Access, Config, Service
-from orchestrator.spec.config.cluster import Cluster
 from orchestrator.spec.plan import Probe, Process
+from orchestrator.spec.schema.cluster import Cluster
 
 _HOW_TO_GET = (
     "Install it on the node (Debian: {0}), give its path under programs in the cluster file, "

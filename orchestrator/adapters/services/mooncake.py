@@ -4,8 +4,8 @@ import json
 
 from orchestrator.adapters.engines.base import Flags, Wiring
 from orchestrator.adapters.services.base import Access, Config, Service
-from orchestrator.spec.config.cluster import Cluster
 from orchestrator.spec.plan import Process
+from orchestrator.spec.schema.cluster import Cluster
 
 
 class Mooncake(Service):

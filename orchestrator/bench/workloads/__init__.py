@@ -7,7 +7,7 @@ from orchestrator.bench.workloads.base import Workload
 from orchestrator.bench.workloads.dataset import FromDataset
 from orchestrator.bench.workloads.random_prompts import RandomPrompts
 from orchestrator.bench.workloads.replay import Replay
-from orchestrator.spec.config.sweep import Sweep, Tag
+from orchestrator.spec.schema.sweep import Sweep, Tag
 
 __all__ = ["Workload", "workload_of"]
 

@@ -8,8 +8,8 @@ from orchestrator.bench.load.generator import Measurement
 from orchestrator.bench.observers import Observer
 from orchestrator.bench.vocabulary import TemplateUse, Vocabulary
 from orchestrator.results import Point, Reason
-from orchestrator.spec.config.sweep import Sweep
 from orchestrator.spec.plan import Plan
+from orchestrator.spec.schema.sweep import Sweep
 
 
 class Workload(ABC):

@@ -30,11 +30,11 @@ from orchestrator.bench.workloads.base import Workload
 from orchestrator.progress.events import Progress
 from orchestrator.results import Point, Reason
 from orchestrator.results.store.files import write_file
-from orchestrator.spec.config.secrets import distinctive
-from orchestrator.spec.config.sweep import AGENTX, Sweep
 from orchestrator.spec.diagnostics import InputError, Origin, RunError
 from orchestrator.spec.plan import Plan
 from orchestrator.spec.plan.secrets import mask, secrets_in_sweep
+from orchestrator.spec.schema.sweep import AGENTX, Sweep
+from orchestrator.spec.secrets.recognition import distinctive_secrets
 
 # The corpus takes minutes to download and to tokenize.
 _PATIENCE = ("AIPERF_DATASET_CONFIGURATION_TIMEOUT", "AIPERF_SERVICE_PROFILE_CONFIGURE_TIMEOUT")
@@ -79,7 +79,7 @@ class Replay(Workload):
         with tempfile.TemporaryDirectory(prefix="orch-aiperf-") as name:
             status = self._run_aiperf(attempt, observer, work := Path(name))
             for path in filter(Path.exists, map(work.joinpath, _KEPT)):
-                write_file(kept / path.name, mask(path.read_bytes(), distinctive(secrets)))
+                write_file(kept / path.name, mask(path.read_bytes(), distinctive_secrets(secrets)))
             measurement = _read(work / RECORDS, attempt)
             console = mask((work / _CONSOLE).read_bytes(), secrets).decode(errors="replace")
         has_errors = any(outcome.failure in _ERRORS for outcome in measurement.outcomes)

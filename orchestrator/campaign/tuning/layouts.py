@@ -9,15 +9,15 @@ from orchestrator.bench.refusals import refuse_unfit
 from orchestrator.campaign.schedule import in_entries, merged_findings
 from orchestrator.campaign.tuning.space import MOST_WORKERS, Candidate, Family, Shape, Space
 from orchestrator.compiler import compile_plan, draft_plan
-from orchestrator.spec.config.cluster import ClusterFile
-from orchestrator.spec.config.inputs import Override
-from orchestrator.spec.config.layers import LayeredTopology
-from orchestrator.spec.config.suite import Entry, Suite
-from orchestrator.spec.config.sweep import Sweep, Tag
-from orchestrator.spec.config.topology import Topology
-from orchestrator.spec.config.values import MAX_CONCURRENCY, ROLES
 from orchestrator.spec.diagnostics import Diagnostic, InputError, Origin
+from orchestrator.spec.loading.cluster import ClusterFile
+from orchestrator.spec.loading.overrides import Override
+from orchestrator.spec.loading.suite import Entry, Suite
+from orchestrator.spec.loading.topology import LayeredTopology
 from orchestrator.spec.plan import Group, Plan
+from orchestrator.spec.schema.sweep import Sweep, Tag
+from orchestrator.spec.schema.topology import Topology
+from orchestrator.spec.schema.values import MAX_CONCURRENCY, ROLES
 
 USUAL_START = 8
 LEAST_ROUNDS = 4  # of requests for each stream, where their number is fixed
@@ -108,7 +108,7 @@ def _shared_sweep(suite: Suite) -> Sweep:
             raise InputError.of("bad-value", message, remedy, Origin(f"sweep.{key}"))
     asked = [
         {"model": spec.model.rstrip("/").rpartition("/")[2], "slo": spec.sweep.slo}
-        | spec.sweep.tagged(Tag.WORKLOAD)
+        | spec.sweep.values_tagged(Tag.WORKLOAD)
         for spec in (first, *others)
     ]
     if differing := [key for each in asked for key in each if each[key] != asked[0].get(key)]:
@@ -130,8 +130,8 @@ def _smallest(entry: Entry) -> LayeredTopology:
 def changed(topology: LayeredTopology, changes: Mapping[str, object]) -> LayeredTopology:
     first, *rest = (Override.of(key, value).node for key, value in changes.items())
     for node in rest:
-        first = first.overlaid(node)
-    return topology.overridden(first)
+        first = first.overlay(node)
+    return topology.with_override(first)
 
 
 def _refuse_too_large(plan: Plan, gpus: int | None) -> None:
@@ -179,7 +179,7 @@ def _shape(plan: Plan, group: Group, spec: Topology, per_node: int) -> Shape:
         len(plan.routers),
     )
     program = (leader.image, leader.setup, leader.argv[: leader.wrapped], plan.mode, spec.sizing)
-    method = (spec.packing, plan.observe, repr(spec.sweep.tagged(Tag.METHOD)))
+    method = (spec.packing, plan.observe, repr(spec.sweep.values_tagged(Tag.METHOD)))
     ranks, footprint = group.sizes[0], group.gpus if spec.packing else group.nodes * per_node
     pinned = len(getattr(spec, group.role).hosts) * per_node // footprint
     return Shape(

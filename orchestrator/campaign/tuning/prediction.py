@@ -14,8 +14,8 @@ from orchestrator.campaign.tuning.capacity import DecodeCapacity, PrefillCapacit
 from orchestrator.campaign.tuning.climb import Climb
 from orchestrator.campaign.tuning.space import Candidate, Family, Space, Trial
 from orchestrator.results.load_level import LoadLevel
-from orchestrator.spec.config.slo import Limit
-from orchestrator.spec.config.values import MAX_CONCURRENCY
+from orchestrator.spec.schema.slo import SloLimit
+from orchestrator.spec.schema.values import MAX_CONCURRENCY
 
 BUSY_STREAMS = 0.9  # over a point, whose last requests finish with few others
 MOST_BATCH_GROWTH = 8  # times the largest that was measured
@@ -53,7 +53,7 @@ class _Loop:
         streams = rate * (self.prefill.alone + wait + generating + self.space.pause)
         return _State(rate, streams, wait, streams * service / prefills, generating)
 
-    def latency(self, state: _State, limit: Limit) -> float:
+    def latency(self, state: _State, limit: SloLimit) -> float:
         """TTFT is in seconds. The others are right only up to a factor."""
         if limit.latency == "tpot":
             return state.generating
@@ -67,18 +67,18 @@ class _Loop:
         steady = min(-math.log(1 - quantile) * state.wait, state.rush)
         return self.prefill.alone + max(in_the_rush, steady)
 
-    def bounds(self, best: LoadLevel) -> dict[Limit, float]:
+    def bounds(self, best: LoadLevel) -> dict[SloLimit, float]:
         """Turns each limit into one on `latency`, by a point of this layout that meets them."""
         state = self.at(Served(best.repeats[0], self.candidate.workers[-1]).batch)
         found = {}
-        for limit in self.space.slo.each if self.space.slo else ():
+        for limit in self.space.slo.limits if self.space.slo else ():
             modelled, measured = self.latency(state, limit), best.latency(limit) or limit.ms
             is_absolute = limit.latency == "ttft"
             scaled = modelled * limit.ms / measured
             found[limit] = max(limit.ms / 1000, modelled) if is_absolute else scaled
         return found
 
-    def highest(self, bounds: dict[Limit, float]) -> _State:
+    def highest(self, bounds: dict[SloLimit, float]) -> _State:
         """Its streams are those just short of that, since the last per cent takes a long queue."""
         most_streams = min(self.candidate.family.ceiling, MAX_CONCURRENCY) * BUSY_STREAMS
         low, high = 0.0, min(self.decode.room, self.decode.batches[-1] * MOST_BATCH_GROWTH)
@@ -95,7 +95,7 @@ class _Anchor(NamedTuple):
     """A trial, as the model sees it."""
 
     candidate: Candidate
-    bounds: dict[Limit, float]
+    bounds: dict[SloLimit, float]
     scale: float  # tokens a second that it has, for each request a second that the model gives it
 
 
@@ -115,7 +115,7 @@ class Predictor:
                 (LoadLevel([each.point]).latency(limit) or math.inf) <= limit.ms
                 for each in served_by(owners[limit.latency], self._trials)
             )
-            for limit in (self._space.slo.each if self._space.slo else ())
+            for limit in (self._space.slo.limits if self._space.slo else ())
             if limit.latency in owners
         )
 

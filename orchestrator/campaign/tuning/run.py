@@ -25,9 +25,9 @@ from orchestrator.progress.tasks import Cancelled, CancelToken
 from orchestrator.results.load_level import LoadLevel
 from orchestrator.results.schema.records import Setback
 from orchestrator.results.store.run_folder import RunFolder
-from orchestrator.spec.config.cluster import ClusterFile
-from orchestrator.spec.config.suite import Suite
 from orchestrator.spec.diagnostics import InputError, OrchError
+from orchestrator.spec.loading.cluster import ClusterFile
+from orchestrator.spec.loading.suite import Suite
 from orchestrator.spec.plan import Group, Plan
 
 _INTERRUPTED = "The search was interrupted."

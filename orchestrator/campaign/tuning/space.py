@@ -11,7 +11,7 @@ from operator import attrgetter
 from orchestrator.results import Point
 from orchestrator.results.load_level import LoadLevel, load_levels_of
 from orchestrator.results.schema.records import Setback
-from orchestrator.spec.config.slo import Limits
+from orchestrator.spec.schema.slo import Slo
 
 MOST_WORKERS = 32  # of a role. No finer ratio makes a difference that can be measured.
 ATTEMPTS = 2  # at a launch, or at a point
@@ -79,7 +79,7 @@ class Space:
     families: Sequence[Family]
     gpus: int
     room: float  # the GPUs that the hosts have
-    slo: Limits | None
+    slo: Slo | None
     repeats: int = 2  # of each trial's best point
     per_stream: int = 10  # the requests of a point
     is_count_fixed: bool = False
@@ -115,10 +115,10 @@ class Trial:
         most = 2 * ATTEMPTS if is_barren else MOST_SETBACKS
         return self.attempts[None] >= ATTEMPTS or len(self.setbacks) >= most
 
-    def best(self, slo: Limits | None) -> LoadLevel | None:
+    def best(self, slo: Slo | None) -> LoadLevel | None:
         within = (load for load in self.loads if load.meets(slo))
         return max(within, key=attrgetter("throughput"), default=None)
 
 
-def best_throughput(trials: Sequence[Trial], slo: Limits | None) -> float:
+def best_throughput(trials: Sequence[Trial], slo: Slo | None) -> float:
     return max((best.throughput for trial in trials if (best := trial.best(slo))), default=0)

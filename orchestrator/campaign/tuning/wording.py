@@ -6,7 +6,7 @@ from datetime import timedelta
 from orchestrator.campaign.tuning.choice import Chooser
 from orchestrator.campaign.tuning.climb import Climb
 from orchestrator.campaign.tuning.space import Space, Trial, best_throughput
-from orchestrator.spec.config.values import MAX_CONCURRENCY
+from orchestrator.spec.schema.values import MAX_CONCURRENCY
 
 NAMED = 4
 

@@ -10,10 +10,10 @@ from orchestrator.adapters.engines import engine_for
 from orchestrator.adapters.engines.sizer import Gpu, Sizer
 from orchestrator.adapters.models.architecture import UnknownModelError
 from orchestrator.compiler.fit.estimate import fit_of
-from orchestrator.spec.config.checkpoint import Checkpoint
-from orchestrator.spec.config.gpus import PRODUCTS, largest_memory, product_in
+from orchestrator.spec.loading.checkpoint import Checkpoint
 from orchestrator.spec.plan.fit import Fit
 from orchestrator.spec.plan.rules import Draft
+from orchestrator.spec.schema.gpus import GPU_PRODUCTS, find_gpu_product, largest_memory_gib
 
 _WITHOUT_WEIGHTS = ("", "ngram", "suffix")
 
@@ -66,10 +66,10 @@ def _gpus(draft: Draft) -> tuple[str, Gpu, Gpu]:
     if memory := cluster.gpu_memory_gib:
         stated = Gpu(arch or "", memory)
         return cluster.gpu or arch or "GPU", stated, stated
-    at_best = Gpu(arch or "", largest_memory(arch))
-    label = product_in(draft.plan.labels.hardware)
-    if label and PRODUCTS[label].memory_gib and arch in (None, PRODUCTS[label].arch):
-        return f"{label} (by labels.hardware)", Gpu(*PRODUCTS[label]), at_best
+    at_best = Gpu(arch or "", largest_memory_gib(arch))
+    label = find_gpu_product(draft.plan.labels.hardware)
+    if label and GPU_PRODUCTS[label].memory_gib and arch in (None, GPU_PRODUCTS[label].arch):
+        return f"{label} (by labels.hardware)", Gpu(*GPU_PRODUCTS[label]), at_best
     return "", Gpu(arch or ""), at_best
 
 

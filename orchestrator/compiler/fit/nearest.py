@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from orchestrator.compiler.fit.assessment import assess
 from orchestrator.compiler.fit.faults import faults_of
 from orchestrator.compiler.fit.trial import sized_after
-from orchestrator.spec.config.inputs import Override
-from orchestrator.spec.config.parallel import Parallel, Sizes
-from orchestrator.spec.config.values import Layout
+from orchestrator.spec.loading.overrides import Override
 from orchestrator.spec.plan import Group
 from orchestrator.spec.plan.rules import Draft
+from orchestrator.spec.schema.parallel import Parallel, Sizes
+from orchestrator.spec.schema.values import Layout
 
 _WORKER_GPUS = (1, 2, 4, 8, 16, 32, 64)
 _HOW_MANY = 3

@@ -8,7 +8,7 @@ from orchestrator.adapters.engines.base import CacheCap
 from orchestrator.compiler.fit.assessment import Sized
 from orchestrator.compiler.fit.estimate import longest_request, pools_of
 from orchestrator.compiler.fit.trial import sized_after
-from orchestrator.spec.config.inputs import Override
+from orchestrator.spec.loading.overrides import Override
 
 _HIGH_FRACTION = 0.9
 _LEAST_GAIN = 1.1  # A change must hold so many times the requests to be worth advising.

@@ -8,10 +8,10 @@ from orchestrator.compiler.fit.faults import faults_of
 from orchestrator.compiler.fit.nearest import nearest_layouts
 from orchestrator.compiler.fit.rules import CODES
 from orchestrator.compiler.rules import judge
-from orchestrator.spec.config.checkpoint import MODEL_CONFIG
-from orchestrator.spec.config.cluster import ClusterFile
-from orchestrator.spec.config.layers import LayeredTopology
 from orchestrator.spec.diagnostics import Diagnostic, InputError
+from orchestrator.spec.loading.checkpoint import MODEL_CONFIG
+from orchestrator.spec.loading.cluster import ClusterFile
+from orchestrator.spec.loading.topology import LayeredTopology
 from orchestrator.spec.plan import Group
 from orchestrator.spec.plan.fit import Fit
 from orchestrator.spec.plan.rules import Draft

@@ -9,7 +9,7 @@ from orchestrator.compiler.fit.estimate import longest_request, pools_of
 from orchestrator.compiler.fit.faults import faults_of
 from orchestrator.compiler.fit.nearest import nearest_layouts
 from orchestrator.compiler.fit.remedies import to_hold_one_request, to_hold_the_sweep
-from orchestrator.spec.config.checkpoint import MODEL_CONFIG
+from orchestrator.spec.loading.checkpoint import MODEL_CONFIG
 from orchestrator.spec.plan.rules import Draft, Finding, rule, rules_in, whole
 
 _SOURCE = "the engines' source"

@@ -5,8 +5,8 @@ import functools
 from orchestrator.adapters.engines import engine_for
 from orchestrator.compiler.draft import draft_plan
 from orchestrator.compiler.fit.assessment import Sized, assess
-from orchestrator.spec.config.inputs import Override
 from orchestrator.spec.diagnostics import InputError
+from orchestrator.spec.loading.overrides import Override
 from orchestrator.spec.plan.rules import Draft
 
 
@@ -18,7 +18,7 @@ def sized_after(draft: Draft, role: str, *changes: Override) -> Sized | None:
     topology, cluster = draft.topology, draft.cluster.on([])
     try:
         for change in changes:
-            topology = topology.overridden(change.node)
+            topology = topology.with_override(change.node)
         changed = Draft(draft_plan(topology, cluster), topology, cluster)
     except InputError:
         return None

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from orchestrator.deploy.allocations.base import Channel, Transport, UnreachableError
 from orchestrator.deploy.allocations.local import LocalTransport
 from orchestrator.deploy.allocations.slurm import SlurmTransport
-from orchestrator.spec.config.cluster import Cluster
+from orchestrator.spec.schema.cluster import Cluster
 
 __all__ = ["TRANSPORTS", "Channel", "Transport", "UnreachableError"]
 

@@ -17,8 +17,8 @@ import paramiko
 from paramiko.hostkeys import InvalidHostKey
 
 from orchestrator.deploy.allocations.base import UnreachableError
-from orchestrator.spec.config.account import has_account, user_name
-from orchestrator.spec.config.cluster import Ssh
+from orchestrator.spec.account import has_account, user_name
+from orchestrator.spec.schema.cluster import Ssh
 
 _SITES_KNOWN_HOSTS = "/etc/ssh/ssh_known_hosts"
 

@@ -9,9 +9,9 @@ from functools import cached_property
 
 from orchestrator.deploy.allocations.base import Transport, UnreachableError
 from orchestrator.deploy.allocations.local import LocalChannel, local_channel
-from orchestrator.spec.config.cluster import Cluster
-from orchestrator.spec.config.hostlist import expand_hosts
 from orchestrator.spec.diagnostics import InputError, RunError
+from orchestrator.spec.schema.cluster import Cluster
+from orchestrator.spec.schema.hostlist import expand_hosts
 
 ANSWER_SECONDS = 120
 

@@ -27,8 +27,8 @@ from orchestrator.deploy.allocations.openssh import (
     resolve,
     unattended,
 )
-from orchestrator.spec.config.account import has_account
-from orchestrator.spec.config.cluster import Ssh
+from orchestrator.spec.account import has_account
+from orchestrator.spec.schema.cluster import Ssh
 
 CONNECT_SECONDS = 15
 SILENCE_MS = 6000

@@ -6,9 +6,9 @@ from dataclasses import replace
 from orchestrator.deploy.live import Controller
 from orchestrator.deploy.records import DeploymentRecord
 from orchestrator.deploy.watching.status import deployment_status
-from orchestrator.spec.config.layers import LayeredTopology
-from orchestrator.spec.config.topology import Topology
+from orchestrator.spec.loading.topology import LayeredTopology
 from orchestrator.spec.plan import Plan, Process
+from orchestrator.spec.schema.topology import Topology
 
 
 def loaded_plan(

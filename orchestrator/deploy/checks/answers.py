@@ -15,10 +15,10 @@ from orchestrator.deploy.fleet.http import Http, HttpError, Reply
 from orchestrator.deploy.live import LiveDeployment
 from orchestrator.progress.events import Progress
 from orchestrator.progress.tasks import TaskGroup, for_each
-from orchestrator.spec.config.sweep import QUESTIONS, Canary, Question
 from orchestrator.spec.diagnostics import Diagnostic
 from orchestrator.spec.plan import Process, Worker
 from orchestrator.spec.plan.secrets import mask, secrets_of
+from orchestrator.spec.schema.sweep import QUESTIONS, Canary, Question
 from orchestrator.spec.target import Target
 
 T = TypeVar("T")

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from orchestrator.deploy.fleet.http import Http, HttpError
 from orchestrator.progress.tasks import for_each
-from orchestrator.spec.config.sweep import QUESTIONS, Canary, Question
+from orchestrator.spec.schema.sweep import QUESTIONS, Canary, Question
 from orchestrator.spec.target import Target
 
 Grade = Literal["right", "wrong", "garbled", "cut off", "failed"]

@@ -11,8 +11,8 @@ from orchestrator.deploy.doctor.fabric import RdmaDevice
 from orchestrator.deploy.doctor.findings import Check, CheckStatus
 from orchestrator.deploy.doctor.hardware import GPU_FAULT, Gpu
 from orchestrator.deploy.doctor.survey import Survey
-from orchestrator.spec.config.cluster import Cluster
 from orchestrator.spec.plan import Plan, Process
+from orchestrator.spec.schema.cluster import Cluster
 
 GIB = 1 << 30
 IDLE_GPU_MIB = 2048

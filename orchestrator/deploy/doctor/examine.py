@@ -22,8 +22,8 @@ from orchestrator.deploy.fleet import Fleet, Node
 from orchestrator.deploy.fleet.launches import runtimes_on
 from orchestrator.deploy.fleet.simulated import readiness_check
 from orchestrator.deploy.records import DeploymentRecord
-from orchestrator.spec.config.cluster import Cluster
 from orchestrator.spec.plan import Process
+from orchestrator.spec.schema.cluster import Cluster
 
 FILES_TO_A_STREAM = 3  # the router has a socket to the client, to prefill and to decode
 

@@ -18,9 +18,9 @@ from orchestrator.deploy.doctor.programs import needed_programs
 from orchestrator.deploy.fleet import Fleet, Node
 from orchestrator.deploy.fleet.launches import launch_of, runtime_of, runtimes_on
 from orchestrator.deploy.records import DeploymentRecord
-from orchestrator.spec.config.engine_files import CONFIG_FLAG
 from orchestrator.spec.plan import Key, Process
 from orchestrator.spec.plan.secrets import mask, masked_message, secrets_of
+from orchestrator.spec.schema.settings import CONFIG_FLAG
 
 TRY_SECONDS = 300
 SETUP_SECONDS = 3600

@@ -15,11 +15,12 @@ from orchestrator.deploy.doctor.hardware import (
 )
 from orchestrator.deploy.fleet import Fleet, Node
 from orchestrator.deploy.fleet.tenants import Tenant, tenants_in
-from orchestrator.spec.config.checkpoint import Checkpoint
-from orchestrator.spec.config.cluster import Cluster, ClusterFile
-from orchestrator.spec.config.node import YamlNode
 from orchestrator.spec.diagnostics import RunError
+from orchestrator.spec.loading.checkpoint import Checkpoint
+from orchestrator.spec.loading.cluster import ClusterFile
 from orchestrator.spec.plan import Model, Plan
+from orchestrator.spec.schema.cluster import Cluster
+from orchestrator.spec.yaml.node import YamlNode
 
 DETECTED = "detected on the nodes"
 
@@ -168,5 +169,5 @@ def filled(cluster: ClusterFile, surveys: Mapping[str, Survey], plan: Plan) -> C
             {"env": YamlNode({k: YamlNode(v, DETECTED) for k, v in env.items()}, DETECTED)},
             DETECTED,
         )
-        cluster = replace(cluster, node=origins.overlaid(cluster.node))
+        cluster = replace(cluster, node=origins.overlay(cluster.node))
     return replace(cluster, spec=spec.model_copy(update=changes))

@@ -7,8 +7,8 @@ from typing import Self, TypeVar
 from orchestrator.deploy.allocations import TRANSPORTS, Transport
 from orchestrator.deploy.fleet.node import Node
 from orchestrator.progress.tasks import attempt_each, for_each
-from orchestrator.spec.config.cluster import Cluster
 from orchestrator.spec.diagnostics import RunError
+from orchestrator.spec.schema.cluster import Cluster
 
 T = TypeVar("T")
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from orchestrator.adapters.frontends import frontend_of
 from orchestrator.adapters.services import service_kind
 from orchestrator.node.simulator.words import model_files
-from orchestrator.spec.config.cluster import Cluster
 from orchestrator.spec.plan import Plan, Process
+from orchestrator.spec.schema.cluster import Cluster
 
 # The env is the engine's, so its PYTHONPATH must not redirect the simulator's interpreter.
 OWN_PYTHON = (sys.executable, "-E", "-P")

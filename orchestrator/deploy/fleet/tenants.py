@@ -9,7 +9,7 @@ from typing import NamedTuple
 import msgspec
 
 from orchestrator.deploy.records import DeploymentRecord
-from orchestrator.spec.config.account import user_name
+from orchestrator.spec.account import user_name
 from orchestrator.spec.plan import Process
 
 _SHOWN_CHARACTERS = 200

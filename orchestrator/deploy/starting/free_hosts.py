@@ -9,8 +9,9 @@ from orchestrator.deploy.doctor.survey import Survey, survey
 from orchestrator.deploy.live import Controller
 from orchestrator.deploy.records import key_of
 from orchestrator.deploy.selection import readable_footprints
-from orchestrator.spec.config.cluster import Cluster, ClusterFile
 from orchestrator.spec.diagnostics import Diagnostic, RunError
+from orchestrator.spec.loading.cluster import ClusterFile
+from orchestrator.spec.schema.cluster import Cluster
 
 NAMED_HOSTS = 8
 LEAST_WAVE = 4  # of hosts that are asked at once, after the first choice had a busy one

@@ -16,9 +16,9 @@ from orchestrator.deploy.prepare import NO_CLUSTER, prepare_deployment
 from orchestrator.deploy.selection import readable_footprints
 from orchestrator.progress.events import Progress
 from orchestrator.progress.reporter import Show
-from orchestrator.spec.config.cluster import ClusterFile
-from orchestrator.spec.config.suite import Suite
 from orchestrator.spec.diagnostics import Diagnostic, RunError
+from orchestrator.spec.loading.cluster import ClusterFile
+from orchestrator.spec.loading.suite import Suite
 
 PULL_SECONDS = 2 * 3600
 

@@ -9,8 +9,8 @@ from orchestrator.importers.commands.programs import Call
 from orchestrator.importers.commands.servers import Server
 from orchestrator.importers.source import Imported, as_written
 from orchestrator.importers.values import Document, present
-from orchestrator.spec.config.sweep import Sweep
-from orchestrator.spec.config.values import as_count
+from orchestrator.spec.schema.sweep import Sweep
+from orchestrator.spec.schema.values import parse_count
 
 _LENGTHS = ("random-input-len", "random-output-len")
 _LEFT = ("num-prompts", "dataset-path", "burstiness", "random-prefix-len", "warmup-requests")
@@ -24,7 +24,7 @@ def sweep_of(calls: Sequence[Call], server: Server, made: Imported) -> Document:
     call, first = benchmarks[0]
     isl, osl = lengths = _lengths(first)
     alike = [each for _, each in benchmarks if _lengths(each) == lengths]
-    concurrencies = {as_count(each.text("max-concurrency")) for each in alike}
+    concurrencies = {parse_count(each.text("max-concurrency")) for each in alike}
     rates = dict.fromkeys(_number(each.text("request-rate")) for each in alike)
     left = [f"--{name}" for name in _LEFT if name in first.flags]
     left += ["other lengths"] * (len(alike) < len(benchmarks))
@@ -45,7 +45,9 @@ def sweep_of(calls: Sequence[Call], server: Server, made: Imported) -> Document:
 
 
 def _lengths(arguments: Arguments) -> list[int | None]:
-    return [as_count(arguments.text(name, name.removesuffix("-len"))) or None for name in _LENGTHS]
+    return [
+        parse_count(arguments.text(name, name.removesuffix("-len"))) or None for name in _LENGTHS
+    ]
 
 
 def _number(text: str | None) -> float | None:

@@ -10,8 +10,8 @@ from orchestrator.importers.engine_flags import PLACED_VARIABLES
 from orchestrator.importers.shell.variables import Unknowns, is_known
 from orchestrator.importers.source import Imported, as_written
 from orchestrator.importers.values import Document, word_value
-from orchestrator.spec.config.secrets import is_secret, variable_for
 from orchestrator.spec.diagnostics import Diagnostic, Level, Origin
+from orchestrator.spec.secrets.recognition import is_secret, variable_for
 
 GPU_CHOICES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 _PLACED = {

@@ -6,10 +6,10 @@ from typing import Any
 from orchestrator.adapters.engines import engine_for
 from orchestrator.importers.commands.programs import Call, Program
 from orchestrator.importers.source import line
-from orchestrator.spec.config.node import YamlNode
-from orchestrator.spec.config.schema import validate
-from orchestrator.spec.config.settings import LaunchSettings
 from orchestrator.spec.diagnostics import Origin
+from orchestrator.spec.schema.settings import LaunchSettings
+from orchestrator.spec.schema.validation import validate
+from orchestrator.spec.yaml.node import YamlNode
 
 
 def flag_words(node: YamlNode) -> tuple[list[str], list[Origin]]:

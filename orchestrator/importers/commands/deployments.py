@@ -11,9 +11,9 @@ from orchestrator.importers.commands.programs import Call
 from orchestrator.importers.commands.servers import Server
 from orchestrator.importers.source import Imported, inexpressible
 from orchestrator.importers.values import Document, present
-from orchestrator.spec.config.cluster import Ports
-from orchestrator.spec.config.values import UNKNOWN, Role, as_count
 from orchestrator.spec.diagnostics import Diagnostic
+from orchestrator.spec.schema.cluster import Ports
+from orchestrator.spec.schema.values import UNKNOWN_VERSION, Role, parse_count
 
 _ADDRESSES = ("host", "prometheus-host", "http-host")
 
@@ -54,7 +54,7 @@ class Deployment:
             engine_version=first.engine.version,
             model=carrier.text(first.model, "the model"),
             image=image and carrier.text(image, "the image"),
-            frontend={"type": "dynamo", "version": UNKNOWN} if program.is_dynamo else None,
+            frontend={"type": "dynamo", "version": UNKNOWN_VERSION} if program.is_dynamo else None,
         )
         document |= self._front(carrier)
         for role in sorted(self.groups, key=lambda role: role != "prefill"):
@@ -106,7 +106,7 @@ class Deployment:
         arguments = arguments_of(call)
         placed = (*FRONTENDS[call.program.name].managed_flags, *_ADDRESSES, "mini-lb")
         flags = carrier.flags(arguments, placed)
-        if (port := as_count(arguments.text("port", "http-port"))) and port != Ports().router:
+        if (port := parse_count(arguments.text("port", "http-port"))) and port != Ports().router:
             why = f"It is {Ports().router}, unless cluster.yaml has ports: {{router: {port}}}."
             carrier.made.not_needed("the router's port", why, call.origin)
         is_usual = call.program.is_dynamo or call.program.name == self.first.engine.frontend

@@ -19,9 +19,9 @@ from orchestrator.importers.engine_flags import PLACED_FLAGS, EngineFlags, versi
 from orchestrator.importers.shell.variables import is_known
 from orchestrator.importers.source import read_source
 from orchestrator.importers.values import Document, present, word_value
-from orchestrator.spec.config.engine_files import CONFIG_FLAG
-from orchestrator.spec.config.reader import read_text
-from orchestrator.spec.config.values import UNKNOWN, Role, as_count
+from orchestrator.spec.schema.settings import CONFIG_FLAG
+from orchestrator.spec.schema.values import UNKNOWN_VERSION, Role, parse_count
+from orchestrator.spec.yaml.reader import read_text
 
 _RANKS = ("node-rank", "data-parallel-start-rank", "data-parallel-rank")
 _OF_A_PLACE = (*PLACED_FLAGS, "base-gpu-id", "data-parallel-rank")
@@ -46,7 +46,7 @@ class Server:
     def of(cls, call: Call, carrier: Carrier) -> "Server":
         name = call.program.name
         # Only SGLang 1.0 and later have this flag, and there it decides the layout.
-        implied = "1.0" if any("--attn-dp-size" in word for word in call.words) else UNKNOWN
+        implied = "1.0" if any("--attn-dp-size" in word for word in call.words) else UNKNOWN_VERSION
         engine = engine_for(name, version_in(call.wrappers.image or "", name) or implied)
         arguments = arguments_of(call, engine.flag_name, engine.catalog)
         if path := arguments.text(CONFIG_FLAG):
@@ -59,7 +59,7 @@ class Server:
     @property
     def is_follower(self) -> bool:
         """Whether it is a later node or rank of a worker that another command leads."""
-        ranks = (as_count(self.arguments.text(name)) for name in _RANKS)
+        ranks = (parse_count(self.arguments.text(name)) for name in _RANKS)
         return any(ranks) or "headless" in self.arguments.flags
 
     @property

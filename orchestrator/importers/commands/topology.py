@@ -17,8 +17,8 @@ from orchestrator.importers.factoring import suite_text, topology_text, unused_n
 from orchestrator.importers.shell.script import Walk
 from orchestrator.importers.source import Imported, inexpressible, read_source, slug
 from orchestrator.importers.values import Document, present
-from orchestrator.spec.config.reader import read_file_text
 from orchestrator.spec.diagnostics import Diagnostic, InputError, Level, Origin
+from orchestrator.spec.yaml.reader import read_file_text
 
 MAX_PASSES = 64
 MAX_CALLS = 1024

@@ -6,8 +6,8 @@ from typing import Any
 
 from orchestrator.importers.inferencex.scripts import DEEPSEEK_V4
 from orchestrator.importers.source import as_written, shell_words
-from orchestrator.spec.config.values import as_count
 from orchestrator.spec.diagnostics import InputError, Origin, suggest
+from orchestrator.spec.schema.values import parse_count
 
 # The formulas are evaluated before the script derives anything, so decode's is still its default.
 _NAMES = {
@@ -49,7 +49,7 @@ def read_flags(text: str, origin: Origin) -> dict[str, Any]:
 
 def read_formula(text: str, model: str, origin: Origin) -> object:
     """Its scripts hand this to Python's eval. Here it is parsed, and only arithmetic passes."""
-    if (number := as_count(text)) is not None:
+    if (number := parse_count(text)) is not None:
         return number
     try:
         nodes = list(ast.walk(tree := ast.parse(text.strip()[:500], mode="eval")))

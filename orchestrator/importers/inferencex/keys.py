@@ -6,8 +6,8 @@ from pathlib import Path
 from orchestrator.importers.inferencex.nvidia import FRAMEWORKS, NvidiaSuite
 from orchestrator.importers.inferencex.suite import FRAMEWORK, AmdSuite
 from orchestrator.importers.source import Imported, read_source
-from orchestrator.spec.config.node import YamlNode
 from orchestrator.spec.diagnostics import InputError, Origin, suggest
+from orchestrator.spec.yaml.node import YamlNode
 
 
 def import_inferencex(

@@ -6,14 +6,14 @@ from typing import Annotated
 from pydantic import Field
 
 from orchestrator.importers.source import Foreign, line
-from orchestrator.spec.config.node import YamlNode
-from orchestrator.spec.config.values import MAX_CONCURRENCY, Concurrencies, Text, whole
 from orchestrator.spec.diagnostics import Origin
+from orchestrator.spec.schema.values import MAX_CONCURRENCY, Concurrencies, Text, whole_number
+from orchestrator.spec.yaml.node import YamlNode
 
 FIXED, AGENTIC = "fixed-seq-len", "agentic-coding"
 
-_Count = Annotated[int, whole(1, 1 << 22)]
-_Width = Annotated[int, whole(1, MAX_CONCURRENCY)]
+_Count = Annotated[int, whole_number(1, 1 << 22)]
+_Width = Annotated[int, whole_number(1, MAX_CONCURRENCY)]
 
 
 class Component(Foreign):
@@ -30,7 +30,7 @@ class Stack(Foreign):
 
 class Workers(Foreign):
     # An aggregated row has its workers under prefill, and 0 under decode.
-    count: Annotated[int, whole(0, 1 << 22)] = Field(1, alias="num-worker")
+    count: Annotated[int, whole_number(0, 1 << 22)] = Field(1, alias="num-worker")
     tp: _Count
     ep: _Count = 1
     pp: _Count = 1

@@ -8,12 +8,12 @@ from pydantic import BeforeValidator, Field
 from orchestrator.importers.inferencex.evaluated import read_flags, read_formula
 from orchestrator.importers.inferencex.scripts import NEWER, OLDER, add_scripts
 from orchestrator.importers.source import Foreign, Imported, line, slug
-from orchestrator.spec.config.node import YamlNode
-from orchestrator.spec.config.values import Text, whole
-from orchestrator.spec.config.writer import write_yaml
 from orchestrator.spec.diagnostics import InputError, Origin, suggest
+from orchestrator.spec.schema.values import Text, whole_number
+from orchestrator.spec.yaml.node import YamlNode
+from orchestrator.spec.yaml.writer import write_yaml
 
-_Count = Annotated[int, whole(1, 1 << 40)]
+_Count = Annotated[int, whole_number(1, 1 << 40)]
 _Counts = Annotated[list[_Count], BeforeValidator(lambda v: v.split() if isinstance(v, str) else v)]
 _FROM_THE_LAYOUT = "enable-dp-attention"
 _SET_BY_THE_SCRIPTS = (

@@ -22,11 +22,11 @@ from orchestrator.importers.srtctl.launch import Launch
 from orchestrator.importers.srtctl.site import Site
 from orchestrator.importers.srtctl.topology import Converted, convert, read_launch
 from orchestrator.importers.srtctl.variants import base_of, read_recipe, variants_of
-from orchestrator.spec.config.node import YamlNode
-from orchestrator.spec.config.parallel import parse_parallel
-from orchestrator.spec.config.user_files import file_name
-from orchestrator.spec.config.values import ROLES
 from orchestrator.spec.diagnostics import InputError, Origin, suggest
+from orchestrator.spec.filesystem import safe_file_name
+from orchestrator.spec.schema.parallel import parse_parallel
+from orchestrator.spec.schema.values import ROLES
+from orchestrator.spec.yaml.node import YamlNode
 
 FRAMEWORKS = ("dynamo-sglang", "dynamo-vllm", "dynamo-trt", "vllm")
 _RECIPE_WINS = (
@@ -59,7 +59,7 @@ class NvidiaSuite:
             message = f"{key} has no row whose recipe was found"
             error = InputError.of("no-recipes", message, remedy, line(self.node))
             raise InputError(*self.made.diagnostics, *error.diagnostics)
-        first, name = next(iter(variants.values())), f"{file_name(key)}.yaml"
+        first, name = next(iter(variants.values())), f"{safe_file_name(key)}.yaml"
         comment = f"From {self.master.name}, by `orch import inferencex`.\n{first.nodes_in_words}"
         documents = {label: each.document for label, each in variants.items()}
         self.made.files[name] = suite_text(key[:100], documents, comment)

@@ -7,8 +7,8 @@ from typing import Any
 from orchestrator.importers.inferencex.master import Row, Workers
 from orchestrator.importers.inferencex.scripts import NEWER, OLDER
 from orchestrator.importers.source import Imported, inexpressible, shell_words
-from orchestrator.spec.config.values import as_count
 from orchestrator.spec.diagnostics import InputError, Origin, nearest
+from orchestrator.spec.schema.values import parse_count
 
 _LAYOUTS = {(False, False): "TP", (False, True): "TEP", (True, False): "DTP", (True, True): "DEP"}
 
@@ -31,7 +31,7 @@ def groups_of(row: Row, commit: str, where: Origin, made: Imported) -> dict[str,
     settings = dict(word.partition("=")[::2] for word in shell_words(text, where))
 
     def count(name: str, default: int | None, least: int) -> int:
-        if (number := as_count(text := settings.pop(name, default))) is None or number < least:
+        if (number := parse_count(text := settings.pop(name, default))) is None or number < least:
             message = f"{name} is {text or 'missing'}"
             raise InputError.of("bad-value", message, "Give it under additional-settings.", where)
         return number

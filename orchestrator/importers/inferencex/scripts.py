@@ -5,9 +5,9 @@ from typing import Any
 
 from orchestrator.importers.source import Imported
 from orchestrator.spec.assets import TOPOLOGIES
-from orchestrator.spec.config.node import YamlNode
-from orchestrator.spec.config.reader import read_file
-from orchestrator.spec.config.writer import write_yaml
+from orchestrator.spec.yaml.node import YamlNode
+from orchestrator.spec.yaml.reader import read_file
+from orchestrator.spec.yaml.writer import write_yaml
 
 OLDER, NEWER = "820adf23", "843c6254"
 DEEPSEEK_V4 = "DeepSeek-V4-Pro"

@@ -22,10 +22,10 @@ from orchestrator.importers.inferencex.scripts import (
     commit_of,
 )
 from orchestrator.importers.source import Imported, inexpressible, line
-from orchestrator.spec.config.node import YamlNode
-from orchestrator.spec.config.user_files import file_name
-from orchestrator.spec.config.writer import write_yaml
 from orchestrator.spec.diagnostics import InputError, Origin
+from orchestrator.spec.filesystem import safe_file_name
+from orchestrator.spec.yaml.node import YamlNode
+from orchestrator.spec.yaml.writer import write_yaml
 
 FRAMEWORK = "sglang-disagg"
 ROUTER = "sglang-router"
@@ -61,7 +61,7 @@ class AmdSuite:
             "model": config.prefix,
             "precision": config.precision,
         }
-        made.files[f"{file_name(key)}.yaml"] = write_yaml(
+        made.files[f"{safe_file_name(key)}.yaml"] = write_yaml(
             head,
             {"model": config.model, "image": config.image, **self._version(), "labels": labels},
             {"mode": "throughput"},

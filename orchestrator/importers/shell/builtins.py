@@ -7,7 +7,7 @@ from tree_sitter import Node
 
 from orchestrator.importers.shell.variables import Items, Unknown, Variables, as_array
 from orchestrator.importers.shell.words import Words, text_of
-from orchestrator.spec.config.values import as_count
+from orchestrator.spec.schema.values import parse_count
 
 _EXPORTING_ALL = re.compile(r"([-+])(\w*a|o allexport)")
 _ASSIGNING = re.compile(r"(\w+)\s*([-+*/]?)=(?!=)(.+)")
@@ -58,7 +58,7 @@ def follow_builtin(
     unknown, arguments = variables.unknowns.mark(doubt), [*variables.values["@"].values()]
     match command:
         case ["shift", *count]:
-            variables.values["@"] = as_array(arguments[as_count(next(iter(count), 1)) or 0 :], 1)
+            variables.values["@"] = as_array(arguments[parse_count(next(iter(count), 1)) or 0 :], 1)
         case ["set", "--", *values]:
             variables.values["@"] = as_array(values, 1)
         case ["set", *options] if found := _EXPORTING_ALL.search(" ".join(options)):

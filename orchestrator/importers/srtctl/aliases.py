@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from orchestrator.importers.engine_flags import RELEASE, version_in
 from orchestrator.importers.srtctl.launch import Launch
-from orchestrator.spec.config.values import UNKNOWN
 from orchestrator.spec.diagnostics import InputError
+from orchestrator.spec.schema.values import UNKNOWN_VERSION
 
 _FRAMEWORKS = {"trtllm": "tensorrt_llm"}
 
@@ -53,7 +53,7 @@ def engine_version(launch: Launch, image: str) -> str:
     stated = launch.recipe.identity.frameworks.get(_FRAMEWORKS.get(engine, engine), "")
     # A site's alias is often the image's own name, and then says more than the file behind it.
     tagged = version_in(f"{image} {launch.recipe.model.container}", engine)
-    return tagged or (stated if re.fullmatch(RELEASE, stated) else UNKNOWN)
+    return tagged or (stated if re.fullmatch(RELEASE, stated) else UNKNOWN_VERSION)
 
 
 def dynamo_in_image(launch: Launch, image: str) -> str:
@@ -61,4 +61,4 @@ def dynamo_in_image(launch: Launch, image: str) -> str:
     stated = launch.recipe.identity.frameworks.get("dynamo", "")
     tagged = re.search(rf"ai-dynamo/[\w-]+-runtime:({RELEASE})", names)
     found = re.fullmatch(rf"({RELEASE}(\.dev\d+)?)", stated) or tagged
-    return found[1] if found else UNKNOWN
+    return found[1] if found else UNKNOWN_VERSION

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from orchestrator.importers.srtctl.launch import Launch
 from orchestrator.importers.srtctl.recipe import Benchmark
 from orchestrator.importers.values import Document, present
-from orchestrator.spec.config.node import YamlNode
-from orchestrator.spec.config.schema import validate
-from orchestrator.spec.config.sweep import Sweep
+from orchestrator.spec.schema.sweep import Sweep
+from orchestrator.spec.schema.validation import validate
+from orchestrator.spec.yaml.node import YamlNode
 
 _OTHER_TYPES = ("router", "mooncake-router", "mmlu", "gpqa", "longbenchv2", "lm-eval", "aime")
 # These say how srtctl's own client is installed, placed or watched.

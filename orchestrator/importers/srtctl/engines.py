@@ -6,9 +6,9 @@ from orchestrator.importers.source import inexpressible
 from orchestrator.importers.srtctl.values import flag_value, flags_of_words, typed
 from orchestrator.importers.srtctl.workers import Workers
 from orchestrator.importers.values import Document, present
-from orchestrator.spec.config.parallel import Parallel, Sizes
-from orchestrator.spec.config.topology import MAX_MTP
-from orchestrator.spec.config.values import as_count
+from orchestrator.spec.schema.parallel import Parallel, Sizes
+from orchestrator.spec.schema.topology import MAX_MTP
+from orchestrator.spec.schema.values import parse_count
 
 _BOOTSTRAP_PORT = 7200  # srtctl's first on each node
 _CONNECTORS = {
@@ -45,7 +45,7 @@ class SglangWorkers(Workers):
             remedy = "orch calls its workers over HTTP. Import a copy without it."
             raise inexpressible("grpc-mode", remedy, self.at("grpc-mode"))
         name = "disaggregation-bootstrap-port"
-        port = as_count(self.role.args.get(self.spellings.get(name, name)))
+        port = parse_count(self.role.args.get(self.spellings.get(name, name)))
         # Dynamo asks each worker for its port, whereas the router is told what srtctl chose.
         is_told = self.name == "prefill" and not self.launch.uses_dynamo
         if is_told and port not in (None, _BOOTSTRAP_PORT):

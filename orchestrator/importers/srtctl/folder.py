@@ -14,9 +14,9 @@ from orchestrator.importers.srtctl.site import Site, SiteFile
 from orchestrator.importers.srtctl.topology import Converted, convert, read_launch
 from orchestrator.importers.srtctl.variants import base_of, read_recipe, variants_of
 from orchestrator.importers.values import Document
-from orchestrator.spec.config.node import YamlNode
-from orchestrator.spec.config.writer import write_yaml
 from orchestrator.spec.diagnostics import InputError, Origin
+from orchestrator.spec.yaml.node import YamlNode
+from orchestrator.spec.yaml.writer import write_yaml
 
 MAX_RECIPES = 10_000
 CLUSTER_FILE = "cluster.yaml"

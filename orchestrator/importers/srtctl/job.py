@@ -9,8 +9,8 @@ from orchestrator.importers.srtctl.site import CONFIGS, REMAP_ROOT, SiteFile, di
 from orchestrator.importers.srtctl.values import typed
 from orchestrator.importers.srtctl.workers import Workers
 from orchestrator.importers.values import Document, present
-from orchestrator.spec.config.cluster import OWN_DIRECTIVES
-from orchestrator.spec.config.topology import Topology
+from orchestrator.spec.schema.cluster import OWN_DIRECTIVES
+from orchestrator.spec.schema.topology import Topology
 
 _LONGEST_WAIT = 7 * 86400
 # These folders are in every container that srtctl starts, and in none of orch's.

@@ -6,8 +6,8 @@ from functools import cached_property
 from orchestrator.importers.source import Imported, inexpressible, line
 from orchestrator.importers.srtctl.recipe import Engine, Recipe, Role, RoleName
 from orchestrator.importers.srtctl.site import Site
-from orchestrator.spec.config.node import YamlNode
 from orchestrator.spec.diagnostics import InputError, Origin
+from orchestrator.spec.yaml.node import YamlNode
 
 _DEFAULT_GPUS_PER_NODE = 4
 

@@ -6,17 +6,16 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from orchestrator.importers.source import Foreign
-from orchestrator.spec.config.serving import EventPlane, RequestPlane
-from orchestrator.spec.config.topology import MAX_WORKERS
-from orchestrator.spec.config.values import Concurrencies, Port, Text, one_of, whole
+from orchestrator.spec.schema.topology import MAX_WORKERS, EventPlane, RequestPlane
+from orchestrator.spec.schema.values import Concurrencies, Port, Text, one_of, whole_number
 
 EngineName = Literal["sglang", "vllm", "trtllm", "mocker"]
 RoleName = Literal["prefill", "decode", "agg"]
 FrontendName = Literal["dynamo", "sglang-router", "vllm-router", "sglang", "vllm", "trtllm_serve"]
 
-_Count = Annotated[int, whole(0, MAX_WORKERS)]
-Size = Annotated[int, whole(1, 1024)]
-_Number = Annotated[int, whole(0, 1 << 32)]
+_Count = Annotated[int, whole_number(0, MAX_WORKERS)]
+Size = Annotated[int, whole_number(1, 1024)]
+_Number = Annotated[int, whole_number(0, 1 << 32)]
 Variables = dict[str, str | None]
 
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from orchestrator.importers.source import line
 from orchestrator.importers.srtctl.values import typed
-from orchestrator.spec.config.node import Bare, YamlNode, nested
 from orchestrator.spec.diagnostics import InputError, nearest
+from orchestrator.spec.yaml.node import Bare, YamlNode, nest_under
 
 _MODES = {"prefill": "prefill", "decode": "decode", "agg": "aggregated"}
 _STORE = "backend.mooncake_kv_store"
@@ -117,4 +117,4 @@ def _at(node: YamlNode, dotted: str) -> YamlNode | None:
 
 
 def _set(node: YamlNode, dotted: str, value: YamlNode) -> YamlNode:
-    return replace(node.overlaid(nested(dotted.split("."), value)), line=node.line)
+    return replace(node.overlay(nest_under(dotted.split("."), value)), line=node.line)

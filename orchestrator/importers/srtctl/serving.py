@@ -9,8 +9,8 @@ from orchestrator.importers.srtctl.launch import Launch
 from orchestrator.importers.srtctl.recipe import Service
 from orchestrator.importers.srtctl.values import flag_value, flags_of_words, typed, variables
 from orchestrator.importers.values import Document, present
-from orchestrator.spec.config.serving import MAX_ROUTERS, FrontendSpec
-from orchestrator.spec.config.values import UNKNOWN, VERSION_PATTERN
+from orchestrator.spec.schema.topology import MAX_ROUTERS, FrontendSpec
+from orchestrator.spec.schema.values import UNKNOWN_VERSION, VERSION_PATTERN
 
 _DEFAULT_DYNAMO = "0.8.0"  # what srtctl installs if a recipe names none
 _MASTER_FLAGS = {
@@ -29,7 +29,7 @@ def frontend_of(launch: Launch, image: str) -> Document | str | None:
         remedy = "Import a copy with install: false, and build it under setup."
         raise inexpressible(f"Dynamo from {source.git}", remedy, launch.at("dynamo", "source"))
     if dynamo.install and (source.rev or dynamo.top_of_tree):
-        keys = {"version": UNKNOWN, "commit": source.rev or "main"}
+        keys = {"version": UNKNOWN_VERSION, "commit": source.rev or "main"}
     elif dynamo.install:
         keys = {"version": source.wheel or source.pypi or _DEFAULT_DYNAMO}
         if not re.fullmatch(VERSION_PATTERN, keys["version"]):
@@ -103,7 +103,7 @@ def _discovery(launch: Launch, frontend: Document) -> Document:
     own = _keys(launch, nats) | present(config=payload and {"max_payload": payload << 20})
     is_implied = needs_nats(FrontendSpec(**frontend))
     # srtctl 1.x always starts NATS, and a Dynamo of unknown age may rely on that.
-    may_need = frontend["version"] == UNKNOWN or "nats" in _event_planes(launch)
+    may_need = frontend["version"] == UNKNOWN_VERSION or "nats" in _event_planes(launch)
     if (own and is_implied) or (may_need and not is_implied):
         services["nats"] = own
     return services

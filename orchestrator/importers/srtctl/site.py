@@ -8,8 +8,8 @@ from pydantic import Field
 from orchestrator.importers.source import Foreign, as_written
 from orchestrator.importers.srtctl.recipe import HealthCheck, Size, Variables
 from orchestrator.importers.values import Document, present
-from orchestrator.spec.config.cluster import Cluster
-from orchestrator.spec.config.values import Text
+from orchestrator.spec.schema.cluster import Cluster
+from orchestrator.spec.schema.values import Text
 
 CONFIGS = "/configs"
 REMAP_ROOT = "container-remap-root"

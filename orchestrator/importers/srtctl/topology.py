@@ -15,10 +15,10 @@ from orchestrator.importers.srtctl.schemas import in_one_shape
 from orchestrator.importers.srtctl.serving import frontend_of, router_of, services_of
 from orchestrator.importers.srtctl.site import Site, SiteFile
 from orchestrator.importers.values import Document, present
-from orchestrator.spec.config.cluster import Cluster
-from orchestrator.spec.config.gpus import gpu_arch_of
-from orchestrator.spec.config.node import YamlNode
 from orchestrator.spec.diagnostics import Diagnostic, InputError
+from orchestrator.spec.schema.cluster import Cluster
+from orchestrator.spec.schema.gpus import gpu_arch_of
+from orchestrator.spec.yaml.node import YamlNode
 
 _GROUPS = {"prefill": "prefill", "decode": "decode", "agg": "server"}
 # A 1.x recipe has other names for these keys.

@@ -9,8 +9,8 @@ from yaml.constructor import SafeConstructor
 
 from orchestrator.importers.source import as_written
 from orchestrator.importers.values import Document, word_value
-from orchestrator.spec.config.node import Bare
-from orchestrator.spec.config.writer import implied_tag
+from orchestrator.spec.yaml.node import Bare
+from orchestrator.spec.yaml.writer import implied_tag
 
 
 def typed(value: Any) -> Any:

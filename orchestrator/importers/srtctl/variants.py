@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from orchestrator.importers.source import Imported, line
-from orchestrator.spec.config.node import YamlNode
-from orchestrator.spec.config.reader import read_file
-from orchestrator.spec.config.suite import MAX_ENTRIES
 from orchestrator.spec.diagnostics import InputError
+from orchestrator.spec.loading.suite import MAX_ENTRIES
+from orchestrator.spec.yaml.node import YamlNode
+from orchestrator.spec.yaml.reader import read_file
 
 _OVERRIDE = re.compile(r"(zip_)?override_(.+)", re.DOTALL)
 

@@ -10,8 +10,8 @@ from orchestrator.importers.srtctl.launch import Launch
 from orchestrator.importers.srtctl.recipe import RoleName
 from orchestrator.importers.srtctl.values import flag_value, typed, variables
 from orchestrator.importers.values import Document, present
-from orchestrator.spec.config.parallel import Parallel
 from orchestrator.spec.diagnostics import Origin
+from orchestrator.spec.schema.parallel import Parallel
 
 _PLACED_FLAGS = (*PLACED_FLAGS, "data-parallel-hybrid-lb")
 

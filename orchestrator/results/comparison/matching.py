@@ -8,7 +8,6 @@ from typing import NamedTuple
 from orchestrator.results import Point
 from orchestrator.results.runs import Results, Run
 from orchestrator.results.schema.point import Slot
-from orchestrator.spec.config.sweep import Tag
 from orchestrator.spec.diagnostics import InputError
 from orchestrator.spec.plan.identity import (
     Difference,
@@ -17,6 +16,7 @@ from orchestrator.spec.plan.identity import (
     launch_differences,
     observing_facts,
 )
+from orchestrator.spec.schema.sweep import Tag
 
 _MOST_LISTED = 4
 
@@ -164,7 +164,7 @@ def _server_differences(a: Run, b: Run) -> list[Difference]:
 
 def _method_differences(a: Run, b: Run) -> list[Difference]:
     def facts(run: Run) -> Facts:
-        keys = run.record.sweep.tagged(Tag.METHOD | Tag.CLIENT)
+        keys = run.record.sweep.values_tagged(Tag.METHOD | Tag.CLIENT)
         del keys["chat_template"]
         sweep = {"sweep": {key: str(value) for key, value in keys.items() if value is not None}}
         return sweep | (observing_facts(run.plan) if run.plan and a.plan and b.plan else {})
@@ -184,7 +184,7 @@ def _require_same_workload(match: Match) -> None:
 
 def _workload_of(repeat: Repeat) -> dict[str, object]:
     """Describe the workload as it was sent: a file by its digest, a default count by its value."""
-    point, workload = repeat.point, repeat.run.record.sweep.tagged(Tag.WORKLOAD)
+    point, workload = repeat.point, repeat.run.record.sweep.values_tagged(Tag.WORKLOAD)
     if point.trace:
         return workload | {"trace": None, "trace_digest": point.trace_digest}
     if point.dataset:

@@ -14,7 +14,7 @@ from orchestrator.results.comparison.rows import figure_text
 from orchestrator.results.load_level import LoadLevel, Measure, load_levels_of, pareto_front
 from orchestrator.results.ranking import Ranking
 from orchestrator.results.runs import Section
-from orchestrator.spec.config.slo import Limit, Limits
+from orchestrator.spec.schema.slo import Slo, SloLimit
 
 
 @dataclass(frozen=True)
@@ -113,7 +113,7 @@ def frontier(section: Section, series: Sequence[Series], ranking: Ranking | None
     return {"data": [line, *curves, *marks], "layout": layout}
 
 
-def latencies(section: Section, series: Sequence[Series], slo: Limits | None) -> list[Figure]:
+def latencies(section: Section, series: Sequence[Series], slo: Slo | None) -> list[Figure]:
     """A latency is shown by the statistic of each limit on it, or else by its median."""
     found: list[Figure] = []
     for name in ("ttft", "tpot", "e2el"):
@@ -124,8 +124,8 @@ def latencies(section: Section, series: Sequence[Series], slo: Limits | None) ->
     return found
 
 
-def _limits_on(latency: str, slo: Limits | None) -> list[Limit]:
-    return [limit for limit in (slo.each if slo else ()) if limit.latency == latency]
+def _limits_on(latency: str, slo: Slo | None) -> list[SloLimit]:
+    return [limit for limit in (slo.limits if slo else ()) if limit.latency == latency]
 
 
 def _limit_line(axis: str, value: float) -> Figure:
@@ -147,7 +147,7 @@ def _winner(ranking: Ranking | None) -> list[Figure]:
 
 
 def _latency(
-    section: Section, series: Sequence[Series], name: str, slo: Limits | None, limit: Limit | None
+    section: Section, series: Sequence[Series], name: str, slo: Slo | None, limit: SloLimit | None
 ) -> Figure:
     statistic = limit.statistic if limit else "median"
     across = attrgetter("request_rate" if section.has_rates else "max_concurrency")
@@ -228,7 +228,7 @@ def _measured(series: Sequence[Series], *measures: Measure) -> list[Series]:
     ]
 
 
-def _curve(series: Series, across: Measure, up: Measure, slo: Limits | None) -> Figure:
+def _curve(series: Series, across: Measure, up: Measure, slo: Slo | None) -> Figure:
     colour, symbol = colour_of(series.number), SYMBOLS[series.number // len(COLOURS) % len(SYMBOLS)]
     symbols = [symbol + "-open" * bool(slo and not spot.load.meets(slo)) for spot in series.spots]
 

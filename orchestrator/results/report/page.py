@@ -27,15 +27,15 @@ from orchestrator.results.runs import Run, Section, distinct_runs, labels_of, si
 from orchestrator.results.schema.point import REPLAY_DEFINITIONS
 from orchestrator.results.store.run_folder import RunFolder
 from orchestrator.spec.assets import render_template
-from orchestrator.spec.config.slo import Limits
-from orchestrator.spec.config.sweep import Sweep, Tag
 from orchestrator.spec.diagnostics import InputError
 from orchestrator.spec.plan.commands import process_text
+from orchestrator.spec.schema.slo import Slo
+from orchestrator.spec.schema.sweep import Sweep, Tag
 
 _OF_THE_POINT = ("isl", "osl", "num_prompts")
 
 
-def render_report(folders: Sequence[Path], criteria: Criteria, slo: Limits | None = None) -> str:
+def render_report(folders: Sequence[Path], criteria: Criteria, slo: Slo | None = None) -> str:
     each = align_workloads([read_any_results(folder) for folder in folders])
     runs = distinct_runs(run for found in each for run in found.runs)
     suites = [found for found in each if found.is_suite]
@@ -124,7 +124,7 @@ def sweep_command(record: RunRecord, point: Point) -> str:
     ]
     words += ["--conc", str(point.max_concurrency)]
     usual = Sweep().model_dump(mode="json")
-    for key, value in record.sweep.tagged(Tag.WORKLOAD | Tag.METHOD | Tag.CLIENT).items():
+    for key, value in record.sweep.values_tagged(Tag.WORKLOAD | Tag.METHOD | Tag.CLIENT).items():
         if key == "request_rate" and point.slot.rate:
             words += ["--request-rate", f"{point.slot.rate:g}"]
         elif key in _OF_THE_POINT and getattr(point, key):

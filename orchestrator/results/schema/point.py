@@ -11,7 +11,7 @@ from orchestrator.results.schema.telemetry import (
     RoleMetrics,
     SingleRequestBaseline,
 )
-from orchestrator.spec.config.sweep import Sweep
+from orchestrator.spec.schema.sweep import Sweep
 
 # This numbers the way of measuring. In version 1, a router's delayed ACK could add 40 ms to TTFT.
 METHOD_VERSION = 2

@@ -6,10 +6,10 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
-from orchestrator.spec.config.sweep import Sweep
 from orchestrator.spec.plan import Plan
 from orchestrator.spec.plan.fit import Capacity
 from orchestrator.spec.plan.identity import Difference
+from orchestrator.spec.schema.sweep import Sweep
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from orchestrator.results.store.files import (
     translate_write_errors,
     write_document,
 )
-from orchestrator.spec.config.account import user_name
+from orchestrator.spec.account import user_name
 from orchestrator.spec.diagnostics import RunError
 
 # A pid on another machine cannot be checked, so the owner touches its record as a heartbeat.

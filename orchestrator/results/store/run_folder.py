@@ -22,8 +22,8 @@ from orchestrator.results.store.lock import LockedError, hold_lock
 from orchestrator.results.store.migrations import upgrade_plan
 from orchestrator.results.store.ownership import add_checksum, is_replaceable, refuse_to_replace
 from orchestrator.results.store.series import SeriesFolder
-from orchestrator.spec.config.user_files import file_name
 from orchestrator.spec.diagnostics import Diagnostic, InputError, Origin, RunError
+from orchestrator.spec.filesystem import safe_file_name
 
 RESULTS = Path("results")
 
@@ -58,7 +58,7 @@ class RunFolder:
     def create(cls, out: Path | None, name: str, *, resume: bool = False) -> Self:
         """Creates `out`, or else a folder in ./results. With `resume` that is the latest one."""
         if resume and not out:
-            earlier = map(cls, RESULTS.glob(f"{file_name(name)}-{'[0-9]' * 8}-*"))
+            earlier = map(cls, RESULTS.glob(f"{safe_file_name(name)}-{'[0-9]' * 8}-*"))
             out = max((each.path for each in earlier if each.runs()), default=None)
         try:
             (out or RESULTS).mkdir(parents=True, exist_ok=True)
@@ -69,7 +69,7 @@ class RunFolder:
 
     @staticmethod
     def default_path(name: str) -> Path:
-        return RESULTS / f"{file_name(name)}-{time.strftime('%Y%m%d-%H%M%S')}"
+        return RESULTS / f"{safe_file_name(name)}-{time.strftime('%Y%m%d-%H%M%S')}"
 
     @contextlib.contextmanager
     def claim(self, purpose: str, *, resume: bool = False) -> Iterator[Self]:
@@ -103,7 +103,7 @@ class RunFolder:
     def entry(self, path: Sequence[str]) -> "RunFolder":
         """The folder of a suite's entry, which is a run's folder like any other."""
         own = (*_DOCUMENTS, "export", "points")
-        names = (file_name(f"{part} entry" if part in own else part) for part in path)
+        names = (safe_file_name(f"{part} entry" if part in own else part) for part in path)
         return RunFolder(self.path.joinpath(*names))
 
     def series(self, point_name: str) -> SeriesFolder:

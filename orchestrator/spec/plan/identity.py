@@ -3,10 +3,10 @@
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
-from orchestrator.spec.config.secrets import MASK
 from orchestrator.spec.plan.model import Plan, Process
 from orchestrator.spec.plan.secrets import fingerprint, is_masked_form, masked
 from orchestrator.spec.plan.settings import OBSERVE, Setting, show_value
+from orchestrator.spec.secrets.recognition import MASK
 
 Facts = dict[str, dict[str, str]]  # by section, then by name
 

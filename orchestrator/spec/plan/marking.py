@@ -13,17 +13,17 @@ from typing import Any
 
 import yaml
 
-from orchestrator.spec.config.marks import EnvSetting, EnvValue, Marker, has_marks
-from orchestrator.spec.config.node import Formula
-from orchestrator.spec.config.secrets import (
-    distinctive,
-    is_secrets_name,
+from orchestrator.spec.plan.model import Plan, Process
+from orchestrator.spec.plan.settings import Key, Setting, show_value
+from orchestrator.spec.schema.sweep import Sweep
+from orchestrator.spec.secrets.marks import EnvSetting, EnvValue, Marker, has_marks
+from orchestrator.spec.secrets.recognition import (
+    distinctive_secrets,
+    is_secret_name,
     looks_random,
     variable_for,
 )
-from orchestrator.spec.config.sweep import Sweep
-from orchestrator.spec.plan.model import Plan, Process
-from orchestrator.spec.plan.settings import Key, Setting, show_value
+from orchestrator.spec.yaml.node import Formula
 
 # The names of the places that are not a flag, a variable or a key of a config file.
 SETUP, WRAPPER, COMMAND = "the setup", "the wrapper", "the command"
@@ -52,14 +52,14 @@ class PlanMarker:
         self.marker = Marker(read)
         self._survey()
         self.credentials = self.marker.credentials | {
-            value for name, value in read.items() if is_secrets_name(name)
+            value for name, value in read.items() if is_secret_name(name)
         }
         for name, value in read.items():
             self.marker.mark(value, name)
             self.credentials |= _credentials_inside(name, value)
         if self.secrets:
             copied = {*self.credentials, *filter(looks_random, read.values())}
-            secrets, self.marker = self.secrets, Marker(self.secrets, distinctive(copied))
+            secrets, self.marker = self.secrets, Marker(self.secrets, distinctive_secrets(copied))
             self.marker.secrets |= secrets
 
     @property

@@ -6,15 +6,14 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
-from orchestrator.spec.config.marks import EnvSetting
-from orchestrator.spec.config.parallel import Parallel, Sizes
-from orchestrator.spec.config.serving import FrontendSpec
-from orchestrator.spec.config.sweep import Eval, Sweep
-from orchestrator.spec.config.topology import Labels
-from orchestrator.spec.config.values import Layout, Mode, Role
 from orchestrator.spec.diagnostics import Diagnostic
 from orchestrator.spec.plan.fit import Fit
 from orchestrator.spec.plan.settings import Key, Setting, config_in, show_value
+from orchestrator.spec.schema.parallel import Parallel, Sizes
+from orchestrator.spec.schema.sweep import Eval, Sweep
+from orchestrator.spec.schema.topology import FrontendSpec, Labels
+from orchestrator.spec.schema.values import Layout, Mode, Role
+from orchestrator.spec.secrets.marks import EnvSetting
 
 ProcessRole = Literal["prefill", "decode", "server", "router", "service"]
 ProcessKind = Literal["rank", "frontend", "service"]

@@ -14,20 +14,20 @@ from dataclasses import replace
 from typing import Any, AnyStr
 from urllib.parse import quote
 
-from orchestrator.spec.config.environment import FromEnv, filled
-from orchestrator.spec.config.marks import EnvSetting, EnvValue, Marker, with_masks
-from orchestrator.spec.config.secrets import (
-    MARK,
-    MASK,
-    distinctive,
-    is_secrets_name,
-    variable_for,
-)
-from orchestrator.spec.config.sweep import Sweep
 from orchestrator.spec.diagnostics import Diagnostic
 from orchestrator.spec.plan.marking import PlanMarker
 from orchestrator.spec.plan.model import Plan, Process
 from orchestrator.spec.plan.settings import Setting, show_value
+from orchestrator.spec.schema.sweep import Sweep
+from orchestrator.spec.secrets.environment import FromEnv, fill_template
+from orchestrator.spec.secrets.marks import EnvSetting, EnvValue, Marker, mask_marks
+from orchestrator.spec.secrets.recognition import (
+    MARK,
+    MASK,
+    distinctive_secrets,
+    is_secret_name,
+    variable_for,
+)
 
 # Anything shorter stands in every log by chance.
 _SHORTEST_CREDENTIAL, _SHORTEST_VALUE = 4, 6
@@ -60,7 +60,7 @@ def _can_be_told_apart(value: str) -> bool:
 
 def _text_of(process: Process) -> str:
     words = [process.owner, process.host, *process.argv, *process.env.values()]
-    return with_masks(" ".join(words).replace("/", " /") + " " + " ".join(words))
+    return mask_marks(" ".join(words).replace("/", " /") + " " + " ".join(words))
 
 
 def mask(data: AnyStr, secrets: Iterable[str]) -> AnyStr:
@@ -81,7 +81,7 @@ def _pattern(secrets: tuple[str, ...]) -> re.Pattern[str]:
         for spelling in _spellings(secret):
             text = re.escape(spelling)
             whole_word = rf"{text}(?<![\w-]{text})(?![\w-])"
-            patterns[spelling] = text if distinctive([secret]) else whole_word
+            patterns[spelling] = text if distinctive_secrets([secret]) else whole_word
     return re.compile("|".join(patterns[text] for text in sorted(patterns, key=len, reverse=True)))
 
 
@@ -108,13 +108,13 @@ def mask_stream(pieces: Iterable[bytes], secrets: Collection[str]) -> Iterator[b
 
 def masked_message(plan: Plan, message: str) -> str:
     """Hides the plan's secrets in a sentence. A short one is hidden if its setting is named."""
-    secrets, words = list(distinctive(secrets_of(plan))), f"_{variable_for(message)}_"
+    secrets, words = list(distinctive_secrets(secrets_of(plan))), f"_{variable_for(message)}_"
     for given in plan.from_env:
         if f"_{variable_for(given.name.split()[-1]).strip('_')}_" in words:
             secrets += [given.value.text, *given.value.values.values()]
     for settings in plan.settings.values():
         for setting in settings:
-            if is_secrets_name(setting.key.name) and variable_for(setting.key.name) in words:
+            if is_secret_name(setting.key.name) and variable_for(setting.key.name) in words:
                 marker = Marker()
                 marker.in_text(setting.key.name, show_value(setting.value))
                 secrets += marker.credentials
@@ -123,7 +123,7 @@ def masked_message(plan: Plan, message: str) -> str:
 
 def _without_cut_secrets(message: str, secrets: Iterable[str]) -> str:
     """A message may quote only the start of a long value."""
-    for secret in distinctive(secrets):
+    for secret in distinctive_secrets(secrets):
         start = message.find(secret[:_SHORTEST_LINE])
         if len(secret) > _SHORTEST_LINE and start >= 0 and secret not in message:
             pairs = enumerate(zip(secret, message[start:], strict=False))
@@ -148,8 +148,8 @@ def masked_diagnostics(plan: Plan, diagnostics: Iterable[Diagnostic]) -> tuple[D
 
 
 def masked_sweep(sweep: Sweep, secrets: Collection[str]) -> Sweep:
-    words = Marker(copied=distinctive(secrets)).in_words(sweep.aiperf_args)
-    shown = [MASK if word in secrets else with_masks(word) for word in words]
+    words = Marker(copied=distinctive_secrets(secrets)).in_words(sweep.aiperf_args)
+    shown = [MASK if word in secrets else mask_marks(word) for word in words]
     return sweep.model_copy(update={"aiperf_args": shown})
 
 
@@ -184,31 +184,31 @@ def masked(plan: Plan) -> Plan:
 
 def _with_masks(marked: Plan) -> Plan:
     def texts(values: dict[str, str]) -> dict[str, str]:
-        return {name: with_masks(text) for name, text in values.items()}
+        return {name: mask_marks(text) for name, text in values.items()}
 
     def setting(old: Setting) -> Setting:
         value: Any = old.value
         if isinstance(value, str | tuple):
-            value = with_masks(value) if isinstance(value, str) else tuple(map(with_masks, value))
+            value = mask_marks(value) if isinstance(value, str) else tuple(map(mask_marks, value))
         return replace(
             old,
             value=value,
-            formula=with_masks(old.formula),
-            worked=with_masks(old.worked),
-            overrode=tuple(replace(x, written=with_masks(x.written)) for x in old.overrode),
+            formula=mask_marks(old.formula),
+            worked=mask_marks(old.worked),
+            overrode=tuple(replace(x, written=mask_marks(x.written)) for x in old.overrode),
         )
 
     def settings(old: Sequence[Setting]) -> tuple[Setting, ...]:
         return tuple(map(setting, old))
 
     def process(old: Process) -> Process:
-        argv, setup = tuple(map(with_masks, old.argv)), with_masks(old.setup)
+        argv, setup = tuple(map(mask_marks, old.argv)), mask_marks(old.setup)
         return replace(old, env=texts(old.env), argv=argv, files=texts(old.files), setup=setup)
 
-    aiperf_args = list(map(with_masks, marked.sweep.aiperf_args))
+    aiperf_args = list(map(mask_marks, marked.sweep.aiperf_args))
     return replace(
         marked,
-        api_key=marked.api_key and with_masks(marked.api_key),
+        api_key=marked.api_key and mask_marks(marked.api_key),
         groups=tuple(replace(group, settings=settings(group.settings)) for group in marked.groups),
         router_settings=settings(marked.router_settings),
         service_settings={name: settings(old) for name, old in marked.service_settings.items()},
@@ -232,9 +232,9 @@ def _fingerprints(plan: Plan, shown: Plan) -> dict[str, str]:
 
 def _with_only_credentials_hidden(given: EnvSetting) -> EnvSetting | None:
     values = given.value.values
-    if not (hidden := {name: value for name, value in values.items() if is_secrets_name(name)}):
+    if not (hidden := {name: value for name, value in values.items() if is_secret_name(name)}):
         return None
-    template = filled(
+    template = fill_template(
         given.value.template.replace("$${", "$$${"),
         lambda name: f"${{{name}}}" if name in hidden else values[name].replace("${", "$${"),
     )

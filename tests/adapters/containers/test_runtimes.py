@@ -8,8 +8,9 @@ import pytest
 
 from orchestrator.adapters.containers import RUNTIMES, mpi, runtime_for, runtime_of_process
 from orchestrator.node.agent.supervisor import command_of
-from orchestrator.spec.config.cluster import Cluster, load_cluster
 from orchestrator.spec.diagnostics import InputError
+from orchestrator.spec.loading.cluster import load_cluster
+from orchestrator.spec.schema.cluster import Cluster
 from tests.support.plans import TRTLLM, errors_of, plan_of
 
 

@@ -7,7 +7,7 @@ import pytest
 from orchestrator.adapters.engines import engine_for
 from orchestrator.adapters.engines.atom.releases import build_day
 from orchestrator.adapters.frontends import frontend_of
-from orchestrator.spec.config.layers import shipped_topologies
+from orchestrator.spec.loading.topology import shipped_topologies
 from tests.support.plans import flags, plan_of, schedule_of
 
 CLUSTER = {"interface": "eth0", "rdma_devices": ["rdma0", "rdma1"], "model_dir": "/data"}

@@ -4,8 +4,9 @@ import pytest
 
 from orchestrator.adapters.containers import runtime_for
 from orchestrator.compiler.flatten import flatten
-from orchestrator.spec.config.cluster import Cluster
-from orchestrator.spec.config.layers import load_topology, parse_override
+from orchestrator.spec.loading.overrides import parse_override
+from orchestrator.spec.loading.topology import load_topology
+from orchestrator.spec.schema.cluster import Cluster
 from tests.support.plans import UNSIZED, errors_of, flags, plan_of, process, schedule_of
 
 MORIIO, NIXL, AB = "kimi-k2.5-vllm-disagg", "smollm2-cpu-vllm", "dsv41-flash-vllm-ab"

@@ -2,7 +2,7 @@ import pytest
 
 from orchestrator.adapters.models.architecture import BadConfigError, UnknownModelError
 from orchestrator.adapters.models.weights import BF16, Sharding, load_weights
-from orchestrator.spec.config.checkpoint import Checkpoint
+from orchestrator.spec.loading.checkpoint import Checkpoint
 from tests.support.models import BLOCK_FP8, GPT_OSS, LLAMA_70B, MIXTRAL, QWEN_235B, R1, SMOLLM
 
 PLAIN = {"quantization_config": None}

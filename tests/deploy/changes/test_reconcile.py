@@ -4,7 +4,7 @@ import pytest
 
 from orchestrator.deploy.changes.reconcile import reconcile
 from orchestrator.deploy.records import DeploymentRecord
-from orchestrator.spec.config.cluster import Cluster
+from orchestrator.spec.schema.cluster import Cluster
 from tests.support.plans import UNSIZED, plan_of
 
 TP8 = "dsr1-fp4-disagg-tp8"

@@ -4,8 +4,8 @@ import pytest
 
 from orchestrator.deploy.watching.status import deployment_status
 from orchestrator.progress.events import Diagnosed
-from orchestrator.spec.config.sweep import QUESTIONS
 from orchestrator.spec.diagnostics import RunError
+from orchestrator.spec.schema.sweep import QUESTIONS
 
 JUMBLE = "的ъ ))ค## الÿ_{었 zxqῶ"
 

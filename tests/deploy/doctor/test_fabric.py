@@ -9,7 +9,8 @@ from orchestrator.deploy.doctor.checks import (
 )
 from orchestrator.deploy.doctor.fabric import RdmaDevice, fabric_of, lossless_class
 from orchestrator.deploy.doctor.survey import filled
-from orchestrator.spec.config.cluster import Cluster, load_cluster
+from orchestrator.spec.loading.cluster import load_cluster
+from orchestrator.spec.schema.cluster import Cluster
 from tests.support.node import QOS
 from tests.support.plans import plan_of
 from tests.support.surveys import survey_of

@@ -6,7 +6,7 @@ import pytest
 from orchestrator.deploy.doctor.checks import Needs, judge_survey
 from orchestrator.deploy.doctor.hardware import GPU_TOOLS, Gpu, Holder, read_gpus
 from orchestrator.deploy.doctor.survey import survey, usable_gpus
-from orchestrator.spec.config.cluster import Cluster
+from orchestrator.spec.schema.cluster import Cluster
 from tests.support.node import amd_smi
 from tests.support.surveys import survey_of
 

@@ -16,8 +16,8 @@ import pytest
 
 from orchestrator.deploy.fleet import connect
 from orchestrator.node.agent import bundle, processes
-from orchestrator.spec.config.cluster import Cluster
 from orchestrator.spec.diagnostics import RunError
+from orchestrator.spec.schema.cluster import Cluster
 from tests.support.system import eventually, is_running
 
 

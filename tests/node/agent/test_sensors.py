@@ -6,7 +6,7 @@ import pytest
 
 from orchestrator.deploy.fleet import connect
 from orchestrator.node.agent.sensors import Sensors
-from orchestrator.spec.config.cluster import Cluster
+from orchestrator.spec.schema.cluster import Cluster
 from tests.node.agent.test_devices import write
 from tests.support.system import eventually, is_running
 

@@ -11,9 +11,9 @@ from orchestrator.deploy.records import DeploymentRecord, DeploymentStore
 from orchestrator.deploy.store import save
 from orchestrator.results.store.lock import hold_lock
 from orchestrator.results.store.run_folder import RunFolder
-from orchestrator.spec.config.cluster import Cluster
-from orchestrator.spec.config.user_files import file_name
 from orchestrator.spec.diagnostics import InputError, RunError
+from orchestrator.spec.filesystem import safe_file_name
+from orchestrator.spec.schema.cluster import Cluster
 from tests.support.plans import plan_of
 from tests.support.runs import point_with
 
@@ -38,7 +38,7 @@ def test_a_record_that_cannot_be_read_is_reported_and_kept(tmp_path, text, said)
 
 
 def test_names_become_distinct_safe_file_names():
-    names = [file_name(name) for name in ("a/b", "a b", "a_b", "..", "-rf")]
+    names = [safe_file_name(name) for name in ("a/b", "a b", "a_b", "..", "-rf")]
     assert len(set(names)) == 5
     assert not any("/" in name or name[0] in ".-" for name in names)
 

@@ -30,11 +30,11 @@ from orchestrator.adapters.engines.vllm.dialect import (
     json_flag,
 )
 from orchestrator.adapters.engines.vllm.effective import dialect_effective
-from orchestrator.spec.config.cluster import Cluster, Ports
-from orchestrator.spec.config.settings import Written
-from orchestrator.spec.config.sweep import MAX_TOKENS
 from orchestrator.spec.plan import Group, Key, Model, Process, Value, Worker
 from orchestrator.spec.plan.rules import Draft, rules_in
+from orchestrator.spec.schema.cluster import Cluster, Ports
+from orchestrator.spec.schema.settings import WrittenValue
+from orchestrator.spec.schema.sweep import MAX_TOKENS
 
 _GRAPH_SIZES = Key("flag", "cudagraph-capture-sizes")
 _NAME, _KEEP_ALIVE = "served-model-name", "timeout-keep-alive"
@@ -96,8 +96,8 @@ class Atom(Engine):
             backends=[],
         )
 
-    def defaults(self, group: Group, model: Model, cluster: Cluster) -> dict[Key, Written]:
-        flags: dict[str, Written] = {
+    def defaults(self, group: Group, model: Model, cluster: Cluster) -> dict[Key, WrittenValue]:
+        flags: dict[str, WrittenValue] = {
             "model": model.path,
             # A build without this flag answers only to the model's path.
             _NAME: model.name if _NAME in self.catalog.flags else None,

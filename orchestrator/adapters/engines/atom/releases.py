@@ -7,7 +7,7 @@ came after release 0.1.4.
 import re
 from collections.abc import Sequence
 
-from orchestrator.spec.config.values import version_key
+from orchestrator.spec.schema.values import version_key
 
 FIXED_DP_PORT = 29500
 # These are the first days on which every build has a flag that orch passes.

@@ -16,11 +16,11 @@ from orchestrator.adapters.engines.effective import Effective, EffectiveValue
 from orchestrator.adapters.engines.settings import GroupSettings
 from orchestrator.adapters.engines.vllm import dialect
 from orchestrator.adapters.engines.vllm.dialect import BLOCK_SIZE, CONTEXT, MEMORY, SEQUENCES
-from orchestrator.spec.config.cluster import Cluster, Ports
-from orchestrator.spec.config.parallel import Parallel
-from orchestrator.spec.config.settings import Written
 from orchestrator.spec.plan import Group, Key, Model, Process, Value, Worker
 from orchestrator.spec.plan.rules import Draft
+from orchestrator.spec.schema.cluster import Cluster, Ports
+from orchestrator.spec.schema.parallel import Parallel
+from orchestrator.spec.schema.settings import WrittenValue
 
 
 class Mocker(Engine):
@@ -38,7 +38,7 @@ class Mocker(Engine):
     def limits(self) -> Mapping[str, LimitTarget]:
         return dialect.LIMITS
 
-    def defaults(self, group: Group, model: Model, cluster: Cluster) -> dict[Key, Written]:
+    def defaults(self, group: Group, model: Model, cluster: Cluster) -> dict[Key, WrittenValue]:
         dp = group.shape.dp if group.dp_attention else None
         return as_settings({"model-path": model.path, "data-parallel-size": dp}, {})
 

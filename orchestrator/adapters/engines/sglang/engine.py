@@ -29,11 +29,11 @@ from orchestrator.adapters.engines.sglang.rules import RULES
 from orchestrator.adapters.engines.sglang.rules.spelling import variable_problem
 from orchestrator.adapters.engines.sglang.settings import SglangSettings
 from orchestrator.adapters.engines.sglang.signals import SIGNALS
-from orchestrator.spec.config.cluster import Cluster, Ports
-from orchestrator.spec.config.settings import Written
-from orchestrator.spec.config.values import as_count, version_key
 from orchestrator.spec.plan import Group, Key, Model, Process, Value, Worker, show_value
 from orchestrator.spec.plan.rules import Draft
+from orchestrator.spec.schema.cluster import Cluster, Ports
+from orchestrator.spec.schema.settings import WrittenValue
+from orchestrator.spec.schema.values import parse_count, version_key
 
 # With DP attention SGLang listens on a run of ports above its rendezvous port, and does a
 # handshake 13 above it. A worker with no rendezvous port derives both from its HTTP port.
@@ -124,7 +124,7 @@ class SGLang(Engine):
     def effective(self, draft: Draft, group: Group) -> Effective:
         return SglangSettings(draft, group).effective()
 
-    def for_observing(self, group: Group) -> dict[Key, Written]:
+    def for_observing(self, group: Group) -> dict[Key, WrittenValue]:
         return {Key("flag", "enable-metrics"): True}
 
     def request_limit_for(self, group: Group, requests_per_rank: int) -> int:
@@ -160,7 +160,7 @@ class SGLang(Engine):
         # draft model's state too, and fail or lose accuracy unless prefill computes it.
         return decode_mtp if version_key(self.version) > (0, 5, 12) else 0
 
-    def defaults(self, group: Group, model: Model, cluster: Cluster) -> dict[Key, Written]:
+    def defaults(self, group: Group, model: Model, cluster: Cluster) -> dict[Key, WrittenValue]:
         devices = ",".join(cluster.rdma_devices) or None
         flags: Flags = {"model-path": model.path, "served-model-name": model.name}
         if group.role != "server":
@@ -227,7 +227,7 @@ class SGLang(Engine):
         return Wiring((cluster.python, "-m", "sglang.launch_server"), flags, env)
 
     def reported_tokens(self, report: Mapping[str, Any]) -> int | None:
-        return as_count(report.get("max_total_num_tokens"))
+        return parse_count(report.get("max_total_num_tokens"))
 
     def disagreements(self, group: Group, report: Mapping[str, Any]) -> Iterable[Disagreement]:
         return compare_report(group, report)

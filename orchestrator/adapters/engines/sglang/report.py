@@ -9,8 +9,8 @@ from orchestrator.adapters.engines.base import Disagreement
 from orchestrator.adapters.engines.flag_checks import read_int
 from orchestrator.adapters.engines.sglang import names
 from orchestrator.adapters.engines.sglang.settings import AITER_MEMORY_SCALE
-from orchestrator.spec.config.secrets import is_secret
 from orchestrator.spec.plan import Group, Value, show_value
+from orchestrator.spec.secrets.recognition import is_secret
 
 _LAYOUT = ("tp-size", "dp-size", "attn-dp-size", "disaggregation-mode")
 # SGLang routinely rewrites these flags: a path becomes its download, and NEXTN becomes EAGLE.

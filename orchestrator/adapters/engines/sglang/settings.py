@@ -7,9 +7,9 @@ from orchestrator.adapters.engines.catalog import catalog_versions
 from orchestrator.adapters.engines.effective import Effective, EffectiveValue
 from orchestrator.adapters.engines.settings import GroupSettings
 from orchestrator.adapters.engines.sglang import names
-from orchestrator.spec.config.values import version_key
 from orchestrator.spec.plan import Key
 from orchestrator.spec.plan.rules import Draft
+from orchestrator.spec.schema.values import version_key
 
 DEFAULT_DISPATCH_TOKENS = 4096
 DEFAULT_SPECULATIVE_REQUESTS = 48

@@ -5,8 +5,8 @@ from typing import Any
 import yaml
 
 from orchestrator.adapters.engines.effective import EffectiveValue
-from orchestrator.spec.config.writer import FAST_DUMPER
 from orchestrator.spec.plan import Group, Key
+from orchestrator.spec.yaml.writer import FAST_DUMPER
 
 BATCH = Key("config", "max_batch_size")
 CHUNKING = Key("config", "enable_chunked_prefill")

@@ -42,11 +42,11 @@ from orchestrator.adapters.engines.trtllm.config import (
 )
 from orchestrator.adapters.engines.trtllm.memory import TrtLlmSizer
 from orchestrator.adapters.engines.trtllm.signals import SIGNALS
-from orchestrator.spec.config.cluster import Cluster, Ports
-from orchestrator.spec.config.settings import Data, Written
-from orchestrator.spec.config.values import UNKNOWN, version_key
 from orchestrator.spec.plan import Group, Key, Model, Process, Value, Worker
 from orchestrator.spec.plan.rules import Draft, rules_in
+from orchestrator.spec.schema.cluster import Cluster, Ports
+from orchestrator.spec.schema.settings import ConfigValue, WrittenValue
+from orchestrator.spec.schema.values import UNKNOWN_VERSION, version_key
 
 _LAYOUT_FLAGS = (
     *SIZES,
@@ -67,7 +67,9 @@ _ASK_FOR_KEYS = (
 
 class TrtLlm(Engine):
     title, frontend, folder = "TensorRT-LLM", "trtllm-serve", Path(__file__).parent
-    default_version = UNKNOWN  # Its wheel needs a GPU, so no catalog was made from its parser.
+    default_version = (
+        UNKNOWN_VERSION  # Its wheel needs a GPU, so no catalog was made from its parser.
+    )
     own_rules = rules_in(rules)
     sizer = TrtLlmSizer
     has_config_file = uses_mpi = True
@@ -94,7 +96,7 @@ class TrtLlm(Engine):
 
     @cached_property
     def catalog(self) -> Catalog:
-        return Catalog(UNKNOWN, {}, {})
+        return Catalog(UNKNOWN_VERSION, {}, {})
 
     @property
     def limits(self) -> Mapping[str, LimitTarget]:
@@ -110,8 +112,10 @@ class TrtLlm(Engine):
     def variable_problem(self, name: str) -> Problem | None:
         return None
 
-    def defaults(self, group: Group, model: Model, cluster: Cluster) -> dict[Key, Written]:
-        config = {Key("config", name): Data(value) for name, value in layout_keys(group).items()}
+    def defaults(self, group: Group, model: Model, cluster: Cluster) -> dict[Key, WrittenValue]:
+        config = {
+            Key("config", name): ConfigValue(value) for name, value in layout_keys(group).items()
+        }
         return as_settings({"model-path": model.path}, network_env(cluster)) | config
 
     def cache_caps(self, group: Group) -> list[CacheCap]:
@@ -164,7 +168,7 @@ class TrtLlm(Engine):
         path = f"{(folder := leader.folder_in(cluster.work_dir))}/config.yaml"
         flags: Flags = {"host": leader.address, "port": leader.port}
         flags |= {name: config_of(group).get(name) for name in SIZES}
-        is_old = self.version != UNKNOWN and version_key(self.version) < (1, 2)
+        is_old = self.version != UNKNOWN_VERSION and version_key(self.version) < (1, 2)
         flags["extra_llm_api_options" if is_old else "config"] = path
         env = gpu_mask(leader) | nixl_env(cluster, group.text(Key("env", "UCX_TLS")))
         # Workers on one node would otherwise balance their experts through the same memory.

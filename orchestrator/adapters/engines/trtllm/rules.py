@@ -15,10 +15,10 @@ from orchestrator.adapters.engines.trtllm.config import (
     draft_tokens,
     field,
 )
-from orchestrator.spec.config.values import UNKNOWN, version_key
 from orchestrator.spec.diagnostics import nearest
 from orchestrator.spec.plan import Key
 from orchestrator.spec.plan.rules import Finding, rule
+from orchestrator.spec.schema.values import UNKNOWN_VERSION, version_key
 
 _ARGUMENTS = "llmapi/llm_args.py"
 _GRAPHS = Key("config", "cuda_graph_config")
@@ -117,8 +117,11 @@ def prefill_overlaps(worker: GroupSettings) -> Iterator[Finding]:
     """Before 1.3, a prefill worker with its overlap scheduler on refuses every request."""
     plan = worker.draft.plan
     # Dynamo has pinned 1.3 since its 0.9.
-    versions = ((plan.engine_version, (1, 3)), (plan.frontend_spec.version or UNKNOWN, (0, 9)))
-    known = [version_key(given) < first for given, first in versions if given != UNKNOWN]
+    versions = (
+        (plan.engine_version, (1, 3)),
+        (plan.frontend_spec.version or UNKNOWN_VERSION, (0, 9)),
+    )
+    known = [version_key(given) < first for given, first in versions if given != UNKNOWN_VERSION]
     if (
         worker.role == "prefill"
         and any(known[:1])

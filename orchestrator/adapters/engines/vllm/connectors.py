@@ -4,8 +4,8 @@ from typing import Any
 
 from orchestrator.adapters.engines.base import PortBlock
 from orchestrator.adapters.engines.vllm.dialect import EXTRAS, KV_ROLES, TRANSFER, as_map, json_flag
-from orchestrator.spec.config.cluster import Ports
 from orchestrator.spec.plan import Group, Process
+from orchestrator.spec.schema.cluster import Ports
 
 NIXL, MORIIO, MULTI = "NixlConnector", "MoRIIOConnector", "MultiConnector"
 MOONCAKE = "MooncakeConnector"

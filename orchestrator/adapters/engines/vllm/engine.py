@@ -37,11 +37,11 @@ from orchestrator.adapters.engines.vllm.effective import dialect_effective
 from orchestrator.adapters.engines.vllm.memory import VllmSizer
 from orchestrator.adapters.engines.vllm.ranks import EXTERNAL_BALANCING, HYBRID_BALANCING
 from orchestrator.adapters.engines.vllm.signals import SIGNALS
-from orchestrator.spec.config.cluster import Cluster, Ports
-from orchestrator.spec.config.settings import Written
-from orchestrator.spec.config.values import UNKNOWN, version_key
 from orchestrator.spec.plan import Group, Key, Model, Process, Value, Worker
 from orchestrator.spec.plan.rules import Draft, rules_in
+from orchestrator.spec.schema.cluster import Cluster, Ports
+from orchestrator.spec.schema.settings import WrittenValue
+from orchestrator.spec.schema.values import UNKNOWN_VERSION, version_key
 
 _PARSE = (
     "from vllm.entrypoints.cli import main, serve; "
@@ -107,11 +107,11 @@ class Vllm(Engine):
             backends=[*(EffectiveValue(key, group.text(key)) for key in keys), connector],
         )
 
-    def defaults(self, group: Group, model: Model, cluster: Cluster) -> dict[Key, Written]:
+    def defaults(self, group: Group, model: Model, cluster: Cluster) -> dict[Key, WrittenValue]:
         # A vLLM worker has TP x DP GPUs, whereas SGLang's DP attention divides the TP group.
         shape = group.shape
         speculation = {"method": "mtp", "num_speculative_tokens": group.mtp}
-        flags: dict[str, Written] = {
+        flags: dict[str, WrittenValue] = {
             "model": model.path,
             "served-model-name": model.name,
             "tensor-parallel-size": shape.tp if shape.tp > 1 or not group.dp_attention else None,
@@ -224,12 +224,14 @@ class Vllm(Engine):
         return []
 
     def capture(self, group: Group, steps: int, new_folder: str) -> Capture | str:
-        version = version_key(self.default_version if self.version == UNKNOWN else self.version)
+        version = version_key(
+            self.default_version if self.version == UNKNOWN_VERSION else self.version
+        )
         if version < (0, 13):
             named = group.text(_OLD_PROFILER)
             return Capture(named, {}, False, True) if named else f"env.{_OLD_PROFILER}={new_folder}"
         if folder := dialect.json_flag(group, _PROFILER).get("torch_profiler_dir"):
-            counts = self.version != UNKNOWN and version >= (0, 32)
+            counts = self.version != UNKNOWN_VERSION and version >= (0, 32)
             return Capture(str(folder), {"max_iterations": steps}, counts, is_reset_by_stop=True)
         fields = f"torch_profiler_dir: {new_folder}, torch_profiler_with_stack: false"
         return f"flags.{_PROFILER.name}={{profiler: torch, {fields}, ignore_frontend: true}}"

@@ -1,8 +1,8 @@
 """These flags join the processes of a vLLM worker that has several nodes or DP ranks."""
 
 from orchestrator.adapters.engines.base import Flags, PortBlock
-from orchestrator.spec.config.cluster import Ports
 from orchestrator.spec.plan import Group, Key, Process, Worker
+from orchestrator.spec.schema.cluster import Ports
 
 # With this flag each node takes requests for its own DP ranks.
 HYBRID_BALANCING = Key("flag", "data-parallel-hybrid-lb")

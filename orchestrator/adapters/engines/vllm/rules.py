@@ -16,10 +16,10 @@ from orchestrator.adapters.engines.vllm.ranks import (
     is_balanced_outside,
     replicas_on_a_node,
 )
-from orchestrator.spec.config.values import version_key
 from orchestrator.spec.diagnostics import nearest
 from orchestrator.spec.plan import Key
 from orchestrator.spec.plan.rules import Finding, rule
+from orchestrator.spec.schema.values import version_key
 
 
 @rule("uneven-parallel", "error", "config/parallel.py", each_complete_group)

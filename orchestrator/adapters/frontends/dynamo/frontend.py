@@ -20,12 +20,12 @@ from orchestrator.adapters.frontends.dynamo.release import (
     release_of,
 )
 from orchestrator.adapters.frontends.dynamo.signals import SIGNALS
-from orchestrator.spec.config.cluster import Ports
-from orchestrator.spec.config.serving import FrontendSpec
-from orchestrator.spec.config.settings import Written
-from orchestrator.spec.config.values import UNKNOWN
 from orchestrator.spec.plan import Group, Key, Model, Plan, Probe, Process, Worker
 from orchestrator.spec.plan.rules import rules_in
+from orchestrator.spec.schema.cluster import Ports
+from orchestrator.spec.schema.settings import WrittenValue
+from orchestrator.spec.schema.topology import FrontendSpec
+from orchestrator.spec.schema.values import UNKNOWN_VERSION
 
 _PLANES = {
     "request-plane": "frontend.request_plane",
@@ -77,7 +77,7 @@ class Dynamo(Frontend):
 
     @property
     def is_catalog_exact(self) -> bool:
-        is_named = self.spec.version != UNKNOWN and not self.spec.commit
+        is_named = self.spec.version != UNKNOWN_VERSION and not self.spec.commit
         return is_named and (self.spec.version or NEWEST) == self.catalog.version
 
     @property
@@ -134,7 +134,7 @@ class Dynamo(Frontend):
         python, _, *module_and_flags = process.command
         return "dynamo", (python, "-c", _PARSE, *module_and_flags)
 
-    def rank_defaults(self, group: Group, model: Model) -> dict[Key, Written]:
+    def rank_defaults(self, group: Group, model: Model) -> dict[Key, WrittenValue]:
         return self._ranks.defaults(group, model)
 
     def has_rank_flag(self, name: str) -> bool:
@@ -167,7 +167,7 @@ class Dynamo(Frontend):
         of_config = super().rank_parsers(process) if self.engine.has_config_file else []
         return [self.parse_only(process), *of_config]
 
-    def for_observing(self, group: Group) -> dict[Key, Written]:
+    def for_observing(self, group: Group) -> dict[Key, WrittenValue]:
         """TensorRT-LLM's metrics would come only together with KV events, so they stay off."""
         return {} if self.engine.has_config_file else super().for_observing(group)
 

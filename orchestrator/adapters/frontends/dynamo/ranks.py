@@ -6,9 +6,9 @@ from orchestrator.adapters.engines.base import Flags, PortBlock, Wiring
 from orchestrator.adapters.engines.vllm.connectors import NIXL, transfer_ports
 from orchestrator.adapters.engines.vllm.dialect import TRANSFER, as_flag, json_flag
 from orchestrator.adapters.engines.vllm.ranks import HYBRID_BALANCING, replicas_on_a_node
-from orchestrator.spec.config.cluster import Ports
-from orchestrator.spec.config.settings import Written
 from orchestrator.spec.plan import Group, Key, Model, Process
+from orchestrator.spec.schema.cluster import Ports
+from orchestrator.spec.schema.settings import WrittenValue
 
 KV_EVENTS = Key("flag", "kv-events-config")
 
@@ -19,7 +19,7 @@ class Ranks:
     def __init__(self, release: tuple[int, ...]) -> None:
         self.release = release
 
-    def defaults(self, group: Group, model: Model) -> dict[Key, Written]:
+    def defaults(self, group: Group, model: Model) -> dict[Key, WrittenValue]:
         return {}
 
     def ports(self, group: Group, first: Ports) -> list[PortBlock]:
@@ -49,7 +49,7 @@ class MockerRanks(Ranks):
 
 
 class VllmRanks(Ranks):
-    def defaults(self, group: Group, model: Model) -> dict[Key, Written]:
+    def defaults(self, group: Group, model: Model) -> dict[Key, WrittenValue]:
         """Dynamo balances the load, so each node registers for its own DP ranks."""
         return {HYBRID_BALANCING: True} if group.dp_attention and replicas_on_a_node(group) else {}
 
@@ -75,7 +75,7 @@ class VllmRanks(Ranks):
 
 
 class TrtllmRanks(Ranks):
-    def defaults(self, group: Group, model: Model) -> dict[Key, Written]:
+    def defaults(self, group: Group, model: Model) -> dict[Key, WrittenValue]:
         return {Key("flag", "served-model-name"): model.name}
 
     def wire(self, wiring: Wiring, group: Group, rank: Process) -> Wiring:

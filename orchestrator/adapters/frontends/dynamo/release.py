@@ -2,8 +2,8 @@
 
 import shlex
 
-from orchestrator.spec.config.serving import FrontendSpec
-from orchestrator.spec.config.values import UNKNOWN, version_key
+from orchestrator.spec.schema.topology import FrontendSpec
+from orchestrator.spec.schema.values import UNKNOWN_VERSION, version_key
 
 NEWEST = "1.6.1"
 _PIP = ("-m", "pip", "install", "--quiet")
@@ -12,7 +12,7 @@ _REPOSITORY = "git+https://github.com/ai-dynamo/dynamo"
 
 def release_of(spec: FrontendSpec) -> tuple[int, ...]:
     """A version that is not known is taken to be a recent one."""
-    return version_key(NEWEST if spec.version in (None, UNKNOWN) else str(spec.version))
+    return version_key(NEWEST if spec.version in (None, UNKNOWN_VERSION) else str(spec.version))
 
 
 def needs_nats(spec: FrontendSpec) -> bool:
@@ -37,5 +37,5 @@ def install_script(spec: FrontendSpec, python: str) -> str:
             f"{pip} {source}"
         )
     # Only NVIDIA's own index has the nightly builds, and all that recent releases depend on.
-    pin = "" if spec.version == UNKNOWN else f"=={spec.version or NEWEST}"
+    pin = "" if spec.version == UNKNOWN_VERSION else f"=={spec.version or NEWEST}"
     return f"{pip} --extra-index-url https://pypi.nvidia.com ai-dynamo{pin} ai-dynamo-runtime{pin}"

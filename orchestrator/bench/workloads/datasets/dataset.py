@@ -11,8 +11,8 @@ from pathlib import Path
 from orchestrator.bench.workloads.datasets.rows import FORMS, Dialogue, Traced, read_row
 from orchestrator.bench.workloads.datasets.timestamps import OddTimestamp, odd_timestamp
 from orchestrator.bench.workloads.datasets.values import rows_in
-from orchestrator.spec.config.sweep import MAX_REQUESTS, Sweep
 from orchestrator.spec.diagnostics import InputError, Origin
+from orchestrator.spec.schema.sweep import MAX_REQUESTS, Sweep
 
 # Beyond what a sweep needs, so many rows are kept, since some may not fit and a search may climb.
 SPARE_ROWS, SPARE_CHARACTERS = 1 << 14, 1 << 25

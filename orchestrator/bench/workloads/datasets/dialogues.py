@@ -8,8 +8,8 @@ from orchestrator.bench.load.messages import Request
 from orchestrator.bench.script import Message, Script, Turn
 from orchestrator.bench.vocabulary import Vocabulary
 from orchestrator.bench.workloads.datasets.rows import Dialogue
-from orchestrator.spec.config.sweep import Sweep
 from orchestrator.spec.diagnostics import InputError, Origin
+from orchestrator.spec.schema.sweep import Sweep
 from orchestrator.spec.target import Target
 
 _MARKER_WORDS = 4

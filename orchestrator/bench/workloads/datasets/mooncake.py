@@ -11,7 +11,7 @@ from orchestrator.bench.prompts import Words
 from orchestrator.bench.script import Message, Piece, Script, Turn
 from orchestrator.bench.vocabulary import Vocabulary
 from orchestrator.bench.workloads.datasets.rows import Traced
-from orchestrator.spec.config.sweep import Sweep
+from orchestrator.spec.schema.sweep import Sweep
 from orchestrator.spec.target import Target
 
 USUAL_BLOCK = 512

@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from orchestrator.bench.script import Speaker
-from orchestrator.spec.config.sweep import MAX_TOKENS
+from orchestrator.spec.schema.sweep import MAX_TOKENS
 
 _Tokens = Annotated[int, Meta(ge=0, le=MAX_TOKENS)]
 _Said = list[tuple[Speaker, str]]

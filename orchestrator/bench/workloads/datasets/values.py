@@ -6,8 +6,8 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from orchestrator.spec.config.user_files import open_text
 from orchestrator.spec.diagnostics import InputError, Origin
+from orchestrator.spec.filesystem import open_text
 
 CHUNK = 1 << 20
 MAX_ROW = 1 << 25  # characters

@@ -9,12 +9,12 @@ from orchestrator.adapters.engines.sglang.settings import (
     each_complete_group,
     each_group,
 )
-from orchestrator.spec.config.schema import describe
-from orchestrator.spec.config.settings import CombineDtype, DispatchDtype
-from orchestrator.spec.config.values import version_key
 from orchestrator.spec.diagnostics import suggest
 from orchestrator.spec.plan import Key
 from orchestrator.spec.plan.rules import Draft, Finding, rule
+from orchestrator.spec.schema.settings import CombineDtype, DispatchDtype
+from orchestrator.spec.schema.validation import describe
+from orchestrator.spec.schema.values import version_key
 
 _DISPATCHER = "layers/moe/token_dispatcher/moriep.py"
 _LOWEST_SOUND_DISPATCH = 256

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from orchestrator.adapters.engines.catalog import Catalog, nearest_catalog
 from orchestrator.adapters.engines.flag_checks import Problem
-from orchestrator.spec.config.values import version_key
 from orchestrator.spec.diagnostics import suggest
 from orchestrator.spec.plan.rules import Draft, Finding, rule, whole
+from orchestrator.spec.schema.values import version_key
 
 _REPLACED = {
     "SGLANG_DISAGGREGATION_NUM_PRE_ALLOCATE_REQS": "Use --disaggregation-decode-extra-slots.",

@@ -1,1 +1,0 @@
-"""Topology and cluster files: YAML with source positions, overlays and the schema."""

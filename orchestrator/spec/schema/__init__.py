@@ -1,0 +1,1 @@
+"""The keys that users may write in topology, suite and cluster files."""

@@ -1,0 +1,95 @@
+"""How a worker divides the model among its GPUs: `DEP8`, or `{tp: 2, dp: 4, pp: 2, ep: 8}`."""
+
+import re
+from dataclasses import dataclass
+from typing import Annotated, NamedTuple, Self, cast
+
+from pydantic import PlainSerializer
+
+from orchestrator.spec.diagnostics import suggest
+from orchestrator.spec.schema.validation import BadValueError, describe
+from orchestrator.spec.schema.values import Layout, count_within, parsed_by
+
+MAX_WORKER_GPUS = 1024
+
+
+class Sizes(NamedTuple):
+    """`tp` and `dp` are attention's. The experts are divided among the GPUs of one stage."""
+
+    tp: int = 1
+    dp: int = 1
+    pp: int = 1
+    ep: int = 1
+
+    @classmethod
+    def of(cls, layout: Layout, gpus: int) -> Self:
+        dp = gpus if layout.startswith("D") else 1
+        return cls(gpus // dp, dp, 1, gpus if "E" in layout else 1)
+
+    @property
+    def stage_gpus(self) -> int:
+        return self.tp * self.dp
+
+
+@dataclass(frozen=True)
+class Parallel:
+    layout: Layout
+    gpus: int
+    mixed: Sizes | None = None  # set if no name such as DEP8 has these sizes
+
+    @classmethod
+    def of(cls, sizes: Sizes) -> Self:
+        layouts: list[list[Layout]] = [["TP", "TEP"], ["DTP", "DEP"]]
+        layout, gpus = layouts[sizes.dp > 1][sizes.ep > 1], sizes.stage_gpus * sizes.pp
+        return cls(layout, gpus, None if sizes == Sizes.of(layout, gpus) else sizes)
+
+    @property
+    def sizes(self) -> Sizes:
+        return self.mixed or Sizes.of(self.layout, self.gpus)
+
+    @property
+    def written(self) -> str | dict[str, int]:
+        """The shortest value of `parallel` that means this."""
+        if not self.mixed:
+            return f"{self.layout}{self.gpus}"
+        return {name: size for name, size in self.mixed._asdict().items() if size > 1}
+
+    @property
+    def as_yaml(self) -> str:
+        return str(self.written).replace("'", "")
+
+    def __str__(self) -> str:
+        if isinstance(written := self.written, str):
+            return written
+        return "-".join(f"{name.upper()}{size}" for name, size in written.items())
+
+
+def parse_parallel(value: object) -> Parallel:
+    if isinstance(value, dict):
+        return _from_map(value)
+    match = re.fullmatch(r"(TP|TEP|DEP|DTP)[ _-]?([0-9]{1,9})", str(value).strip().upper())
+    if not match or not 1 <= int(match[2]) <= MAX_WORKER_GPUS:
+        raise BadValueError(
+            f"{describe(value)} is not a parallel layout",
+            f"Write TP, TEP, DEP or DTP and the worker's GPU count (1 to {MAX_WORKER_GPUS}): DEP8. "
+            "Or write a map: {tp: 8, pp: 2}.",
+        )
+    return Parallel(cast(Layout, match[1]), int(match[2]))
+
+
+def _from_map(given: dict[str, object]) -> Parallel:
+    for name in given:
+        if name not in Sizes._fields:
+            raise BadValueError(f"{describe(name)} is not a size", suggest(name, Sizes._fields))
+    sizes = {k: count_within(v, 1, MAX_WORKER_GPUS) for k, v in given.items() if v is not None}
+    if (parallel := Parallel.of(Sizes(**sizes))).gpus > MAX_WORKER_GPUS:
+        message = f"tp x dp x pp is {parallel.gpus} GPUs, past the limit of {MAX_WORKER_GPUS}"
+        raise BadValueError(message, "For more copies of the model, use workers.")
+    return parallel
+
+
+ParallelLayout = Annotated[
+    Parallel,
+    parsed_by(parse_parallel, str | dict[str, int]),
+    PlainSerializer(lambda parallel: parallel.written),
+]

@@ -1,0 +1,1 @@
+"""Recognises secrets, and keeps them out of what orch shows and stores."""

@@ -1,0 +1,1 @@
+"""Reads and writes YAML, and remembers the file and line of each value."""
