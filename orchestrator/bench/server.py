@@ -94,7 +94,7 @@ class DeployedServer(Server):
         self.probes, self.simulated = live.probes, live.record.runs_no_model
         self.other_urls = tuple(entry.url for entry in plan.entries[1:])
         self.chat_fields = self.probes.engine.chat_fields(plan.workers[-1].leader)
-        self.has_random_text = self.simulated and bool(self.probes.frontend.stand_in)
+        self.has_random_text = self.simulated and bool(self.probes.frontend.simulator_module)
         self.secrets = secrets_of(plan)
         self.sources = () if plan.observe is False else sources_of(live)
         self._live, self._watcher = live, watcher

@@ -14,7 +14,7 @@ def frontend_for(topology: LayeredTopology) -> Frontend:
     if spec.engine not in ENGINES:
         message = f'"{spec.engine}" is not a supported engine'
         raise InputError.of("bad-value", message, suggest(spec.engine, ENGINES), origin("engine"))
-    kind = FRONTENDS.get(name := spec.frontend.type or ENGINES[spec.engine].frontend)
+    kind = FRONTENDS.get(name := spec.frontend.type or ENGINES[spec.engine].default_frontend)
     if not kind or spec.engine not in kind.engines:
         suitable = [known for known, each in FRONTENDS.items() if spec.engine in each.engines]
         message = f'"{name}" is not a front end for {spec.engine}'

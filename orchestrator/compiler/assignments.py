@@ -58,7 +58,7 @@ class Assignments:
             first.append(Assignment(self.engine.memory_fraction_flag, SHARED_FRACTION, of_packing))
         if self.topology.observe:
             first += [
-                Assignment(*each, OBSERVE) for each in self.frontend.for_observing(group).items()
+                Assignment(*each, OBSERVE) for each in self.frontend.metrics_settings(group).items()
             ]
         ordered = self._ordered(first, lambda layer: self._group_layer(layer, group))
         ordered += self._from_engine_file(_last_written(ordered))

@@ -184,7 +184,7 @@ def _image_problems(
                 'Add "image", or set "container: none" in the cluster file.',
                 topology.node.origin("image"),
             )
-        elif remedy := runtime_for(container, cluster.spec, image).unsuitable():
+        elif remedy := runtime_for(container, cluster.spec, image).cluster_remedy():
             message = f"{container} cannot run {image} as the cluster is set up"
             origin = cluster.node.origin("container")
             yield Diagnostic("error", "bad-value", message, remedy, origin)

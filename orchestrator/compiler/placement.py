@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from orchestrator.adapters.engines.base import PortBlock
 from orchestrator.adapters.frontends import Frontend
 from orchestrator.adapters.services import Service
+from orchestrator.adapters.wiring import PortBlock
 from orchestrator.compiler.pools import GpuPool, Place, PortPool
 from orchestrator.spec.diagnostics import InputError, suggest
 from orchestrator.spec.loading.topology import LayeredTopology

@@ -4,7 +4,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
-from orchestrator.adapters.engines.base import PortBlock
+from orchestrator.adapters.wiring import PortBlock
 from orchestrator.spec.diagnostics import InputError
 
 _LAST_PORT = 65535

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from orchestrator.adapters.engines.base import Wiring
+from orchestrator.adapters.wiring import Wiring
 from orchestrator.spec.plan import Process, Setting, Value
 
 # argparse would take such a word for the next flag, unless it is joined to its own with "=".

@@ -133,7 +133,7 @@ class Resolver:
         if not self.engine.is_benchmark_only(setting.key, setting.value):
             return setting
         overrode = (Overridden(show_value(setting.value), setting.origin),)
-        rest = self.engine.for_accuracy(setting.key, setting.value)
+        rest = self.engine.accuracy_mode_value(setting.key, setting.value)
         return Setting(setting.key, rest, ACCURACY_MODE, overrode=overrode)
 
     def _look_up(self, role: str, name: str) -> object:

@@ -5,9 +5,8 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from orchestrator.adapters.catalog import Catalog, Problem, name_problem, value_problem
 from orchestrator.adapters.engines import Engine
-from orchestrator.adapters.engines.catalog import Catalog
-from orchestrator.adapters.engines.flag_checks import Problem, name_problem, value_problem
 from orchestrator.adapters.frontends import frontend_of
 from orchestrator.spec.diagnostics import Level, nearest
 from orchestrator.spec.plan import Key, Kind, Plan, Setting
@@ -153,9 +152,9 @@ def _value_problem(flag: CatalogedSetting, *, with_choices: bool = True) -> Prob
 def unknown_variable(variable: CatalogedSetting) -> Iterator[Finding]:
     """A variable that nothing reads has no effect, and at most a log line says so."""
     engine, name = variable.engine, variable.name
-    if name in engine.never_read:
+    if name in engine.unread_variables:
         message = f"no release of {engine.title} reads {name}"
-        yield Finding(message, engine.never_read[name], variable.setting.origin)
+        yield Finding(message, engine.unread_variables[name], variable.setting.origin)
     elif (
         name not in variable.catalog.variables
         and (variable.is_exact or variable.is_misspelt)

@@ -4,10 +4,10 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from orchestrator.adapters.engines.base import Wiring
 from orchestrator.adapters.frontends import Frontend
 from orchestrator.adapters.frontends.base import Peers
 from orchestrator.adapters.services import Service
+from orchestrator.adapters.wiring import Wiring
 from orchestrator.compiler.expressions import ExpressionError, evaluate
 from orchestrator.compiler.placement import Placement
 from orchestrator.compiler.render import render
@@ -74,7 +74,7 @@ class Wirer:
     def _router(self, router: Process) -> Process:
         frontend, wiring = self._frontend, self._frontend.wire(router, self._peers)
         if self._spec.router.image and self._site.container != "none":
-            wiring = frontend.in_own_image(wiring)
+            wiring = frontend.wire_in_own_image(wiring)
         after = [rank for worker in self._peers.workers for rank in worker.ranks]
         if frontend.discovers_workers:
             used = [pair for pair in self._services if pair[0].is_infrastructure]
@@ -111,7 +111,9 @@ class Wirer:
         for service, own in services:
             folder = client.folder_in(self._site.work_dir) if client.ports else ""
             folder = folder or f"{own.folder_in(self._site.work_dir)}-{client.name}"
-            env, files = service.access(own, config_in(self._settings[own.name]), client, folder)
+            env, files = service.client_settings(
+                own, config_in(self._settings[own.name]), client, folder
+            )
             given = service.spec.worker_env.items()
             env |= {k: self._text(v, own, "worker_env") for k, v in given if v is not None}
             folders = (*wiring.folders, *[folder] * bool(files))

@@ -51,7 +51,7 @@ def test_launch_lines_parse(version):
 def test_the_doctors_check_parses_a_config_file_too(version, tmp_path):
     (config := tmp_path / "engine.yaml").write_text("log-level: info")
     rank = plan_of(f"engine_version={version}", f"flags.config={config}").processes[0]
-    argv = engine_for("sglang", version).parse_only(rank)[1][1:]
+    argv = engine_for("sglang", version).parser_command(rank)[1][1:]
     run(version, *argv)
     config.write_text("log-levle: info")
     with pytest.raises(subprocess.CalledProcessError) as refused:

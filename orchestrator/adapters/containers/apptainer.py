@@ -43,7 +43,7 @@ class Apptainer(OwnContainer):
             variables |= super().variables_in(assignment)
         return variables
 
-    def unsuitable(self) -> str:
+    def cluster_remedy(self) -> str:
         if self.image.startswith("/") or self.cluster.image_dir:
             return ""
         return "Set image_dir in the cluster file, to pull into; or give image as a SIF's path."

@@ -98,7 +98,7 @@ class Runtime:
         name, equals, text = value.partition("=")
         return {name: text} if equals and name.isidentifier() else {}
 
-    def unsuitable(self) -> str:
+    def cluster_remedy(self) -> str:
         """What the cluster file lacks for this runtime, as a remedy."""
         return ""
 

@@ -115,7 +115,9 @@ def _through_python(
     return command, {variable: word for word, variable in carriers.items()}
 
 
-def hidden_from_ps(argv: Sequence[str], secrets: Collection[str]) -> tuple[Command, dict[str, str]]:
+def hide_secret_arguments(
+    argv: Sequence[str], secrets: Collection[str]
+) -> tuple[Command, dict[str, str]]:
     """Gives a `python -m` command that reads its secret words from variables, and those."""
     pairs = zip(argv, Marker().in_words(argv), strict=True)
     is_secret = [has_marks(marked) or mask(word, secrets) != word for word, marked in pairs]

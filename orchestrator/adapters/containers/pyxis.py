@@ -52,7 +52,7 @@ class Pyxis(Runtime):
     def set_up(self) -> Command:
         return ("sh", "-c", _SET_UP_ONCE, self.script)
 
-    def unsuitable(self) -> str:
+    def cluster_remedy(self) -> str:
         if self.cluster.transport != "slurm" and self.cluster.hosts:
             return 'Pyxis needs SLURM: set "transport: slurm" in the cluster file.'
         if "," in "".join([*self.cluster.mounts, self.cluster.model_dir or ""]):

@@ -9,17 +9,20 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
-from orchestrator.adapters.engines.catalog import (
+from orchestrator.adapters.catalog import (
     Catalog,
+    Problem,
     all_catalogs,
     catalog_versions,
     nearest_catalog,
+    normalize_words,
+    read_int,
 )
-from orchestrator.adapters.engines.effective import Effective
-from orchestrator.adapters.engines.flag_checks import Problem, read_int, tidied_words
-from orchestrator.adapters.engines.shared_rules import with_shared_rules
-from orchestrator.adapters.engines.signals import Signal
+from orchestrator.adapters.engines.rules import with_shared_rules
+from orchestrator.adapters.engines.settings import EffectiveSettings
 from orchestrator.adapters.engines.sizer import Sizer
+from orchestrator.adapters.metrics import Signal
+from orchestrator.adapters.wiring import PortBlock, Wiring
 from orchestrator.spec.diagnostics import Level, suggest
 from orchestrator.spec.plan import Group, Key, Model, Probe, Process, Value, Worker
 from orchestrator.spec.plan.rules import Draft, Rule
@@ -27,8 +30,6 @@ from orchestrator.spec.schema.cluster import Cluster, Ports
 from orchestrator.spec.schema.parallel import Parallel
 from orchestrator.spec.schema.settings import WrittenValue
 from orchestrator.spec.schema.values import UNKNOWN_VERSION
-
-Flags = dict[str, Value]
 
 
 class CacheCap(NamedTuple):
@@ -55,36 +56,13 @@ class LimitTarget:
         return next(others, self.key)
 
 
-@dataclass(frozen=True)
-class PortBlock:
-    """The engine derives these ports from one number, so they must be reserved together."""
-
-    first_choice: int
-    offsets: Mapping[str, int]
-
-
-@dataclass(frozen=True)
-class Wiring:
-    """This part of a command depends on where the process was placed."""
-
-    program: tuple[str, ...]
-    flags: Flags  # The topology may override these flags.
-    env: dict[str, str] = field(default_factory=dict)
-    final: Flags = field(default_factory=dict)  # These flags override the topology's.
-    trailing: tuple[str, ...] = ()  # These words follow the flags, exactly as they are given.
-    wrapper: tuple[str, ...] = ()  # These words start the program.
-    files: dict[str, str] = field(default_factory=dict)
-    folders: tuple[str, ...] = ()
-    joins_values: bool = False  # The program takes a value only as --flag=value.
-
-
 class Disagreement(NamedTuple):
     level: Level  # It is an error if results would be filed under a wrong layout.
     what: str  # The message is the worker's name followed by this text.
     remedy: str
 
 
-class Capture(NamedTuple):
+class ProfileRequest(NamedTuple):
     """This is how to have a worker write a trace of each GPU."""
 
     folder: str  # as the worker sees it
@@ -102,7 +80,7 @@ class PromptTokens(NamedTuple):
 
 class Engine(ABC):
     title: ClassVar[str]
-    frontend: ClassVar[str]  # This names the front end that comes with the engine.
+    default_frontend: ClassVar[str]  # This names the front end that comes with the engine.
     folder: ClassVar[Path]  # The folder holds signatures.yaml and catalogs/TITLE-VERSION.json.
     default_version: ClassVar[str]
     own_rules: ClassVar[list[Rule]] = []
@@ -112,7 +90,7 @@ class Engine(ABC):
     # Other processes rely on these flags. Each maps to the key that a user should change instead.
     managed_flags: ClassVar[Mapping[str, str]]
     # Recipes set these variables, which no version reads. Each maps to a remedy.
-    never_read: ClassVar[Mapping[str, str]] = {}
+    unread_variables: ClassVar[Mapping[str, str]] = {}
     memory_fraction_flag: ClassVar[Key | None] = None  # It sets the share of a GPU that is used.
     api_key: ClassVar[Key | None] = None
     has_image_entrypoint: ClassVar[bool] = False  # An entrypoint would swallow the command.
@@ -154,7 +132,7 @@ class Engine(ABC):
 
     def flag_words(self, name: str, words: tuple[str, ...]) -> tuple[str, ...]:
         """Respells a flag's value if the engine would refuse it and its meaning is clear."""
-        return tidied_words(self.catalog.flags.get(name), words)
+        return normalize_words(self.catalog.flags.get(name), words)
 
     def variable_problem(self, name: str) -> Problem | None:
         """Reports a variable that the catalog lacks, if it seems to be meant for this engine."""
@@ -167,7 +145,7 @@ class Engine(ABC):
         return with_shared_rules(self.own_rules, self.effective)
 
     @abstractmethod
-    def effective(self, draft: Draft, group: Group) -> Effective: ...
+    def effective(self, draft: Draft, group: Group) -> EffectiveSettings: ...
 
     @abstractmethod
     def defaults(self, group: Group, model: Model, cluster: Cluster) -> dict[Key, WrittenValue]:
@@ -195,7 +173,7 @@ class Engine(ABC):
         """Tells whether the group's other settings leave a benchmark-only one with no effect."""
         return False
 
-    def for_accuracy(self, key: Key, value: Value) -> Value:
+    def accuracy_mode_value(self, key: Key, value: Value) -> Value:
         """Returns what is left of a benchmark-only setting in accuracy mode."""
         return None
 
@@ -221,7 +199,7 @@ class Engine(ABC):
     signals: ClassVar[tuple[Signal, ...]] = ()  # These are what orch reads at that path.
     metrics_advice: ClassVar[str] = ""  # This says how to turn them on, if `observe` does not.
 
-    def for_observing(self, group: Group) -> dict[Key, WrittenValue]:
+    def metrics_settings(self, group: Group) -> dict[Key, WrittenValue]:
         """Returns the settings that turn its metrics on."""
         return {}
 
@@ -233,7 +211,7 @@ class Engine(ABC):
         """Returns the group's settings that fix the size of its KV cache."""
         return []
 
-    def capture(self, group: Group, steps: int, new_folder: str) -> Capture | str:
+    def profile_request(self, group: Group, steps: int, new_folder: str) -> ProfileRequest | str:
         """Returns how to profile a worker, or else the setting that it must be started with.
 
         That is empty if orch cannot profile this engine.
@@ -241,7 +219,7 @@ class Engine(ABC):
         return ""
 
     @abstractmethod
-    def parse_only(self, process: Process) -> tuple[str, tuple[str, ...]]:
+    def parser_command(self, process: Process) -> tuple[str, tuple[str, ...]]:
         """Returns the package that the process runs, and a command that only parses its flags."""
 
     def needed_modules(self, group: Group) -> dict[str, str]:
@@ -265,18 +243,18 @@ class Engine(ABC):
         """Merges the answers from `report_paths` into one map, which may have a "version" key."""
         return {key: value for text in answers.values() for key, value in json.loads(text).items()}
 
-    def reported_tokens(self, report: Mapping[str, Any]) -> int | None:
+    def kv_tokens_in_report(self, report: Mapping[str, Any]) -> int | None:
         """Gives the KV tokens of one DP rank, if the report has them."""
         return None
 
-    def logged_tokens(self, group: Group, log: str) -> int | None:
+    def kv_tokens_in_log(self, group: Group, log: str) -> int | None:
         found = re.findall(self.capacity_pattern, log) if self.capacity_pattern else []
         return int(found[-1].replace(",", "")) if found else None
 
     @abstractmethod
     def disagreements(self, group: Group, report: Mapping[str, Any]) -> Iterable[Disagreement]: ...
 
-    def pairing(self, prefill: Process) -> dict[str, object]:
+    def bootstrap_fields(self, prefill: Process) -> dict[str, object]:
         """Returns the fields that join one request to this prefill with the same one to a decode.
 
         They are empty if only a router can join the two.

@@ -7,14 +7,14 @@ from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, Self
 
-from orchestrator.adapters.engines.effective import Effective
+from orchestrator.adapters.engines.settings import EffectiveSettings
 from orchestrator.adapters.models.cache import cache_format, indexer_row, plain_row
 from orchestrator.adapters.models.quantization import FP8, Format
 from orchestrator.adapters.models.weights import (
     BF16,
     FP32,
     Sharding,
-    Stored,
+    StoredMatrix,
     load_weights,
     round_up,
 )
@@ -40,7 +40,7 @@ class Gpu(NamedTuple):
         return self.arch.startswith("sm10")
 
 
-class Doubt(NamedTuple):
+class Uncertainty(NamedTuple):
     """By so many bytes, the room for the KV cache may be smaller or larger than was worked out."""
 
     smaller: float
@@ -62,8 +62,8 @@ class Sizer(ABC):
     # It refuses a context beyond the model's unless this is set. With None, it shortens it.
     long_context_switch: ClassVar[Key | None] = None
 
-    def __init__(self, worker: Effective, checkpoint: Checkpoint, gpu: Gpu) -> None:
-        self.worker, self.settings, self.gpu = worker, worker.settings, gpu
+    def __init__(self, worker: EffectiveSettings, checkpoint: Checkpoint, gpu: Gpu) -> None:
+        self.effective, self.settings, self.gpu = worker, worker.settings, gpu
         self.group, self.shape = worker.settings.group, worker.settings.group.shape
         dtype = FP32 if self.flag("dtype") in ("float", "float32") else BF16
         self.weights = load_weights(checkpoint, self.overrides, dtype, self.flag("quantization"))
@@ -77,7 +77,7 @@ class Sizer(ABC):
         return f"{self.group.role}.{name}={value}"
 
     @classmethod
-    def fp8_cache_change(cls) -> str:
+    def fp8_cache_override(cls) -> str:
         """Returns the KEY=VALUE that gives both roles an FP8 cache, since they must agree."""
         return f"flags.{cls.cache_dtype_key.name}=fp8"
 
@@ -139,7 +139,7 @@ class Sizer(ABC):
     def has_mtp(self) -> bool:
         return self.speculation == "mtp" and bool(self.model.draft_layers)
 
-    def loaded(self, stage: range) -> float:
+    def weight_bytes(self, stage: range) -> float:
         """Gives the bytes that the engine reports as its weights."""
         model = self.model
         rotary = (model.positions or 0) * (model.qk_rope_head_dim or model.head_dim)
@@ -149,11 +149,11 @@ class Sizer(ABC):
         extras = rotary + len(stage) * absorbed / self.sharding.attention
         return self.weights.bytes_on_a_gpu(stage, self.sharding) + extras * self.weights.dtype.bytes
 
-    def takes_partial_blocks(self, stored: Stored) -> bool | None:
+    def accepts_partial_blocks(self, stored: StoredMatrix) -> bool | None:
         """Tells whether it loads a slice that parts a quantization block. None means "perhaps"."""
         return stored.matrix.kind == "experts" and stored.format.name != FP8.name
 
-    def block_remedy(self, stored: Stored) -> str:
+    def partial_block_remedy(self, stored: StoredMatrix) -> str:
         """Says what, other than a new layout, would make it load such a slice."""
         return ""
 
@@ -163,16 +163,16 @@ class Sizer(ABC):
         return False
 
     @property
-    def takes_uneven_experts(self) -> bool | None:
+    def accepts_uneven_experts(self) -> bool | None:
         return False
 
     @property
-    def longest_context(self) -> int | None:
+    def max_context_length(self) -> int | None:
         return self.model.positions
 
     @property
-    def context(self) -> int | None:
-        given, longest = self.worker.context_length.value, self.longest_context
+    def context_length(self) -> int | None:
+        given, longest = self.effective.context_length.value, self.max_context_length
         if not given or given < 1:
             return longest
         return given if self.long_context_switch else min(given, longest or given)
@@ -188,7 +188,7 @@ class Sizer(ABC):
         return FP8 if self.weights.quantization.has_fp8_cache else self.weights.dtype
 
     @property
-    def memory(self) -> float | None:
+    def gpu_bytes(self) -> float | None:
         """Gives the bytes that the GPU offers to programs."""
         gib = self.gpu.memory_gib
         return gib and gib * GIB * (1 if self.gpu.is_amd else 1 - _DRIVER_SHARE)
@@ -203,26 +203,26 @@ class Sizer(ABC):
 
     @property
     def stated_fraction_text(self) -> str | None:
-        return self.worker.memory_fraction.value
+        return self.effective.memory_fraction.value
 
     @property
     @abstractmethod
-    def fraction(self) -> float:
+    def memory_fraction(self) -> float:
         """Gives the memory fraction that is in force."""
 
     @abstractmethod
-    def pool(self, stage: range, loaded: float) -> float | None:
+    def kv_cache_bytes(self, stage: range, loaded: float) -> float | None:
         """It is negative if the weights leave no room, and None if the GPU's size is unknown."""
 
     @property
     @abstractmethod
-    def doubt(self) -> Doubt: ...
+    def uncertainty(self) -> Uncertainty: ...
 
     @property
     @abstractmethod
-    def page(self) -> int: ...
+    def page_size(self) -> int: ...
 
-    def row(self, layer: int) -> float:
+    def layer_bytes_per_token(self, layer: int) -> float:
         """Gives the bytes of one token in one layer."""
         model = self.model
         indexer = indexer_row(model) if self.has_indexer(layer) else 0
@@ -234,22 +234,22 @@ class Sizer(ABC):
             return self.model.has_indexer(layer)
         return bool(self.model.index_head_dim)
 
-    def token_bytes(self, stage: range) -> float:
-        return sum(map(self.row, stage)) or 1
+    def bytes_per_token(self, stage: range) -> float:
+        return sum(map(self.layer_bytes_per_token, stage)) or 1
 
-    def tokens(self, stage: range, pool: float) -> int:
+    def kv_tokens(self, stage: range, pool: float) -> int:
         """Gives the capacity as the engine prints it."""
-        return int(pool / self.token_bytes(stage)) // self.page * self.page
+        return int(pool / self.bytes_per_token(stage)) // self.page_size * self.page_size
 
-    def requests(self, stage: range, pool: float, length: int) -> int:
+    def max_requests(self, stage: range, pool: float, length: int) -> int:
         """Tells how many requests of that many tokens the pool holds at once."""
-        return self.tokens(stage, pool) // round_up(length, self.page)
+        return self.kv_tokens(stage, pool) // round_up(length, self.page_size)
 
-    def remark(self, stage: range, pool: float, length: int) -> str:
+    def capacity_note(self, stage: range, pool: float, length: int) -> str:
         """Says why `requests` is not `tokens` over the length, if it is not."""
         return ""
 
-    def starts_with(self, stage: range, pool: float) -> bool:
+    def can_start_with(self, stage: range, pool: float) -> bool:
         """Tells whether the engine accepts so small a pool for its context."""
         return True
 
@@ -262,7 +262,7 @@ class Sizer(ABC):
         """Names what else makes the figures for the cache a rough guide only."""
         return []
 
-    def transfer_fault(self, decode: Self) -> str | None:
+    def transfer_problem(self, decode: Self) -> str | None:
         """Says why this prefill cannot send its cache to a decode with another attention TP."""
         ours, theirs = self.sharding.attention, decode.sharding.attention
         is_whole = math.gcd(ours, theirs) == min(ours, theirs)

@@ -1,14 +1,15 @@
 """Names a cause, where the log and the launch both support one."""
 
 import re
+import signal
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from string import Template
+from typing import NamedTuple
 
 from orchestrator.adapters.engines import engine_for
-from orchestrator.adapters.failures.knowledge import Kind, Signature, knowledge
 from orchestrator.adapters.failures.log import Line
-from orchestrator.adapters.failures.signals import death_by
+from orchestrator.adapters.failures.signatures import Kind, Signature, known_messages
 
 NEAR_LINES = 12  # on each side, not counting repeats
 
@@ -34,7 +35,7 @@ def cause_of(
     said: str, around: str, launched: Launched, fits: Callable[[Signature], bool]
 ) -> Cause | None:
     """`said` is an error's text, and `around` that of the lines near it."""
-    for signature in filter(fits, knowledge().signatures):
+    for signature in filter(fits, known_messages().signatures):
         is_others = launched.is_planned and signature.engine not in (None, launched.engine)
         if is_others or not (found := re.search(signature.pattern, said)):
             continue
@@ -57,7 +58,7 @@ def text_near(lines: Sequence[Line], at: int) -> str:
 
 def _filled(signature: Signature, groups: dict[str, str], launched: Launched) -> Cause:
     if number := groups.get("signal"):
-        how, remedy = death_by(int(number))
+        how, remedy = explain_signal(int(number))
         return Cause(signature.code, signature.kind, f"one of its child processes {how}", remedy)
     engine = signature.engine or launched.engine
     texts = (signature.cause, signature.remedy_for(engine))
@@ -66,3 +67,47 @@ def _filled(signature: Signature, groups: dict[str, str], launched: Launched) ->
         for limit, target in engine_for(engine, None).limits.items():
             remedy = remedy.replace(f"limits.{limit}", str(target.key))
     return Cause(signature.code, signature.kind, cause, remedy)
+
+
+_CRASHES = ("SIGSEGV", "SIGABRT", "SIGFPE", "SIGTRAP", "SIGSYS")
+
+
+class Death(NamedTuple):
+    how: str  # It follows the name of the process, as in "was killed by SIGKILL".
+    remedy: str
+
+
+def explain_signal(number: int) -> Death:
+    """Explains the signal with this number. Only what the signal itself proves is named."""
+    name = _name_of(number)
+    if name == "SIGKILL":
+        return Death(
+            "was killed by SIGKILL, from the host's out-of-memory killer or a person's kill -9",
+            "See `dmesg` there. Under SLURM or in a container, check the memory limit.",
+        )
+    if name in _CRASHES:
+        return Death(
+            f"crashed in compiled code, with {name}",
+            "Set PYTHONFAULTHANDLER=1 in env to log where, and see `dmesg` there for GPU faults.",
+        )
+    if name == "SIGBUS":
+        return Death(
+            "was killed by SIGBUS",
+            "A full /dev/shm does that, and so does a mapped file that was cut short. See `df`.",
+        )
+    if name == "SIGILL":
+        return Death(
+            "was killed by SIGILL",
+            "Check that the engine and its kernels were built for that host's CPU.",
+        )
+    return Death(
+        f"was killed by {name}",
+        "Check who or what else sends signals on that host, and the job's limits.",
+    )
+
+
+def _name_of(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"

@@ -7,8 +7,8 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from orchestrator.adapters.failures.knowledge import knowledge
 from orchestrator.adapters.failures.log import Line
+from orchestrator.adapters.failures.signatures import known_messages
 
 MOST_CONTINUING_LINES = 3
 CRASH_LINES = 30  # that may come between a crash and the line that says the process is dying
@@ -49,7 +49,7 @@ def errors_in(lines: Sequence[Line]) -> list[Error]:
 
 @functools.lru_cache(maxsize=4096)
 def _weight(message: str, is_exception: bool) -> Weight:
-    known = knowledge()
+    known = known_messages()
     # Most of a long log is signs of life, which are much quicker to recognise than errors.
     if not is_exception and (known.alive.search(message) or not _might_matter().search(message)):
         return Weight.NONE
@@ -64,7 +64,7 @@ def _weight(message: str, is_exception: bool) -> Weight:
 
 @functools.cache
 def _might_matter() -> re.Pattern[str]:
-    known = knowledge()
+    known = known_messages()
     signatures = [signature.pattern for signature in known.signatures if signature.kind != "hang"]
     patterns = [known.errors.pattern, known.vague.pattern, known.wrappers.pattern, *signatures]
     return re.compile(re.sub(r"\(\?P<\w+>", "(", "|".join(patterns)))
@@ -73,7 +73,9 @@ def _might_matter() -> re.Pattern[str]:
 def start_of_the_end(lines: Sequence[Line], errors: Sequence[Error]) -> int:
     """Gives the index after the last sign of life. The process survived the errors before it."""
     dying = next((error.at for error in errors if error.weight == Weight.WRAPPER), len(lines))
-    alive = (at for at in reversed(range(dying)) if knowledge().alive.search(lines[at].message))
+    alive = (
+        at for at in reversed(range(dying)) if known_messages().alive.search(lines[at].message)
+    )
     start = next(alive, -1) + 1
     # Other ranks go on logging for a moment after one has crashed.
     is_unexplained = dying < len(lines) and all(

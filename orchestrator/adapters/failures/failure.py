@@ -13,8 +13,8 @@ from orchestrator.adapters.failures.errors import (
     whole,
     with_frame,
 )
-from orchestrator.adapters.failures.knowledge import Signature, knowledge
-from orchestrator.adapters.failures.log import Line, collapsed, quoted, read_lines
+from orchestrator.adapters.failures.log import Line, collapsed, quote_lines, read_lines
+from orchestrator.adapters.failures.signatures import Signature, known_messages
 from orchestrator.spec.plan import Plan, Process
 
 MOST_ERRORS = 4
@@ -39,15 +39,15 @@ class Failure:
         return bool(self.cause and self.cause.kind == "casualty")
 
     def __str__(self) -> str:
-        parts = [quoted(self.errors)]
+        parts = [quote_lines(self.errors)]
         if self.errors and self.was_survived:
             parts.append("The process went on working after that.")
         if self.last_lines:
-            parts += ["Its last lines:" * bool(self.errors), quoted(self.last_lines)]
+            parts += ["Its last lines:" * bool(self.errors), quote_lines(self.last_lines)]
         if self.cause:
             parts += [self.cause.text and f"Likely cause: {self.cause.text}.", self.cause.remedy]
         if self.warnings:
-            parts += ["Warnings that may matter:", quoted(self.warnings)]
+            parts += ["Warnings that may matter:", quote_lines(self.warnings)]
         if self.is_of_another_engine:
             parts.append(f"The topology was not used, since the log is from {self.engine}.")
         return "\n".join(filter(None, parts))
@@ -94,7 +94,7 @@ def read_failure(
 
 
 def _launched(log: str, plan: Plan | None, process: Process | None) -> Launched:
-    counts = {engine: len(mark.findall(log)) for engine, mark in knowledge().marks.items()}
+    counts = {engine: len(mark.findall(log)) for engine, mark in known_messages().marks.items()}
     if plan and (process or counts[plan.engine] or not any(counts.values())):
         processes = [process] if process else plan.processes
         words = (w for p in processes for w in (*(f"{k}={v}" for k, v in p.env.items()), *p.argv))
@@ -182,7 +182,7 @@ def _last_lines(lines: Sequence[Line], shown: set[str]) -> list[Line]:
     search ends just before the last sign of life, or a busy log would give its start-up lines.
     """
     end = lines[-_SEARCHED_LINES:]
-    alive = [at for at, line in enumerate(end) if knowledge().alive.search(line.message)]
+    alive = [at for at, line in enumerate(end) if known_messages().alive.search(line.message)]
     start = max(alive[-1] + 1 - LAST_LINES, 0) if alive else 0
     recent = [line for line in end[start:] if line.gist and line.gist not in shown]
     gists = list(dict.fromkeys(line.gist for line in reversed(recent)))[:LAST_LINES]
@@ -190,6 +190,6 @@ def _last_lines(lines: Sequence[Line], shown: set[str]) -> list[Line]:
 
 
 def _warnings(lines: Sequence[Line], shown: set[str]) -> list[Line]:
-    known = knowledge()
+    known = known_messages()
     warned = (line for line in lines if known.warnings.search(line.message))
     return [x for x in warned if x.gist not in shown and not known.harmless.search(x.message)]

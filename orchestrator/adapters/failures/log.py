@@ -64,5 +64,5 @@ def collapsed(lines: Iterable[Line]) -> list[str]:
     return [line.text + (f"  [{n} like this]" if n > 1 else "") for line, n in counts.items()]
 
 
-def quoted(lines: Iterable[str]) -> str:
+def quote_lines(lines: Iterable[str]) -> str:
     return "\n".join(f"| {line}" for line in lines)

@@ -21,4 +21,6 @@ FRONTENDS: dict[str, type[Frontend]] = {
 
 def frontend_of(plan: Plan) -> Frontend:
     engine = engine_for(plan.engine, plan.engine_version)
-    return FRONTENDS[plan.frontend or engine.frontend](plan.frontend_spec, plan.engine, engine)
+    return FRONTENDS[plan.frontend or engine.default_frontend](
+        plan.frontend_spec, plan.engine, engine
+    )

@@ -1,8 +1,8 @@
 """atomesh, which is ATOM's router."""
 
-from orchestrator.adapters.engines.base import Flags, Wiring
 from orchestrator.adapters.frontends.base import Peers
 from orchestrator.adapters.frontends.sglang_router import SglangRouter, router_flags, worker_list
+from orchestrator.adapters.wiring import Flags, Wiring
 from orchestrator.spec.plan import Plan, Process
 
 
@@ -16,6 +16,6 @@ class Atomesh(SglangRouter):
         flags |= {"backend": "atom"} | router_flags(own)
         return Wiring(("atomesh", "launch"), flags, trailing=worker_list(workers))
 
-    def follows_workers(self, plan: Plan) -> bool:
+    def can_change_workers(self, plan: Plan) -> bool:
         """It may well do so, but that has never been tried."""
         return False

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
-from orchestrator.adapters.engines import Engine
-from orchestrator.adapters.engines.base import PortBlock, Wiring
-from orchestrator.adapters.engines.catalog import (
+from orchestrator.adapters.catalog import (
     Catalog,
     all_catalogs,
     catalog_versions,
     nearest_catalog,
 )
-from orchestrator.adapters.engines.signals import Signal
+from orchestrator.adapters.engines import Engine
+from orchestrator.adapters.metrics import Signal
+from orchestrator.adapters.wiring import PortBlock, Wiring
 from orchestrator.spec.plan import Group, Key, Model, Plan, Probe, Process, Worker
 from orchestrator.spec.plan.rules import Rule
 from orchestrator.spec.schema.cluster import Cluster, Ports
@@ -59,7 +59,7 @@ class Frontend(ABC):
     # may fail while it learns of them.
     discovers_workers: ClassVar[bool] = False
     # The simulator's module for it and its workers, if it brings mock workers of its own.
-    stand_in: ClassVar[str] = ""
+    simulator_module: ClassVar[str] = ""
     signals: ClassVar[tuple[Signal, ...]] = ()  # in its own metrics, or added to its workers'
 
     def __init__(self, spec: FrontendSpec, engine_name: str, engine: Engine) -> None:
@@ -93,7 +93,7 @@ class Frontend(ABC):
         """A lone server can take the requests itself, unless the topology asks for a front end."""
         return sum(group.workers for group in groups) > 1 or bool(self.spec.type)
 
-    def takes_replicas(self, plan: Plan) -> bool:
+    def supports_replicas(self, plan: Plan) -> bool:
         """Tells whether several copies of this front end can serve the plan's workers."""
         return True
 
@@ -101,7 +101,9 @@ class Frontend(ABC):
         """The names of the services that it cannot do without."""
         return []
 
-    def without(self, services: Sequence[str], env: dict[str, str], folder: str) -> dict[str, str]:
+    def env_without_services(
+        self, services: Sequence[str], env: dict[str, str], folder: str
+    ) -> dict[str, str]:
         """Returns a process's env for a rehearsal that lacks these services. All share `folder`."""
         return env
 
@@ -117,7 +119,7 @@ class Frontend(ABC):
     def wire(self, own: Process, peers: Peers) -> Wiring:
         """The front end's command, apart from the topology's flags."""
 
-    def in_own_image(self, wiring: Wiring) -> Wiring:
+    def wire_in_own_image(self, wiring: Wiring) -> Wiring:
         """Returns the command for an image that was built for this front end alone."""
         return wiring
 
@@ -136,15 +138,15 @@ class Frontend(ABC):
         """The path at which a worker's profiler is told to "start" or "stop"."""
         return f"/{action}_profile"
 
-    def unrouted(self, plan: Plan, status: int, text: str) -> list[str]:
+    def missing_workers(self, plan: Plan, status: int, text: str) -> list[str]:
         """Names the workers that the answer to its routing probe lacks."""
         return []
 
-    def lists_too_many(self, plan: Plan, text: str) -> bool:
+    def lists_dead_workers(self, plan: Plan, text: str) -> bool:
         """A killed worker stays listed until its lease ends, and requests to it fail."""
         return False
 
-    def follows_workers(self, plan: Plan) -> bool:
+    def can_change_workers(self, plan: Plan) -> bool:
         """Whether it can gain and lose workers while it runs."""
         return False
 
@@ -152,20 +154,20 @@ class Frontend(ABC):
         """Returns its process, less the list of workers that it is started with."""
         return own
 
-    def calls_to_route(self, plan: Plan, text: str, servers: Sequence[Process]) -> list[Call]:
+    def routing_requests(self, plan: Plan, text: str, servers: Sequence[Process]) -> list[Call]:
         """These make it route to just those servers. `text` is the answer to its routing probe."""
         return []
 
     @abstractmethod
-    def parse_only(self, process: Process) -> Parser: ...
+    def parser_command(self, process: Process) -> Parser: ...
 
     # The rest adapts the engine's ranks to this front end.
 
     def rank_defaults(self, group: Group, model: Model) -> dict[Key, WrittenValue]:
         return {}
 
-    def for_observing(self, group: Group) -> dict[Key, WrittenValue]:
-        return self.engine.for_observing(group)
+    def metrics_settings(self, group: Group) -> dict[Key, WrittenValue]:
+        return self.engine.metrics_settings(group)
 
     def has_rank_flag(self, name: str) -> bool:
         """Whether a rank takes this flag for the front end's sake, though its engine does not."""
@@ -181,8 +183,8 @@ class Frontend(ABC):
     def rank_probe(self, worker: Worker, rank: Process) -> Probe:
         return self.engine.probe(worker, rank)
 
-    def rank_parsers(self, process: Process) -> list[Parser]:
-        return [self.engine.parse_only(process)]
+    def rank_parser_commands(self, process: Process) -> list[Parser]:
+        return [self.engine.parser_command(process)]
 
     def requests_served(self, plan: Plan, metrics: str) -> float | None:
         """Reads a worker's count, if this front end would also answer without prefill."""

@@ -6,9 +6,9 @@ from dataclasses import replace
 from typing import ClassVar
 from urllib.parse import quote
 
-from orchestrator.adapters.engines.base import Flags, PortBlock, Wiring
-from orchestrator.adapters.engines.signals import Signal, timer
 from orchestrator.adapters.frontends.base import Call, Frontend, Parser, Peers
+from orchestrator.adapters.metrics import Signal, timer
+from orchestrator.adapters.wiring import Flags, PortBlock, Wiring
 from orchestrator.spec.plan import Group, Key, Plan, Probe, Process, Worker
 from orchestrator.spec.schema.cluster import Ports
 
@@ -54,13 +54,13 @@ class SglangRouter(Frontend):
         # /readiness would be satisfied by one worker of each role.
         return Probe("routing", own.name, "/workers")
 
-    def unrouted(self, plan: Plan, status: int, text: str) -> list[str]:
+    def missing_workers(self, plan: Plan, status: int, text: str) -> list[str]:
         # A router may list each DP rank, as URL@rank.
         rows = json.loads(text)["workers"]
         urls = {row["url"].partition("@")[0] for row in rows if row["is_healthy"]}
         return [s.name for worker in plan.workers for s in worker.servers if s.url not in urls]
 
-    def follows_workers(self, plan: Plan) -> bool:
+    def can_change_workers(self, plan: Plan) -> bool:
         return True
 
     def without_workers(self, plan: Plan, own: Process) -> Process:
@@ -68,7 +68,7 @@ class SglangRouter(Frontend):
         is_listed = own.argv[-len(listed) :] == listed
         return replace(own, argv=own.argv[: -len(listed)]) if is_listed else own
 
-    def calls_to_route(self, plan: Plan, text: str, servers: Sequence[Process]) -> list[Call]:
+    def routing_requests(self, plan: Plan, text: str, servers: Sequence[Process]) -> list[Call]:
         wanted, calls = {server.url: server for server in servers}, []
         missing = dict(wanted)
         for row in json.loads(text)["workers"]:
@@ -85,7 +85,7 @@ class SglangRouter(Frontend):
             calls.append(Call("POST", "/workers", dict(body)))
         return calls
 
-    def parse_only(self, process: Process) -> Parser:
+    def parser_command(self, process: Process) -> Parser:
         if process.argv[1] != "-m":  # A binary stops at a bad flag before it gets to the last one.
             return process.argv[0], (*process.argv, "--help")
         python, _, module, *flags = process.argv

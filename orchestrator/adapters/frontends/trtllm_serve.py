@@ -5,10 +5,10 @@ from typing import ClassVar
 
 import yaml
 
-from orchestrator.adapters.engines.base import PortBlock, Wiring
-from orchestrator.adapters.engines.catalog import Catalog
-from orchestrator.adapters.engines.signals import timer
+from orchestrator.adapters.catalog import Catalog
 from orchestrator.adapters.frontends.base import Frontend, Parser, Peers
+from orchestrator.adapters.metrics import timer
+from orchestrator.adapters.wiring import PortBlock, Wiring
 from orchestrator.spec.plan import Group, Probe, Process
 from orchestrator.spec.schema.cluster import Ports
 
@@ -55,7 +55,7 @@ class TrtllmServe(Frontend):
     def probe(self, own: Process) -> Probe:
         return Probe("health", own.name, "/health")  # It listens only once every worker answers.
 
-    def parse_only(self, process: Process) -> Parser:
+    def parser_command(self, process: Process) -> Parser:
         return "", (
             "sh",
             "-c",

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import ClassVar
 
-from orchestrator.adapters.engines.base import PortBlock, Wiring
-from orchestrator.adapters.engines.signals import Signal, timer
+from orchestrator.adapters.engines.settings import as_flag, as_map
 from orchestrator.adapters.engines.vllm.connectors import (
+    EXTRA_CONFIG,
+    KV_TRANSFER_CONFIG,
     MORIIO,
     ROUTER_NAMES,
     connector_of,
     extras_of,
 )
-from orchestrator.adapters.engines.vllm.dialect import EXTRAS, TRANSFER, as_flag, as_map
 from orchestrator.adapters.frontends import vllm_router_rules
 from orchestrator.adapters.frontends.base import Parser, Peers
 from orchestrator.adapters.frontends.sglang_router import (
@@ -22,6 +22,8 @@ from orchestrator.adapters.frontends.sglang_router import (
     worker_list,
     workers_key,
 )
+from orchestrator.adapters.metrics import Signal, timer
+from orchestrator.adapters.wiring import PortBlock, Wiring
 from orchestrator.spec.plan import Group, Plan, Probe, Process, Worker
 from orchestrator.spec.plan.rules import rules_in
 from orchestrator.spec.schema.cluster import Ports
@@ -50,7 +52,7 @@ class VllmRouter(SglangRouter):
         *timer("request", "vllm_router_pd_request_duration_seconds"),
     )
 
-    def takes_replicas(self, plan: Plan) -> bool:
+    def supports_replicas(self, plan: Plan) -> bool:
         return connector_of(plan.groups[0]) != MORIIO
 
     def ports(self, groups: Sequence[Group], first: Ports) -> list[PortBlock]:
@@ -75,12 +77,12 @@ class VllmRouter(SglangRouter):
         key = workers_key(workers)
         return _with_key(wiring, key, workers) if key and connector else wiring
 
-    def parse_only(self, process: Process) -> Parser:
+    def parser_command(self, process: Process) -> Parser:
         if process.argv[1] == "-c":
             process = replace(process, argv=(process.argv[0], "-m", _LAUNCHER, *process.argv[3:]))
-        return super().parse_only(process)
+        return super().parser_command(process)
 
-    def in_own_image(self, wiring: Wiring) -> Wiring:
+    def wire_in_own_image(self, wiring: Wiring) -> Wiring:
         # vllm/vllm-router has the Rust binary and not the Python package, which has this name too.
         return replace(wiring, program=("vllm-router",))
 
@@ -95,15 +97,15 @@ class VllmRouter(SglangRouter):
             "handshake_port": rank.ports["handshake"],
             "notify_port": rank.ports["notify"],
         }
-        config = as_map(wiring.final[TRANSFER.name])
-        config[EXTRAS] = extras_of(worker.group) | registration
-        return replace(wiring, final=wiring.final | {TRANSFER.name: as_flag(config)})
+        config = as_map(wiring.final[KV_TRANSFER_CONFIG.name])
+        config[EXTRA_CONFIG] = extras_of(worker.group) | registration
+        return replace(wiring, final=wiring.final | {KV_TRANSFER_CONFIG.name: as_flag(config)})
 
     def without_workers(self, plan: Plan, own: Process) -> Process:
         env = {name: value for name, value in own.env.items() if name != "API_KEY_VALIDATION_URLS"}
         return replace(super().without_workers(plan, own), env=env)
 
-    def follows_workers(self, plan: Plan) -> bool:
+    def can_change_workers(self, plan: Plan) -> bool:
         """It refuses to add a prefill or a decode worker."""
         return len(plan.groups) == 1
 
@@ -112,9 +114,9 @@ class VllmRouter(SglangRouter):
         probe = super().probe(own)
         return replace(probe, path="/health") if "discovery" in own.ports else probe
 
-    def unrouted(self, plan: Plan, status: int, text: str) -> list[str]:
+    def missing_workers(self, plan: Plan, status: int, text: str) -> list[str]:
         if "discovery" not in plan.entry.ports:
-            return super().unrouted(plan, status, text)
+            return super().missing_workers(plan, status, text)
         found = {role for count, role in re.findall(r"([1-9]\d*) (prefill|decode)", text)}
         leaders = (worker.leader for worker in plan.workers)
         return [leader.name for leader in leaders if status != 200 and leader.role not in found]

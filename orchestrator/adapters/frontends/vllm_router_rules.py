@@ -3,8 +3,13 @@
 from collections.abc import Iterator
 
 from orchestrator.adapters.engines.settings import GroupSettings, each_complete_group
-from orchestrator.adapters.engines.vllm.connectors import MORIIO, NIXL, ROUTER_NAMES, connector_of
-from orchestrator.adapters.engines.vllm.dialect import TRANSFER
+from orchestrator.adapters.engines.vllm.connectors import (
+    KV_TRANSFER_CONFIG,
+    MORIIO,
+    NIXL,
+    ROUTER_NAMES,
+    connector_of,
+)
 from orchestrator.spec.diagnostics import suggest
 from orchestrator.spec.plan.rules import Draft, Finding, rule, whole
 
@@ -14,7 +19,7 @@ def unknown_connector(worker: GroupSettings) -> Iterator[Finding]:
     """The router must speak the workers' connector, and orch must know its ports."""
     if (name := connector_of(worker.group)) and name not in ROUTER_NAMES:
         message = f'orch cannot wire the KV connector "{name}"'
-        yield Finding(message, suggest(name, ROUTER_NAMES), worker.origin(TRANSFER))
+        yield Finding(message, suggest(name, ROUTER_NAMES), worker.origin(KV_TRANSFER_CONFIG))
 
 
 @rule("spans-nodes", "error", "distributed/kv_transfer/kv_connector/v1/moriio", each_complete_group)

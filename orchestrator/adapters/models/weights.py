@@ -37,13 +37,13 @@ class Sharding:
     # Kernels pad an expert's slice and its depth to multiples of these, by the format's name.
     padding: Mapping[str, tuple[int, int]] = field(default_factory=dict)
 
-    def ways(self, kind: Kind, model: Architecture) -> int:
+    def shards(self, kind: Kind, model: Architecture) -> int:
         if kind == "kv":
             return min(self.attention, model.kv_heads)
         return 1 if kind == "whole" else int(getattr(self, kind))
 
 
-class Stored(NamedTuple):
+class StoredMatrix(NamedTuple):
     """A matrix with its format. Its name is dropped, so that equal layers can be counted."""
 
     matrix: Matrix
@@ -67,9 +67,9 @@ class Weights:
             self._stored(matrices.of_layer(model, n), is_draft=n == model.layers)
             for n in range(model.layers + 1)
         ]
-        self.held = functools.cache(self._held)
+        self.matrices_in = functools.cache(self._held)
 
-    def _held(self, layers: range) -> Counter[Stored]:
+    def _held(self, layers: range) -> Counter[StoredMatrix]:
         """Counts the matrices of a pipeline stage that has these layers."""
         is_first, is_last = 0 in layers, self.model.layers - 1 in layers
         outside = matrices.outside_layers(self.model, is_first=is_first, is_last=is_last)
@@ -83,8 +83,8 @@ class Weights:
 
     def bytes_by_part(self, layers: range, sharding: Sharding) -> dict[str, float]:
         sizes: dict[str, float] = {}
-        for (matrix, stored_as, part), count in self.held(layers).items():
-            width = math.ceil(matrix.width / sharding.ways(matrix.kind, self.model))
+        for (matrix, stored_as, part), count in self.matrices_in(layers).items():
+            width = math.ceil(matrix.width / sharding.shards(matrix.kind, self.model))
             depth, copies = matrix.depth, count * matrix.copies
             if matrix.kind == "experts":
                 copies *= math.ceil((self.model.experts + sharding.redundant_experts) / sharding.ep)
@@ -100,10 +100,10 @@ class Weights:
         middle = self._layers[self.model.layers // 2]
         return next(s.format for s in middle if s.matrix.kind in ("experts", "dense"))
 
-    def _stored(self, listed: Iterable[Matrix], *, is_draft: bool = False) -> list[Stored]:
+    def _stored(self, listed: Iterable[Matrix], *, is_draft: bool = False) -> list[StoredMatrix]:
         parts = {"experts": "experts", "embedding": "vocabulary", "head": "vocabulary"}
         return [
-            Stored(
+            StoredMatrix(
                 matrix._replace(module=""),
                 (matrix.module and self.quantization.format_of(matrix.module)) or self.dtype,
                 "draft" if is_draft else parts.get(matrix.kind, "rest"),

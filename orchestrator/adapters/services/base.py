@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
-from orchestrator.adapters.engines.base import PortBlock, Wiring
+from orchestrator.adapters.wiring import PortBlock, Wiring
 from orchestrator.spec.plan import Probe, Process
 from orchestrator.spec.schema.cluster import Cluster, Ports
 from orchestrator.spec.schema.topology import ServiceSpec
@@ -44,7 +44,7 @@ class Service:
     def probe(self, own: Process) -> Probe:
         return Probe("health" if self.spec.health else "tcp", own.name, self.spec.health or "")
 
-    def access(self, own: Process, config: Config, client: Process, folder: str) -> Access:
+    def client_settings(self, own: Process, config: Config, client: Process, folder: str) -> Access:
         """`folder` is where the client's files may go."""
         return Access({}, {})
 

@@ -2,8 +2,8 @@
 
 import json
 
-from orchestrator.adapters.engines.base import Flags, Wiring
 from orchestrator.adapters.services.base import Access, Config, Service
+from orchestrator.adapters.wiring import Flags, Wiring
 from orchestrator.spec.plan import Probe, Process
 from orchestrator.spec.schema.cluster import Cluster
 
@@ -39,7 +39,7 @@ class Etcd(Service):
     def probe(self, own: Process) -> Probe:
         return Probe("health", own.name, "/health")
 
-    def access(self, own: Process, config: Config, client: Process, folder: str) -> Access:
+    def client_settings(self, own: Process, config: Config, client: Process, folder: str) -> Access:
         return Access({"ETCD_ENDPOINTS": own.url}, {})
 
 
@@ -57,5 +57,5 @@ class Nats(Service):
             self.program_on(cluster), flags, files=files, folders=(folder,), joins_values=True
         )
 
-    def access(self, own: Process, config: Config, client: Process, folder: str) -> Access:
+    def client_settings(self, own: Process, config: Config, client: Process, folder: str) -> Access:
         return Access({"NATS_SERVER": f"nats://{own.address}:{own.port}"}, {})

@@ -2,8 +2,8 @@
 
 import json
 
-from orchestrator.adapters.engines.base import Flags, Wiring
 from orchestrator.adapters.services.base import Access, Config, Service
+from orchestrator.adapters.wiring import Flags, Wiring
 from orchestrator.spec.plan import Process
 from orchestrator.spec.schema.cluster import Cluster
 
@@ -32,7 +32,7 @@ class Mooncake(Service):
         }
         return Wiring(self.program_on(cluster), flags, joins_values=True)
 
-    def access(self, own: Process, config: Config, client: Process, folder: str) -> Access:
+    def client_settings(self, own: Process, config: Config, client: Process, folder: str) -> Access:
         """SGLang reads the variables, and vLLM reads the file, which holds the service's config."""
         master, path = f"{own.address}:{own.port}", f"{folder}/mooncake.json"
         metadata = f"http://{own.address}:{own.ports['metadata']}/metadata"

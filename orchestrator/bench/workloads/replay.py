@@ -8,8 +8,8 @@ from pathlib import Path
 
 import msgspec
 
-from orchestrator.adapters.containers.hiding import hidden_from_ps
-from orchestrator.adapters.failures.log import plain_lines, quoted
+from orchestrator.adapters.containers.hiding import hide_secret_arguments
+from orchestrator.adapters.failures.log import plain_lines, quote_lines
 from orchestrator.bench.attempt import Attempt
 from orchestrator.bench.first_tokens import set_first_tokens, tokens_in_first_chunk
 from orchestrator.bench.load.generator import Measurement
@@ -86,7 +86,7 @@ class Replay(Workload):
         if ((status and not has_errors) or not measurement.outcomes) and not attempt.must_stop():
             last = [line for line in plain_lines(console) if line][-12:]
             remedy = (
-                f"{quoted(last)}\nAll that it printed is in {kept}. "
+                f"{quote_lines(last)}\nAll that it printed is in {kept}. "
                 "Its own options go in sweep.aiperf_args."
             )
             message = f"aiperf measured nothing whole, and exited {status}"
@@ -109,7 +109,7 @@ class Replay(Workload):
         words = aiperf_arguments(
             copied, attempt.concurrency, attempt.target, tokenizer, context, work
         )
-        command, env = hidden_from_ps([*_aiperf_command(), *words], server.secrets)
+        command, env = hide_secret_arguments([*_aiperf_command(), *words], server.secrets)
 
         def carry_on() -> bool:
             nonlocal began

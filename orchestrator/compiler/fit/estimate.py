@@ -17,27 +17,27 @@ class Pools(NamedTuple):
 
     @property
     def tokens(self) -> int:
-        return min(self.sizer.tokens(*each) for each in self.by_stage.items())
+        return min(self.sizer.kv_tokens(*each) for each in self.by_stage.items())
 
     @property
     def holds_a_context(self) -> bool:
-        return all(self.sizer.starts_with(*each) for each in self.by_stage.items())
+        return all(self.sizer.can_start_with(*each) for each in self.by_stage.items())
 
     def remark(self, length: int) -> str:
-        return max(self.sizer.remark(*each, length) for each in self.by_stage.items())
+        return max(self.sizer.capacity_note(*each, length) for each in self.by_stage.items())
 
     def requests(self, length: int) -> int:
         """Counts them for all the DP ranks of all the group's workers."""
-        each = min(self.sizer.requests(*each, length) for each in self.by_stage.items())
-        return each * self.sizer.worker.dp * self.sizer.group.workers
+        each = min(self.sizer.max_requests(*each, length) for each in self.by_stage.items())
+        return each * self.sizer.effective.dp * self.sizer.group.workers
 
 
 def pools_of(sizer: Sizer, luck: int = 0) -> Pools | None:
     """A `luck` of -1 or 1 gives the low or the high end of the range."""
-    by_stage, doubt = {}, sizer.doubt.larger if luck > 0 else sizer.doubt.smaller
+    by_stage, doubt = {}, sizer.uncertainty.larger if luck > 0 else sizer.uncertainty.smaller
     for stage in sizer.stages:
-        loaded = sizer.loaded(stage)
-        pool = sizer.pool(stage, loaded - luck * (doubt + WEIGHTS_DOUBT * loaded))
+        loaded = sizer.weight_bytes(stage)
+        pool = sizer.kv_cache_bytes(stage, loaded - luck * (doubt + WEIGHTS_DOUBT * loaded))
         if pool is None:
             return None
         by_stage[stage] = max(pool, 0)
@@ -56,17 +56,17 @@ def mean_request(sizer: Sizer) -> int:
 
 def fit_of(sizer: Sizer, unmodelled: tuple[str, ...]) -> Fit:
     """Its sizes are those of the GPU that holds the most weights."""
-    stage, length = max(sizer.stages, key=sizer.loaded), mean_request(sizer)
+    stage, length = max(sizer.stages, key=sizer.weight_bytes), mean_request(sizer)
     low, pools, high = (pools_of(sizer, luck) for luck in (-1, 0, 1))
     return Fit(
-        weights_gib=round(sizer.loaded(stage) / GIB, 2),
+        weights_gib=round(sizer.weight_bytes(stage) / GIB, 2),
         weights_format=sizer.weights.format.name,
         kv_format=sizer.cache_format.name,
-        kv_bytes_per_token=round(sizer.token_bytes(stage), 2),
-        page_tokens=sizer.page,
+        kv_bytes_per_token=round(sizer.bytes_per_token(stage), 2),
+        page_tokens=sizer.page_size,
         request_tokens=length,
         gpu_memory_gib=sizer.gpu.memory_gib,
-        memory_fraction=round(sizer.fraction, 4) if sizer.memory else None,
+        memory_fraction=round(sizer.memory_fraction, 4) if sizer.gpu_bytes else None,
         kv_gib=round(pools.by_stage[stage] / GIB, 2) if pools else None,
         kv_tokens=pools.tokens if pools else None,
         kv_tokens_range=(low.tokens, high.tokens) if low and high else None,
@@ -79,5 +79,5 @@ def fit_of(sizer: Sizer, unmodelled: tuple[str, ...]) -> Fit:
 
 
 def _running_limit(sizer: Sizer) -> int | None:
-    each = sizer.worker.stated_requests_per_rank
-    return each and each * sizer.worker.dp * sizer.group.workers
+    each = sizer.effective.stated_requests_per_rank
+    return each and each * sizer.effective.dp * sizer.group.workers

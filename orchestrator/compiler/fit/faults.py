@@ -62,48 +62,48 @@ def _uneven(sizer: Sizer) -> Iterator[Fault]:
         yield uneven(model.kv_heads, "KV heads", tp)
     elif model.compress_ratios and model.o_groups % tp:
         yield uneven(model.o_groups, "groups of attention heads", tp)
-    if model.experts and experts % sharding.ep and not sizer.takes_uneven_experts:
-        yield uneven(experts, "experts", sharding.ep, is_sure=sizer.takes_uneven_experts is False)
+    if model.experts and experts % sharding.ep and not sizer.accepts_uneven_experts:
+        yield uneven(experts, "experts", sharding.ep, is_sure=sizer.accepts_uneven_experts is False)
     if sizer.shape.pp > model.layers:
         yield uneven(model.layers, "layers", sizer.shape.pp, is_sure=False)
-    for matrix in {stored.matrix for stored in sizer.weights.held(range(model.layers))}:
-        ways = sharding.ways(matrix.kind, model)
+    for matrix in {stored.matrix for stored in sizer.weights.matrices_in(range(model.layers))}:
+        ways = sharding.shards(matrix.kind, model)
         if matrix.kind in _MATRICES and matrix.width % ways and not model.heads % tp:
             yield uneven(matrix.width, f"columns of {_MATRICES[matrix.kind]}", ways)
 
 
 def _parted_blocks(sizer: Sizer) -> Iterator[Fault]:
-    for stored in sizer.weights.held(range(sizer.model.layers)):
+    for stored in sizer.weights.matrices_in(range(sizer.model.layers)):
         matrix, (name, _, block) = stored.matrix, stored.format
-        ways = sizer.sharding.ways(matrix.kind, sizer.model)
+        ways = sizer.sharding.shards(matrix.kind, sizer.model)
         if matrix.kind not in _MATRICES or ways == 1 or not matrix.width // ways % block:
             continue
-        if not (takes := sizer.takes_partial_blocks(stored)):
+        if not (takes := sizer.accepts_partial_blocks(stored)):
             message = (
                 f"{_MATRICES[matrix.kind]} is {matrix.width} wide, and {matrix.width} / {ways} = "
                 f"{matrix.width // ways} is no multiple of the {name} block of {block}"
             )
             level: Level = "error" if takes is False else "warning"
-            yield Fault("quantization-block", message, level, sizer.block_remedy(stored))
+            yield Fault("quantization-block", message, level, sizer.partial_block_remedy(stored))
 
 
 def _overflow(sizer: Sizer, luck: int) -> Fault | None:
-    weights = max(map(sizer.loaded, sizer.stages)) * (1 - luck * WEIGHTS_DOUBT)
-    is_too_large = sizer.memory and weights > sizer.memory
+    weights = max(map(sizer.weight_bytes, sizer.stages)) * (1 - luck * WEIGHTS_DOUBT)
+    is_too_large = sizer.gpu_bytes and weights > sizer.gpu_bytes
     return Fault("weights-too-large", _weights_in_words(sizer)) if is_too_large else None
 
 
 def _cache_fault(sizer: Sizer, luck: int) -> Fault | None:
     if not (pools := pools_of(sizer, luck)):
         return None
-    settings, fraction = sizer.settings, sizer.worker.memory_fraction.name
+    settings, fraction = sizer.settings, sizer.effective.memory_fraction.name
     sweep, length = settings.draft.plan.sweep, longest_request(sizer)
-    if 0 < (((cap := sizer.worker.kv_pool_tokens) and cap.value) or 0) <= length:
+    if 0 < (((cap := sizer.effective.kv_pool_tokens) and cap.value) or 0) <= length:
         return None  # The rule request-too-long reports that.
     likely = pools_of(sizer) or pools
-    if sizer.memory and not (likely.tokens and all(pools.by_stage.values())):
+    if sizer.gpu_bytes and not (likely.tokens and all(pools.by_stage.values())):
         whose = "" if sizer.stated_fraction else "the default "
-        at = f"{whose}{fraction} {sizer.fraction:.3g}"
+        at = f"{whose}{fraction} {sizer.memory_fraction:.3g}"
         message = f"{_weights_in_words(sizer)}, and leave no KV cache at {at}"
         is_starved = not (pools.holds_a_context and pools.requests(length))
         return Fault("weights-too-large", message, lacks_cache=True) if is_starved else None
@@ -113,12 +113,12 @@ def _cache_fault(sizer: Sizer, luck: int) -> Fault | None:
         remark = pools.remark(length)
         return Fault("request-exceeds-cache", message, remedy=remark, lacks_cache=True)
     if not pools.holds_a_context:
-        message = f"{holds}, and it starts only if a whole context of {sizer.context:,} fits"
+        message = f"{holds}, and it starts only if a whole context of {sizer.context_length:,} fits"
         shorter = settings.set_limit("context_length", sweep.isl + sweep.osl + 1)
         return Fault("request-exceeds-cache", message, remedy=f"To shorten the context: {shorter}")
     return None
 
 
 def _weights_in_words(sizer: Sizer) -> str:
-    gib = max(map(sizer.loaded, sizer.stages)) / GIB
+    gib = max(map(sizer.weight_bytes, sizer.stages)) / GIB
     return f"the weights take {gib:.1f} GiB on each GPU of {sizer.gpu.memory_gib:g} GiB"

@@ -30,7 +30,7 @@ def to_hold_the_sweep(sized: Sized, running: int) -> Iterator[str]:
     workers = math.ceil(max(plan.sweep.concurrency) * sizer.group.workers / held)
     yield f"To hold them all: --set {role}.workers={workers}"
     if plan.uses_gpus:  # The engines' CPU kernels do not all read an FP8 cache.
-        yield from advise("An FP8 cache", [sizer.fp8_cache_change()])
+        yield from advise("An FP8 cache", [sizer.fp8_cache_override()])
     if sizer.model.is_latent and sizer.sharding.attention > 1:
         copies = sizer.sharding.attention
         yield f"Its cache is repeated on {copies} GPUs, which DP attention would avoid."
@@ -48,11 +48,11 @@ def to_hold_one_request(sized: Sized) -> Iterator[str]:
 
     pools = pools_of(sizer)
     needs_a_context = pools and not pools.holds_a_context  # vLLM does not start without one.
-    needed = max(length, (sizer.context or 0) if needs_a_context else 0)
-    growth = (needed + sizer.page) / max(sized.fit.kv_tokens or 0, 1)
+    needed = max(length, (sizer.context_length or 0) if needs_a_context else 0)
+    growth = (needed + sizer.page_size) / max(sized.fit.kv_tokens or 0, 1)
     yield from advise("Raise the cap on the cache", _raised_caps(sized, growth))
-    if sizer.memory and (sizer.stated_fraction or sizer.fraction) < _HIGH_FRACTION:
-        key = sizer.worker.memory_fraction.key
+    if sizer.gpu_bytes and (sizer.stated_fraction or sizer.memory_fraction) < _HIGH_FRACTION:
+        key = sizer.effective.memory_fraction.key
         higher = sizer.change(key, _HIGH_FRACTION, "free_gpu_memory_fraction")
         yield from advise("Or give the cache more of the GPU, and activations less", [higher])
 

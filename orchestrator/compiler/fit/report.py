@@ -57,7 +57,7 @@ def fit_report(
             role=group.role,
             workers=group.workers,
             parallel=group.parallel,
-            dp_ranks=sized.sizer.worker.dp if sized else group.shape.dp,
+            dp_ranks=sized.sizer.effective.dp if sized else group.shape.dp,
             concurrency=max(plan.sweep.concurrency, default=None),
             model=plan.model.name,
             source=_source(topology),

@@ -99,7 +99,7 @@ def _layout_findings(sized: Sized, code: str) -> Iterator[Finding]:
             _other_layouts(draft, group.role) if index == len(faults) - 1 else "",
             fault.remedy,
             *(to_hold_one_request(sized) if fault.lacks_cache else ()),
-            gpu if is_assumed and fault.is_of_memory and sized.at_best.memory else "",
+            gpu if is_assumed and fault.is_of_memory and sized.at_best.gpu_bytes else "",
         ]
         yield Finding(
             f"at {group.parallel}, {fault.message}",
@@ -117,13 +117,17 @@ def _other_layouts(draft: Draft, role: str) -> str:
 @rule("context-too-long", "error", _SOURCE, each_group)
 def context_too_long(sized: Sized) -> Iterator[Finding]:
     """SGLang and vLLM refuse a context beyond the model's. TensorRT-LLM and ATOM shorten it."""
-    sizer, longest = sized.sizer, sized.sizer.longest_context
-    settings, given, switch = sizer.settings, sizer.worker.context_length, sizer.long_context_switch
+    sizer, longest = sized.sizer, sized.sizer.max_context_length
+    settings, given, switch = (
+        sizer.settings,
+        sizer.effective.context_length,
+        sizer.long_context_switch,
+    )
     if not longest:
         return
     is_allowed = switch and (settings.text(switch) or "").lower() in ("1", "true")
     needed = longest_request(sizer)
-    if needed > longest == sizer.context and not settings.draft.plan.sweep.has_own_lengths:
+    if needed > longest == sizer.context_length and not settings.draft.plan.sweep.has_own_lengths:
         message = f"the sweep's requests reach {needed:,} tokens, and the model takes {longest:,}"
         yield Finding(message, "Shorten them.", settings.draft.topology.node.origin("sweep", "isl"))
     elif (given.value or 0) > longest and not is_allowed:
@@ -166,7 +170,7 @@ def unequal_tp(draft: Draft) -> Iterator[Finding]:
         return
     prefill, decode = (each.sizer for each in groups)
     ours, theirs = prefill.sharding.attention, decode.sharding.attention
-    if ours != theirs and (why := prefill.transfer_fault(decode)):
+    if ours != theirs and (why := prefill.transfer_problem(decode)):
         yield Finding(
             f"attention's TP is {ours} on prefill and {theirs} on decode, and {why}",
             "Give both roles the same TP, and balance them with workers.",

@@ -58,7 +58,7 @@ def reconcile(
     serving = [
         each for each in wanted.plan.routers if _can_serve_on(each, former, changes, troubles)
     ]
-    names, follows = {each.name for each in serving}, frontend_of(wanted.plan).follows_workers
+    names, follows = {each.name for each in serving}, frontend_of(wanted.plan).can_change_workers
     kept = {each.name: former.instance(former.plan.by_name[each.name]) for each in serving}
     action: Literal["keep", "restart"] = "keep" if follows(wanted.plan) else "restart"
     why = "" if action == "keep" else "once the new workers are ready, as it cannot add them"
@@ -89,7 +89,7 @@ def _can_serve_on(
         before == after
         and len(roles) == len(wanted.plan.groups)
         and "service" not in lost
-        and ("rank" not in lost or frontend.follows_workers(wanted.plan))
+        and ("rank" not in lost or frontend.can_change_workers(wanted.plan))
     )
 
 

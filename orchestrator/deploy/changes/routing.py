@@ -26,7 +26,7 @@ _DRAINING = "waiting for the requests of workers that leave"
 def enlist(live: LiveDeployment, router: Process) -> bool:
     """Register the plan's new workers with a running router. Return False if it must restart."""
     probes = live.probes
-    if not (probes.frontend.follows_workers(live.plan) and _route(probes, router, ())):
+    if not (probes.frontend.can_change_workers(live.plan) and _route(probes, router, ())):
         return False
     step = f"adding workers to {router.name}"
     return _wait(live, step, ROUTING_SECONDS, lambda: not probes.check(router))
@@ -126,7 +126,7 @@ def _route(probes: Probes, router: Process, leaving: Collection[str]) -> bool:
     assert router.probe
     servers = [x for worker in probes.plan.workers for x in worker.servers if x.name not in leaving]
     try:
-        calls = probes.frontend.calls_to_route(
+        calls = probes.frontend.routing_requests(
             probes.plan, probes.page(router, router.probe.path), servers
         )
         return all(

@@ -133,7 +133,10 @@ def _troubles(
             return "is on a host that cannot be reached"
         if seen[name].state != "running" or not live.record.instance(process).has_served:
             return None
-        is_router, follows = process.kind == "frontend", probes.frontend.follows_workers(live.plan)
+        is_router, follows = (
+            process.kind == "frontend",
+            probes.frontend.can_change_workers(live.plan),
+        )
         if is_router and not (follows or live.record.ready):
             return "may not know all its workers"
         # One lost probe must not cost a load.

@@ -64,7 +64,7 @@ def check_workers(live: LiveDeployment, workers: Sequence[Worker]) -> list[Diagn
 
 def _can_be_judged(live: LiveDeployment) -> bool:
     """Dummy weights, other benchmark-only settings and mockers are known to give random text."""
-    has_mockers = live.record.runs_no_model and bool(live.probes.frontend.stand_in)
+    has_mockers = live.record.runs_no_model and bool(live.probes.frontend.simulator_module)
     return live.plan.sweep.canary.enabled and not live.plan.benchmark_only and not has_mockers
 
 
@@ -133,7 +133,7 @@ def _direct_routes(live: LiveDeployment, workers: Sequence[Worker]) -> Iterator[
         or [worker.leader for worker in plan.workers if worker.group.role == role][:1]
         for role in ("prefill", "decode")
     )
-    if workers and probes.engine.pairing(prefills[0]):
+    if workers and probes.engine.bootstrap_fields(prefills[0]):
         pairs = zip(itertools.cycle(prefills), itertools.cycle(decodes))
         for prefill, decode in itertools.islice(pairs, max(len(prefills), len(decodes))):
             yield _pair_route(live, prefill, decode)
@@ -143,7 +143,7 @@ def _pair_route(live: LiveDeployment, prefill: Process, decode: Process) -> _Rou
     """Do what the router does: send each request to both workers, and take decode's answer."""
 
     def request(url: str, timeout: float, api_key: str | None, body: Any) -> Reply:
-        paired = body | live.probes.engine.pairing(prefill)
+        paired = body | live.probes.engine.bootstrap_fields(prefill)
 
         def ask_prefill() -> None:
             with contextlib.suppress(HttpError):  # Decode's answer will show the failure.

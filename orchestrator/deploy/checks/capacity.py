@@ -22,8 +22,8 @@ def read_capacities(live: LiveDeployment) -> list[Capacity]:
 
     def reported(name: str) -> int | None:
         worker = workers[name]
-        return probes.engine.reported_tokens(probes.report(worker.leader)) or (
-            probes.engine.logged_tokens(worker.group, _start_of_log(live, worker))
+        return probes.engine.kv_tokens_in_report(probes.report(worker.leader)) or (
+            probes.engine.kv_tokens_in_log(worker.group, _start_of_log(live, worker))
         )
 
     return [

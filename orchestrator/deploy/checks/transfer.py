@@ -77,7 +77,7 @@ def _pairs(probes: Probes) -> list[tuple[Process, Process]]:
         for role in ("prefill", "decode")
     )
     count = len(prefills) * len(decodes)
-    if count < 2 or not probes.reach_engine or not probes.engine.pairing(prefills[0]):
+    if count < 2 or not probes.reach_engine or not probes.engine.bootstrap_fields(prefills[0]):
         return []
     if count <= MOST_PAIRS:
         return list(itertools.product(prefills, decodes))
@@ -86,7 +86,7 @@ def _pairs(probes: Probes) -> list[tuple[Process, Process]]:
 
 
 def _try_pair(probes: Probes, prefill: Process, decode: Process) -> Problem | None:
-    pairing = probes.engine.pairing(prefill)
+    pairing = probes.engine.bootstrap_fields(prefill)
     with TaskGroup() as tasks:
         # Decode's answer is the proof. Prefill would wait for minutes if decode had refused.
         tasks.start(functools.partial(_complete, probes, prefill, pairing, is_counted=False))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from orchestrator.adapters.engines import engine_for
-from orchestrator.adapters.engines.shared_rules import BNXT_SEND_QUEUE, SEND_QUEUE, SHORTER_QUEUE
+from orchestrator.adapters.engines.rules import BNXT_SEND_QUEUE, SEND_QUEUE, SEND_QUEUE_REMEDY
 from orchestrator.deploy.doctor.fabric import RdmaDevice
 from orchestrator.deploy.doctor.findings import Check, CheckStatus
 from orchestrator.deploy.doctor.hardware import GPU_FAULT, Gpu
@@ -190,4 +190,4 @@ def judge_send_queue(
             f"{SEND_QUEUE} is {depth}, and {renamed[0]} is a Broadcom NIC, "
             f"which allows about {BNXT_SEND_QUEUE}"
         )
-        yield Check("rdma", "warning", message, SHORTER_QUEUE)
+        yield Check("rdma", "warning", message, SEND_QUEUE_REMEDY)

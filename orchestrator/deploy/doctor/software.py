@@ -103,7 +103,9 @@ class SoftwareExamination:
             return
         is_rank, frontend = process.kind == "rank", self._frontend
         for package, argv in (
-            frontend.rank_parsers(process) if is_rank else [frontend.parse_only(process)]
+            frontend.rank_parser_commands(process)
+            if is_rank
+            else [frontend.parser_command(process)]
         ):
             answer = self._try(node, process, argv)
             yield (parsed := judge_engine(process.name.partition(".")[0], *answer, package))

@@ -18,7 +18,7 @@ _SIMULATOR = (*OWN_PYTHON, "-m", "orchestrator.node.simulator")
 
 def rehearsed(plan: Plan, cluster: Cluster, process: Process) -> Process:
     """It has no wrapper, which may come with the engine or need a GPU's node."""
-    command, module = process.command, frontend_of(plan).stand_in
+    command, module = process.command, frontend_of(plan).simulator_module
     process = replace(process, wrapped=0)
     if process.kind == "service":
         if service_kind(process.name).is_infrastructure and not is_absent(process, cluster):
@@ -29,7 +29,9 @@ def rehearsed(plan: Plan, cluster: Cluster, process: Process) -> Process:
         files = {f"{folder}/{name}": text for name, text in model_files().items()}
         process = replace(process, folders=(*process.folders, folder), files=process.files | files)
         absent = [p.name for p in plan.processes if p.kind == "service" and is_absent(p, cluster)]
-        process = replace(process, env=frontend_of(plan).without(absent, process.env, folder))
+        process = replace(
+            process, env=frontend_of(plan).env_without_services(absent, process.env, folder)
+        )
         return replace(process, argv=(*_SIMULATOR, module, folder, *command))
     if process.kind == "frontend" and command[1] == "-m":  # orch depends on that package
         return replace(process, argv=(*_SIMULATOR, "router", *command[2:]))
@@ -47,7 +49,7 @@ def is_absent(service: Process, cluster: Cluster) -> bool:
 
 def readiness_check(plan: Plan, cluster: Cluster) -> tuple[str, ...]:
     """Returns a command that fails on a node that could not rehearse the plan."""
-    if module := frontend_of(plan).stand_in:
+    if module := frontend_of(plan).simulator_module:
         return (*_SIMULATOR, module, "", cluster.python)
     return (*OWN_PYTHON, "-c", "import orchestrator")
 

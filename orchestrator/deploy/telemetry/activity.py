@@ -7,7 +7,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from orchestrator.adapters.engines.signals import repeats_stale_gauges
+from orchestrator.adapters.metrics import repeats_stale_gauges
 from orchestrator.deploy.live import LiveDeployment
 from orchestrator.deploy.telemetry.sampler import Sampler
 from orchestrator.deploy.telemetry.sources import sources_of

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from orchestrator.adapters.engines.base import Capture
+from orchestrator.adapters.engines.base import ProfileRequest
 from orchestrator.deploy.fleet.http import HttpError
 from orchestrator.deploy.fleet.launches import container_of, process_id
 from orchestrator.deploy.live import LiveDeployment
@@ -52,9 +52,9 @@ class Profiler:
         self._own_folder = f"{_USUAL_FOLDER}-{secrets.token_hex(6)}"
         self._how, self._is_running = self._capture(steps), False
 
-    def _capture(self, steps: int) -> Capture:
+    def _capture(self, steps: int) -> ProfileRequest:
         engine, group = self._probes.engine, self.worker.group
-        how = engine.capture(group, steps, self._own_folder)
+        how = engine.profile_request(group, steps, self._own_folder)
         if not (how and self._probes.frontend.profiler_path("start")):
             message = f"orch cannot profile {engine.title} behind {self._live.plan.frontend}"
             remedy = "`orch kernels` reads a trace that was captured in any other way."

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from orchestrator.adapters.engines import ENGINES
 from orchestrator.adapters.engines.settings import GPU_MASKS
-from orchestrator.adapters.engines.signals import MetricsReader
 from orchestrator.adapters.frontends import FRONTENDS, frontend_of
+from orchestrator.adapters.metrics import MetricsReader
 from orchestrator.deploy.fleet.http import HttpError, from_here
 from orchestrator.deploy.live import LiveDeployment
 from orchestrator.results.store.series import Row, Table
@@ -56,7 +56,10 @@ def sources_of(live: LiveDeployment) -> list[Source]:
     if not live.record.simulated:
         hosts = dict.fromkeys(rank.host for rank in plan.ranks)
         return [*found, *(source for host in hosts for source in _of_node(live, host))]
-    return [*found, *(_of_stand_in(live, each) for each in plan.workers if not frontend.stand_in)]
+    return [
+        *found,
+        *(_of_stand_in(live, each) for each in plan.workers if not frontend.simulator_module),
+    ]
 
 
 def foreign_sources(given: Sequence[str]) -> list[Source]:

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Mapping
 
 from orchestrator.adapters.failures import Failure, read_failure
-from orchestrator.adapters.failures.signals import death_by
+from orchestrator.adapters.failures.causes import explain_signal
 from orchestrator.deploy.fleet import Fleet, Node
 from orchestrator.deploy.fleet.launches import process_id
 from orchestrator.deploy.records import DeploymentRecord
@@ -89,7 +89,7 @@ def _evidence(seen: Observation, failure: Failure) -> str:
     advice = _UNKNOWN
     # An engine ends itself with SIGKILL too, but not without a word.
     if seen.exit_status and seen.exit_status < 0 and not failure.errors:
-        how, remedy = death_by(-seen.exit_status)
+        how, remedy = explain_signal(-seen.exit_status)
         advice = f"It {how}.\n{remedy}"
     elif seen.exit_status is None and seen.state == "exited" and not failure.errors:
         advice = _VANISHED

@@ -67,7 +67,7 @@ class Probes:
 
     def _routing_problem(self, reply: Reply) -> Problem | None:
         try:
-            missing = self.frontend.unrouted(self.plan, *reply)
+            missing = self.frontend.missing_workers(self.plan, *reply)
         except UNREADABLE:
             return NOT_LISTENING
         return Problem("not-routing", f"not routing to {', '.join(missing)}") if missing else None
@@ -75,7 +75,7 @@ class Probes:
     def lists_too_many(self, router: Process) -> bool:
         assert router.probe
         with contextlib.suppress(*UNREADABLE):
-            return self.frontend.lists_too_many(self.plan, self.page(router, router.probe.path))
+            return self.frontend.lists_dead_workers(self.plan, self.page(router, router.probe.path))
         return False
 
     def flush_caches(self) -> bool:

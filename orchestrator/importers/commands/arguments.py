@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from orchestrator.adapters.engines.catalog import Catalog
+from orchestrator.adapters.catalog import Catalog
 from orchestrator.importers.commands.programs import Call
 from orchestrator.importers.shell.variables import is_only_unknown
 from orchestrator.spec.diagnostics import Origin

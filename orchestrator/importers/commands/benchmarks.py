@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Sequence
 
-from orchestrator.adapters.engines.flag_checks import read_int
+from orchestrator.adapters.catalog import read_int
 from orchestrator.importers.commands.arguments import Arguments, arguments_of
 from orchestrator.importers.commands.programs import Call
 from orchestrator.importers.commands.servers import Server

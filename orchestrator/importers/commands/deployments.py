@@ -100,7 +100,7 @@ class Deployment:
         if not (call := self.router):
             return {}
         if call.program.kind == "proxy":
-            why = f"{self.first.engine.frontend} takes its place."
+            why = f"{self.first.engine.default_frontend} takes its place."
             carrier.made.left_out("the proxy", why, call.origin)
             return {}
         arguments = arguments_of(call)
@@ -109,7 +109,7 @@ class Deployment:
         if (port := parse_count(arguments.text("port", "http-port"))) and port != Ports().router:
             why = f"It is {Ports().router}, unless cluster.yaml has ports: {{router: {port}}}."
             carrier.made.not_needed("the router's port", why, call.origin)
-        is_usual = call.program.is_dynamo or call.program.name == self.first.engine.frontend
+        is_usual = call.program.is_dynamo or call.program.name == self.first.engine.default_frontend
         env = carrier.env(replace(call, wrappers=replace(call.wrappers, env={})))
         return present(
             frontend=None if is_usual else call.program.name, router=present(env=env, flags=flags)

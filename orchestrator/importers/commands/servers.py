@@ -8,9 +8,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from orchestrator.adapters.engines import Engine, engine_for
-from orchestrator.adapters.engines.vllm.connectors import NIXL, ROUTER_NAMES
-from orchestrator.adapters.engines.vllm.dialect import EXTRAS, TRANSFER
-from orchestrator.adapters.engines.vllm.ranks import EXTERNAL_BALANCING
+from orchestrator.adapters.engines.vllm.connectors import (
+    EXTRA_CONFIG,
+    KV_TRANSFER_CONFIG,
+    NIXL,
+    ROUTER_NAMES,
+)
+from orchestrator.adapters.engines.vllm.data_parallel import EXTERNAL_BALANCING
 from orchestrator.importers.commands.arguments import Arguments, arguments_of
 from orchestrator.importers.commands.carrying import GPU_CHOICES, Carrier
 from orchestrator.importers.commands.config_files import flag_words
@@ -92,7 +96,9 @@ class Server:
     def transfer(self) -> str:
         """The words of vLLM's flags for its KV connector."""
         flags = self.arguments.flags
-        return " ".join(f"{name} {words}" for name, words in flags.items() if TRANSFER.name in name)
+        return " ".join(
+            f"{name} {words}" for name, words in flags.items() if KV_TRANSFER_CONFIG.name in name
+        )
 
     @property
     def transfers(self) -> bool:
@@ -138,10 +144,12 @@ class Server:
 def _without_addresses(arguments: Arguments) -> Arguments:
     """orch gives each worker its own ports for KV events, and for the connectors that it knows."""
     flags = dict(arguments.flags)
-    for name in flags.keys() & {TRANSFER.name, "kv-events-config"}:
+    for name in flags.keys() & {KV_TRANSFER_CONFIG.name, "kv-events-config"}:
         config = word_value(arguments.text(name) or "")
         if isinstance(config, dict) and str(config.get("kv_connector", NIXL)) in ROUTER_NAMES:
-            for own in (each for each in (config, config.get(EXTRAS)) if isinstance(each, dict)):
+            for own in (
+                each for each in (config, config.get(EXTRA_CONFIG)) if isinstance(each, dict)
+            ):
                 for key in _ADDRESSES.intersection(own):
                     del own[key]
             flags[name] = [json.dumps(config, ensure_ascii=False)]

@@ -1,7 +1,7 @@
 """What srtctl does with a role's settings under each engine."""
 
-from orchestrator.adapters.engines.trtllm.config import PLAIN_LAYOUT, draft_tokens, mtp_section
-from orchestrator.adapters.engines.vllm.ranks import EXTERNAL_BALANCING, HYBRID_BALANCING
+from orchestrator.adapters.engines.trtllm.settings import PLAIN_LAYOUT, draft_tokens, mtp_section
+from orchestrator.adapters.engines.vllm.data_parallel import EXTERNAL_BALANCING, HYBRID_BALANCING
 from orchestrator.importers.source import inexpressible
 from orchestrator.importers.srtctl.values import flag_value, flags_of_words, typed
 from orchestrator.importers.srtctl.workers import Workers

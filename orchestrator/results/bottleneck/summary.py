@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from orchestrator.adapters.engines.signals import SCHEDULER_GAUGES, repeats_stale_gauges
+from orchestrator.adapters.metrics import SCHEDULER_GAUGES, repeats_stale_gauges
 from orchestrator.results.store.series import NAMES, Row, SeriesFolder, Table
 
 LEAST_SAMPLES = 3

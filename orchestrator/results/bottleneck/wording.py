@@ -195,7 +195,7 @@ def for_full_cache(queue: Queue) -> str:
         return f"Try {' '.join(changes)} if memory allows, or {_another_worker(role)}."
     fit = role.group.fit
     if engine.sizer and role.plan.uses_gpus and fit and fit.kv_format not in _NARROW_FORMATS:
-        fp8_cache = f"--set {engine.sizer.fp8_cache_change()}"
+        fp8_cache = f"--set {engine.sizer.fp8_cache_override()}"
         return f"Try {_another_worker(role)}, or an FP8 cache: {fp8_cache}."
     return f"Try {_another_worker(role)}, or a larger cache."
 
@@ -206,7 +206,7 @@ def for_front_end(generator: Role) -> str:
         return f"{CHECK_THE_ROLES} If so, try more front ends."
     if not plan.routers:  # The worker's own HTTP server is the front end.
         return f"Try more CPU for the worker's HTTP server, or {_another_worker(generator)}."
-    if not frontend_of(plan).takes_replicas(plan):
+    if not frontend_of(plan).supports_replicas(plan):
         return "Try more CPU for it."
     return f"Try --set router.replicas={len(plan.routers) + 1}, or more CPU for it."
 

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from orchestrator.adapters.engines import engine_for
-from orchestrator.adapters.engines.atom.releases import build_day
+from orchestrator.adapters.engines.atom.settings import build_day
 from orchestrator.adapters.frontends import frontend_of
 from orchestrator.spec.loading.topology import shipped_topologies
 from tests.support.plans import flags, plan_of, schedule_of
@@ -42,7 +42,7 @@ def test_a_shipped_image_is_of_the_catalog_that_has_all_its_flags(name):
 def test_a_routers_own_image_runs_the_binary_and_anywhere_else_runs_the_package():
     frontend, router = frontend_of(plan := plan_of(topology=KIMI)), plan.router
     assert (router.image, router.argv[0]) == ("vllm/vllm-router:v0.1.17", "vllm-router")
-    assert frontend.parse_only(router) == ("vllm-router", (*router.argv, "--help"))
+    assert frontend.parser_command(router) == ("vllm-router", (*router.argv, "--help"))
     package = ("/env/python", "-m", "vllm_router.launch_router")
     for change, container in (("router.image=null", "docker"), ("mode=throughput", "none")):
         plan = plan_of(change, topology=KIMI, container=container, python="/env/python")

@@ -6,7 +6,7 @@ import pytest
 
 from orchestrator.adapters.engines import ENGINES, engine_for
 from orchestrator.adapters.failures import read_failure
-from orchestrator.adapters.failures.knowledge import knowledge
+from orchestrator.adapters.failures.signatures import known_messages
 from tests.support.plans import HEADLINE, plan_of
 
 FAULT = "Memory access fault by GPU node-2 (Agent handle: 0x1) on address 0x7f. Reason: Unknown."
@@ -126,13 +126,13 @@ def test_it_is_recognised_and_its_own_words_are_shown(code, lines):
 
 
 def test_every_signature_has_a_line_here():
-    assert {signature.code for signature in knowledge().signatures} == set(dict(LINES))
+    assert {signature.code for signature in known_messages().signatures} == set(dict(LINES))
 
 
 @pytest.mark.parametrize("name", ENGINES)
 def test_a_remedy_names_only_what_the_engine_has(name):
     engine = engine_for(name, None)
-    for signature in knowledge().signatures:
+    for signature in known_messages().signatures:
         if signature.engine not in (None, name) or (name != "sglang" and "a2a" in signature.launch):
             continue
         remedy = signature.remedy_for(name)

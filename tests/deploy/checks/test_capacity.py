@@ -46,4 +46,4 @@ def test_the_workers_of_a_role_share_one_sentence():
 )
 def test_each_engine_logs_its_capacity_in_its_own_words(engine, log):
     group = sized(LLAMA_70B, "TP8", engine=engine).groups[0]
-    assert engine_for(engine, None).logged_tokens(group, log) == 11_648
+    assert engine_for(engine, None).kv_tokens_in_log(group, log) == 11_648

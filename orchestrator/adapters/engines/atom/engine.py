@@ -4,32 +4,32 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
-from orchestrator.adapters.engines.atom import releases, rules
+from orchestrator.adapters.engines.atom import rules
+from orchestrator.adapters.engines.atom import settings as releases
 from orchestrator.adapters.engines.atom.memory import AtomSizer
 from orchestrator.adapters.engines.atom.signals import SIGNALS
 from orchestrator.adapters.engines.base import (
-    Capture,
     Disagreement,
     Engine,
-    Flags,
     LimitTarget,
-    PortBlock,
-    Wiring,
+    ProfileRequest,
     as_settings,
     network_env,
 )
-from orchestrator.adapters.engines.effective import Effective, EffectiveValue
 from orchestrator.adapters.engines.network import KEEP_ALIVE_SECONDS, mori_env
-from orchestrator.adapters.engines.settings import GroupSettings, gpu_mask
-from orchestrator.adapters.engines.vllm import dialect, dialect_rules
-from orchestrator.adapters.engines.vllm.dialect import (
-    KV_ROLES,
-    MEMORY,
-    TRANSFER,
+from orchestrator.adapters.engines.settings import (
+    EffectiveSettings,
+    EffectiveValue,
+    GroupSettings,
     as_flag,
+    gpu_mask,
     json_flag,
 )
+from orchestrator.adapters.engines.vllm import dialect, dialect_rules
+from orchestrator.adapters.engines.vllm.connectors import KV_ROLES, KV_TRANSFER_CONFIG
+from orchestrator.adapters.engines.vllm.dialect import MEMORY
 from orchestrator.adapters.engines.vllm.effective import dialect_effective
+from orchestrator.adapters.wiring import Flags, PortBlock, Wiring
 from orchestrator.spec.plan import Group, Key, Model, Process, Value, Worker
 from orchestrator.spec.plan.rules import Draft, rules_in
 from orchestrator.spec.schema.cluster import Cluster, Ports
@@ -54,7 +54,7 @@ _PARSE = (
 
 
 class Atom(Engine):
-    title, frontend, folder = "ATOM", "atomesh", Path(__file__).parent
+    title, default_frontend, folder = "ATOM", "atomesh", Path(__file__).parent
     default_version = "0.1.6"
     own_rules = rules_in(dialect_rules, rules)
     sizer = AtomSizer
@@ -84,7 +84,7 @@ class Atom(Engine):
             return (f"[{','.join(words)}]",)  # ATOM takes the sizes as one Python list.
         return super().flag_words(name, words)
 
-    def effective(self, draft: Draft, group: Group) -> Effective:
+    def effective(self, draft: Draft, group: Group) -> EffectiveSettings:
         settings, dtype = GroupSettings(draft, group), Key("flag", "kv_cache_dtype")
         method, count = Key("flag", "method"), Key("flag", "num-speculative-tokens")
         tokens = (settings.number(count) or 1) if settings.has(method) else 0
@@ -121,15 +121,15 @@ class Atom(Engine):
     def is_benchmark_only(self, key: Key, value: Value) -> bool:
         return key.kind == "flag" and key.name in _BENCHMARK_ONLY and value is not None
 
-    def capture(self, group: Group, steps: int, new_folder: str) -> Capture | str:
+    def profile_request(self, group: Group, steps: int, new_folder: str) -> ProfileRequest | str:
         """Without the flag it reports success, and writes nothing."""
         if folder := group.text(Key("flag", "torch-profiler-dir")):
-            return Capture(folder, {}, counts_steps=False, is_reset_by_stop=True)
+            return ProfileRequest(folder, {}, counts_steps=False, is_reset_by_stop=True)
         return f"flags.torch-profiler-dir={new_folder}"
 
-    def logged_tokens(self, group: Group, log: str) -> int | None:
+    def kv_tokens_in_log(self, group: Group, log: str) -> int | None:
         """It logs blocks, whose size the model may decide."""
-        blocks = super().logged_tokens(group, log)
+        blocks = super().kv_tokens_in_log(group, log)
         return blocks * group.fit.page_tokens if blocks and group.fit else None
 
     def worker_ports(self, group: Group, rank: int, first: Ports) -> list[PortBlock]:
@@ -157,10 +157,12 @@ class Atom(Engine):
             flags[_KEEP_ALIVE] = KEEP_ALIVE_SECONDS
         final: Flags = {}
         if connector := _connector_of(worker.group):
-            config: dict[str, Any] = {"kv_connector": connector} | json_flag(worker.group, TRANSFER)
+            config: dict[str, Any] = {"kv_connector": connector} | json_flag(
+                worker.group, KV_TRANSFER_CONFIG
+            )
             config |= {"kv_role": KV_ROLES[rank.role], "proxy_ip": rank.address}
             config |= {"handshake_port": rank.ports["handshake"], "http_port": rank.ports["http"]}
-            final[TRANSFER.name] = as_flag(config)
+            final[KV_TRANSFER_CONFIG.name] = as_flag(config)
         env = self._env(worker.group, rank, cluster)
         return Wiring((cluster.python, "-m", "atom.entrypoints.openai_server"), flags, env, final)
 
@@ -183,7 +185,7 @@ class Atom(Engine):
             return {}
         return {"max_completion_tokens": MAX_TOKENS}
 
-    def parse_only(self, process: Process) -> tuple[str, tuple[str, ...]]:
+    def parser_command(self, process: Process) -> tuple[str, tuple[str, ...]]:
         return "atom", (process.command[0], "-c", _PARSE, *process.command[3:])
 
     def disagreements(self, group: Group, report: Mapping[str, Any]) -> Iterable[Disagreement]:
@@ -200,5 +202,5 @@ class Atom(Engine):
 
 def _connector_of(group: Group) -> str | None:
     """ATOM's default connector is moriio, but atomesh is written for Mooncake."""
-    name = str(json_flag(group, TRANSFER).get("kv_connector", "mooncake"))
+    name = str(json_flag(group, KV_TRANSFER_CONFIG).get("kv_connector", "mooncake"))
     return None if group.role == "server" else name

@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from orchestrator.adapters.engines.atom import releases
-from orchestrator.adapters.engines.catalog import catalog_versions
-from orchestrator.adapters.engines.settings import GroupSettings, each_complete_group
-from orchestrator.adapters.engines.vllm.dialect import TRANSFER, json_flag
+from orchestrator.adapters.catalog import catalog_versions
+from orchestrator.adapters.engines.atom import settings as releases
+from orchestrator.adapters.engines.settings import GroupSettings, each_complete_group, json_flag
+from orchestrator.adapters.engines.vllm.connectors import KV_TRANSFER_CONFIG
 from orchestrator.spec.diagnostics import suggest
 from orchestrator.spec.plan import Key
 from orchestrator.spec.plan.rules import Finding, rule
@@ -73,7 +73,7 @@ def image_too_old(worker: GroupSettings) -> Iterator[Finding]:
 @rule("unknown-connector", "error", "atom/kv_transfer/disaggregation", each_complete_group)
 def unknown_connector(worker: GroupSettings) -> Iterator[Finding]:
     """ATOM's transfer config looks like vLLM's, but is flat and has its own names."""
-    config, origin = json_flag(worker.group, TRANSFER), worker.origin(TRANSFER)
+    config, origin = json_flag(worker.group, KV_TRANSFER_CONFIG), worker.origin(KV_TRANSFER_CONFIG)
     name = str(config.get("kv_connector", _CONNECTORS[0]))
     if worker.role != "server" and name not in _CONNECTORS:
         remedy = suggest(name.removesuffix("Connector"), _CONNECTORS)

@@ -1,6 +1,6 @@
 """ATOM has metrics from August 2026. They are summed over its DP ranks, and up to 10 s old."""
 
-from orchestrator.adapters.engines.signals import Signal
+from orchestrator.adapters.metrics import Signal
 
 SIGNALS = (
     Signal("running", "atom:requests_running"),

@@ -4,18 +4,11 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
-from orchestrator.adapters.engines.base import (
-    Disagreement,
-    Engine,
-    LimitTarget,
-    PortBlock,
-    Wiring,
-    as_settings,
-)
-from orchestrator.adapters.engines.effective import Effective, EffectiveValue
-from orchestrator.adapters.engines.settings import GroupSettings
+from orchestrator.adapters.engines.base import Disagreement, Engine, LimitTarget, as_settings
+from orchestrator.adapters.engines.settings import EffectiveSettings, EffectiveValue, GroupSettings
 from orchestrator.adapters.engines.vllm import dialect
 from orchestrator.adapters.engines.vllm.dialect import BLOCK_SIZE, CONTEXT, MEMORY, SEQUENCES
+from orchestrator.adapters.wiring import PortBlock, Wiring
 from orchestrator.spec.plan import Group, Key, Model, Process, Value, Worker
 from orchestrator.spec.plan.rules import Draft
 from orchestrator.spec.schema.cluster import Cluster, Ports
@@ -24,7 +17,7 @@ from orchestrator.spec.schema.settings import WrittenValue
 
 
 class Mocker(Engine):
-    title, frontend, folder = "Mocker", "dynamo", Path(__file__).parent
+    title, default_frontend, folder = "Mocker", "dynamo", Path(__file__).parent
     default_version = "1.6.1"
     is_mock, default_parallel = True, Parallel("TP", 1)
     managed_flags: ClassVar = {
@@ -42,9 +35,9 @@ class Mocker(Engine):
         dp = group.shape.dp if group.dp_attention else None
         return as_settings({"model-path": model.path, "data-parallel-size": dp}, {})
 
-    def effective(self, draft: Draft, group: Group) -> Effective:
+    def effective(self, draft: Draft, group: Group) -> EffectiveSettings:
         settings = GroupSettings(draft, group)
-        return Effective(
+        return EffectiveSettings(
             settings=settings,
             context_length=EffectiveValue(CONTEXT, settings.number(CONTEXT)),
             memory_fraction=EffectiveValue(MEMORY, settings.text(MEMORY)),
@@ -75,7 +68,7 @@ class Mocker(Engine):
     def wire_rank(self, worker: Worker, rank: Process, cluster: Cluster) -> Wiring:
         return Wiring((cluster.python, "-m", "dynamo.mocker"), {})
 
-    def parse_only(self, process: Process) -> tuple[str, tuple[str, ...]]:
+    def parser_command(self, process: Process) -> tuple[str, tuple[str, ...]]:
         return "dynamo", (*process.command, "--help")
 
     def disagreements(self, group: Group, report: Mapping[str, Any]) -> Iterable[Disagreement]:

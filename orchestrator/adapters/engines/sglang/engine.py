@@ -7,21 +7,18 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
+from orchestrator.adapters.catalog import Problem, read_int
 from orchestrator.adapters.engines.base import (
     CacheCap,
-    Capture,
     Disagreement,
     Engine,
-    Flags,
     LimitTarget,
-    PortBlock,
-    Wiring,
+    ProfileRequest,
     as_settings,
     network_env,
 )
-from orchestrator.adapters.engines.effective import Effective
-from orchestrator.adapters.engines.flag_checks import Problem, read_int
 from orchestrator.adapters.engines.network import KEEP_ALIVE_SECONDS, mori_env, nixl_env
+from orchestrator.adapters.engines.settings import EffectiveSettings
 from orchestrator.adapters.engines.sglang import names
 from orchestrator.adapters.engines.sglang.memory import SglangSizer
 from orchestrator.adapters.engines.sglang.report import compare_report
@@ -29,6 +26,7 @@ from orchestrator.adapters.engines.sglang.rules import RULES
 from orchestrator.adapters.engines.sglang.rules.spelling import variable_problem
 from orchestrator.adapters.engines.sglang.settings import SglangSettings
 from orchestrator.adapters.engines.sglang.signals import SIGNALS
+from orchestrator.adapters.wiring import Flags, PortBlock, Wiring
 from orchestrator.spec.plan import Group, Key, Model, Process, Value, Worker, show_value
 from orchestrator.spec.plan.rules import Draft
 from orchestrator.spec.schema.cluster import Cluster, Ports
@@ -57,7 +55,7 @@ _PARSE = (
 
 
 class SGLang(Engine):
-    title, frontend, folder = "SGLang", "sglang-router", Path(__file__).parent
+    title, default_frontend, folder = "SGLang", "sglang-router", Path(__file__).parent
     default_version = "0.5.12"
     own_rules = RULES
     sizer = SglangSizer
@@ -74,7 +72,7 @@ class SGLang(Engine):
         "dist-init-addr": "ports.rendezvous in the cluster file",
         "disaggregation-bootstrap-port": "ports.bootstrap in the cluster file",
     }
-    never_read: ClassVar = {
+    unread_variables: ClassVar = {
         "SGLANG_DECODE_BOOTSTRAP_TIMEOUT": (
             "Remove it. Decode's wait for prefill is SGLANG_DISAGGREGATION_WAITING_TIMEOUT."
         ),
@@ -121,10 +119,10 @@ class SGLang(Engine):
     def variable_problem(self, name: str) -> Problem | None:
         return variable_problem(name, self.catalog)
 
-    def effective(self, draft: Draft, group: Group) -> Effective:
+    def effective(self, draft: Draft, group: Group) -> EffectiveSettings:
         return SglangSettings(draft, group).effective()
 
-    def for_observing(self, group: Group) -> dict[Key, WrittenValue]:
+    def metrics_settings(self, group: Group) -> dict[Key, WrittenValue]:
         return {Key("flag", "enable-metrics"): True}
 
     def request_limit_for(self, group: Group, requests_per_rank: int) -> int:
@@ -134,15 +132,15 @@ class SGLang(Engine):
         tokens = read_int(group.text(names.MAX_TOTAL_TOKENS) or "")
         return [CacheCap("limits.max_total_tokens", tokens, counts_tokens=True)] if tokens else []
 
-    def capture(self, group: Group, steps: int, new_folder: str) -> Capture:
+    def profile_request(self, group: Group, steps: int, new_folder: str) -> ProfileRequest:
         """Python's stacks would be most of the trace, and would slow the steps."""
         body = {"output_dir": new_folder, "num_steps": steps, "with_stack": False}
-        return Capture(new_folder, body, counts_steps=True, is_reset_by_stop=False)
+        return ProfileRequest(new_folder, body, counts_steps=True, is_reset_by_stop=False)
 
     def uses_gpus(self, group: Group) -> bool:
         return group.text(Key("flag", "device")) != "cpu"
 
-    def parse_only(self, process: Process) -> tuple[str, tuple[str, ...]]:
+    def parser_command(self, process: Process) -> tuple[str, tuple[str, ...]]:
         return "sglang", (process.command[0], "-c", _PARSE, *process.command[3:])
 
     def needed_modules(self, group: Group) -> dict[str, str]:
@@ -226,12 +224,12 @@ class SGLang(Engine):
             env |= nixl_env(cluster, worker.group.text(Key("env", "UCX_TLS")))
         return Wiring((cluster.python, "-m", "sglang.launch_server"), flags, env)
 
-    def reported_tokens(self, report: Mapping[str, Any]) -> int | None:
+    def kv_tokens_in_report(self, report: Mapping[str, Any]) -> int | None:
         return parse_count(report.get("max_total_num_tokens"))
 
     def disagreements(self, group: Group, report: Mapping[str, Any]) -> Iterable[Disagreement]:
         return compare_report(group, report)
 
-    def pairing(self, prefill: Process) -> dict[str, object]:
+    def bootstrap_fields(self, prefill: Process) -> dict[str, object]:
         place = {"bootstrap_host": prefill.address, "bootstrap_port": prefill.ports["bootstrap"]}
         return place | {"bootstrap_room": secrets.randbits(63)}

@@ -19,9 +19,9 @@ _LARGE_GPU_MIB, _LEAST_RESERVE_MIB = 60 * 1024, 10 * 1024
 
 
 def default_fraction(sizer: Sizer, settings: SglangSettings) -> float:
-    if not sizer.memory:
+    if not sizer.gpu_bytes:
         return _WITHOUT_A_GPU
-    total = sizer.memory / MIB
+    total = sizer.gpu_bytes / MIB
     reserve = _reserve_mib(sizer, settings, total)
     reserve = max(reserve, _LEAST_RESERVE_MIB) if total > _LARGE_GPU_MIB else reserve
     if sizer.since(*_BY_ROLE):

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, Self
 
+from orchestrator.adapters.engines.settings import json_flag
 from orchestrator.adapters.engines.sglang import names, pools
 from orchestrator.adapters.engines.sglang.fraction import default_fraction
 from orchestrator.adapters.engines.sglang.settings import (
@@ -15,10 +16,9 @@ from orchestrator.adapters.engines.sglang.settings import (
     HONOR_FRACTION,
     SglangSettings,
 )
-from orchestrator.adapters.engines.sizer import GIB, Doubt, Sizer
-from orchestrator.adapters.engines.vllm.dialect import json_flag
+from orchestrator.adapters.engines.sizer import GIB, Sizer, Uncertainty
 from orchestrator.adapters.models.quantization import FP8, MXFP4, NVFP4, Format
-from orchestrator.adapters.models.weights import Sharding, Stored
+from orchestrator.adapters.models.weights import Sharding, StoredMatrix
 from orchestrator.spec.plan import Key
 
 # Before the weights load, each process holds a context, and buffers for its peers on the node.
@@ -83,7 +83,7 @@ class SglangSizer(Sizer):
         method = (self.settings.text(names.SPECULATIVE_ALGORITHM) or "").lower()
         return "mtp" if method in ("eagle", "nextn") and self.model.draft_layers else method
 
-    def loaded(self, stage: range) -> float:
+    def weight_bytes(self, stage: range) -> float:
         """SGLang reports the fall in free memory, which is more than its tensors take."""
         weights, model, sharding = self.weights, self.model, self.sharding
         # Its logs of FP4 models show about one layer more. It repacks the experts layer by layer.
@@ -92,20 +92,20 @@ class SglangSizer(Sizer):
         # Only Blackwell keeps DeepSeek-V4's first output projection in FP8.
         widened = len(stage) * model.o_lora_rank * model.heads * model.head_dim / sharding.attention
         return (
-            super().loaded(stage)
+            super().weight_bytes(stage)
             + repacked * (weights.format in (MXFP4, NVFP4))
             + widened * (not self.gpu.is_blackwell)
         )
 
-    def takes_partial_blocks(self, stored: Stored) -> bool | None:
+    def accepts_partial_blocks(self, stored: StoredMatrix) -> bool | None:
         if stored.matrix.kind != "experts" or stored.format.name != FP8.name:
-            return super().takes_partial_blocks(stored)
+            return super().accepts_partial_blocks(stored)
         if self.settings.is_true("SGLANG_USE_AITER") and self.since(0, 5, 12):
             return True
         # ROCm's images turn aiter on, and 1.0 lets some models have a short last block.
         return None if self.gpu.is_amd or self.since(1) or not self.has_version else False
 
-    def block_remedy(self, stored: Stored) -> str:
+    def partial_block_remedy(self, stored: StoredMatrix) -> str:
         whole = f"To keep it whole on each GPU: --set {self.group.role}.flags.moe-dense-tp-size=1"
         if stored.matrix.kind == "shared":
             return "With a --moe-a2a-backend, each GPU keeps it whole."
@@ -116,7 +116,7 @@ class SglangSizer(Sizer):
         return self.count("attn-cp-size") > 1
 
     @property
-    def longest_context(self) -> int | None:
+    def max_context_length(self) -> int | None:
         positions, rope = self.model.positions, self.model.rope
         is_scaled = rope and not rope.original and rope.kind != "llama3"
         return int(positions * rope.factor) if positions and rope and is_scaled else positions
@@ -127,17 +127,17 @@ class SglangSizer(Sizer):
         return FP8 if is_sparse_fp8 or self.model.compress_ratios else super().default_cache_format
 
     @classmethod
-    def fp8_cache_change(cls) -> str:
-        return f"{super().fp8_cache_change()}_e4m3"
+    def fp8_cache_override(cls) -> str:
+        return f"{super().fp8_cache_override()}_e4m3"
 
     @property
     def stated_fraction_text(self) -> str | None:
         return self.settings.text(names.MEMORY_FRACTION)
 
     @cached_property
-    def fraction(self) -> float:
+    def memory_fraction(self) -> float:
         stated = self.stated_fraction
-        is_spared = (self.context or 0) <= AITER_SHORT_CONTEXT or (
+        is_spared = (self.context_length or 0) <= AITER_SHORT_CONTEXT or (
             stated and self.since(1) and self.settings.is_true(HONOR_FRACTION)
         )
         scale = AITER_MEMORY_SCALE if self._uses_aiter and not is_spared else 1
@@ -151,16 +151,16 @@ class SglangSizer(Sizer):
         suits = not model.is_latent or model.kv_heads // self.shape.stage_gpus in (16, 128)
         return self.gpu.is_amd and suits and not model.index_head_dim
 
-    def pool(self, stage: range, loaded: float) -> float | None:
+    def kv_cache_bytes(self, stage: range, loaded: float) -> float | None:
         cap = self.count(names.MAX_TOTAL_TOKENS.name)
         capped = self._layout(stage).bytes_for(cap) if cap else None
-        if not self.memory:
+        if not self.gpu_bytes:
             return capped if self.flag("device") == "cpu" else None
-        free = self.memory - self._in_use_before
+        free = self.gpu_bytes - self._in_use_before
         if self.has_mtp and self.model.layers in stage and not self.since(*pools.COUNTS_THE_DRAFT):
             # The draft loads after the pool is sized, into the memory that the fraction leaves.
-            loaded -= self.loaded(stage) - self.loaded(stage[:-1])
-        return min(free * self.fraction - loaded, capped or free)
+            loaded -= self.weight_bytes(stage) - self.weight_bytes(stage[:-1])
+        return min(free * self.memory_fraction - loaded, capped or free)
 
     @property
     def _in_use_before(self) -> float:
@@ -169,30 +169,32 @@ class SglangSizer(Sizer):
         return (_CONTEXT_GIB + peers * _PEER_GIB + later) * GIB
 
     @property
-    def doubt(self) -> Doubt:
+    def uncertainty(self) -> Uncertainty:
         """The transfer and ROCm's collectives also take memory before the pool is sized."""
         on_rocm = _LATER_ROCM_GIB if self.gpu.is_amd and self.since(0, 5, 12) else 0
         smaller = (2 + max(on_rocm, 2 * (self.group.role != "server"))) * GIB
-        default = 0 if self.stated_fraction else _DEFAULT_FRACTION_DOUBT * (self.memory or 0)
-        return Doubt(smaller + default, self._in_use_before + default)
+        default = 0 if self.stated_fraction else _DEFAULT_FRACTION_DOUBT * (self.gpu_bytes or 0)
+        return Uncertainty(smaller + default, self._in_use_before + default)
 
     @property
-    def page(self) -> int:
+    def page_size(self) -> int:
         default = 256 if self.model.compress_ratios else 64 if self.model.index_head_dim else 1
         return max(self.settings.page_size.value or default, 1)
 
-    def token_bytes(self, stage: range) -> float:
+    def bytes_per_token(self, stage: range) -> float:
         return self._layout(stage).token_bytes
 
-    def tokens(self, stage: range, pool: float) -> int:
-        return self._layout(stage).tokens(pool) // self.page * self.page
+    def kv_tokens(self, stage: range, pool: float) -> int:
+        return self._layout(stage).tokens(pool) // self.page_size * self.page_size
 
-    def requests(self, stage: range, pool: float, length: int) -> int:
-        layout, tokens = self._layout(stage), self.tokens(stage, pool)
-        return min(super().requests(stage, pool, length), layout.window_requests(tokens, length))
+    def max_requests(self, stage: range, pool: float, length: int) -> int:
+        layout, tokens = self._layout(stage), self.kv_tokens(stage, pool)
+        return min(
+            super().max_requests(stage, pool, length), layout.window_requests(tokens, length)
+        )
 
-    def remark(self, stage: range, pool: float, length: int) -> str:
-        if self.requests(stage, pool, length) == super().requests(stage, pool, length):
+    def capacity_note(self, stage: range, pool: float, length: int) -> str:
+        if self.max_requests(stage, pool, length) == super().max_requests(stage, pool, length):
             return ""
         ratio = self._layout(stage).window_ratio
         return f"The pool for sliding windows fills first, at --swa-full-tokens-ratio {ratio:g}."
@@ -206,9 +208,9 @@ class SglangSizer(Sizer):
         is_gemma = self.model.family.model_type.startswith("gemma")
         return ["Gemma's sliding windows in this version"] * (is_gemma and self.since(0, 5, 13))
 
-    def transfer_fault(self, decode: Self) -> str | None:
+    def transfer_problem(self, decode: Self) -> str | None:
         if self.model.is_latent:
-            return super().transfer_fault(decode)
+            return super().transfer_problem(decode)
         backend = self.settings.text(names.TRANSFER_BACKEND) or "mooncake"
         is_old = self.has_version and not self.since(0, 5, 13)
         if pools.has_window_pool(self) and (backend == "mori" or not self.since(0, 5, 22)):
@@ -216,4 +218,4 @@ class SglangSizer(Sizer):
             return f"{before}{backend} cannot re-slice the cache of a sliding window"
         if is_old and self.sharding.attention < self.model.kv_heads < decode.sharding.attention:
             return f"up to SGLang 0.5.12, {backend} sends the wrong heads to ranks that share one"
-        return super().transfer_fault(decode)
+        return super().transfer_problem(decode)

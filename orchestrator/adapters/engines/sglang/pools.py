@@ -58,7 +58,9 @@ def layout_of(sizer: Sizer, settings: SglangSettings, stage: range) -> Layout:
     layers = [n for n in stage if n < sizer.model.layers or sizer.since(*COUNTS_THE_DRAFT)]
     if has_window_pool(sizer):
         return _windowed(sizer, settings, layers)
-    return Layout(sum(sizer.row(n) + _for_sparse_kernels(sizer) for n in layers) or 1)
+    return Layout(
+        sum(sizer.layer_bytes_per_token(n) + _for_sparse_kernels(sizer) for n in layers) or 1
+    )
 
 
 def _for_sparse_kernels(sizer: Sizer) -> float:
@@ -71,12 +73,14 @@ def _for_sparse_kernels(sizer: Sizer) -> float:
 
 
 def _windowed(sizer: Sizer, settings: SglangSettings, layers: list[int]) -> Layout:
-    windowed = sum(sizer.row(n) for n in layers if n in sizer.model.windowed_layers)
-    full = sum(map(sizer.row, layers)) - windowed
+    windowed = sum(
+        sizer.layer_bytes_per_token(n) for n in layers if n in sizer.model.windowed_layers
+    )
+    full = sum(map(sizer.layer_bytes_per_token, layers)) - windowed
     has_radix = not (sizer.flag("disable-radix-cache") or settings.role == "decode")
     is_capped = sizer.since(0, 5, 14) and settings.has(names.MAX_RUNNING_REQUESTS)
     if is_capped and full and not has_radix:
-        each = sizer.model.sliding_window + _EVICTION_TOKENS + 2 * sizer.page
+        each = sizer.model.sliding_window + _EVICTION_TOKENS + 2 * sizer.page_size
         prefilling = 2 * (settings.chunk_per_rank or 0)
         return Layout(full, (each * settings.requests_per_rank + prefilling) * windowed)
     ratio = _ratio(sizer, _WINDOW_RATIO)
@@ -88,7 +92,7 @@ def _compressed(sizer: Sizer, settings: SglangSettings, stage: range) -> Layout:
     layers = [n for n in stage if n < model.layers]
     compressed = sum(bool(model.compression(n)) for n in layers)
     indexed = sum(map(model.has_indexer, layers))
-    whole = sum(map(sizer.row, layers))
+    whole = sum(map(sizer.layer_bytes_per_token, layers))
 
     # Each page of the window has a ring of tokens that await compression.
     rings = 2 if sizer.speculation else 1
@@ -97,7 +101,7 @@ def _compressed(sizer: Sizer, settings: SglangSettings, stage: range) -> Layout:
     fixed = 0.0
     if sizer.since(0, 5, 15):
         requests = sizer.count(names.MAX_RUNNING_REQUESTS.name) or _V4_REQUESTS
-        window = row * len(layers) + rings * fine * _V4_FINE_RING / sizer.page
+        window = row * len(layers) + rings * fine * _V4_FINE_RING / sizer.page_size
         fixed = rings * coarse * (requests // settings.dp + 2) * _V4_STATE_PAGE
     else:
         window = row * (len(layers) + 1) + rings * (fine * _V4_FINE_RING / _V4_STATE_PAGE + coarse)
@@ -109,7 +113,7 @@ def _held(sizer: Sizer) -> int:
     """Before 1.0, prefill refuses a prompt that the window's pool could not hold whole."""
     if sizer.group.role == "prefill" and not sizer.since(1):
         return sys.maxsize
-    return round_up(sizer.model.sliding_window, sizer.page) + sizer.page
+    return round_up(sizer.model.sliding_window, sizer.page_size) + sizer.page_size
 
 
 def _ratio(sizer: Sizer, default: float) -> float:

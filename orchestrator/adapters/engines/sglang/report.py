@@ -5,8 +5,8 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from orchestrator.adapters.catalog import read_int
 from orchestrator.adapters.engines.base import Disagreement
-from orchestrator.adapters.engines.flag_checks import read_int
 from orchestrator.adapters.engines.sglang import names
 from orchestrator.adapters.engines.sglang.settings import AITER_MEMORY_SCALE
 from orchestrator.spec.plan import Group, Value, show_value

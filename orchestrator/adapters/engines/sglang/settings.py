@@ -3,9 +3,8 @@
 import contextlib
 from pathlib import Path
 
-from orchestrator.adapters.engines.catalog import catalog_versions
-from orchestrator.adapters.engines.effective import Effective, EffectiveValue
-from orchestrator.adapters.engines.settings import GroupSettings
+from orchestrator.adapters.catalog import catalog_versions
+from orchestrator.adapters.engines.settings import EffectiveSettings, EffectiveValue, GroupSettings
 from orchestrator.adapters.engines.sglang import names
 from orchestrator.spec.plan import Key
 from orchestrator.spec.plan.rules import Draft
@@ -157,11 +156,11 @@ class SglangSettings(GroupSettings):
                 )
         return EffectiveValue(key, given)
 
-    def effective(self) -> Effective:
+    def effective(self) -> EffectiveSettings:
         pool = names.MAX_TOTAL_TOKENS
         sizes = (*(Key("flag", name) for name in _SIZES), names.DISPATCH_TOKENS)
         speculative = (key for key in self.group.active if key.name.startswith("speculative-"))
-        return Effective(
+        return EffectiveSettings(
             settings=self,
             context_length=EffectiveValue(names.CONTEXT_LENGTH, self.number(names.CONTEXT_LENGTH)),
             memory_fraction=self.memory_fraction,

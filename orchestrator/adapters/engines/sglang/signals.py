@@ -5,7 +5,7 @@ decode steps, and every 30 s while idle. After a prefill batch, `num_running_req
 requests of that batch. Its counters and timers are always up to date, so they are preferred.
 """
 
-from orchestrator.adapters.engines.signals import Signal, timer
+from orchestrator.adapters.metrics import Signal, timer
 
 _STAGES = "sglang:per_stage_req_latency_seconds"
 _TOTAL = {"priority": ""}  # With priorities, each also has a series of its own.

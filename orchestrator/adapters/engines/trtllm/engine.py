@@ -7,24 +7,25 @@ from typing import Any, ClassVar
 
 import yaml
 
+from orchestrator.adapters.catalog import Catalog, Problem
 from orchestrator.adapters.engines.base import (
     CacheCap,
     Disagreement,
     Engine,
-    Flags,
     LimitTarget,
-    PortBlock,
-    Wiring,
     as_settings,
     network_env,
 )
-from orchestrator.adapters.engines.catalog import Catalog
-from orchestrator.adapters.engines.effective import Effective, EffectiveValue
-from orchestrator.adapters.engines.flag_checks import Problem
 from orchestrator.adapters.engines.network import nixl_env
-from orchestrator.adapters.engines.settings import GroupSettings, gpu_mask
+from orchestrator.adapters.engines.settings import (
+    EffectiveSettings,
+    EffectiveValue,
+    GroupSettings,
+    gpu_mask,
+)
 from orchestrator.adapters.engines.trtllm import rules
-from orchestrator.adapters.engines.trtllm.config import (
+from orchestrator.adapters.engines.trtllm.memory import TrtLlmSizer
+from orchestrator.adapters.engines.trtllm.settings import (
     BATCH,
     CONTEXT,
     KEYS,
@@ -40,8 +41,8 @@ from orchestrator.adapters.engines.trtllm.config import (
     field,
     layout_keys,
 )
-from orchestrator.adapters.engines.trtllm.memory import TrtLlmSizer
 from orchestrator.adapters.engines.trtllm.signals import SIGNALS
+from orchestrator.adapters.wiring import Flags, PortBlock, Wiring
 from orchestrator.spec.plan import Group, Key, Model, Process, Value, Worker
 from orchestrator.spec.plan.rules import Draft, rules_in
 from orchestrator.spec.schema.cluster import Cluster, Ports
@@ -66,7 +67,7 @@ _ASK_FOR_KEYS = (
 
 
 class TrtLlm(Engine):
-    title, frontend, folder = "TensorRT-LLM", "trtllm-serve", Path(__file__).parent
+    title, default_frontend, folder = "TensorRT-LLM", "trtllm-serve", Path(__file__).parent
     default_version = (
         UNKNOWN_VERSION  # Its wheel needs a GPU, so no catalog was made from its parser.
     )
@@ -126,10 +127,10 @@ class TrtLlm(Engine):
                 caps.append(CacheCap(f"config.{KV_CACHE.name}.{name}", value, counts_tokens))
         return caps
 
-    def effective(self, draft: Draft, group: Group) -> Effective:
+    def effective(self, draft: Draft, group: Group) -> EffectiveSettings:
         settings, tokens = GroupSettings(draft, group), draft_tokens(config_of(group))
         memory = field(group, KV_CACHE, "free_gpu_memory_fraction", "")
-        return Effective(
+        return EffectiveSettings(
             settings=settings,
             context_length=EffectiveValue(CONTEXT, settings.number(CONTEXT)),
             memory_fraction=EffectiveValue(KV_CACHE, str(memory.value), memory.label),
@@ -183,7 +184,7 @@ class TrtLlm(Engine):
             folders=(folder,),
         )
 
-    def parse_only(self, process: Process) -> tuple[str, tuple[str, ...]]:
+    def parser_command(self, process: Process) -> tuple[str, tuple[str, ...]]:
         """Asks the image about only those keys of the config that orch does not know."""
         texts = (text for path, text in process.files.items() if path in process.argv)
         keys = [key for text in texts for key in yaml.safe_load(text) if key not in KEYS]

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
-from orchestrator.adapters.engines.sizer import GIB, Doubt, Sizer
+from orchestrator.adapters.engines.sizer import GIB, Sizer, Uncertainty
 from orchestrator.adapters.engines.trial_step import TrialStep
-from orchestrator.adapters.engines.trtllm.config import (
+from orchestrator.adapters.engines.trtllm.settings import (
     BATCH,
     KV_CACHE,
     SPECULATION,
@@ -68,7 +68,7 @@ class TrtLlmSizer(Sizer):
         return str(field(self.group, SPECULATION, "decoding_type", "").value).lower()
 
     @property
-    def takes_uneven_experts(self) -> bool | None:
+    def accepts_uneven_experts(self) -> bool | None:
         """Some backends do, and a balancer in a file of its own adds slots that are unknown."""
         return True if field(self.group, _MOE, "load_balancer").value else None
 
@@ -77,23 +77,23 @@ class TrtLlmSizer(Sizer):
         return str(field(self.group, KV_CACHE, "dtype", "auto").value)
 
     @classmethod
-    def fp8_cache_change(cls) -> str:
+    def fp8_cache_override(cls) -> str:
         return f"config.{KV_CACHE.name}.dtype=fp8"
 
     @property
-    def fraction(self) -> float:
+    def memory_fraction(self) -> float:
         return self.stated_fraction or 0.9
 
-    def pool(self, stage: range, loaded: float) -> float | None:
+    def kv_cache_bytes(self, stage: range, loaded: float) -> float | None:
         """Its fraction is of what a trial step leaves free, and not of the whole GPU."""
-        if not self.memory:
+        if not self.gpu_bytes:
             return None
         caps = (
-            self._positive(KV_CACHE, "max_tokens") * self.token_bytes(stage),
+            self._positive(KV_CACHE, "max_tokens") * self.bytes_per_token(stage),
             self._positive(KV_CACHE, "max_gpu_total_bytes"),
         )
-        free = self.memory - loaded - self._overhead(stage)
-        return min([free * self.fraction, *filter(None, caps)])
+        free = self.gpu_bytes - loaded - self._overhead(stage)
+        return min([free * self.memory_fraction, *filter(None, caps)])
 
     def _overhead(self, stage: range) -> float:
         tokens = max(self.settings.number(STEP_TOKENS) or 8192, 1)
@@ -103,12 +103,12 @@ class TrtLlmSizer(Sizer):
         return inside_torch + _CONTEXT_BYTES + step.collectives + step.graphs(stage)
 
     @property
-    def doubt(self) -> Doubt:
+    def uncertainty(self) -> Uncertainty:
         overhead = self._overhead(self.stages[-1])
-        return Doubt(4 * GIB + overhead, 0.7 * overhead)
+        return Uncertainty(4 * GIB + overhead, 0.7 * overhead)
 
     @property
-    def page(self) -> int:
+    def page_size(self) -> int:
         return self._positive(KV_CACHE, "tokens_per_block") or 32
 
     def unmodelled(self) -> list[str]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from orchestrator.adapters.engines.settings import GroupSettings, each_complete_group
-from orchestrator.adapters.engines.trtllm.config import (
+from orchestrator.adapters.engines.trtllm.settings import (
     BATCH,
     CHUNKING,
     CONTEXT,

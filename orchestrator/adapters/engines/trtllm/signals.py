@@ -1,6 +1,6 @@
 """TensorRT-LLM has its gauges only from 1.3, and with `enable_iter_perf_stats`."""
 
-from orchestrator.adapters.engines.signals import Signal, timer
+from orchestrator.adapters.metrics import Signal, timer
 
 _UNPREFIXED = (
     *timer("request", "e2e_request_latency_seconds"),

@@ -54,15 +54,15 @@ class Layout:
 
 def plain(sizer: Sizer, stage: range, *, frees_windows: bool, spread: int) -> Layout:
     """Under context parallelism, `spread` GPUs share each block's tokens."""
-    model, page = sizer.model, sizer.page
+    model, page = sizer.model, sizer.page_size
     windowed = sum(layer in model.windowed_layers for layer in stage) if frees_windows else 0
     counts = {0: len(stage) - windowed, model.sliding_window: windowed} if windowed else {}
     if not counts:
-        size = page * sum(map(sizer.row, stage)) or 1
+        size = page * sum(map(sizer.layer_bytes_per_token, stage)) or 1
         return Layout([LayerGroup(page * spread, size)], size)
     fewest, most = min(filter(None, counts.values())), max(counts.values())
     layers = most if most < _PADDED_BELOW * fewest else fewest
-    size = page * layers * sizer.row(stage[0])
+    size = page * layers * sizer.layer_bytes_per_token(stage[0])
     groups = [
         LayerGroup(page, size, window)
         for window, count in counts.items()
@@ -73,7 +73,7 @@ def plain(sizer: Sizer, stage: range, *, frees_windows: bool, spread: int) -> La
 
 def compressed(sizer: Sizer, stage: range) -> Layout:
     """DeepSeek-V4 has its compressed entries, a window, and the tokens that await compression."""
-    model, page, row = sizer.model, sizer.page, compressed_row(sizer.model)
+    model, page, row = sizer.model, sizer.page_size, compressed_row(sizer.model)
     ratios = [ratio for ratio in map(model.compression, stage) if ratio]
     fine, coarse = ratios.count(4), len(ratios) - ratios.count(4)
 

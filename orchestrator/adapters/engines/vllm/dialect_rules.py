@@ -2,12 +2,16 @@
 
 from collections.abc import Iterator
 
-from orchestrator.adapters.engines.settings import GPU_MASKS, GroupSettings, each_complete_group
-from orchestrator.adapters.engines.vllm.dialect import (
-    EXTRAS,
-    TRANSFER,
+from orchestrator.adapters.engines.settings import (
+    GPU_MASKS,
+    GroupSettings,
     as_map,
+    each_complete_group,
     json_flag,
+)
+from orchestrator.adapters.engines.vllm.connectors import (
+    EXTRA_CONFIG,
+    KV_TRANSFER_CONFIG,
     rendered_transfer,
 )
 from orchestrator.spec.plan import Key
@@ -52,12 +56,15 @@ def layout_changed(worker: GroupSettings) -> Iterator[Finding]:
 @rule("placed-by-orch", "warning", "the addresses in the plan", each_complete_group)
 def placed_by_orch(worker: GroupSettings) -> Iterator[Finding]:
     """Roles, addresses and ports differ for each process, so a topology cannot know them."""
-    given = json_flag(worker.group, TRANSFER)
+    given = json_flag(worker.group, KV_TRANSFER_CONFIG)
     runs = rendered_transfer(worker.ranks[0])
-    for ours, theirs in ((given, runs), (as_map(given.get(EXTRAS)), as_map(runs.get(EXTRAS)))):
-        for name in (x for x in ours if x != EXTRAS and ours[x] != theirs.get(x)):
+    for ours, theirs in (
+        (given, runs),
+        (as_map(given.get(EXTRA_CONFIG)), as_map(runs.get(EXTRA_CONFIG))),
+    ):
+        for name in (x for x in ours if x != EXTRA_CONFIG and ours[x] != theirs.get(x)):
             message = f"orch replaces {name} with {theirs.get(name)} on {worker.role}"
-            yield Finding(message, "Remove it.", worker.origin(TRANSFER))
+            yield Finding(message, "Remove it.", worker.origin(KV_TRANSFER_CONFIG))
     is_spread = len(worker.draft.plan.ranks) > 1
     for key in (Key("env", name) for name in _OF_ONE_PROCESS):
         if key in worker.group.active and is_spread:

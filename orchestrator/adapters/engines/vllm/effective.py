@@ -1,16 +1,21 @@
 """vLLM and ATOM share most of their flags, so they build their `Effective` here."""
 
-from orchestrator.adapters.engines.effective import Effective, EffectiveValue
-from orchestrator.adapters.engines.settings import GroupSettings
-from orchestrator.adapters.engines.vllm import dialect
-from orchestrator.adapters.engines.vllm.connectors import MULTI, NIXL, connector_of
-from orchestrator.adapters.engines.vllm.dialect import (
-    BLOCK_SIZE,
-    CONTEXT,
-    MEMORY,
-    SEQUENCES,
-    TRANSFER,
+from orchestrator.adapters.engines.settings import (
+    EffectiveSettings,
+    EffectiveValue,
+    GroupSettings,
+    as_map,
 )
+from orchestrator.adapters.engines.vllm import dialect
+from orchestrator.adapters.engines.vllm.connectors import (
+    EXTRA_CONFIG,
+    KV_TRANSFER_CONFIG,
+    MULTI,
+    NIXL,
+    connector_of,
+    rendered_transfer,
+)
+from orchestrator.adapters.engines.vllm.dialect import BLOCK_SIZE, CONTEXT, MEMORY, SEQUENCES
 from orchestrator.spec.plan import Key
 
 
@@ -19,15 +24,15 @@ def dialect_effective(
     kv_dtype: EffectiveValue[str],
     speculative_tokens: EffectiveValue[object],
     backends: list[EffectiveValue[str]],
-) -> Effective:
+) -> EffectiveSettings:
     """The caller passes the values that vLLM and ATOM read from different flags."""
     group, dtype = settings.group, Key("flag", "dtype")
-    transfer = dialect.rendered_transfer(settings.ranks[0])
-    read_mode = dialect.as_map(transfer.get(dialect.EXTRAS)).get("read_mode") or None
+    transfer = rendered_transfer(settings.ranks[0])
+    read_mode = as_map(transfer.get(EXTRA_CONFIG)).get("read_mode") or None
     connector = transfer.get("kv_connector")
     connector = connector_of(group) if connector == MULTI else connector
     sizes = (SEQUENCES, dialect.STEP_TOKENS, BLOCK_SIZE)
-    return Effective(
+    return EffectiveSettings(
         settings=settings,
         context_length=EffectiveValue(CONTEXT, settings.number(CONTEXT)),
         memory_fraction=EffectiveValue(MEMORY, settings.text(MEMORY)),
@@ -40,8 +45,8 @@ def dialect_effective(
         kv_format=[
             kv_dtype,
             EffectiveValue(dtype, settings.text(dtype) or "auto"),
-            EffectiveValue(TRANSFER, connector, "kv_connector"),
-            EffectiveValue(TRANSFER, read_mode, "read_mode"),
+            EffectiveValue(KV_TRANSFER_CONFIG, connector, "kv_connector"),
+            EffectiveValue(KV_TRANSFER_CONFIG, read_mode, "read_mode"),
             EffectiveValue(BLOCK_SIZE, settings.number(BLOCK_SIZE)),
         ],
         convertible=BLOCK_SIZE if connector == NIXL else None,

@@ -6,37 +6,42 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
+from orchestrator.adapters.catalog import Problem, read_int
 from orchestrator.adapters.engines.base import (
     CacheCap,
-    Capture,
     Disagreement,
     Engine,
-    Flags,
     LimitTarget,
-    PortBlock,
+    ProfileRequest,
     PromptTokens,
-    Wiring,
     as_settings,
     network_env,
 )
-from orchestrator.adapters.engines.effective import Effective, EffectiveValue
-from orchestrator.adapters.engines.flag_checks import Problem, read_int
 from orchestrator.adapters.engines.network import KEEP_ALIVE_SECONDS, mori_env, nixl_env
-from orchestrator.adapters.engines.settings import GroupSettings, gpu_mask
-from orchestrator.adapters.engines.vllm import connectors, dialect, dialect_rules, ranks, rules
-from orchestrator.adapters.engines.vllm.connectors import MORIIO, NIXL, connector_of
-from orchestrator.adapters.engines.vllm.dialect import (
-    EXTRAS,
-    MEMORY,
-    SPECULATION,
-    TRANSFER,
+from orchestrator.adapters.engines.settings import (
+    EffectiveSettings,
+    EffectiveValue,
+    GroupSettings,
     as_flag,
     as_map,
+    gpu_mask,
+    json_flag,
 )
+from orchestrator.adapters.engines.vllm import connectors, dialect, dialect_rules, rules
+from orchestrator.adapters.engines.vllm import data_parallel as ranks
+from orchestrator.adapters.engines.vllm.connectors import (
+    EXTRA_CONFIG,
+    KV_TRANSFER_CONFIG,
+    MORIIO,
+    NIXL,
+    connector_of,
+)
+from orchestrator.adapters.engines.vllm.data_parallel import EXTERNAL_BALANCING, HYBRID_BALANCING
+from orchestrator.adapters.engines.vllm.dialect import MEMORY, SPECULATION
 from orchestrator.adapters.engines.vllm.effective import dialect_effective
 from orchestrator.adapters.engines.vllm.memory import VllmSizer
-from orchestrator.adapters.engines.vllm.ranks import EXTERNAL_BALANCING, HYBRID_BALANCING
 from orchestrator.adapters.engines.vllm.signals import SIGNALS
+from orchestrator.adapters.wiring import Flags, PortBlock, Wiring
 from orchestrator.spec.plan import Group, Key, Model, Process, Value, Worker
 from orchestrator.spec.plan.rules import Draft, rules_in
 from orchestrator.spec.schema.cluster import Cluster, Ports
@@ -58,7 +63,7 @@ _LOOKUPS = r"external_prefix_cache_%s_total\{.*\}"  # vLLM 0.11 has only these c
 
 
 class Vllm(Engine):
-    title, frontend, folder = "vLLM", "vllm-router", Path(__file__).parent
+    title, default_frontend, folder = "vLLM", "vllm-router", Path(__file__).parent
     default_version = "0.35.0"
     own_rules = rules_in(dialect_rules, rules)
     sizer = VllmSizer
@@ -92,14 +97,14 @@ class Vllm(Engine):
         problem = super().variable_problem(name)
         field = name.removeprefix("VLLM_MORIIO_").removeprefix("CONNECTOR_").lower()
         if problem and field in connectors.MORIIO_OPTIONS:
-            return problem[0], f"Set {field} in kv-transfer-config's {EXTRAS}."
+            return problem[0], f"Set {field} in kv-transfer-config's {EXTRA_CONFIG}."
         return problem
 
-    def effective(self, draft: Draft, group: Group) -> Effective:
+    def effective(self, draft: Draft, group: Group) -> EffectiveSettings:
         dtype, count = Key("flag", "kv-cache-dtype"), "num_speculative_tokens"
-        tokens = dialect.json_flag(group, SPECULATION).get(count, 0)
+        tokens = json_flag(group, SPECULATION).get(count, 0)
         keys = (Key("flag", f"{name}-backend") for name in ("all2all", "moe", "attention"))
-        connector = EffectiveValue(TRANSFER, connector_of(group), "kv_connector")
+        connector = EffectiveValue(KV_TRANSFER_CONFIG, connector_of(group), "kv_connector")
         return dialect_effective(
             GroupSettings(draft, group),
             kv_dtype=EffectiveValue(dtype, group.text(dtype) or "auto"),
@@ -157,7 +162,7 @@ class Vllm(Engine):
             ("load-format", ("dummy",)),
         ) or (key.name == "VLLM_MOE_ROUTING_SIMULATION_STRATEGY" and bool(value))
 
-    def for_accuracy(self, key: Key, value: Value) -> Value:
+    def accuracy_mode_value(self, key: Key, value: Value) -> Value:
         kept = {k: v for k, v in as_map(value).items() if "synthetic" not in f"{k}{v}"}
         return as_flag(kept) if key == SPECULATION else None
 
@@ -183,7 +188,7 @@ class Vllm(Engine):
         if ranks.has_own_processes(group):  # The rank's number implies the one, and bars the other.
             final |= {EXTERNAL_BALANCING.name: None, HYBRID_BALANCING.name: None}
         if connector_of(group):
-            final[TRANSFER.name] = as_flag(connectors.transfer_config(group))
+            final[KV_TRANSFER_CONFIG.name] = as_flag(connectors.transfer_config(group))
         env = {
             "VLLM_HOST_IP": rank.address,
             "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": str(KEEP_ALIVE_SECONDS),
@@ -200,7 +205,7 @@ class Vllm(Engine):
             (cluster.python, "-m", "vllm.entrypoints.cli.main", "serve", model), flags, env, final
         )
 
-    def parse_only(self, process: Process) -> tuple[str, tuple[str, ...]]:
+    def parser_command(self, process: Process) -> tuple[str, tuple[str, ...]]:
         return "vllm", (process.command[0], "-c", _PARSE, *process.command[3:])
 
     def read_report(self, answers: Mapping[str, str]) -> dict[str, Any]:
@@ -223,20 +228,26 @@ class Vllm(Engine):
                 return [CacheCap(key, value, counts_tokens)]
         return []
 
-    def capture(self, group: Group, steps: int, new_folder: str) -> Capture | str:
+    def profile_request(self, group: Group, steps: int, new_folder: str) -> ProfileRequest | str:
         version = version_key(
             self.default_version if self.version == UNKNOWN_VERSION else self.version
         )
         if version < (0, 13):
             named = group.text(_OLD_PROFILER)
-            return Capture(named, {}, False, True) if named else f"env.{_OLD_PROFILER}={new_folder}"
-        if folder := dialect.json_flag(group, _PROFILER).get("torch_profiler_dir"):
+            return (
+                ProfileRequest(named, {}, False, True)
+                if named
+                else f"env.{_OLD_PROFILER}={new_folder}"
+            )
+        if folder := json_flag(group, _PROFILER).get("torch_profiler_dir"):
             counts = self.version != UNKNOWN_VERSION and version >= (0, 32)
-            return Capture(str(folder), {"max_iterations": steps}, counts, is_reset_by_stop=True)
+            return ProfileRequest(
+                str(folder), {"max_iterations": steps}, counts, is_reset_by_stop=True
+            )
         fields = f"torch_profiler_dir: {new_folder}, torch_profiler_with_stack: false"
         return f"flags.{_PROFILER.name}={{profiler: torch, {fields}, ignore_frontend: true}}"
 
-    def reported_tokens(self, report: Mapping[str, Any]) -> int | None:
+    def kv_tokens_in_report(self, report: Mapping[str, Any]) -> int | None:
         return read_int(report.get("kv_cache_size_tokens", ""))  # Before 0.24, only the log has it.
 
     def disagreements(self, group: Group, report: Mapping[str, Any]) -> Iterable[Disagreement]:

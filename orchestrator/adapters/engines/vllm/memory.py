@@ -8,13 +8,20 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, Self
 
-from orchestrator.adapters.engines.sizer import GIB, Doubt, Sizer
+from orchestrator.adapters.engines.settings import json_flag
+from orchestrator.adapters.engines.sizer import GIB, Sizer, Uncertainty
 from orchestrator.adapters.engines.trial_step import TrialStep
 from orchestrator.adapters.engines.vllm import blocks, dialect
-from orchestrator.adapters.engines.vllm.connectors import MOONCAKE, MORIIO, NIXL, connector_of
+from orchestrator.adapters.engines.vllm.connectors import (
+    KV_TRANSFER_CONFIG,
+    MOONCAKE,
+    MORIIO,
+    NIXL,
+    connector_of,
+)
 from orchestrator.adapters.models.cache import plain_row, sparse_fp8_row
 from orchestrator.adapters.models.quantization import FP8, MXFP4, Format
-from orchestrator.adapters.models.weights import Sharding, Stored
+from orchestrator.adapters.models.weights import Sharding, StoredMatrix
 from orchestrator.spec.plan import Key
 
 _CPU_CACHE_GIB = Key("env", "VLLM_CPU_KVCACHE_SPACE")
@@ -39,12 +46,12 @@ class VllmSizer(Sizer):
 
     @property
     def overrides(self) -> Mapping[str, Any]:
-        return dialect.json_flag(self.group, Key("flag", "hf-overrides"))
+        return json_flag(self.group, Key("flag", "hf-overrides"))
 
     @cached_property
     def sharding(self) -> Sharding:
-        tp, ep = self.shape.tp, self.worker.ep
-        balancing = dialect.json_flag(self.group, Key("flag", "eplb-config"))
+        tp, ep = self.shape.tp, self.effective.ep
+        balancing = json_flag(self.group, Key("flag", "eplb-config"))
         redundant = balancing.get("num_redundant_experts") if self.flag("enable-eplb") else 0
         return Sharding(
             attention=tp,
@@ -73,32 +80,32 @@ class VllmSizer(Sizer):
 
     @property
     def speculation(self) -> str:
-        config = dialect.json_flag(self.group, dialect.SPECULATION)
+        config = json_flag(self.group, dialect.SPECULATION)
         method = str(config.get("method") or ("a draft model" if config else ""))
         return "mtp" if method.endswith("mtp") else method
 
-    def loaded(self, stage: range) -> float:
-        return super().loaded(stage) + self._sparse_workspace * self._uses_sparse_flashmla
+    def weight_bytes(self, stage: range) -> float:
+        return super().weight_bytes(stage) + self._sparse_workspace * self._uses_sparse_flashmla
 
     @property
     def _sparse_workspace(self) -> float:
         """An indexer makes room for several whole contexts, which FlashMLA does while it loads."""
-        context = self.context or 0
+        context = self.context_length or 0
         contexts = 2 if self.since(0, 32) and context > 1 << 18 else 5
         entries = contexts * context / (4 if self.model.compress_ratios else 1)
         return entries * _SPARSE_WORKSPACE_ROW * bool(self.model.index_head_dim)
 
-    def takes_partial_blocks(self, stored: Stored) -> bool | None:
+    def accepts_partial_blocks(self, stored: StoredMatrix) -> bool | None:
         """A topology that states no version is not given the benefit of the default one."""
         if not (release := self._first_with_partial_blocks(stored)):
-            return super().takes_partial_blocks(stored)
+            return super().accepts_partial_blocks(stored)
         return (self._is_version_stated and self.since(0, release)) if self.has_version else None
 
-    def block_remedy(self, stored: Stored) -> str:
+    def partial_block_remedy(self, stored: StoredMatrix) -> str:
         release = self._first_with_partial_blocks(stored)
         return f"vLLM takes it from 0.{release}. If yours does, set engine_version." * bool(release)
 
-    def _first_with_partial_blocks(self, stored: Stored) -> int | None:
+    def _first_with_partial_blocks(self, stored: StoredMatrix) -> int | None:
         """Later releases pad the slice, or make the blocks finer."""
         matrix, block = stored.matrix, stored.format.block
         if stored.format.name == FP8.name and matrix.kind == "experts":
@@ -106,11 +113,11 @@ class VllmSizer(Sizer):
         return 24 if matrix.kind == "shared" and self.model.compress_ratios else None
 
     @property
-    def takes_uneven_experts(self) -> bool | None:
+    def accepts_uneven_experts(self) -> bool | None:
         return not self.flag("enable-eplb")
 
     @property
-    def longest_context(self) -> int | None:
+    def max_context_length(self) -> int | None:
         if any(key.name.startswith(_OTHER_CONFIG) for key in self.group.active):
             return None
         positions, rope = self.model.positions, self.model.rope
@@ -129,9 +136,9 @@ class VllmSizer(Sizer):
         return FP8 if self.model.compress_ratios else super().default_cache_format
 
     @property
-    def fraction(self) -> float:
+    def memory_fraction(self) -> float:
         """The extensible cache takes all that is free. RDMA connectors may turn it off."""
-        is_extensible = self.since(0, 34) and not self.settings.has(dialect.TRANSFER)
+        is_extensible = self.since(0, 34) and not self.settings.has(KV_TRANSFER_CONFIG)
         is_extensible &= not (
             connector_of(self.group) or self.flag("no-enable-extensible-kv-cache")
         )
@@ -149,16 +156,16 @@ class VllmSizer(Sizer):
         gathers = self.weights.format.name == FP8.name and not self.flag("all2all-backend")
         return TrialStep(self, tokens, min(sequences, tokens), gathers_tokens=gathers)
 
-    def pool(self, stage: range, loaded: float) -> float | None:
+    def kv_cache_bytes(self, stage: range, loaded: float) -> float | None:
         if count := self.count("num-gpu-blocks-override"):
             return count * self._layout(stage).block_bytes
         on_cpu = (self.settings.number(_CPU_CACHE_GIB) or 0) * GIB
         if stated := on_cpu or self.count("kv-cache-memory-bytes"):
             return stated
-        if not self.memory:
+        if not self.gpu_bytes:
             return None
         margin = (3 if self.gpu.is_amd else 1) * GIB if self.since(0, 34) else 0
-        budget = min(self.memory * self.fraction, self.memory - margin)
+        budget = min(self.gpu_bytes * self.memory_fraction, self.gpu_bytes - margin)
         return budget - loaded - self._overhead(stage)
 
     def _overhead(self, stage: range) -> float:
@@ -170,22 +177,22 @@ class VllmSizer(Sizer):
         return step.activations(stage) + workspace + step.collectives + graphs
 
     @property
-    def doubt(self) -> Doubt:
+    def uncertainty(self) -> Uncertainty:
         """With neither a version nor a fraction, the default may be any from 0.9 to 1."""
-        step, memory = self._step, self.memory or 0
+        step, memory = self._step, self.gpu_bytes or 0
         trial = GIB + 0.4 * self._overhead(self.stages[-1])
         smaller, larger = trial + step.largest_workspace - step.experts_workspace, trial
         if not self.stated_fraction and (self.since(0, 34) or not self._is_version_stated):
-            smaller += (self.fraction - (0.92 if self._is_version_stated else 0.9)) * memory
-            larger += (1 - self.fraction) * memory
-        return Doubt(smaller, larger)
+            smaller += (self.memory_fraction - (0.92 if self._is_version_stated else 0.9)) * memory
+            larger += (1 - self.memory_fraction) * memory
+        return Uncertainty(smaller, larger)
 
     @property
     def _is_version_stated(self) -> bool:
         return self.has_version and bool(self.settings.draft.topology.spec.engine_version)
 
     @property
-    def page(self) -> int:
+    def page_size(self) -> int:
         is_cpu = any(key.name.startswith("VLLM_CPU_") for key in self.group.active)
         default = 256 if self.model.compress_ratios else 64 if self.model.is_latent else 16
         return self.count(dialect.BLOCK_SIZE.name) or (128 if is_cpu else default)
@@ -198,38 +205,38 @@ class VllmSizer(Sizer):
         )
         return bool(self.model.kv_lora_rank and self.model.index_head_dim and is_chosen)
 
-    def row(self, layer: int) -> float:
+    def layer_bytes_per_token(self, layer: int) -> float:
         wider = sparse_fp8_row(self.model) - plain_row(self.model, 1, FP8)
-        return super().row(layer) + (wider if self._uses_sparse_flashmla else 0)
+        return super().layer_bytes_per_token(layer) + (wider if self._uses_sparse_flashmla else 0)
 
-    def token_bytes(self, stage: range) -> float:
+    def bytes_per_token(self, stage: range) -> float:
         return self._layout(stage).token_bytes
 
-    def tokens(self, stage: range, pool: float) -> int:
-        layout, context = self._layout(stage), self.context or self.page
+    def kv_tokens(self, stage: range, pool: float) -> int:
+        layout, context = self._layout(stage), self.context_length or self.page_size
         if not self.since(0, 21):
             return layout.blocks_in(pool) // len(layout.groups) * layout.smallest_block
         needed = layout.as_printed(context, self._in_flight, by_bytes=not self.since(0, 27))
         return layout.blocks_in(pool) * context // needed
 
-    def requests(self, stage: range, pool: float, length: int) -> int:
+    def max_requests(self, stage: range, pool: float, length: int) -> int:
         layout = self._layout(stage)
         in_flight = 1 if self.settings.generates else self._in_flight
         return layout.blocks_in(pool) // layout.blocks_for(length, in_flight)
 
-    def remark(self, stage: range, pool: float, length: int) -> str:
+    def capacity_note(self, stage: range, pool: float, length: int) -> str:
         has_windows = any(group.window for group in self._layout(stage).groups)
         return (
             "With sliding windows, vLLM's count of tokens does not divide into requests."
             * has_windows
         )
 
-    def starts_with(self, stage: range, pool: float) -> bool:
+    def can_start_with(self, stage: range, pool: float) -> bool:
         """With a context of -1 or "auto", it shortens the context to fit."""
         layout, given = self._layout(stage), self.settings.text(dialect.CONTEXT)
-        if given in ("-1", "auto") or not self.context:
+        if given in ("-1", "auto") or not self.context_length:
             return True
-        return layout.blocks_in(pool) >= layout.blocks_for(self.context, self._in_flight)
+        return layout.blocks_in(pool) >= layout.blocks_for(self.context_length, self._in_flight)
 
     @property
     def _in_flight(self) -> int:
@@ -251,7 +258,7 @@ class VllmSizer(Sizer):
         connector = connector_of(self.group)
         return not connector or self.since(*_FREES_WINDOWS.get(connector, (1 << 20,)))
 
-    def transfer_fault(self, decode: Self) -> str | None:
+    def transfer_problem(self, decode: Self) -> str | None:
         ours, theirs, connector = self.shape.tp, decode.shape.tp, connector_of(self.group)
         first = {NIXL: 14 if ours > theirs else 0, MOONCAKE: 19, MORIIO: 25}.get(str(connector), 0)
         if not self.since(0, first):
@@ -261,4 +268,4 @@ class VllmSizer(Sizer):
             return f"{NIXL} cannot gather from ranks that share the {heads} KV heads"
         if connector == MORIIO and min(ours, theirs) < heads and not self.since(0, 33):
             return f"{MORIIO} cannot re-slice KV heads before vLLM 0.33"
-        return super().transfer_fault(decode)
+        return super().transfer_problem(decode)

@@ -4,18 +4,19 @@ from collections.abc import Iterator
 
 from orchestrator.adapters.engines.settings import GroupSettings, each_complete_group
 from orchestrator.adapters.engines.vllm.connectors import (
+    KV_TRANSFER_CONFIG,
     MORIIO,
     MORIIO_OPTIONS,
     connector_of,
     extras_of,
 )
-from orchestrator.adapters.engines.vllm.dialect import SEQUENCES, STEP_TOKENS, TRANSFER
-from orchestrator.adapters.engines.vllm.ranks import (
+from orchestrator.adapters.engines.vllm.data_parallel import (
     EXTERNAL_BALANCING,
     HYBRID_BALANCING,
     is_balanced_outside,
     replicas_on_a_node,
 )
+from orchestrator.adapters.engines.vllm.dialect import SEQUENCES, STEP_TOKENS
 from orchestrator.spec.diagnostics import nearest
 from orchestrator.spec.plan import Key
 from orchestrator.spec.plan.rules import Finding, rule
@@ -69,7 +70,7 @@ def misspelt_option(worker: GroupSettings) -> Iterator[Finding]:
     for name in extras_of(worker.group) if connector_of(worker.group) == MORIIO else ():
         if (meant := nearest(name, MORIIO_OPTIONS, cutoff=0.85)) not in (None, name):
             remedy = f'Did you mean "{meant}"?'
-            yield Finding(f"MoRI-IO ignores {name}", remedy, worker.origin(TRANSFER))
+            yield Finding(f"MoRI-IO ignores {name}", remedy, worker.origin(KV_TRANSFER_CONFIG))
 
 
 @rule("expandable-segments", "error", "config/vllm.py", each_complete_group)
@@ -79,7 +80,7 @@ def expandable_segments(worker: GroupSettings) -> Iterator[Finding]:
     Older versions start, and their transfers may then fail.
     """
     key = Key("env", "PYTORCH_CUDA_ALLOC_CONF")
-    has_connector = connector_of(worker.group) or worker.has(TRANSFER)
+    has_connector = connector_of(worker.group) or worker.has(KV_TRANSFER_CONFIG)
     is_exempt = any(
         worker.has(Key("flag", f"enable-{x}")) for x in ("cumem-allocator", "sleep-mode")
     )

@@ -1,6 +1,6 @@
 """On decode, vLLM's waiting requests and its queue time include those whose KV is on its way."""
 
-from orchestrator.adapters.engines.signals import Signal, timer
+from orchestrator.adapters.metrics import Signal, timer
 
 SIGNALS = (
     Signal("running", "vllm:num_requests_running"),

@@ -8,8 +8,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import ClassVar
 
-from orchestrator.adapters.engines.base import Flags, PortBlock, Wiring
-from orchestrator.adapters.engines.catalog import Catalog, all_catalogs, nearest_catalog
+from orchestrator.adapters.catalog import Catalog, all_catalogs, nearest_catalog
 from orchestrator.adapters.frontends.base import CATALOGS, DRAIN_SECONDS, Frontend, Parser, Peers
 from orchestrator.adapters.frontends.dynamo import rules
 from orchestrator.adapters.frontends.dynamo.ranks import RANKS, Ranks
@@ -20,6 +19,7 @@ from orchestrator.adapters.frontends.dynamo.release import (
     release_of,
 )
 from orchestrator.adapters.frontends.dynamo.signals import SIGNALS
+from orchestrator.adapters.wiring import Flags, PortBlock, Wiring
 from orchestrator.spec.plan import Group, Key, Model, Plan, Probe, Process, Worker
 from orchestrator.spec.plan.rules import rules_in
 from orchestrator.spec.schema.cluster import Ports
@@ -64,7 +64,7 @@ class Dynamo(Frontend):
     managed_rank_flags: ClassVar = _PLANES
     own_rules = rules_in(rules)
     spec_keys = tuple(FrontendSpec.model_fields)
-    discovers_workers, stand_in = True, "dynamo"
+    discovers_workers, simulator_module = True, "dynamo"
     signals = SIGNALS
 
     @cached_property
@@ -91,7 +91,9 @@ class Dynamo(Frontend):
     def services(self) -> list[str]:
         return ["etcd"] * (self.spec.discovery == "etcd") + ["nats"] * needs_nats(self.spec)
 
-    def without(self, services: Sequence[str], env: dict[str, str], folder: str) -> dict[str, str]:
+    def env_without_services(
+        self, services: Sequence[str], env: dict[str, str], folder: str
+    ) -> dict[str, str]:
         if "etcd" in services:
             env = env | _found_in_files(f"{folder}/workers")
         if "nats" in services:
@@ -113,7 +115,7 @@ class Dynamo(Frontend):
     def probe(self, own: Process) -> Probe:
         return Probe("routing", own.name, "/health")  # Its status is 200 with no worker at all.
 
-    def unrouted(self, plan: Plan, status: int, text: str) -> list[str]:
+    def missing_workers(self, plan: Plan, status: int, text: str) -> list[str]:
         """Only the counts can be compared, since a worker under NATS has no address in the list."""
         return [
             f"{planned - listed} of {planned} {role} workers"
@@ -121,16 +123,16 @@ class Dynamo(Frontend):
             if listed < planned
         ]
 
-    def lists_too_many(self, plan: Plan, text: str) -> bool:
+    def lists_dead_workers(self, plan: Plan, text: str) -> bool:
         counts = () if _has_gateways(plan) else _counts(plan, text).values()
         return any(listed > planned for planned, listed in counts)
 
-    def follows_workers(self, plan: Plan) -> bool:
+    def can_change_workers(self, plan: Plan) -> bool:
         """A new file is noticed only on the same machine, and is sure to be whole only from 1.6."""
         machines = {"" if p.address.startswith("127.") else p.address for p in plan.processes}
         return not self.starts_last or (len(machines) == 1 and release_of(self.spec) >= (1, 6))
 
-    def parse_only(self, process: Process) -> Parser:
+    def parser_command(self, process: Process) -> Parser:
         python, _, *module_and_flags = process.command
         return "dynamo", (python, "-c", _PARSE, *module_and_flags)
 
@@ -163,13 +165,13 @@ class Dynamo(Frontend):
         asked = rank if rank.takes_requests else worker.leader
         return Probe("health", asked.name, "/health", or_text='"generate"')
 
-    def rank_parsers(self, process: Process) -> list[Parser]:
-        of_config = super().rank_parsers(process) if self.engine.has_config_file else []
-        return [self.parse_only(process), *of_config]
+    def rank_parser_commands(self, process: Process) -> list[Parser]:
+        of_config = super().rank_parser_commands(process) if self.engine.has_config_file else []
+        return [self.parser_command(process), *of_config]
 
-    def for_observing(self, group: Group) -> dict[Key, WrittenValue]:
+    def metrics_settings(self, group: Group) -> dict[Key, WrittenValue]:
         """TensorRT-LLM's metrics would come only together with KV events, so they stay off."""
-        return {} if self.engine.has_config_file else super().for_observing(group)
+        return {} if self.engine.has_config_file else super().metrics_settings(group)
 
     def profiler_path(self, action: str) -> str | None:
         """Only SGLang's worker hands the whole request on."""

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from orchestrator.adapters.engines.base import Flags, PortBlock, Wiring
-from orchestrator.adapters.engines.vllm.connectors import NIXL, transfer_ports
-from orchestrator.adapters.engines.vllm.dialect import TRANSFER, as_flag, json_flag
-from orchestrator.adapters.engines.vllm.ranks import HYBRID_BALANCING, replicas_on_a_node
+from orchestrator.adapters.engines.settings import as_flag, json_flag
+from orchestrator.adapters.engines.vllm.connectors import KV_TRANSFER_CONFIG, NIXL, transfer_ports
+from orchestrator.adapters.engines.vllm.data_parallel import HYBRID_BALANCING, replicas_on_a_node
+from orchestrator.adapters.wiring import Flags, PortBlock, Wiring
 from orchestrator.spec.plan import Group, Key, Model, Process
 from orchestrator.spec.schema.cluster import Ports
 from orchestrator.spec.schema.settings import WrittenValue
@@ -55,7 +55,7 @@ class VllmRanks(Ranks):
 
     def ports(self, group: Group, first: Ports) -> list[PortBlock]:
         """Dynamo may give a worker NIXL unasked and, before 1.1, KV events. Each has one port."""
-        is_unwired = group.role == "server" and TRANSFER not in group.active
+        is_unwired = group.role == "server" and KV_TRANSFER_CONFIG not in group.active
         channels = transfer_ports(group, first, NIXL) if is_unwired else []
         is_unasked = self.release < (1, 1) and KV_EVENTS not in group.active
         events = [_events_ports(group, first)] if is_unasked else super().ports(group, first)
@@ -67,7 +67,7 @@ class VllmRanks(Ranks):
             wiring = replace(wiring, env=wiring.env | port)
         flags = {k: v for k, v in wiring.flags.items() if k not in ("host", "port")}
         flags |= self.role_flags(group.role)
-        if self.release < (1,) and (group.role != "server" or TRANSFER in group.active):
+        if self.release < (1,) and (group.role != "server" or KV_TRANSFER_CONFIG in group.active):
             flags["connector"] = "none"  # Its default would clash with the transfer config.
         final = {name: value for name, value in wiring.final.items() if name != "model"}
         wiring = replace(wiring, flags=flags, final=final)

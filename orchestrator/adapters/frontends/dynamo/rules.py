@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 
-from orchestrator.adapters.engines.settings import GroupSettings, each_complete_group
-from orchestrator.adapters.engines.vllm.dialect import json_flag
+from orchestrator.adapters.engines.settings import GroupSettings, each_complete_group, json_flag
 from orchestrator.adapters.frontends.dynamo.ranks import KV_EVENTS
 from orchestrator.adapters.frontends.dynamo.release import release_of
 from orchestrator.spec.plan import Key, show_value

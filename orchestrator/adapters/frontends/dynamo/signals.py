@@ -1,6 +1,6 @@
 """Dynamo's own metrics. Its workers also pass on those of their engine."""
 
-from orchestrator.adapters.engines.signals import Signal, timer
+from orchestrator.adapters.metrics import Signal, timer
 
 SIGNALS = (
     Signal("in_flight", "dynamo_component_inflight_requests", {"dynamo_endpoint": "generate"}),

@@ -5,8 +5,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from orchestrator.adapters.engines.catalog import Catalog, nearest_catalog
-from orchestrator.adapters.engines.flag_checks import Problem
+from orchestrator.adapters.catalog import Catalog, Problem, nearest_catalog
 from orchestrator.spec.diagnostics import suggest
 from orchestrator.spec.plan.rules import Draft, Finding, rule, whole
 from orchestrator.spec.schema.values import version_key

@@ -50,7 +50,7 @@ class Knowledge:
 
 
 @functools.cache
-def knowledge() -> Knowledge:
+def known_messages() -> Knowledge:
     own = {name: _read(engine.folder / "signatures.yaml") for name, engine in ENGINES.items()}
     stacks = map(_read, sorted(Path(__file__).with_name("stacks").glob("*.yaml")))
     files: list[tuple[str | None, dict[str, Any]]] = [*own.items(), *((None, x) for x in stacks)]

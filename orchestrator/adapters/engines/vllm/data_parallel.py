@@ -1,6 +1,6 @@
 """These flags join the processes of a vLLM worker that has several nodes or DP ranks."""
 
-from orchestrator.adapters.engines.base import Flags, PortBlock
+from orchestrator.adapters.wiring import Flags, PortBlock
 from orchestrator.spec.plan import Group, Key, Process, Worker
 from orchestrator.spec.schema.cluster import Ports
 

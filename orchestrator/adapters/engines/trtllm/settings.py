@@ -4,7 +4,7 @@ from typing import Any
 
 import yaml
 
-from orchestrator.adapters.engines.effective import EffectiveValue
+from orchestrator.adapters.engines.settings import EffectiveValue
 from orchestrator.spec.plan import Group, Key
 from orchestrator.spec.yaml.writer import FAST_DUMPER
 

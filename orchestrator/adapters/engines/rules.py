@@ -4,23 +4,27 @@ import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from orchestrator.adapters.engines.effective import Effective, EffectiveValue
+from orchestrator.adapters.engines.settings import EffectiveSettings, EffectiveValue
 from orchestrator.spec.diagnostics import Level, Origin
 from orchestrator.spec.plan import Group, Key
 from orchestrator.spec.plan.rules import Draft, Finding, Rule, rule
 
-Pair = tuple[Effective, Effective]
+Pair = tuple[EffectiveSettings, EffectiveSettings]
 SEND_QUEUE, BNXT_SEND_QUEUE = Key("env", "MORI_IO_QP_MAX_SEND_WR"), 4351
-SHORTER_QUEUE = f"In the cluster file's env, set {SEND_QUEUE}: 4096 and MORI_IO_QP_MAX_CQE: 8192."
+SEND_QUEUE_REMEDY = (
+    f"In the cluster file's env, set {SEND_QUEUE}: 4096 and MORI_IO_QP_MAX_CQE: 8192."
+)
 # Prefill holds a part of the streams, so a sweep must pass decode's limit to fill it.
 _FILLS_DECODE = 1.5
 _SET_ONCE = "Set it once, at the top of the topology."
 
 
-def with_shared_rules(own: list[Rule], read: Callable[[Draft, Group], Effective]) -> list[Rule]:
+def with_shared_rules(
+    own: list[Rule], read: Callable[[Draft, Group], EffectiveSettings]
+) -> list[Rule]:
     """An engine's own rule that has a shared rule's code reports the findings of both."""
 
-    def groups(draft: Draft) -> list[Effective]:
+    def groups(draft: Draft) -> list[EffectiveSettings]:
         return [read(draft, group) for group in draft.plan.groups if group.is_complete]
 
     def pairs(draft: Draft) -> list[Pair]:
@@ -49,7 +53,7 @@ def with_shared_rules(own: list[Rule], read: Callable[[Draft, Group], Effective]
     return list(rules.values())
 
 
-def out_of_range(worker: Effective) -> Iterator[Finding]:
+def out_of_range(worker: EffectiveSettings) -> Iterator[Finding]:
     """The parser takes these values, and the server then fails on them."""
     origin, memory = worker.settings.origin, worker.memory_fraction
     for size in worker.sizes:
@@ -61,7 +65,7 @@ def out_of_range(worker: Effective) -> Iterator[Finding]:
             yield Finding(f"{memory.name} is {memory.value}", remedy, origin(memory.key))
 
 
-def wrong_vendor(worker: Effective) -> Iterator[Finding]:
+def wrong_vendor(worker: EffectiveSettings) -> Iterator[Finding]:
     """MoRI and AITER run only on AMD GPUs."""
     cluster = worker.settings.draft.cluster.spec
     for backend in worker.backends if cluster.is_nvidia else ():
@@ -71,7 +75,7 @@ def wrong_vendor(worker: Effective) -> Iterator[Finding]:
             yield Finding(message, remedy, worker.settings.origin(backend.key))
 
 
-def above_capacity(worker: Effective) -> Iterator[Finding]:
+def above_capacity(worker: EffectiveSettings) -> Iterator[Finding]:
     """Requests past the running limit wait in a queue, so the point measures the queue."""
     settings, sharing = worker.settings, worker.ranks_per_request_limit
     highest = max((sweep := settings.draft.plan.sweep).concurrency, default=0)
@@ -90,7 +94,7 @@ def above_capacity(worker: Effective) -> Iterator[Finding]:
         )
 
 
-def request_too_long(worker: Effective) -> Iterator[Finding]:
+def request_too_long(worker: EffectiveSettings) -> Iterator[Finding]:
     """A request must fit the context and the KV pool, or it fails or is cut short."""
     settings, sweep = worker.settings, worker.settings.draft.plan.sweep
     both, alone = (sweep.isl + sweep.osl, f"{sweep.isl} in + {sweep.osl} out"), (sweep.isl, "input")
@@ -119,7 +123,7 @@ def request_too_long(worker: Effective) -> Iterator[Finding]:
         )
 
 
-def mtp_mislabelled(worker: Effective) -> Iterator[Finding]:
+def mtp_mislabelled(worker: EffectiveSettings) -> Iterator[Finding]:
     """`mtp` labels the results and turns the chat template on, so it must be what runs."""
     group, tokens = worker.settings.group, worker.speculative_tokens
     if tokens and tokens.value != group.mtp:
@@ -128,7 +132,7 @@ def mtp_mislabelled(worker: Effective) -> Iterator[Finding]:
         yield Finding(message, remedy, worker.settings.origin(tokens.key))
 
 
-def send_queue_too_deep(worker: Effective) -> Iterator[Finding]:
+def send_queue_too_deep(worker: EffectiveSettings) -> Iterator[Finding]:
     """Broadcom's bnxt_re NICs allow a send queue of about 4351 entries.
 
     This knows them by name, and preflight by their driver.
@@ -137,7 +141,7 @@ def send_queue_too_deep(worker: Effective) -> Iterator[Finding]:
     named = (*settings.draft.cluster.spec.rdma_devices, *settings.ranks[0].argv)
     if (depth := settings.number(SEND_QUEUE) or 0) > BNXT_SEND_QUEUE and "bnxt" in " ".join(named):
         message = f"{SEND_QUEUE} is {depth}, and bnxt_re allows about {BNXT_SEND_QUEUE}"
-        yield Finding(message, SHORTER_QUEUE, settings.origin(SEND_QUEUE))
+        yield Finding(message, SEND_QUEUE_REMEDY, settings.origin(SEND_QUEUE))
 
 
 def kv_mismatch(pair: Pair) -> Iterator[Finding]:
@@ -209,7 +213,7 @@ def _difference(prefill: EffectiveValue[object], decode: EffectiveValue[object])
 def _culprit(pair: Pair, key: Key) -> Origin:
     """Returns where the key was set for the role whose value was written more often."""
 
-    def writes(worker: Effective) -> int:
+    def writes(worker: EffectiveSettings) -> int:
         return sum(1 + len(s.overrode) for s in worker.settings.group.settings if s.key == key)
 
     return max(pair, key=writes).settings.origin(key)
