@@ -15,6 +15,7 @@ from orchestrator.api.arguments import (
     inputs_from,
     overrides,
 )
+from orchestrator.api.context import controller_for
 from orchestrator.deploy.changes.reconcile import Action
 from orchestrator.deploy.changes.transition import LaunchOptions, foreseen
 from orchestrator.deploy.lifecycle import bring_up, remarks_on
@@ -22,9 +23,7 @@ from orchestrator.deploy.live import Controller, LiveDeployment
 from orchestrator.deploy.prepare import prepare_deployment
 from orchestrator.deploy.records import (
     DeploymentRecord,
-    DeploymentStore,
     Starter,
-    default_home,
 )
 from orchestrator.deploy.selection import all_deployments, choose_deployment, choose_family
 from orchestrator.deploy.store import stored_footprint
@@ -44,10 +43,6 @@ from orchestrator.spec.plan.secrets import masked
 
 if TYPE_CHECKING:
     from orchestrator.results.runs import Run
-
-
-def controller_for(on_event: OnEvent | None, cancel: CancelToken | None = None) -> Controller:
-    return Controller(DeploymentStore(default_home()), Reporter(on_event, cancel or CancelToken()))
 
 
 class Deployment:

@@ -15,8 +15,8 @@ from orchestrator.api.arguments import (
 )
 from orchestrator.campaign import job
 from orchestrator.campaign.request import RunRequest
-from orchestrator.campaign.schedule import schedule
-from orchestrator.campaign.suite_run import refuse_other_entries, refuse_unfit_entries
+from orchestrator.campaign.suite.run import refuse_other_entries, refuse_unfit_entries
+from orchestrator.campaign.suite.schedule import schedule
 from orchestrator.campaign.tuning.layouts import layouts_of
 from orchestrator.campaign.tuning.wording import intent_of
 from orchestrator.progress.reporter import Reporter

@@ -1,20 +1,15 @@
 """Sweeps, evaluations, and whole runs."""
 
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Unpack
 
 from orchestrator.api.arguments import (
     AnyPath,
-    InputKeywords,
     KeyChanges,
     OnEvent,
     as_path,
-    inputs_from,
     overrides,
 )
-from orchestrator.api.deployments import controller_for
-from orchestrator.api.folders import results_folder
+from orchestrator.api.context import controller_for, results_folder
 from orchestrator.bench.deployed import resized, sweep_running
 from orchestrator.bench.evaluate import evaluate, lm_eval_command, refuse_benchmark_only
 from orchestrator.bench.record import record_run, run_of_server
@@ -22,16 +17,11 @@ from orchestrator.bench.refusals import refuse_other_run, refuse_unfit
 from orchestrator.bench.server import foreign_server, require_serving, watched
 from orchestrator.bench.sweep import Sweeper
 from orchestrator.bench.tokenizer import vocabulary_for
-from orchestrator.campaign.job import read_frozen_files
-from orchestrator.campaign.lane import LaneRunner
-from orchestrator.campaign.request import RunRequest
-from orchestrator.campaign.suite_run import SuiteRun
-from orchestrator.deploy.changes.transition import LaunchOptions
 from orchestrator.deploy.live import Controller
 from orchestrator.deploy.records import DeploymentRecord
 from orchestrator.deploy.telemetry.sources import foreign_sources
 from orchestrator.progress.tasks import CancelToken
-from orchestrator.results.runs import Results, Run, read_results, read_run
+from orchestrator.results.runs import Run, read_run
 from orchestrator.results.store.run_folder import RunFolder
 from orchestrator.spec.diagnostics import InputError
 from orchestrator.spec.loading.cluster import find_cluster_file, load_cluster
@@ -39,57 +29,6 @@ from orchestrator.spec.loading.overrides import Override, fix_misnamed_dataset, 
 from orchestrator.spec.schema.sweep import Sweep
 
 DEFAULT_EVAL_CONCURRENCY = 32
-
-
-def run(
-    topology: AnyPath | None = None,
-    *,
-    sim: bool = False,
-    eval: bool = False,
-    strict: bool = False,
-    preflight: bool = True,
-    keep: bool = False,
-    out: AnyPath | None = None,
-    resume: bool = False,
-    frozen_files: AnyPath | None = None,
-    on_event: OnEvent | None = None,
-    cancel: CancelToken | None = None,
-    **keywords: Unpack[InputKeywords],
-) -> Results:
-    """Starts, sweeps, reports and takes down a topology or a suite.
-
-    With `resume` and `out`, the topology may be left out. `frozen_files` is for a job's script.
-    """
-    controller, inputs = controller_for(on_event, cancel), inputs_from(topology, **keywords)
-    if frozen_files:
-        inputs = replace(inputs, files=read_frozen_files(frozen_files))
-    launch = LaunchOptions(preflight, keep=keep)
-    request = RunRequest(inputs, sim, eval, strict=strict, resume=resume, launch=launch)
-    if not topology:
-        request = request.continuing(as_path(out), has_own_cluster=bool(keywords.get("cluster")))
-    request = request.resuming(as_path(out))
-    suite, cluster = request.load_suite()
-    with results_folder(out, suite.name, "run", controller.reporter, resume=resume) as folder:
-        if folder.read_tuning():
-            message, remedy = (
-                f"{folder.path} holds a search",
-                "`orch tune --resume` goes on with it.",
-            )
-            raise InputError.of("other-run", message, remedy)
-        if folder.read_suite() if suite.is_plain else folder.has_run:
-            message = f"{folder.path} holds another kind of run"
-            raise InputError.of("other-run", message, "Name a new folder.")
-        if suite.is_plain:
-            runner = LaneRunner(controller, suite.name, cluster.spec, request)
-            with runner.owning(folder):
-                runner.run(suite.only(), cluster, folder, on_accepted=lambda: request.save(folder))
-        else:
-            SuiteRun(controller, suite, request, folder).run(cluster)
-    if (results := read_results(folder.path)).runs:
-        from orchestrator.api.reading import report  # a slow import
-
-        report(folder.path)
-    return results
 
 
 def sweep_url(

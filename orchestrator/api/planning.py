@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Unpack
 
 from orchestrator.api.arguments import AnyPath, InputKeywords, inputs_from
 from orchestrator.api.scripts import emit_scripts
-from orchestrator.campaign.schedule import Schedule, schedule
+from orchestrator.campaign.suite.schedule import Schedule, schedule
 from orchestrator.compiler import compile_plan, draft_plan
 from orchestrator.compiler.explain import Explanation, explain
 from orchestrator.compiler.rules import rules_for
@@ -78,7 +78,7 @@ def preview(
     suite, cluster = _as_rehearsed(*inputs.load_suite(), simulated=sim)
     has_hosts = bool(cluster.spec.hosts)
     if not suite.is_plain and not emit and not (inputs.entry and len(suite.entries) == 1):
-        from orchestrator.campaign.suite_run import refuse_unfit_entries  # a slow import
+        from orchestrator.campaign.suite.run import refuse_unfit_entries  # a slow import
 
         planned = schedule(suite, cluster, strict=strict, simulated=sim)
         if any(step.plan.sweep.concurrency for step in planned.steps):  # --conc may come later.
@@ -106,7 +106,8 @@ def _running(word: AnyPath) -> "DeploymentRecord | None":
     """`running` and `running:NAME` are what is up, and so is a name that no topology has."""
     if not isinstance(word, str) or os.path.exists(word) or word in shipped_topologies():
         return None
-    from orchestrator.api.deployments import controller_for, running_record  # a slow import
+    from orchestrator.api.context import controller_for  # a slow import
+    from orchestrator.api.deployments import running_record  # a slow import
 
     controller = controller_for(None)
     if word.partition(":")[0] != RUNNING:

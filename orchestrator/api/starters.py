@@ -4,10 +4,10 @@ import itertools
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from orchestrator.api.editor_schema import editor_schema
-from orchestrator.campaign.schedule import schedule
+from orchestrator.adapters.engines import ENGINES
+from orchestrator.campaign.suite.schedule import schedule
 from orchestrator.importers import inferencex, rocm, srtctl
 from orchestrator.importers.pool import in_processes
 from orchestrator.importers.source import Imported
@@ -18,6 +18,7 @@ from orchestrator.spec.loading.cluster import ClusterFile
 from orchestrator.spec.loading.suite import load_suite
 from orchestrator.spec.loading.topology import shipped_topologies
 from orchestrator.spec.schema.cluster import Cluster
+from orchestrator.spec.schema.topology import SuiteKeys, Topology
 from orchestrator.spec.yaml.node import YamlNode
 
 _STARTERS = {
@@ -108,3 +109,27 @@ def _faults(written: tuple[Path, Cluster | None]) -> list[Diagnostic]:
     except InputError as error:
         found = error.diagnostics
     return [each for each in found if each.level == "error" or (assumed and each.level != "note")]
+
+
+def editor_schema(kind: str) -> dict[str, Any]:
+    schema = (Cluster if kind == "cluster" else Topology).model_json_schema()
+    schema["$schema"] = "https://json-schema.org/draft/2020-12/schema"
+    if kind == "topology":
+        _add_engine_names(schema)
+        schema["properties"] |= SuiteKeys.model_json_schema()["properties"]
+    return schema
+
+
+def _add_engine_names(schema: dict[str, Any]) -> None:
+    """For completion only: which names are right depends on the version, and `plan` knows."""
+    names: dict[str, dict[str, Any]] = {"flags": {}, "env": {}, "limits": {}}
+    for engine in (kind(None) for kind in ENGINES.values()):
+        for name, spec in engine.catalog.flags.items():
+            choices = sorted({*names["flags"].get(name, {}).get("examples", ()), *spec.choices})
+            names["flags"][name] = {"examples": choices} if choices else {}
+        names["env"] |= {name: {} for name in engine.catalog.variables}
+        names["limits"] |= {name: {} for name in engine.limits}
+    for section, properties in names.items():
+        schema["$defs"][section] = {"properties": properties}
+        for block in (schema, schema["$defs"]["GroupSpec"], schema["$defs"]["Case"]):
+            block["properties"][section]["$ref"] = f"#/$defs/{section}"

@@ -7,7 +7,7 @@ from typing import Any
 
 from rich.text import Text
 
-from orchestrator.api.fitting import FitReport
+from orchestrator.api.fit_report import FitReport
 from orchestrator.api.types import GroupFit
 from orchestrator.cli.output import out, wrapped
 from orchestrator.cli.tables import print_table

@@ -23,7 +23,7 @@ def print_ranking(ranking: Ranking) -> None:
 
 
 def _row(standing: Standing) -> tuple[object, ...]:
-    load, counts = standing.load, standing.meets_slo
+    load, counts = standing.level, standing.meets_slo
     return (
         Text(standing.name, "" if counts else "dim"),
         standing.gpus or "-",

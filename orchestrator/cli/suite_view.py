@@ -11,7 +11,7 @@ from orchestrator.spec.plan import Plan
 from orchestrator.spec.plan.secrets import masked
 
 if TYPE_CHECKING:
-    from orchestrator.campaign.schedule import Schedule, Step
+    from orchestrator.campaign.suite.schedule import Schedule, Step
 
 
 def show_schedule(name: str, planned: Schedule, json: bool) -> None:

@@ -91,6 +91,6 @@ class FileKind(StrEnum):
 
 def schema(kind: Annotated[FileKind, Argument()] = FileKind.TOPOLOGY) -> None:
     """Print the JSON Schema of a topology or cluster file, for editors."""
-    from orchestrator.api.editor_schema import editor_schema
+    from orchestrator.api.starters import editor_schema
 
     print(json.dumps(editor_schema(kind), indent=1))

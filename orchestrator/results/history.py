@@ -33,7 +33,7 @@ class PastRun:
     def of(cls, run: Run, within: Results) -> Self:
         sweep, groups = run.record.sweep, run.plan.groups if run.plan else ()
         standing = Standing.of(run.name, run, sweep.slo) if run.points else None
-        best = standing.load if standing and standing.meets_slo else None
+        best = standing.level if standing and standing.meets_slo else None
         verdict = worst_verdict(point.verdict for point in run.points)
         unless_passed = "failed" if run.has_failed else "unfinished"
         return cls(

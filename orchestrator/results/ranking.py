@@ -18,7 +18,7 @@ class Standing:
 
     name: str
     run: Run
-    load: LoadLevel
+    level: LoadLevel
     slo: Slo | None
 
     @classmethod
@@ -31,20 +31,20 @@ class Standing:
     @property
     def meets_slo(self) -> bool:
         is_accurate = not self.run.accuracy or self.run.accuracy.passed
-        return is_accurate and self.load.meets(self.slo)
+        return is_accurate and self.level.meets(self.slo)
 
     @property
     def gpus(self) -> int | None:
-        return self.load.repeats[0].gpu_count or None
+        return self.level.repeats[0].gpu_count or None
 
     @property
     def doubts(self) -> list[str]:
-        unverified = (point for point in self.load.repeats if point.verdict == "unverified")
+        unverified = (point for point in self.level.repeats if point.verdict == "unverified")
         return [reason for point in unverified for reason in point.reasons]
 
     @property
     def bottleneck(self) -> str:
-        if not (found := self.load.bottleneck) or found.stage in ("none", "unknown"):
+        if not (found := self.level.bottleneck) or found.stage in ("none", "unknown"):
             return found.stage if found else "unknown"
         return f"{found.stage}: {found.cause}"
 
@@ -54,9 +54,9 @@ class Standing:
         if self.run.accuracy and not self.run.accuracy.passed:
             return "it failed its accuracy gate"
         if not self.meets_slo:
-            return self._miss(self.load)
+            return self._miss(self.level)
         loads = load_levels_of(self.run.points)
-        if not (heavier := loads[loads.index(self.load) + 1 :]):
+        if not (heavier := loads[loads.index(self.level) + 1 :]):
             return "no heavier load was measured"
         if heavier[0].meets(self.slo):
             return f"at {heavier[0].label} the throughput is no higher"
@@ -71,18 +71,18 @@ class Standing:
         return f"at {load.label}, {limit.describe_result(load.latency(limit))}"
 
     def as_json(self) -> dict[str, Any]:
-        point, throughput = self.load.repeats[0], self.load.throughput
+        point, throughput = self.level.repeats[0], self.level.throughput
         return {
             "name": self.name,
             "meets_slo": self.meets_slo,
-            "verdict": self.load.verdict,
+            "verdict": self.level.verdict,
             "gpus": self.gpus,
-            "concurrency": self.load.concurrency,
+            "concurrency": self.level.concurrency,
             "request_rate": point.request_rate,
-            "repeats": len(self.load.repeats),
-            "tput_per_gpu": throughput if self.gpus and self.load.is_valid else None,
-            "interactivity": self.load.interactivity if self.load.is_valid else None,
-            "bottleneck": self.load.bottleneck,
+            "repeats": len(self.level.repeats),
+            "tput_per_gpu": throughput if self.gpus and self.level.is_valid else None,
+            "interactivity": self.level.interactivity if self.level.is_valid else None,
+            "bottleneck": self.level.bottleneck,
             "held_by": self.held_by,
             "simulated": point.simulated,
         }
@@ -112,7 +112,7 @@ class Ranking:
         if len(within) < 2:
             return None
         best, second = (
-            standing.load.by_launch(attrgetter("throughput")) for standing in within[:2]
+            standing.level.by_launch(attrgetter("throughput")) for standing in within[:2]
         )
         return RatioEstimate(second, best)
 
@@ -126,18 +126,18 @@ class Ranking:
     def conclusion(self) -> str:
         first = self.standings[0]
         if not self.winner:
-            found = first.load.bottleneck
+            found = first.level.bottleneck
             is_known = found and found.stage not in ("none", "unknown")
             limit = f" There {found.headline}. {found.evidence}" if found and is_known else ""
-            if math.isinf(first.load.strain(self.slo)):
+            if math.isinf(first.level.strain(self.slo)):
                 return f"Nothing can be ranked. For {first.name}, {first.held_by}.{limit}"
             return f"Nothing meets the SLO. The nearest is {first.name}: {first.held_by}.{limit}"
         unit = "tokens/s a GPU" if first.gpus else "tokens/s"
-        best = f"{first.name} is best, with {first.load.throughput:,.0f} {unit}"
+        best = f"{first.name} is best, with {first.level.throughput:,.0f} {unit}"
         limits = self.slo.limits if self.slo else ()
-        had = " and ".join(limit.describe_result(first.load.latency(limit)) for limit in limits)
+        had = " and ".join(limit.describe_result(first.level.latency(limit)) for limit in limits)
         sentences = (
-            f"{best} at concurrency {first.load.label}{f', where {had}' * bool(had)}.",
+            f"{best} at concurrency {first.level.label}{f', where {had}' * bool(had)}.",
             *(f"That point is unverified: {doubt}." for doubt in first.doubts[:1]),
             self._about_noise(),
         )
@@ -179,5 +179,5 @@ def rank(named: Sequence[tuple[str, Run]], slo: Slo | None = None) -> list[Ranki
 
 
 def _place(standing: Standing) -> tuple[bool, float]:
-    load = standing.load
+    load = standing.level
     return (False, -load.throughput) if standing.meets_slo else (True, load.strain(standing.slo))

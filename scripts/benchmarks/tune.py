@@ -82,7 +82,7 @@ def best_of_layout(name: str, out: Path, prefill: int, decode: int) -> Found:
                     concurrency=[concurrency], out=folder / str(concurrency), resume=True
                 )
                 best = api.rank(run)[0].winner
-                return best.load.throughput if best else 0
+                return best.level.throughput if best else 0
 
             met, rate, missed = 0, 0.0, 4
             while (higher := within_slo(missed)) > rate * FLAT:
@@ -92,7 +92,7 @@ def best_of_layout(name: str, out: Path, prefill: int, decode: int) -> Found:
                 met, missed = (middle, missed) if within_slo(middle) else (met, middle)
         done.touch()
     best = api.rank(folder)[0].winner
-    load = (best.load.throughput, best.load.concurrency) if best else (0, 0)
+    load = (best.level.throughput, best.level.concurrency) if best else (0, 0)
     return Found(load[0], prefill, decode, load[1])
 
 

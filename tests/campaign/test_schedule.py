@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from orchestrator.campaign.load_order import best_order
+from orchestrator.campaign.suite.load_order import best_order
 from tests.support.plans import plan_of, schedule_of
 from tests.support.system import ROOT
 

@@ -147,5 +147,5 @@ def test_lengths_that_are_only_stated_to_be_equal_get_no_verdict(orch, own):
 )
 def test_failed_requests_are_judged_as_in_our_own_points(orch, row, verdict):
     (ranking,) = api.rank(orch.write("theirs.json", json.dumps(row)))
-    assert ranking.standings[0].load.verdict == verdict
+    assert ranking.standings[0].level.verdict == verdict
     assert bool(ranking.winner) == (verdict != "invalid")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator.campaign.schedule import schedule
+from orchestrator.campaign.suite.schedule import schedule
 from orchestrator.compiler import compile_plan
 from orchestrator.spec.diagnostics import InputError
 from orchestrator.spec.loading.cluster import ClusterFile

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from operator import attrgetter
 
 from orchestrator.bench.refusals import refuse_unfit
-from orchestrator.campaign.schedule import in_entries, merged_findings
+from orchestrator.campaign.suite.schedule import in_entries, merged_findings
 from orchestrator.campaign.tuning.space import MOST_WORKERS, Candidate, Family, Shape, Space
 from orchestrator.compiler import compile_plan, draft_plan
 from orchestrator.spec.diagnostics import Diagnostic, InputError, Origin

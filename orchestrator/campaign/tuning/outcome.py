@@ -40,7 +40,7 @@ class Tuning:
     def best(self) -> Best | None:
         if not (self.ranking and (winner := self.ranking.winner) and winner.gpus):
             return None
-        workers, load = _workers(winner), winner.load
+        workers, load = _workers(winner), winner.level
         path = RunFolder(self.results.folder).best.absolute()
         prefill, decode = workers.values()
         return Best(

@@ -11,7 +11,7 @@ from orchestrator.bench.refusals import refuse_other_launch, refuse_other_sweep
 from orchestrator.campaign.lane import LaneRunner
 from orchestrator.campaign.lanes import Lanes
 from orchestrator.campaign.request import RunRequest
-from orchestrator.campaign.suite_run import earlier_plans
+from orchestrator.campaign.suite.run import earlier_plans
 from orchestrator.campaign.tuning.choice import Chooser, Proposal
 from orchestrator.campaign.tuning.history import History, TrialGuide
 from orchestrator.campaign.tuning.holes import missing_trials

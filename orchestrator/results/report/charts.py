@@ -138,10 +138,10 @@ def _limit_line(axis: str, value: float) -> Figure:
 
 
 def _winner(ranking: Ranking | None) -> list[Figure]:
-    if not (ranking and ranking.slo and (best := ranking.winner) and best.load.interactivity):
+    if not (ranking and ranking.slo and (best := ranking.winner) and best.level.interactivity):
         return []
     ring = {"color": SLO_COLOUR, "symbol": "circle-open", "size": 24, "line": {"width": 2}}
-    place = {"x": [best.load.interactivity], "y": [best.load.throughput]}
+    place = {"x": [best.level.interactivity], "y": [best.level.throughput]}
     mark = {"name": "Best within the SLO", "mode": "markers", "marker": ring, "hoverinfo": "skip"}
     return [mark | place]
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple, Unpack
 
 from orchestrator.api.arguments import AnyPath, InputKeywords, OnEvent, inputs_from
-from orchestrator.campaign.schedule import merged_findings
+from orchestrator.campaign.suite.schedule import merged_findings
 from orchestrator.compiler.fit.report import GroupFit, fit_report
 from orchestrator.node.agent.checkpoints import CONFIG, QUANTIZATION
 from orchestrator.progress.reporter import Reporter

@@ -14,11 +14,12 @@ from orchestrator.api.arguments import (
     overrides,
     seconds_in,
 )
-from orchestrator.api.deployments import controller_for
-from orchestrator.api.folders import results_folder
-from orchestrator.api.reading import report
+from orchestrator.api.context import controller_for, results_folder
+from orchestrator.api.results import report
 from orchestrator.campaign.job import read_frozen_files
+from orchestrator.campaign.lane import LaneRunner
 from orchestrator.campaign.request import RunRequest
+from orchestrator.campaign.suite.run import SuiteRun
 from orchestrator.campaign.tuning.layouts import Layouts, layouts_of
 from orchestrator.campaign.tuning.outcome import Tuning
 from orchestrator.campaign.tuning.run import TuneRun
@@ -29,6 +30,7 @@ from orchestrator.deploy.prepare import with_hosts
 from orchestrator.deploy.simulation import check_faults, suite_without_pinned_hosts
 from orchestrator.deploy.starting.free_hosts import free_hosts_first
 from orchestrator.progress.tasks import CancelToken
+from orchestrator.results.runs import Results, read_results
 from orchestrator.spec.diagnostics import InputError
 from orchestrator.spec.loading.cluster import ClusterFile
 
@@ -111,3 +113,52 @@ def _free_hosts(
 
 def load_tuning(folder: AnyPath) -> Tuning:
     return Tuning.read(Path(folder))
+
+
+def run(
+    topology: AnyPath | None = None,
+    *,
+    sim: bool = False,
+    eval: bool = False,
+    strict: bool = False,
+    preflight: bool = True,
+    keep: bool = False,
+    out: AnyPath | None = None,
+    resume: bool = False,
+    frozen_files: AnyPath | None = None,
+    on_event: OnEvent | None = None,
+    cancel: CancelToken | None = None,
+    **keywords: Unpack[InputKeywords],
+) -> Results:
+    """Starts, sweeps, reports and takes down a topology or a suite.
+
+    With `resume` and `out`, the topology may be left out. `frozen_files` is for a job's script.
+    """
+    controller, inputs = controller_for(on_event, cancel), inputs_from(topology, **keywords)
+    if frozen_files:
+        inputs = replace(inputs, files=read_frozen_files(frozen_files))
+    launch = LaunchOptions(preflight, keep=keep)
+    request = RunRequest(inputs, sim, eval, strict=strict, resume=resume, launch=launch)
+    if not topology:
+        request = request.continuing(as_path(out), has_own_cluster=bool(keywords.get("cluster")))
+    request = request.resuming(as_path(out))
+    suite, cluster = request.load_suite()
+    with results_folder(out, suite.name, "run", controller.reporter, resume=resume) as folder:
+        if folder.read_tuning():
+            message, remedy = (
+                f"{folder.path} holds a search",
+                "`orch tune --resume` goes on with it.",
+            )
+            raise InputError.of("other-run", message, remedy)
+        if folder.read_suite() if suite.is_plain else folder.has_run:
+            message = f"{folder.path} holds another kind of run"
+            raise InputError.of("other-run", message, "Name a new folder.")
+        if suite.is_plain:
+            runner = LaneRunner(controller, suite.name, cluster.spec, request)
+            with runner.owning(folder):
+                runner.run(suite.only(), cluster, folder, on_accepted=lambda: request.save(folder))
+        else:
+            SuiteRun(controller, suite, request, folder).run(cluster)
+    if (results := read_results(folder.path)).runs:
+        report(folder.path)
+    return results

@@ -5,9 +5,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from orchestrator.api.arguments import AnyPath, as_path
-from orchestrator.deploy.records import DeploymentStore, default_home
+from orchestrator.api.arguments import (
+    AnyPath,
+    OnEvent,
+    as_path,
+)
+from orchestrator.deploy.live import Controller
+from orchestrator.deploy.records import (
+    DeploymentStore,
+    default_home,
+)
 from orchestrator.progress.reporter import Reporter
+from orchestrator.progress.tasks import CancelToken
 from orchestrator.results.store.index import add_to_index
 from orchestrator.results.store.run_folder import RESULTS, RunFolder
 from orchestrator.spec.diagnostics import Diagnostic, RunError
@@ -49,3 +58,7 @@ def _folder_with_loaded_workers(name: str) -> Path | None:
         return None
     folder = Path(record.starter.run_folder)
     return RESULTS / folder.name if folder.parent == RESULTS.resolve() else None
+
+
+def controller_for(on_event: OnEvent | None, cancel: CancelToken | None = None) -> Controller:
+    return Controller(DeploymentStore(default_home()), Reporter(on_event, cancel or CancelToken()))

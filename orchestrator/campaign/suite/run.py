@@ -14,7 +14,7 @@ from orchestrator.bench.sweep import missing_points
 from orchestrator.campaign.lane import FOR_ACCURACY, LaneRunner
 from orchestrator.campaign.lanes import Lanes
 from orchestrator.campaign.request import RunRequest
-from orchestrator.campaign.schedule import Lane, Schedule, Step, in_entries, schedule
+from orchestrator.campaign.suite.schedule import Lane, Schedule, Step, in_entries, schedule
 from orchestrator.compiler import compile_plan, draft_plan
 from orchestrator.deploy.live import Controller
 from orchestrator.deploy.prepare import with_hosts

@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from orchestrator.campaign.load_order import best_order
+from orchestrator.campaign.suite.load_order import best_order
 from orchestrator.compiler.compile import compile_plan
 from orchestrator.spec.diagnostics import Diagnostic, InputError
 from orchestrator.spec.loading.cluster import ClusterFile

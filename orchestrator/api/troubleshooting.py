@@ -1,13 +1,47 @@
-"""Explains a log, whoever started the server that wrote it."""
+"""Checks the nodes."""
 
 import os
-from typing import Unpack
+from typing import NamedTuple, Unpack
 
 from orchestrator.adapters.failures import Failure, read_failure
-from orchestrator.api.arguments import AnyPath, InputKeywords, inputs_from
+from orchestrator.api.arguments import (
+    AnyPath,
+    InputKeywords,
+    OnEvent,
+    inputs_from,
+)
+from orchestrator.api.context import controller_for
 from orchestrator.compiler import draft_plan
-from orchestrator.spec.diagnostics import InputError
+from orchestrator.deploy.doctor.findings import Findings, as_diagnostics
+from orchestrator.deploy.starting.preflight import examine_cluster, examine_for
+from orchestrator.progress.events import Progress
+from orchestrator.spec.diagnostics import Diagnostic, InputError
 from orchestrator.spec.plan.secrets import mask, secrets_of
+
+
+class Checkup(NamedTuple):
+    checks: Findings  # by host
+    diagnostics: list[Diagnostic]  # for the checks that did not pass
+
+
+def doctor(
+    topology: AnyPath | None = None,
+    *,
+    sim: bool = False,
+    on_event: OnEvent | None = None,
+    **keywords: Unpack[InputKeywords],
+) -> Checkup:
+    """Checks every node, and with a topology also what that needs. It starts no server."""
+    controller, inputs = controller_for(on_event), inputs_from(topology, **keywords)
+    suite, cluster = inputs.load_suite() if topology else (None, inputs.load_cluster())
+    with controller.reporter.steps() as show:
+        show(Progress("checking the nodes"))
+        if suite:
+            findings, of_the_model = examine_for(controller, suite, cluster, simulated=sim)
+        else:
+            findings, of_the_model = examine_cluster(controller, cluster), []
+    return Checkup(findings, [*as_diagnostics(findings), *of_the_model])
+
 
 MAX_LOG_BYTES = 64 << 20
 _LOG_SUFFIXES = (".log", ".out", ".err", ".txt")

@@ -1,0 +1,222 @@
+"""Reads the folders of runs. The heavier libraries are imported only where they are needed."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from orchestrator.api.arguments import AnyPath, OnEvent, as_path
+from orchestrator.api.history import (
+    is_name_or_tag,
+    measurements_called,
+    paths_of,
+    require_no_later_failure,
+)
+from orchestrator.progress.reporter import Reporter
+from orchestrator.results import ranking
+from orchestrator.results.comparison.baseline import (
+    faults_of,
+    gate_baseline,
+    last_sound_run,
+    without_baseline,
+)
+from orchestrator.results.comparison.compare import ComparisonOutcome
+from orchestrator.results.comparison.compare import compare as compare_results
+from orchestrator.results.comparison.criteria import Criteria, PerMetric
+from orchestrator.results.export import exported_files, is_exportable
+from orchestrator.results.history import newest_results
+from orchestrator.results.kernels import (
+    Kernel,
+    Trace,
+    kernel_changes,
+    read_trace,
+    step_count_warning,
+)
+from orchestrator.results.other_tools import (
+    align_workloads,
+    read_any_results,
+    read_other_tools_results,
+)
+from orchestrator.results.ranking import Ranking
+from orchestrator.results.runs import (
+    Results,
+    Run,
+    distinct_runs,
+    labels_of,
+    read_results,
+    read_run,
+    require_results,
+    sides_to_compare,
+)
+from orchestrator.results.store.files import write_file
+from orchestrator.results.store.ownership import refuse_to_replace
+from orchestrator.results.store.run_folder import RunFolder
+from orchestrator.spec.diagnostics import InputError
+from orchestrator.spec.loading.overrides import Override, option_override, override_section
+from orchestrator.spec.schema.slo import Slo
+from orchestrator.spec.schema.sweep import Sweep
+
+SloArgument = (
+    str | Mapping[str, object] | None
+)  # It is written as in a topology, and replaces the runs' own.
+
+
+def load_run(folder: AnyPath) -> Run:
+    return read_run(RunFolder(Path(folder)))
+
+
+def load_results(folder: AnyPath) -> Results:
+    """Reads every run in the folder or below it. There may be none."""
+    return read_results(Path(folder))
+
+
+def rank(*folders: AnyPath, slo: SloArgument = None) -> list[Ranking]:
+    """Ranks the runs in these folders. There is a ranking for each model and workload."""
+    paths = [path for given in folders for path in paths_of(given)]
+    sides = [read_other_tools_results(path) or read_results(path) for path in paths]
+    runs = distinct_runs(run for side in align_workloads(sides) for run in side.runs)
+    return ranking.rank(list(zip(labels_of(runs), runs, strict=True)), _limits(slo))
+
+
+def _limits(slo: SloArgument) -> Slo | None:
+    if isinstance(slo, str):
+        return override_section("sweep", Sweep(), [option_override("--slo", "sweep.slo", slo)]).slo
+    return override_section("sweep", Sweep(), [Override.of("sweep.slo", slo).node]).slo
+
+
+def report(
+    *folders: AnyPath,
+    out: AnyPath | None = None,
+    metrics: Sequence[str] = (),
+    band: PerMetric = None,
+    noise: PerMetric = None,
+    slo: SloArgument = None,
+) -> Path:
+    """Writes one HTML file, and gives its path. `out` is that file, or a folder for it."""
+    from orchestrator.results.report.page import render_report
+
+    paths = [path for given in folders for path in paths_of(given)]
+    path = as_path(out) or (paths[0] if not paths[1:] and paths[0].is_dir() else Path())
+    if not out or path.is_dir() or not path.suffix:
+        path = RunFolder(path).report
+    page = render_report(paths, Criteria.checked(metrics, band, noise), _limits(slo))
+    refuse_to_replace([path])
+    write_file(path, page.encode(errors="replace"))
+    return path
+
+
+def export(
+    folder: AnyPath, *, out: AnyPath | None = None, on_event: OnEvent | None = None
+) -> list[Path]:
+    """Writes the points as InferenceX's raw and aggregated JSON, and as CSV. Gives the paths."""
+    reporter, results = Reporter(on_event), require_results(Path(folder))
+    points = results.points
+    if not points and not results.has_accuracy:
+        raise InputError.of("no-points", f"{folder} has no points", "Finish it with --resume.")
+    if left := sum(not is_exportable(point) for point in points):
+        reporter.say(
+            "Only in the CSV, for being invalid, a replay or of a dataset: "
+            f"{left} of {len(points)} points."
+        )
+    if not all(run.plan for run in results.runs if run.points):
+        reporter.say(
+            "There is no aggregate for a server that orch did not start: its layout is not known."
+        )
+    to = as_path(out) or results.folder / "export"
+    files = {to / name: data for name, data in exported_files(results.runs).items()}
+    refuse_to_replace(files)
+    for path, data in files.items():
+        write_file(path, data)
+    return list(files)
+
+
+def compare(
+    a: AnyPath,
+    b: AnyPath | None = None,
+    *,
+    metrics: Sequence[str] = (),
+    band: PerMetric = None,
+    noise: PerMetric = None,
+    gate: bool = False,
+) -> ComparisonOutcome:
+    """Judge B against A. Without B, A is a suite of two variants, or a name or tag of past runs.
+
+    With `gate`, a name's last run is judged against the last run that passed the gate, and not
+    against the run before it.
+    """
+    criteria = Criteria.checked(metrics, band, noise)
+    if not b and not is_name_or_tag(a):
+        a, b = _variants_of(Path(a))
+    new = _results_of(b or a, criteria)
+    if not is_name_or_tag(a):
+        return compare_results(read_any_results(Path(a)), new, criteria)
+
+    past = measurements_called(str(a))
+    is_one_of_them = any(results.folder.resolve() == new.folder.resolve() for results in past)
+    if gate and is_one_of_them:
+        baseline = gate_baseline(past, new, criteria)
+    else:
+        baseline = last_sound_run(str(a), past, new)
+    outcome = (
+        compare_results(baseline, new, criteria) if baseline else without_baseline(new, criteria)
+    )
+    has_own_evaluations = any(not results.points for results in past if results.has_accuracy)
+    if has_own_evaluations and not new.has_accuracy and criteria.includes_accuracy:
+        note = "the scores of `orch eval` are in other folders. Compare them with --metric accuracy"
+        return replace(outcome, notes=[*outcome.notes, note])
+    return outcome
+
+
+def accept(run: AnyPath, *, metrics: Sequence[str] = ()) -> Path:
+    """Make a run the baseline of its name's gate, and return its folder.
+
+    `run` is a folder, or a name or tag that stands for its last run.
+    """
+    results = _results_of(run, Criteria.checked(metrics, None, None))
+    folder = RunFolder(results.folder)
+    if not results.is_measurement or not (folder.has_run or results.is_suite):
+        message = f"{results.folder} is not the folder of one sweep, evaluation or suite"
+        raise InputError.of("not-a-run", message, "`orch runs` lists them.")
+    if not results.passed:
+        message = f"{results.folder} cannot be a baseline. {' '.join(faults_of(results))}"
+        raise InputError.of("not-a-run", message, "Finish it with --resume, or accept another.")
+    folder.accept()
+    return results.folder
+
+
+def _variants_of(suite: Path) -> list[Path]:
+    sides = sides_to_compare([suite])
+    if not sides:
+        message = f"{suite} is not the folder of a suite with two variants"
+        raise InputError.of("not-a-run", message, "Name both sides: orch compare A B.")
+    return sides
+
+
+def _results_of(given: AnyPath, criteria: Criteria) -> Results:
+    """Read a folder or a file, or the last run that has this name or tag."""
+    if not is_name_or_tag(given):
+        return read_any_results(Path(given))
+    last = newest_results(
+        measurements_called(str(given)), for_accuracy=not criteria.includes_points
+    )
+    require_no_later_failure(last)
+    return last
+
+
+class KernelTimes(NamedTuple):
+    traces: list[Trace]
+    kernels: list[Kernel]  # With two traces, each also has its change.
+    notes: list[str]
+
+
+def kernels(a: AnyPath, b: AnyPath | None = None) -> KernelTimes:
+    """Gives the time of each kernel in one trace, or its change from one trace to another."""
+    first = read_trace(Path(a))
+    if b is None:
+        return KernelTimes([first], first.kernels, [])
+    second = read_trace(Path(b))
+    if (first.device, first.simulated) != (second.device, second.simulated):
+        message = "one trace is of a CPU or the simulator, and the other is not"
+        raise InputError.of("unlike-runs", message, "Name two traces of one kind.")
+    found = kernel_changes(first, second)
+    return KernelTimes([first, second], [*found], list(filter(None, [step_count_warning(found)])))
