@@ -270,7 +270,9 @@ def test_a_load_process_that_stood_still_makes_the_point_invalid(orch):
         sweep = orch.start(*command(server, "--json", conc=1, num_prompts=2))
         (point,) = orch.finish(sweep, code=3).json["points"]
     assert (point["completed"], point["reason_codes"]) == (2, ["client-paused"])
-    assert point["client"]["busiest_core"] > 0
+    client = point["client"]
+    assert client["busiest_core"] > 0
+    assert 0 < client["mean_lag_ms"] < client["max_lag_ms"]
 
 
 def test_a_count_of_tokens_that_no_server_could_reach_is_a_failure(point_of):

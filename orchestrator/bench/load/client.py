@@ -1,4 +1,4 @@
-"""Sends a batch of requests, with one kept-alive connection for each stream."""
+"""Sends a batch of requests over a fixed number of concurrent streams."""
 
 import asyncio
 import itertools
@@ -14,86 +14,97 @@ from orchestrator.bench.load.messages import HANG_CAUSES, NOT_SENT, Batch, Outco
 from orchestrator.spec.target import Target
 
 CONNECT_SECONDS = 30
-CONNECTING_AT_ONCE = 100  # a listen queue that overflows costs a second for each retry
-LEAST_HANGS = 3  # before a batch is given up
+# If the server's listen queue overflows, each retry of a connection costs a second.
+CONNECTING_AT_ONCE = 100
+MIN_HANGS_TO_GIVE_UP = 3
 
-_PROMPT = "\ue000"
+_PROMPT_PLACEHOLDER = "\ue000"
 
 
 class Client:
-    """`connections` outlives a batch, so the measured one reuses those of the warm-up."""
+    """Sends one batch of requests, and collects an outcome for each request.
+
+    `connections` maps each stream's number to its HTTP connection. The caller keeps that map
+    between batches, so that the measured requests reuse the connections of the warm-up.
+    """
 
     def __init__(self, batch: Batch, connections: dict[int, Connection]) -> None:
         self.outcomes = [NOT_SENT] * len(batch.requests)
         self.examples: dict[str, str] = {}
-        self.finished = self._hung = 0
+        self.finished = 0
         self.simulated = False
         self.gaps = array("f")
-        self._batch, self._connections = batch, connections
+        self._hung = 0
+        self._batch = batch
+        self._connections = connections
         self._conversations = batch.conversations
-        self._slots = range(min(batch.concurrency, len(self._conversations)))
-        self._urls = list(map(urlsplit, batch.target.urls))  # The streams take them in turn.
+        self._streams = range(min(batch.concurrency, len(self._conversations)))
+        self._urls = [urlsplit(url) for url in batch.target.urls]
         self._tls = ssl.create_default_context() if self._urls[0].scheme == "https" else None
-        self._heads = [_head(batch.target, url) for url in self._urls]
-        self._opening, self._closing = _body_around_prompt(batch)
+        self._headers = [_headers_before_length(batch.target, url) for url in self._urls]
+        self._before_prompt, self._after_prompt = _body_around_prompt(batch)
+        self._turn_to_connect = asyncio.Lock()
 
     async def connect(self) -> None:
-        """Opens the connections before timing starts. A request retries one that failed."""
+        """Open every stream's connection before timing starts, unless keep-alive is off.
+
+        A connection that fails here is tried again by the first request that needs it.
+        """
         if not self._batch.target.keeps_alive:
             return
-        for first in self._slots[::CONNECTING_AT_ONCE]:
-            attempts = map(self._connected, self._slots[first : first + CONNECTING_AT_ONCE])
-            results = await asyncio.gather(*attempts, return_exceptions=True)
+        for first in self._streams[::CONNECTING_AT_ONCE]:
+            group = self._streams[first : first + CONNECTING_AT_ONCE]
+            results = await asyncio.gather(*map(self._connection, group), return_exceptions=True)
             if all(isinstance(result, OSError) for result in results):
                 return
 
     async def run(self) -> None:
-        pending, start = iter(self._conversations), perf_counter()
-        await asyncio.gather(*(self._send_in_turn(slot, pending, start) for slot in self._slots))
+        """Send all the requests, and return when each has an outcome."""
+        pending = iter(self._conversations)
+        start = perf_counter()
+        await asyncio.gather(*(self._run_stream(n, pending, start) for n in self._streams))
 
     def abort_failed(self) -> None:
+        """Close the connection of each request that has failed or hung, to free its stream."""
         now = perf_counter()
         for connection in self._connections.values():
             connection.abort_if_failed(now, self._batch.target.stall_timeout)
 
     @property
-    def is_hopeless(self) -> bool:
-        """Whether every request so far has hung, and there was at least one for each stream."""
-        return self._hung == self.finished >= max(len(self._slots), LEAST_HANGS)
+    def should_give_up(self) -> bool:
+        """Whether every finished request has hung, and there was at least one for each stream."""
+        enough = max(len(self._streams), MIN_HANGS_TO_GIVE_UP)
+        return self._hung == self.finished and self._hung >= enough
 
-    async def _send_in_turn(self, slot: int, pending: Iterator[range], start: float) -> None:
+    async def _run_stream(self, stream: int, pending: Iterator[range], start: float) -> None:
+        """Send requests one after another, taking whole conversations from the shared `pending`."""
         for index in itertools.chain.from_iterable(pending):
-            if (request := self._batch.requests[index]).pause:
-                await asyncio.sleep(request.pause)
-            waited = max(perf_counter() - start - request.due, 0.0) if request.due else 0.0
-            if request.due and not waited:
-                await asyncio.sleep(start + request.due - perf_counter())
+            request = self._batch.requests[index]
+            seconds_late = await _wait_until_due(request, start)
             began = perf_counter()
             try:
-                self.outcomes[index] = await self._send(slot, request)
+                outcome = await self._send(stream, request)
             except OSError as error:
-                self.outcomes[index] = Outcome(began, ended=perf_counter(), failure="no connection")
+                outcome = Outcome(began, ended=perf_counter(), failure="no connection")
                 self.examples.setdefault("no connection", str(error) or "timed out")
             except asyncio.CancelledError:
                 self.outcomes[index] = Outcome(began, ended=perf_counter(), failure="stopped")
-                if slot in self._connections:
-                    self._connections[slot].abort("stopped", "")
+                if stream in self._connections:
+                    self._connections[stream].abort("stopped", "")
                 raise
-            self.outcomes[index].waited = waited
+            outcome.waited = seconds_late
+            self.outcomes[index] = outcome
             self.finished += 1
-            self._hung += self.outcomes[index].failure in HANG_CAUSES
+            if outcome.failure in HANG_CAUSES:
+                self._hung += 1
 
-    async def _send(self, slot: int, request: Request) -> Outcome:
-        began = perf_counter()
-        kept, connection = self._connections.get(slot), await self._connected(slot)
-        outcome = await connection.request(self._parts(slot, request), request.output_tokens)
-        if connection is kept and connection.was_closed_idle:
-            connection = await self._connected(slot)
-            outcome = await connection.request(self._parts(slot, request), request.output_tokens)
-            outcome.was_resent = True
-        if not self._batch.target.keeps_alive:
-            outcome.sent = began
-            connection.close()
+    async def _send(self, stream: int, request: Request) -> Outcome:
+        parts = self._request_parts(stream, request)
+        if self._batch.target.keeps_alive:
+            outcome = await self._send_on_kept_connection(stream, parts, request.output_tokens)
+        else:
+            outcome = await self._send_on_new_connection(stream, parts, request.output_tokens)
+        connection = self._connections[stream]
         self.simulated |= connection.is_simulated
         if outcome.failure:
             self.examples.setdefault(outcome.failure, connection.stream.detail)
@@ -101,51 +112,103 @@ class Client:
             self.gaps.extend(connection.stream.gaps)
         return outcome
 
-    def _parts(self, slot: int, request: Request) -> list[bytes | memoryview]:
+    async def _send_on_kept_connection(
+        self, stream: int, parts: list[bytes | memoryview], tokens: int
+    ) -> Outcome:
+        """Send a request, and send it again if the server had just closed the idle connection."""
+        kept = self._connections.get(stream)
+        connection = await self._connection(stream)
+        outcome = await connection.request(parts, tokens)
+        if connection is kept and connection.was_closed_idle:
+            connection = await self._connection(stream)
+            outcome = await connection.request(parts, tokens)
+            outcome.was_resent = True
+        return outcome
+
+    async def _send_on_new_connection(
+        self, stream: int, parts: list[bytes | memoryview], tokens: int
+    ) -> Outcome:
+        """Connect, send a request and disconnect. The request's TTFT includes connecting.
+
+        Only one stream starts to connect in each turn of the event loop. If thousands started in
+        one turn, the first could not send until the last had started, and its TTFT would include
+        that time. No stream waits for another's handshake, so a slow network delays nothing.
+        """
+        async with self._turn_to_connect:
+            await asyncio.sleep(0)
+        began = perf_counter()
+        connection = await self._connection(stream)
+        outcome = await connection.request(parts, tokens)
+        outcome.sent = began
+        connection.close()
+        return outcome
+
+    def _request_parts(self, stream: int, request: Request) -> list[bytes | memoryview]:
+        """Return the bytes of an HTTP request in pieces, so that the prompt is never copied."""
         corpus = memoryview(self._batch.corpus)
-        prompt = [corpus[a:b] for a, b in (*request.earlier, (request.start, request.end))]
-        closing = b'%b, "max_tokens": %d}' % (self._closing, request.output_tokens)
-        length = len(self._opening) + sum(map(len, prompt)) + len(closing)
-        head = self._heads[slot % len(self._heads)]
-        return [b"%b%d\r\n\r\n%b" % (head, length, self._opening), *prompt, closing]
+        spans = (*request.earlier, (request.start, request.end))
+        prompt = [corpus[start:end] for start, end in spans]
+        ending = b'%b, "max_tokens": %d}' % (self._after_prompt, request.output_tokens)
+        length = len(self._before_prompt) + sum(map(len, prompt)) + len(ending)
+        headers = self._headers[stream % len(self._headers)]
+        return [b"%b%d\r\n\r\n%b" % (headers, length, self._before_prompt), *prompt, ending]
 
-    async def _connected(self, slot: int) -> Connection:
-        if slot not in self._connections or not self._connections[slot].is_open:
-            url = self._urls[slot % len(self._urls)]
-            host, port = url.hostname or "", url.port or (443 if self._tls else 80)
+    async def _connection(self, stream: int) -> Connection:
+        """Return the stream's connection, opening a new one if it has none that is open."""
+        if stream not in self._connections or not self._connections[stream].is_open:
+            url = self._urls[stream % len(self._urls)]
+            port = url.port or (443 if self._tls else 80)
+            loop = asyncio.get_running_loop()
             async with asyncio.timeout(CONNECT_SECONDS):
-                _, self._connections[slot] = await asyncio.get_running_loop().create_connection(
-                    Connection, host, port, ssl=self._tls
+                _, self._connections[stream] = await loop.create_connection(
+                    Connection, url.hostname or "", port, ssl=self._tls
                 )
-        return self._connections[slot]
+        return self._connections[stream]
 
 
-def _head(target: Target, url: SplitResult) -> bytes:
-    """Returns the headers, up to the length."""
-    headers = [
-        f"POST {url.path}/v1/{'chat/' if target.is_chat else ''}completions HTTP/1.1",
-        f"Host: {url.netloc}",
-        *([f"Authorization: Bearer {target.api_key}"] if target.api_key else []),
-        "Content-Type: application/json",
-        "Accept: text/event-stream",
-        "Content-Length: ",
-    ]
-    return "\r\n".join(headers).encode()
+async def _wait_until_due(request: Request, batch_start: float) -> float:
+    """Wait until a request should be sent. Return the seconds by which it was already late."""
+    if request.pause:
+        await asyncio.sleep(request.pause)
+    if not request.due:
+        return 0.0
+    seconds_late = perf_counter() - batch_start - request.due
+    if seconds_late > 0:
+        return seconds_late
+    await asyncio.sleep(-seconds_late)
+    return 0.0
+
+
+def _headers_before_length(target: Target, url: SplitResult) -> bytes:
+    """Return an HTTP request's first line and headers, up to the value of Content-Length."""
+    endpoint = "chat/completions" if target.is_chat else "completions"
+    lines = [f"POST {url.path}/v1/{endpoint} HTTP/1.1", f"Host: {url.netloc}"]
+    if target.api_key:
+        lines.append(f"Authorization: Bearer {target.api_key}")
+    lines += ["Content-Type: application/json", "Accept: text/event-stream", "Content-Length: "]
+    return "\r\n".join(lines).encode()
 
 
 def _body_around_prompt(batch: Batch) -> tuple[bytes, bytes]:
-    """Returns the JSON on each side of a prompt, less its last brace."""
+    """Return the JSON text of a request's body before its prompt, and after its prompt.
+
+    The second part lacks the closing brace, because each request adds its own max_tokens.
+    """
     target = batch.target
-    message = _PROMPT if batch.has_messages else {"role": "user", "content": _PROMPT}
-    chat = {**target.chat_fields, "messages": [message]}
-    body = {
+    body: dict[str, object] = {
         "model": target.model,
         "temperature": 0.0,
         "ignore_eos": True,
         "stream": True,
         "stream_options": {"include_usage": True},
-        **(chat if target.is_chat else {"prompt": batch.before + _PROMPT + batch.after}),
     }
-    marker = f'"{_PROMPT}"' if batch.has_messages else _PROMPT
-    opening, _, closing = json.dumps(body, ensure_ascii=False)[:-1].rpartition(marker)
-    return opening.encode(), closing.encode()
+    if not target.is_chat:
+        body["prompt"] = batch.before + _PROMPT_PLACEHOLDER + batch.after
+    else:
+        user_message = {"role": "user", "content": _PROMPT_PLACEHOLDER}
+        body |= target.chat_fields
+        body["messages"] = [_PROMPT_PLACEHOLDER if batch.has_messages else user_message]
+    placeholder = f'"{_PROMPT_PLACEHOLDER}"' if batch.has_messages else _PROMPT_PLACEHOLDER
+    text = json.dumps(body, ensure_ascii=False).removesuffix("}")
+    before, _, after = text.rpartition(placeholder)
+    return before.encode(), after.encode()

@@ -1,4 +1,4 @@
-"""One kept-alive HTTP connection that carries one stream at a time."""
+"""One HTTP connection to the server, which carries one streamed answer at a time."""
 
 import array
 import asyncio
@@ -17,56 +17,67 @@ from orchestrator.bench.load.messages import Outcome
 from orchestrator.bench.load.stream import Stream
 
 SIMULATED_HEADER = b"x-orch-simulated"
-CROSSING_SECONDS = 0.02  # a close this soon was on its way before the request could be read
+# If the server closes this soon after a request was sent, it closed before it read the request.
+CROSSING_SECONDS = 0.02
+MAX_ERROR_BODY_BYTES = 1000
 
 
 class Connection(asyncio.Protocol):
-    # With thousands of streams, each object that the hot path touches is a miss in the cache.
+    """An HTTP/1.1 client connection that records when each chunk of an answer arrives."""
+
+    # `data_received` reads these two from slots. With thousands of streams, also touching the
+    # instance's dict would cost a miss in the CPU's cache for every chunk.
     __slots__ = ("__dict__", "_is_token", "_times")
 
     def __init__(self) -> None:
         self.is_open = True
         self.is_simulated = False
-        self.was_closed_idle = False  # by the server, which never took up the last request
+        # True if the server closed the idle connection without reading the latest request.
+        self.was_closed_idle = False
         self._is_reused = False
-        self._answered = False  # whether any byte of the current response has arrived
-        self._begin(Stream(0, 0.0))
         self._parser = httptools.HttpResponseParser(self)
         self._outcome: asyncio.Future[Outcome] | None = None
-        self._now = 0.0
-        self._status = 200
-        self._has_length = False
+        self._arrival_time = 0.0  # When the bytes that are being parsed arrived.
         self._error_body = b""
+        self._expect_response(Stream(0, 0.0))
 
     def request(self, parts: Sequence[bytes | memoryview], tokens: int) -> asyncio.Future[Outcome]:
+        """Send a request that asks for `tokens` output tokens, and return its future outcome."""
         self._outcome = asyncio.get_running_loop().create_future()
-        self._status, self._error_body, self._has_length, self._answered = 200, b"", False, False
-        self._begin(Stream(tokens, perf_counter()))
+        self._expect_response(Stream(tokens, perf_counter()))
         self._transport.writelines(parts)
         self._acknowledge_at_once()
         return self._outcome
 
     def abort(self, cause: str, detail: str) -> None:
+        """Close the connection, and fail the request in flight, if any, with this cause."""
         if self._outcome:
             self.stream.fail(cause, detail)
         self.close()
         self._finish(is_whole=False)
 
     def abort_if_failed(self, now: float, stall_timeout: float) -> None:
-        """A stream that has failed may never end, so nothing waits for it."""
+        """Abort the request in flight if it has failed or hung, since its answer may never end."""
         if self._outcome:
             self.stream.fail_if_hung(now, stall_timeout)
             if self.stream.failure:
                 self.abort(self.stream.failure, self.stream.detail)
 
-    # Called by the event loop.
+    def close(self) -> None:
+        self.is_open = False
+        self._transport.abort()
+
+    # The event loop calls the next three methods.
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self._socket = transport.get_extra_info("socket")
 
     def data_received(self, data: bytes) -> None:
-        """This is the hot path of a sweep."""
+        """Record the arrival time of an ordinary token's chunk, and parse any other bytes.
+
+        This runs once for every token of a benchmark, so it must do as little as it can.
+        """
         now = perf_counter()
         if self._is_token(data):
             self._times.append(now)
@@ -74,18 +85,19 @@ class Connection(asyncio.Protocol):
             self._parse(data, now)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        if self.is_open and self._outcome and not self._answered:
-            is_prompt = perf_counter() - self.stream.sent < CROSSING_SECONDS
-            self.was_closed_idle = (is_prompt and self._is_reused) or self._is_request_undelivered()
+        if self.is_open and self._outcome and not self._has_response:
+            just_sent = perf_counter() - self.stream.sent < CROSSING_SECONDS
+            self.was_closed_idle = (just_sent and self._is_reused) or self._is_request_undelivered()
         self.is_open = False
         # A response with no stated length ends when its connection closes.
-        self._finish(is_whole=self._answered and not self._has_length and exc is None)
+        self._finish(is_whole=self._has_response and not self._has_length and exc is None)
 
-    # Called by the parser.
+    # The HTTP parser calls the next five methods.
 
     def on_message_begin(self) -> None:
-        self._answered = True
-        self._acknowledge_at_once()  # sending the rest of a long prompt has undone it
+        self._has_response = True
+        # Sending the rest of a long prompt has turned quick acknowledgements off again.
+        self._acknowledge_at_once()
 
     def on_header(self, name: bytes, value: bytes) -> None:
         name = name.lower()
@@ -96,12 +108,12 @@ class Connection(asyncio.Protocol):
         self._status = self._parser.get_status_code()
 
     def on_body(self, body: bytes) -> None:
-        if self._status == 200:
-            self.stream.feed(body, self._now)
-            if not self._has_length and self.stream.done:  # no need to wait for the server's close
-                self.close()
-        else:
-            self._error_body = (self._error_body + body)[:1000]
+        if self._status != 200:
+            self._error_body = (self._error_body + body)[:MAX_ERROR_BODY_BYTES]
+            return
+        self.stream.feed(body, self._arrival_time)
+        if self.stream.done and not self._has_length:
+            self.close()  # After [DONE], there is no need to wait for the server to close.
 
     def on_message_complete(self) -> None:
         if self._status >= 200:
@@ -110,44 +122,52 @@ class Connection(asyncio.Protocol):
                 self.close()
             self._finish(is_whole=True)
 
-    def _begin(self, stream: Stream) -> None:
-        self.stream, self._times = stream, stream.times
-        self._is_token: token_pattern.Recogniser = token_pattern.nothing
+    def _expect_response(self, stream: Stream) -> None:
+        """Forget the last response, and direct the next one's body to `stream`."""
+        self.stream = stream
+        self._times = stream.times
+        self._is_token: token_pattern.Matcher = token_pattern.match_nothing
+        self._has_response = False
+        self._has_length = False
+        self._status = 200
+        self._error_body = b""
 
     def _parse(self, data: bytes, now: float) -> None:
-        self._now = now
+        self._arrival_time = now
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             self.abort("bad response", f"not HTTP: {error}")
-        # A whole chunk may bypass the parsers only while they are between two chunks.
-        is_between = data.endswith(token_pattern.END_OF_CHUNK)
-        self._is_token = self.stream.is_token if is_between else token_pattern.nothing
+        # The next read may bypass the parsers only if they have stopped between two chunks.
+        if data.endswith(token_pattern.END_OF_CHUNK):
+            self._is_token = self.stream.is_token
+        else:
+            self._is_token = token_pattern.match_nothing
 
     def _acknowledge_at_once(self) -> None:
-        """The routers leave Nagle's algorithm on, so a chunk waits until the last is acknowledged.
+        """Tell Linux not to delay its TCP acknowledgements on this connection.
 
-        After a request on a reused connection, Linux would hold that acknowledgement for 40 ms.
+        The routers leave Nagle's algorithm on, so they hold a chunk until the one before it is
+        acknowledged. On a reused connection, Linux would delay that acknowledgement by 40 ms.
         """
-        with contextlib.suppress(OSError):  # it has been closed
+        with contextlib.suppress(OSError):  # The socket may have been closed.
             self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
 
     def _is_request_undelivered(self) -> bool:
-        """Whether the server's kernel has left some of it unacknowledged."""
+        """Return whether the server's kernel has left part of the request unacknowledged."""
         unacknowledged = array.array("i", [0])
         with contextlib.suppress(OSError, ValueError):
             fcntl.ioctl(self._socket.fileno(), termios.TIOCOUTQ, unacknowledged)
         return unacknowledged[0] > 0
 
-    def close(self) -> None:
-        self.is_open = False
-        self._transport.abort()
-
     def _finish(self, *, is_whole: bool) -> None:
-        outcome, self._outcome = self._outcome, None
-        if outcome and not outcome.done():
-            if self._status != 200:
-                self.stream.fail(f"HTTP {self._status}", self._error_body.decode(errors="replace"))
-            elif not self._answered:
-                self.stream.fail("dropped", "the connection closed with no answer")
-            outcome.set_result(self.stream.finish(perf_counter(), is_whole=is_whole))
+        """Complete the request in flight, if any. `is_whole` means the response ended properly."""
+        outcome = self._outcome
+        self._outcome = None
+        if not outcome or outcome.done():
+            return
+        if self._status != 200:
+            self.stream.fail(f"HTTP {self._status}", self._error_body.decode(errors="replace"))
+        elif not self._has_response:
+            self.stream.fail("dropped", "the connection closed with no answer")
+        outcome.set_result(self.stream.finish(perf_counter(), is_whole=is_whole))

@@ -1,4 +1,4 @@
-"""The controller's side of the load generator: it spreads a batch over load processes."""
+"""The controller's side of the load generator, which spreads a batch over load processes."""
 
 import math
 import queue
@@ -27,21 +27,21 @@ from orchestrator.progress.tasks import TaskGroup
 from orchestrator.spec.diagnostics import RunError
 
 MODULE = "orchestrator.bench.load.process"
-STREAMS_TO_A_PROCESS = 2048
-COMFORTABLE_CPU = 0.5  # of a core, for each process
+STREAMS_PER_PROCESS = 2048
+CORES_PER_PROCESS = 0.5  # Enough processes are started that each needs only this much of a core.
 SILENCE_SECONDS = 3600
 
 _Reply = Hello | Connected | ProgressUpdate | Report
-# It gets the count of finished requests and the seconds that they took. False aborts the load.
+# This is called with the number of finished requests and the seconds so far. False stops the batch.
 ShouldContinue = Callable[[int, float], bool]
 
 
 class LoadLostError(RunError):
-    """A load process ended, or its connection did."""
+    """A load generator process exited unexpectedly, or the connection to it was lost."""
 
 
 class Pipe(Protocol):
-    """The input and the output of a process that runs MODULE, here or on a node."""
+    """The stdin and stdout of a load process, which may run here or on a node."""
 
     def send(self, data: bytes, timeout: float) -> None: ...
 
@@ -52,36 +52,46 @@ class Pipe(Protocol):
 
 @dataclass
 class Measurement:
+    """The raw result of sending one batch: an outcome for each request, and the chunks' gaps."""
+
     batch: Batch
     outcomes: list[Outcome]
     gaps: GapHistogram = field(default_factory=GapHistogram)
-    reports: list[Report] = field(default_factory=list)  # one for each process
+    reports: list[Report] = field(default_factory=list)  # There is one for each load process.
 
     @classmethod
     def unsent(cls, batch: Batch) -> Self:
+        """Return a measurement in which none of the batch's requests has been sent."""
         return cls(batch, [NOT_SENT] * len(batch.requests))
 
     @property
     def examples(self) -> dict[str, str]:
+        """An example of the error message for each cause of failed requests."""
         return {cause: text for report in self.reports for cause, text in report.examples.items()}
 
     @property
     def cores_used(self) -> list[float]:
+        """The fraction of a CPU core that each load process used."""
         return [report.cpu_seconds / report.seconds for report in self.reports]
 
 
 def choose_process_count(concurrency: int, warmup: Measurement | None, cores: int) -> int:
-    """The count is guessed from the streams, and raised if the warm-up needed more CPU."""
-    by_cpu = sum(warmup.cores_used) / COMFORTABLE_CPU if warmup else 0
-    return max(min(math.ceil(max(concurrency / STREAMS_TO_A_PROCESS, by_cpu)), cores), 1)
+    """Return how many load processes to use, from the concurrency and the warm-up's CPU use."""
+    for_streams = concurrency / STREAMS_PER_PROCESS
+    for_cpu = sum(warmup.cores_used) / CORES_PER_PROCESS if warmup else 0
+    wanted = math.ceil(max(for_streams, for_cpu))
+    return max(min(wanted, cores), 1)
 
 
 class LoadGenerator:
+    """Sends batches of requests through load processes, which `open_pipe` starts when needed."""
+
     def __init__(self, open_pipe: Callable[[], Pipe]) -> None:
         self._open_pipe = open_pipe
         self._pipes: list[Pipe] = []
         self._cores = 0
         self._tasks = TaskGroup()
+        # Each item is a process's number and its message. A string is its output as it exited.
         self._replies: queue.SimpleQueue[tuple[int, _Reply | str]] = queue.SimpleQueue()
 
     def __enter__(self) -> Self:
@@ -93,56 +103,67 @@ class LoadGenerator:
 
     @property
     def cores(self) -> int:
-        """How many the machine that makes the load has."""
+        """The number of CPU cores on the machine where the load processes run."""
         self._start_processes(1)
         return self._cores
 
-    def run(self, batch: Batch, processes: int, carry_on: ShouldContinue) -> Measurement:
+    def run(self, batch: Batch, processes: int, should_continue: ShouldContinue) -> Measurement:
+        """Send a batch from at most `processes` load processes, and merge their results."""
+        count = min(processes, batch.concurrency, len(batch.conversations))
+        shares = self._distribute(batch, count)
+        for _ in range(count):
+            self._next_reply()  # Every process connects before any of them sends a request.
+        self._tell_all(Go(), count)
         measurement = Measurement.unsent(batch)
-        shares = self._hand_out(batch, min(processes, batch.concurrency, len(batch.conversations)))
-        for _ in shares:
-            self._next_reply()  # all connect before any sends
-        self._tell_all(Go(), len(shares))
-        finished, aborted = [0] * len(shares), False
-        seconds = dict.fromkeys(range(len(shares)), 0.0)  # by each running process's own clock
-        while len(measurement.reports) < len(shares):
+        finished = [0] * count
+        seconds_of_running = dict.fromkeys(range(count), 0.0)
+        is_aborted = False
+        while seconds_of_running:
             number, reply = self._next_reply()
             if isinstance(reply, Report):
                 measurement.reports.append(reply)
-                del seconds[number]
+                del seconds_of_running[number]
                 for index, outcome in zip(shares[number], reply.outcomes, strict=True):
                     measurement.outcomes[index] = outcome
             elif isinstance(reply, ProgressUpdate):
                 measurement.gaps.add(reply.gaps)
-                finished[number], seconds[number] = reply.finished, reply.seconds
-                if not aborted and not carry_on(sum(finished), min(seconds.values())):
-                    aborted = True
-                    self._tell_all(Abort(), len(shares))
+                finished[number] = reply.finished
+                seconds_of_running[number] = reply.seconds
+                seconds = min(seconds_of_running.values())
+                if not is_aborted and not should_continue(sum(finished), seconds):
+                    is_aborted = True
+                    self._tell_all(Abort(), count)
         return measurement
 
     def _start_processes(self, count: int) -> None:
-        new = range(len(self._pipes), count)
-        for number in new:
+        """Start load processes until there are `count`, and wait for each new one's Hello."""
+        new_numbers = range(len(self._pipes), count)
+        for number in new_numbers:
             self._pipes.append(self._open_pipe())
             self._tasks.start(self._listen, number)
-        for _ in new:
-            if isinstance(hello := self._next_reply()[1], Hello):
-                self._cores = hello.cores
+        for _ in new_numbers:
+            _, reply = self._next_reply()
+            if isinstance(reply, Hello):
+                self._cores = reply.cores
 
-    def _hand_out(self, batch: Batch, count: int) -> list[list[int]]:
-        """Each process gets some of the streams, and their share of the requests, by index."""
+    def _distribute(self, batch: Batch, count: int) -> list[list[int]]:
+        """Send each of `count` processes its share of a batch. Return each share's request indexes.
+
+        The processes take the streams in turn, and each gets requests in proportion to its streams.
+        """
         self._start_processes(count)
         shares: list[list[int]] = [[] for _ in range(count)]
-        for number, turns in enumerate(batch.conversations):
-            shares[number % batch.concurrency % count] += turns
+        for position, turns in enumerate(batch.conversations):
+            stream = position % batch.concurrency
+            shares[stream % count] += turns
         for number, share in enumerate(shares):
-            requests = [batch.requests[index] for index in share]
-            streams = len(range(number, batch.concurrency, count))
-            target = batch.target.for_streams(number, count)
-            own = msgspec.structs.replace(
-                batch, target=target, requests=requests, concurrency=streams
+            part = msgspec.structs.replace(
+                batch,
+                target=batch.target.for_streams(number, count),
+                requests=[batch.requests[index] for index in share],
+                concurrency=len(range(number, batch.concurrency, count)),
             )
-            self._tell(number, own)
+            self._tell(number, part)
         return shares
 
     def _tell_all(self, message: Go | Abort, count: int) -> None:
@@ -153,10 +174,12 @@ class LoadGenerator:
         try:
             self._pipes[number].send(encode_message(message), SILENCE_SECONDS)
         except OSError:
+            # The process has exited. Reading on to its last output raises the error that says why.
             while True:
-                self._next_reply()  # raises, with what the process said as it ended
+                self._next_reply()
 
     def _next_reply(self) -> tuple[int, _Reply]:
+        """Wait for any process's next message, and return that process's number and the message."""
         number, reply = self._replies.get()
         if isinstance(reply, str):
             raise LoadLostError.of(
@@ -167,11 +190,14 @@ class LoadGenerator:
         return number, reply
 
     def _listen(self, number: int) -> None:
-        pipe, buffer = self._pipes[number], bytearray()
+        """Queue one process's messages until it exits, and then queue the end of its output."""
+        pipe = self._pipes[number]
+        buffer = bytearray()
         try:
             while GREETING not in buffer and (data := pipe.receive(SILENCE_SECONDS)):
                 buffer += data
-            buffer = buffer.partition(GREETING)[2] if GREETING in buffer else buffer
+            if GREETING in buffer:
+                _, _, buffer = buffer.partition(GREETING)
             for reply in read_messages(lambda: pipe.receive(SILENCE_SECONDS), _Reply, buffer):
                 self._replies.put((number, reply))
         except (OSError, msgspec.DecodeError) as error:

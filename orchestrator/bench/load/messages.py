@@ -1,4 +1,8 @@
-"""What passes between the controller and a load process, and how it is framed."""
+"""The messages between the controller and a load process, and their encoding on the pipe.
+
+A load process starts with `Hello`. For each `Batch` it connects and replies `Connected`. After `Go`
+it sends a `ProgressUpdate` several times a second, and a `Report` when it ends or gets `Abort`.
+"""
 
 import itertools
 import struct
@@ -11,119 +15,140 @@ from msgspec import Struct
 from orchestrator.bench.load.clumps import StreamStart
 from orchestrator.spec.target import Target
 
-GREETING = b"orch-load\n"  # login scripts may print before it
+# A load process prints this before its first message, since login scripts may print before it.
+GREETING = b"orch-load\n"
 _LENGTH = struct.Struct(">I")
 
 
 class Request(Struct, array_like=True, gc=False):
-    """Its prompt is the `earlier` stretches of `Batch.corpus`, and then its own."""
+    """One request to send. Its prompt is given as spans of the batch's shared text, `corpus`.
+
+    The prompt is the `earlier` spans, followed by the span from `start` to `end`.
+    """
 
     start: int
     end: int
     input_tokens: int
     output_tokens: int
-    due: float = 0.0  # seconds into the batch
+    due: float = 0.0  # When to send the request, in seconds from the start of the batch.
     earlier: tuple[tuple[int, int], ...] = ()
-    reusable_tokens: int = 0  # So many begin a prompt that was sent before it.
-    # A later turn of a conversation is sent so many seconds after the request before it has ended.
+    reusable_tokens: int = 0  # How many of the prompt's first tokens an earlier prompt also had.
+    # For a later turn of a conversation, the seconds to wait after the previous turn has ended.
     pause: float | None = None
 
 
 class Batch(Struct, tag=True):
+    """A list of requests for a load process to send, with at most `concurrency` in flight."""
+
     target: Target
-    corpus: bytes  # already escaped for JSON
-    before: str
-    after: str
+    corpus: bytes  # The text that the prompts are cut from, already escaped for JSON.
+    before: str  # This text goes before each prompt of the completions endpoint.
+    after: str  # This text goes after each such prompt.
     requests: list[Request]
     concurrency: int
-    has_messages: bool = False  # The corpus holds whole chat messages, and not only their text.
+    has_messages: bool = False  # True if the corpus holds whole chat messages, not only their text.
 
     @property
     def conversations(self) -> list[range]:
-        """The indexes of the requests that one stream sends in turn."""
-        starts = [n for n, request in enumerate(self.requests) if request.pause is None]
-        return list(itertools.starmap(range, itertools.pairwise([*starts, len(self.requests)])))
+        """The request indexes of each conversation. A single-turn request is a range of one."""
+        starts = [index for index, request in enumerate(self.requests) if request.pause is None]
+        bounds = itertools.pairwise([*starts, len(self.requests)])
+        return [range(start, end) for start, end in bounds]
 
 
 class Go(Struct, tag=True):
-    pass
+    """Tells a load process to start sending the batch that it has connected for."""
 
 
 class Abort(Struct, tag=True):
-    pass
+    """Tells a load process to stop sending, and to report the requests that have finished."""
 
 
 class FirstChunks(Struct, array_like=True, frozen=True, gc=False):
-    """How an answer's stream began, from which `first_tokens.py` counts the first tokens."""
+    """Facts about an answer's first chunks, from which the tokens in the first one are counted."""
 
-    later_chunks: int = 0  # after the first that had text
-    together: int = 0  # So many of those arrived together with the first.
-    text: str = ""  # of the first. It is empty if the counts leave no room for several tokens.
-    repeats: int = 0  # That text is the second chunk's so many times, as "!!!!" is "!" four times.
-    blank_tokens: int = 0  # the chunks with no text before it, except one that names the role
-    counted: int = 0  # the tokens so far, if the server counts them in each chunk unasked
+    later_chunks: int = 0  # The number of chunks after the first that had text.
+    together: int = 0  # How many of those later chunks arrived together with the first.
+    text: str = ""  # The first chunk's text. It is left empty if every chunk had one token.
+    # How many times the first chunk repeats the second one's text, as "!!!!" is "!" four times.
+    repeats: int = 0
+    blank_tokens: int = 0  # Chunks with no text before the first, except one that names the role.
+    counted: int = 0  # The server's token count in the first chunk, if it sends one in each chunk.
 
 
 class Outcome(Struct, array_like=True, gc=False):
-    """Times are on the monotonic clock, which all processes on a machine share."""
+    """The timing, token counts and any failure of one request.
+
+    Times are seconds on the monotonic clock, which all the processes on one machine share.
+    """
 
     sent: float = 0.0
-    first: float = 0.0
-    last: float = 0.0
+    first: float = 0.0  # When the first token arrived.
+    last: float = 0.0  # When the last token arrived.
     ended: float = 0.0
-    input_tokens: int = 0  # as the server counted them
+    input_tokens: int = 0  # Both counts are the server's own.
     output_tokens: int = 0
-    failure: str = ""  # the cause; empty for a success
-    is_blank: bool = False  # no chunk had text
+    failure: str = ""  # The cause of the failure, or "" for a success.
+    is_blank: bool = False  # True if no chunk had any text.
     start: StreamStart = "even"
-    cached_tokens: int | None = None  # None if the server did not say
-    waited: float = 0.0  # for a free stream, after it was due
+    cached_tokens: int | None = None  # None if the server did not report them.
+    waited: float = 0.0  # The seconds that the request waited for a free stream after it was due.
     was_resent: bool = False
     opening: FirstChunks = FirstChunks()
-    first_tokens: int = 1  # So many had arrived by `first`. The controller sets it.
+    first_tokens: int = 1  # How many tokens had arrived by `first`. The controller fills this in.
 
 
 NOT_SENT = Outcome(failure="not sent")
-# The causes of failure of a request that the server would not have ended by itself.
+# A request that fails for one of these causes would never have been ended by the server.
 HANG_CAUSES = frozenset({"stall", "no text", "endless"})
 
 
 class Hello(Struct, tag=True):
-    cores: int  # that the load process may run on
+    """A load process's first message, with the number of CPU cores that it may run on."""
+
+    cores: int
 
 
 class Connected(Struct, tag=True):
-    pass
+    """Says that a load process has opened its connections, and waits for `Go`."""
 
 
 class ProgressUpdate(Struct, tag=True):
+    """Says how many requests a load process has finished, and in how many seconds."""
+
     finished: int
-    seconds: float  # since the load began
-    gaps: bytes  # float32 seconds between chunks, of the requests that succeeded since the last
+    seconds: float
+    # The float32 seconds between chunks, of the requests that succeeded since the last update.
+    gaps: bytes
 
 
 class Report(Struct, tag=True):
-    outcomes: list[Outcome]  # one for each request, in order
-    examples: dict[str, str]  # the first message for each cause of failure
+    """A load process's result for one batch: each request's outcome, and how busy it was."""
+
+    outcomes: list[Outcome]  # There is one for each request, in the batch's order.
+    examples: dict[str, str]  # The first error message for each cause of failure.
     simulated: bool
-    to_unix: float  # adding this to a monotonic time gives the Unix time
+    to_unix: float  # Adding this to a monotonic time gives the Unix time.
     cpu_seconds: float
     seconds: float
-    mean_lag: float  # how late its event loop ran
+    mean_lag: float  # The seconds by which the event loop's timers fired late.
     max_lag: float
 
 
 def encode_message(message: Struct) -> bytes:
-    body = msgspec.msgpack.encode(message)
-    # srun passes nothing on until a line ends.
-    return _LENGTH.pack(len(body) + 1) + body + b"\n"
+    """Return the bytes to write for a message: its length, its msgpack form and a newline."""
+    # The newline is there because srun passes nothing on until a line ends.
+    body = msgspec.msgpack.encode(message) + b"\n"
+    return _LENGTH.pack(len(body)) + body
 
 
 def read_messages(receive: Callable[[], bytes], kinds: Any, buffer: bytearray) -> Iterator[Any]:
-    """Messages until `receive` returns nothing. What was no message is left in `buffer`."""
+    """Yield messages of the types `kinds` from the bytes of `receive`, until it returns b"".
+
+    `buffer` holds the bytes that have been received and not yet decoded.
+    """
     while True:
-        end = _LENGTH.size + _LENGTH.unpack_from(buffer)[0] if len(buffer) >= _LENGTH.size else -1
-        if 0 <= end <= len(buffer):
+        if end := _end_of_first_message(buffer):
             message = msgspec.msgpack.decode(buffer[_LENGTH.size : end - 1], type=kinds)
             del buffer[:end]
             yield message
@@ -131,3 +156,11 @@ def read_messages(receive: Callable[[], bytes], kinds: Any, buffer: bytearray) -
             buffer += data
         else:
             return
+
+
+def _end_of_first_message(buffer: bytearray) -> int | None:
+    """Return the offset where the buffer's first message ends, or None if it is incomplete."""
+    if len(buffer) < _LENGTH.size:
+        return None
+    end: int = _LENGTH.size + _LENGTH.unpack_from(buffer)[0]
+    return end if end <= len(buffer) else None

@@ -1,4 +1,7 @@
-"""A process that makes load. Nothing else runs in it, so nothing else delays a timestamp."""
+"""The main program of a load process, which takes batches on stdin and reports on stdout.
+
+The requests are sent from a process of their own so that no other work can delay a timestamp.
+"""
 
 import asyncio
 import contextlib
@@ -6,8 +9,10 @@ import gc
 import os
 import resource
 import select
+import statistics
 import sys
 import time
+from array import array
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
@@ -30,51 +35,53 @@ from orchestrator.bench.load.messages import (
 )
 
 TICK_SECONDS = 0.02
-TICKS_TO_A_PROGRESS = 10
-TICKS_TO_A_HANG_CHECK = 50  # which visits every stream
+TICKS_PER_UPDATE = 10
+TICKS_PER_HANG_CHECK = 50  # The check is rare, because it visits every stream.
+READ_BYTES = 1 << 18
 
-# The load must go on while the controller reads nothing, as after Ctrl-Z.
-_outbox = ThreadPoolExecutor(max_workers=1)
+# A thread writes to stdout, because the requests must go on while the controller reads nothing,
+# as after Ctrl-Z.
+_writer = ThreadPoolExecutor(max_workers=1)
 
 
 def serve() -> None:
-    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    os.write(1, GREETING + encode_message(Hello(len(os.sched_getaffinity(0)))))
-    # These are kept by the target's URLs, and then by stream.
-    connections: dict[tuple[str, ...], dict[int, Connection]] = defaultdict(dict)
-    inbox = bytearray()
+    """Run each batch that the controller sends, until it closes stdin."""
+    _, max_open_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max_open_files, max_open_files))
+    os.write(1, GREETING + encode_message(Hello(cores=len(os.sched_getaffinity(0)))))
+    connections_by_urls: dict[tuple[str, ...], dict[int, Connection]] = defaultdict(dict)
+    unread = bytearray()
     with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
-        for message in read_messages(lambda: os.read(0, 1 << 18), Batch | Go | Abort, inbox):
+        for message in read_messages(lambda: os.read(0, READ_BYTES), Batch | Go | Abort, unread):
             if isinstance(message, Batch):
-                client = Client(message, connections[message.target.urls])
+                client = Client(message, connections_by_urls[message.target.urls])
                 runner.run(client.connect())
                 _send(Connected())
             elif isinstance(message, Go):
-                _send(runner.run(_run(client, inbox)))
+                _send(runner.run(_run_batch(client, unread)))
 
 
-async def _run(client: Client, inbox: bytearray) -> Report:
-    gc.freeze()  # a full collection would stop the loop for milliseconds
-    start, cpu_at_start = time.perf_counter(), time.process_time()
-    running = asyncio.create_task(client.run())
-    ticks, total_lag, max_lag = 0, 0.0, 0.0
+async def _run_batch(client: Client, unread: bytearray) -> Report:
+    """Send the client's requests, while reporting progress and measuring the event loop's lag."""
+    gc.freeze()  # A full collection would stop the event loop for milliseconds.
+    start = time.perf_counter()
+    cpu_at_start = time.process_time()
+    sending = asyncio.create_task(client.run())
+    # After two turns of the loop the first requests are written, so their burst is not lag.
     await asyncio.sleep(0)
-    await asyncio.sleep(0)  # the first requests are now written
-    while not running.done():
-        if ticks % TICKS_TO_A_PROGRESS == 0:
+    await asyncio.sleep(0)
+    lags = array("d")
+    while not sending.done():
+        tick = len(lags)
+        if tick % TICKS_PER_UPDATE == 0:
             _send_progress(client, start)
-            is_unwanted = inbox or select.select([0], [], [], 0)[0]  # an Abort, or no controller
-            if is_unwanted or client.is_hopeless:
-                running.cancel()
-            elif ticks % TICKS_TO_A_HANG_CHECK == 0:
+            if _is_told_to_stop(unread) or client.should_give_up:
+                sending.cancel()
+            elif tick % TICKS_PER_HANG_CHECK == 0:
                 client.abort_failed()
-        # A chunk waits to be stamped about as long as a timer waits to fire.
-        due = _uptime() + TICK_SECONDS
-        await asyncio.sleep(TICK_SECONDS)
-        lag = max(_uptime() - due, 0.0)
-        ticks, total_lag, max_lag = ticks + 1, total_lag + lag, max(max_lag, lag)
+        lags.append(await _sleep_one_tick())
     with contextlib.suppress(asyncio.CancelledError):
-        await running
+        await sending
     _send_progress(client, start)
     return Report(
         client.outcomes,
@@ -83,14 +90,26 @@ async def _run(client: Client, inbox: bytearray) -> Report:
         to_unix=time.time() - time.perf_counter(),
         cpu_seconds=time.process_time() - cpu_at_start,
         seconds=time.perf_counter() - start,
-        mean_lag=total_lag / max(ticks, 1),
-        max_lag=max_lag,
+        mean_lag=statistics.fmean(lags) if lags else 0.0,
+        max_lag=max(lags, default=0.0),
     )
 
 
-def _uptime() -> float:
-    """Unlike the monotonic clock, it goes on while the machine is suspended."""
-    return time.clock_gettime(time.CLOCK_BOOTTIME)
+def _is_told_to_stop(unread: bytearray) -> bool:
+    """Return whether stdin has input. During a batch, that is an Abort or the controller's exit."""
+    readable, _, _ = select.select([0], [], [], 0)
+    return bool(unread or readable)
+
+
+async def _sleep_one_tick() -> float:
+    """Sleep briefly, and return the seconds by which the event loop woke this task late.
+
+    A chunk that arrives waits about as long as that for its timestamp.
+    """
+    # Unlike the monotonic clock, CLOCK_BOOTTIME goes on while the machine is suspended.
+    due = time.clock_gettime(time.CLOCK_BOOTTIME) + TICK_SECONDS
+    await asyncio.sleep(TICK_SECONDS)
+    return max(time.clock_gettime(time.CLOCK_BOOTTIME) - due, 0.0)
 
 
 def _send_progress(client: Client, start: float) -> None:
@@ -99,7 +118,7 @@ def _send_progress(client: Client, start: float) -> None:
 
 
 def _send(message: Struct) -> None:
-    _outbox.submit(_write, encode_message(message))
+    _writer.submit(_write, encode_message(message))
 
 
 def _write(data: bytes) -> None:
@@ -108,5 +127,5 @@ def _write(data: bytes) -> None:
 
 
 if __name__ == "__main__":
-    with contextlib.suppress(ConnectionError):  # the controller has gone
+    with contextlib.suppress(ConnectionError):  # The controller has exited.
         serve()

@@ -1,4 +1,4 @@
-"""Reads one streamed completion, and times its chunks."""
+"""Parses the server-sent events of one streamed completion, and times its tokens."""
 
 import operator
 from array import array
@@ -8,16 +8,19 @@ import msgspec
 from msgspec import Meta, Struct
 
 from orchestrator.bench.load import token_pattern
-from orchestrator.bench.load.clumps import classify_start, count_chunks_with_first
+from orchestrator.bench.load.clumps import StreamStart, classify_start, count_chunks_with_first
 from orchestrator.bench.load.messages import FirstChunks, Outcome
 
 MAX_EVENT_BYTES = 1 << 24
-QUEUE_ALLOWANCE = 6  # times the stall timeout, for the first text
-BLANK_SECONDS = 30  # for which an answer may begin with chunks that have no text
-_FEW_BLANKS = 8  # such as the chunk that only names the role
-_LEARNING_AT = frozenset(2 * 8**power for power in range(5))
-_OVERSHOOT = 16  # a speculative step may end past the limit
-_BROKEN_OFF = ("abort", "aborted", "error")
+# A request may be queued, so its first text may take this many times the stall timeout.
+QUEUE_ALLOWANCE = 6
+BLANK_SECONDS = 30  # An answer may begin with chunks that have no text for this long.
+_NORMAL_BLANKS = 8  # A few chunks with no text are normal, such as one that only names the role.
+_EXTRA_TOKENS = 16  # A step of speculative decoding may end this far past max_tokens.
+_ABORTED_FINISH_REASONS = ("abort", "aborted", "error")
+# The pattern for token events is rebuilt after this many parsed tokens, since their shape may
+# change. It is rebuilt ever more seldom, for the sake of a server whose events are never alike.
+_REBUILD_PATTERN_AT = frozenset({2, 16, 128, 1024, 8192})
 
 _Count = Annotated[int, Meta(ge=0, lt=1 << 32)]
 
@@ -49,101 +52,136 @@ class _Event(Struct, gc=False):
     choices: list[_Choice] | None = None
     usage: _Usage | None = None
     error: Any = None
-    message: Any = None  # SGLang and vLLM also send errors as the whole event
+    message: Any = None  # SGLang and vLLM may also send an error as the whole event.
 
 
-_decode = msgspec.json.Decoder(_Event).decode
+_decode_event = msgspec.json.Decoder(_Event).decode
 
 
 def length_failure(tokens: int, wanted: int) -> tuple[str, str] | None:
-    """Return the cause of failure and its detail, if an answer is not as long as was asked for."""
+    """Return a cause of failure and its detail if an answer has the wrong length, or else None."""
     if tokens < wanted:
         return "too few tokens", f"{tokens} of {wanted} arrived"
-    if tokens > _most_tokens(wanted):
+    if tokens > _max_tolerated_tokens(wanted):
         return "too many tokens", f"{tokens} were counted, and {wanted} asked for"
     return None
 
 
-def _most_tokens(wanted: int) -> float:
-    return wanted * 1.1 + _OVERSHOOT
+def _max_tolerated_tokens(wanted: int) -> float:
+    return wanted * 1.1 + _EXTRA_TOKENS
 
 
 class Stream:
+    """The answer to one streaming request, which asked for `wanted` tokens at the time `sent`.
+
+    The caller passes each piece of the response's body to `feed`, and then calls `finish`.
+    """
+
     def __init__(self, wanted: int, sent: float) -> None:
-        self.wanted, self.sent = wanted, sent
-        self.times = array("d")  # of each token's chunk, from the first that has text
-        self.gaps = array("f")  # between those, once it has finished
-        # What this matches needs no `feed`. It is enough to add its time to `times`.
-        self.is_token: token_pattern.Recogniser = token_pattern.nothing
-        self.parsed_tokens = 0
-        self.first_blank = self.last_parsed = 0.0
-        self.blanks = 0  # chunks before the first with text
-        self.blank_tokens = 0  # those of them that did not name the role
-        self.first_text = self.second_text = ""
-        self.first_count = 0  # the server's count of tokens in the first chunk with text, if any
-        self.last_blank_run = range(0)  # the places in `times` of the latest chunks with no text
-        self.usage: _Usage | None = None
-        self.failure = self.detail = ""
-        self.done = self.after_cr = False
-        self.line = bytearray()  # the part of a line that has arrived
-        self.data = bytearray()  # the data lines of an event that has not ended
+        self.wanted = wanted
+        self.sent = sent
+        self.times = array("d")  # When each token's chunk arrived, from the first that had text.
+        self.gaps = array("f")  # The seconds between those times. `finish` fills this in.
+        # A chunk that this matches needs no `feed`: the caller only adds its time to `times`.
+        self.is_token: token_pattern.Matcher = token_pattern.match_nothing
+        self.failure = ""
+        self.detail = ""
+        self.done = False  # True once [DONE] has arrived.
+        self._usage: _Usage | None = None
+        self._parsed_tokens = 0
+        self._last_parsed_time = 0.0
+
+        # A blank is a chunk with no text. The first three fields are about the leading blanks.
+        self._first_blank_time = 0.0
+        self._leading_blanks = 0
+        self._leading_blank_tokens = 0  # This leaves out a blank that names the role.
+        self._latest_blanks = range(0)  # The indexes in `times` of the latest run of blanks.
+
+        self._first_text = ""
+        self._second_text = ""
+        self._first_count = 0  # The server's token count in the first chunk with text, if any.
+
+        self._line = bytearray()  # The part of a line that has arrived.
+        self._data = bytearray()  # The data lines of an event that has not ended yet.
+        self._is_after_cr = False
 
     @property
     def first(self) -> float:
-        """When the first text came, or 0."""
+        """The time at which the first text arrived, or 0 if none has."""
         return self.times[0] if self.times else 0.0
 
     @property
     def last(self) -> float:
-        return max(self.times[-1], self.last_parsed) if self.times else self.last_parsed
-
-    @property
-    def _last_text(self) -> float:
-        blanks = self.last_blank_run
-        return self.times[blanks.start - 1 if blanks.stop == len(self.times) else -1]
+        """The time at which the latest chunk of the answer arrived, or 0 if none has."""
+        if not self.times:
+            return self._last_parsed_time
+        return max(self.times[-1], self._last_parsed_time)
 
     def feed(self, piece: bytes, now: float) -> None:
-        # Nearly always, a piece is exactly one event.
-        if piece[-3:] == b"}\n\n" and piece[:5] == b"data:" and not (self.line or self.data):
+        """Parse the next piece of the response's body, which arrived at the time `now`."""
+        # Nearly always a piece is exactly one event, which needs no splitting into lines.
+        if piece[-3:] == b"}\n\n" and piece[:5] == b"data:" and not (self._line or self._data):
             try:
-                event = _decode(piece[5:])
+                event = _decode_event(piece[5:])
             except ValueError:
                 pass
             else:
-                self.after_cr = False
+                self._is_after_cr = False
                 if self._on_event(event, now):
-                    self._learn_from(piece)
-                return None
-        return self._feed_lines(piece, now)
+                    self._learn_token_pattern(piece)
+                return
+        self._feed_lines(piece, now)
 
     def fail(self, cause: str, detail: str) -> None:
+        """Mark the request as failed. Only its first failure is kept."""
         if not self.failure:
-            self.failure, self.detail = cause, detail[:300]
+            self.failure = cause
+            self.detail = detail[:300]
 
     def fail_if_hung(self, now: float, stall_timeout: float) -> None:
-        """Fails a stream that has stalled, sends only empty chunks, or runs past max_tokens."""
-        chunks, patience = self.blanks + len(self.times), QUEUE_ALLOWANCE * stall_timeout
-        blank_seconds = min(BLANK_SECONDS, stall_timeout)
-        if chunks > _most_tokens(self.wanted):
-            self.fail(
-                "endless", f"it was still going after {chunks} chunks, for {self.wanted} tokens"
-            )
+        """Fail the request if it has stalled, sends only empty chunks, or runs past max_tokens."""
+        chunks = self._leading_blanks + len(self.times)
+        text_timeout = QUEUE_ALLOWANCE * stall_timeout
+        blank_timeout = min(BLANK_SECONDS, stall_timeout)
+        has_only_blanks = not self.first and self._leading_blanks > _NORMAL_BLANKS
+        if chunks > _max_tolerated_tokens(self.wanted):
+            detail = f"it was still going after {chunks} chunks, for {self.wanted} tokens"
+            self.fail("endless", detail)
         elif self.first and now - self.last > stall_timeout:
             self.fail("stall", f"no chunk for {stall_timeout:g} s")
-        elif now - (self._last_text if self.times else self.sent) > patience:
-            self.fail("stall", f"no text for {patience:g} s")
-        elif (
-            not self.first and self.blanks > _FEW_BLANKS and now - self.first_blank > blank_seconds
-        ):
-            self.fail("no text", f"{self.blanks} chunks in {blank_seconds:g} s were all empty")
+        elif now - self._last_text_time() > text_timeout:
+            self.fail("stall", f"no text for {text_timeout:g} s")
+        elif has_only_blanks and now - self._first_blank_time > blank_timeout:
+            self.fail("no text", f"{chunks} chunks in {blank_timeout:g} s were all empty")
 
     def finish(self, now: float, *, is_whole: bool) -> Outcome:
-        """`is_whole` says that the HTTP response had a proper end."""
-        if self.line or self.data:
-            self._feed_lines(b"\n\n" if is_whole else b"", now)
+        """Return the request's outcome. `is_whole` means that the HTTP response ended properly."""
+        if is_whole and (self._line or self._data):
+            self._feed_lines(b"\n\n", now)
         self.gaps = array("f", map(operator.sub, self.times[1:], self.times))
-        usage = self.usage or _Usage()
-        tokens = usage.completion_tokens
+        usage = self._usage or _Usage()
+        self._check_ending(usage.completion_tokens, is_whole=is_whole)
+        tokens = usage.completion_tokens or 0
+        start: StreamStart = "even"
+        if self.first:
+            start = classify_start(self.first - self.sent, self.gaps, tokens - self._leading_blanks)
+        return Outcome(
+            sent=self.sent,
+            # Special tokens have no text, and under ignore_eos a whole reply may be made of them.
+            first=self.first or self._first_blank_time,
+            last=self.last,
+            ended=now,
+            input_tokens=usage.prompt_tokens or 0,
+            output_tokens=tokens,
+            failure=self.failure,
+            is_blank=not self.first,
+            start=start,
+            cached_tokens=(usage.prompt_tokens_details or _PromptDetails()).cached_tokens,
+            opening=FirstChunks() if self.failure else self._first_chunks(tokens),
+        )
+
+    def _check_ending(self, tokens: int | None, *, is_whole: bool) -> None:
+        """Fail the request if its answer was cut off, had no token count, or had a wrong length."""
         if not (self.done or is_whole):
             self.fail("cut stream", "the connection closed in mid-stream")
         elif tokens is None and not self.done:
@@ -152,106 +190,116 @@ class Stream:
             self.fail("missing usage", "the stream ended with no token count")
         elif failure := length_failure(tokens if self.last else 0, self.wanted):
             self.fail(*failure)
-        return Outcome(
-            self.sent,
-            # Special tokens have no text, and under ignore_eos a whole reply may be made of them.
-            self.first or self.first_blank,
-            self.last,
-            now,
-            usage.prompt_tokens or 0,
-            tokens or 0,
-            self.failure,
-            is_blank=not self.first,
-            start=classify_start(self.first - self.sent, self.gaps, (tokens or 0) - self.blanks)
-            if self.first
-            else "even",
-            cached_tokens=(usage.prompt_tokens_details or _PromptDetails()).cached_tokens,
-            opening=FirstChunks() if self.failure else self._opening(tokens or 0),
-        )
 
-    def _opening(self, tokens: int) -> FirstChunks:
-        later_chunks, together = len(self.gaps), count_chunks_with_first(self.gaps)
+    def _last_text_time(self) -> float:
+        """Return when text last arrived, or when the request was sent if no text has arrived."""
+        if not self.times:
+            return self.sent
+        if self._latest_blanks.stop == len(self.times):
+            return self.times[self._latest_blanks.start - 1]
+        return self.times[-1]
+
+    def _first_chunks(self, tokens: int) -> FirstChunks:
+        later_chunks = len(self.gaps)
+        together = count_chunks_with_first(self.gaps)
         if tokens <= later_chunks + 1:  # Each chunk had one token.
             return FirstChunks(later_chunks, together)
-        text, second = self.first_text, self.second_text
-        repeats = len(text) // len(second) if second and not text.replace(second, "") else 0
+        first, second = self._first_text, self._second_text
+        only_repeats_second = second and not first.replace(second, "")
+        repeats = len(first) // len(second) if only_repeats_second else 0
         return FirstChunks(
-            later_chunks, together, text, repeats, self.blank_tokens, self.first_count
+            later_chunks, together, first, repeats, self._leading_blank_tokens, self._first_count
         )
 
     def _feed_lines(self, piece: bytes, now: float) -> None:
+        """Parse a piece of the body that may begin or end anywhere, even between CR and LF."""
         if not piece:
             return
-        skip_lf, self.after_cr = self.after_cr, piece[-1:] == b"\r"
-        for part in (piece.removeprefix(b"\n") if skip_lf else piece).splitlines(keepends=True):
-            self.line += part.rstrip(b"\r\n")
-            if part[-1:] in b"\r\n":
-                self._on_line(bytes(self.line), now)
-                self.line.clear()
-        if len(self.line) + len(self.data) > MAX_EVENT_BYTES:
+        ends_with_cr = piece.endswith(b"\r")
+        if self._is_after_cr:
+            piece = piece.removeprefix(b"\n")
+        self._is_after_cr = ends_with_cr
+        for part in piece.splitlines(keepends=True):
+            self._line += part.rstrip(b"\r\n")
+            if part.endswith((b"\r", b"\n")):
+                self._on_line(bytes(self._line), now)
+                self._line.clear()
+        if len(self._line) + len(self._data) > MAX_EVENT_BYTES:
             self.fail("bad event", f"an event is longer than {MAX_EVENT_BYTES >> 20} MiB")
-            self.line, self.data = bytearray(), bytearray()
+            self._line.clear()
+            self._data.clear()
 
     def _on_line(self, line: bytes, now: float) -> None:
         if line.startswith(b"data:"):
-            self.data += line[5:] + b"\n"
+            self._data += line[5:] + b"\n"
         elif line.replace(b" ", b"") == b"event:error":
             self.fail("error event", "the server sent an event named error")
         elif not line:
-            data, self.data = self.data.strip(), bytearray()
+            data = self._data.strip()
+            self._data = bytearray()
             if data == b"[DONE]":
                 self.done = True
             elif data:
                 try:
-                    self._on_event(_decode(data), now)
+                    self._on_event(_decode_event(data), now)
                 except ValueError:
                     self.fail("bad event", data[:300].decode(errors="replace"))
 
     def _on_event(self, event: _Event, now: float) -> bool:
-        """Returns whether it was a token with text, and had no other news."""
-        is_plain = False
-        if choices := event.choices:
-            choice, delta = choices[0], choices[0].delta
-            text = choice.text or (
-                delta and (delta.content or delta.reasoning_content or delta.reasoning)
-            )
-            if text:
-                if not self.second_text:
-                    self._keep_early_text(text, event.usage)
-                self.times.append(now)
-            elif not (self.times and choice.finish_reason):  # a bare finish carries no token
-                self._on_blank(now, names_role=bool(delta and delta.role))
-            self.last_parsed, is_plain = now, bool(text) and not choice.finish_reason
-            if choice.finish_reason in _BROKEN_OFF:
-                self.fail("aborted", f"the finish reason is {choice.finish_reason}")
+        """Record one event. Return True if it held a token's text and nothing else of interest."""
+        is_plain_token = False
+        if event.choices:
+            is_plain_token = self._on_choice(event.choices[0], event.usage, now)
         if event.usage:
-            self.usage = event.usage
+            self._usage = event.usage
         if error := event.error or event.message:
-            self.fail(
-                "error event", str(error.get("message", error) if type(error) is dict else error)
-            )
-        return is_plain and event.usage is event.error is event.message is None
+            message = error.get("message", error) if isinstance(error, dict) else error
+            self.fail("error event", str(message))
+        return (
+            is_plain_token and event.usage is None and event.error is None and event.message is None
+        )
+
+    def _on_choice(self, choice: _Choice, usage: _Usage | None, now: float) -> bool:
+        """Record the token in an event. Return True if it has text and does not end the answer."""
+        text = choice.text
+        delta = choice.delta
+        if delta and not text:
+            text = delta.content or delta.reasoning_content or delta.reasoning
+        if text:
+            if not self._second_text:
+                self._keep_early_text(text, usage)
+            self.times.append(now)
+        elif not (self.times and choice.finish_reason):  # A bare finish reason is not a token.
+            self._on_blank(now, names_role=bool(delta and delta.role))
+        self._last_parsed_time = now
+        if choice.finish_reason in _ABORTED_FINISH_REASONS:
+            self.fail("aborted", f"the finish reason is {choice.finish_reason}")
+        return bool(text) and not choice.finish_reason
 
     def _keep_early_text(self, text: str, usage: _Usage | None) -> None:
-        if self.first_text:
-            self.second_text = text
-        else:
-            self.first_text = text
-            self.first_count = (usage.completion_tokens or 0) if usage else 0
+        if self._first_text:
+            self._second_text = text
+            return
+        self._first_text = text
+        if usage:
+            self._first_count = usage.completion_tokens or 0
 
     def _on_blank(self, now: float, *, names_role: bool) -> None:
+        """Record a chunk with no text. Once text has arrived, such a chunk is timed as a token."""
         if not self.times:
-            self.first_blank, self.blanks = self.first_blank or now, self.blanks + 1
+            self._first_blank_time = self._first_blank_time or now
+            self._leading_blanks += 1
             if not names_role:
-                self.blank_tokens += 1
+                self._leading_blank_tokens += 1
             return
-        run, place = self.last_blank_run, len(self.times)
-        self.last_blank_run = range(run.start if run.stop == place else place, place + 1)
+        index = len(self.times)
+        continues_run = self._latest_blanks.stop == index
+        self._latest_blanks = range(
+            self._latest_blanks.start if continues_run else index, index + 1
+        )
         self.times.append(now)
 
-    def _learn_from(self, event: bytes) -> None:
-        """Rebuilds the pattern for token events now and then, since their shape may change."""
-        self.parsed_tokens += 1
-        # Ever more seldom, for the sake of a server whose events are never alike.
-        if self.parsed_tokens in _LEARNING_AT:
-            self.is_token = token_pattern.recogniser_like(event)
+    def _learn_token_pattern(self, event: bytes) -> None:
+        self._parsed_tokens += 1
+        if self._parsed_tokens in _REBUILD_PATTERN_AT:
+            self.is_token = token_pattern.matcher_for(event)

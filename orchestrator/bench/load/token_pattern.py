@@ -1,45 +1,52 @@
-"""Recognises a token's chunk without parsing it, which saves a third of its user-space CPU.
+"""Recognises a token's chunk without parsing it, which saves a third of the user-space CPU.
 
-A server writes every token's event alike. So an event that has been parsed once gives a pattern
-for those that differ from it only in their numbers and in the text of their strings.
+A server writes the event of every token in the same shape. So one parsed event gives a regular
+expression for all events that differ from it only in their numbers and the text of their strings.
 """
 
 import re
 from collections import deque
 from collections.abc import Callable
 
-Recogniser = Callable[[bytes], object]
+# A function whose result is true if the bytes of one read are exactly one token's HTTP chunk.
+Matcher = Callable[[bytes], object]
 
-LONGEST_SAMPLE = 2048
-END_OF_CHUNK = b"}\n\n\r\n"  # of an event, and of the HTTP chunk around it
+MAX_SAMPLE_BYTES = 2048
+END_OF_CHUNK = b"}\n\n\r\n"  # These bytes end an event, and then the HTTP chunk around it.
 
-# A JSON string with any colon that makes it a key, a number, or what lies between those.
-_PARTS = re.compile(rb'("(?:[^"\\]|\\.)*")(\s*:)?|(-?\d[\d.eE+-]*)|[^"\d-]+')
-_ANY_TEXT = rb'"[^"]++(?<!\\)"'  # one with a quote in it is left to the parser
+# This splits JSON into strings (with the colon, if one is a key), numbers, and all else.
+_JSON_PARTS = re.compile(rb'("(?:[^"\\]|\\.)*")(\s*:)?|(-?\d[\d.eE+-]*)|[^"\d-]+')
+# A string that has a quote in it does not match, and is left to the parser.
+_ANY_TEXT = rb'"[^"]++(?<!\\)"'
 _ANY_NUMBER = rb"[\d.eE+-]++"
 
-_recent: deque[Recogniser] = deque(maxlen=4)
+# Compiling a pattern costs as much as parsing dozens of chunks, so the streams share patterns.
+_recent_matchers: deque[Matcher] = deque(maxlen=4)
 
 
-def nothing(data: bytes) -> None:
-    """The recogniser for when there is no sample."""
+def match_nothing(data: bytes) -> None:
+    """Match no bytes at all. This is the matcher until a sample event has been seen."""
 
 
-def recogniser_like(event: bytes) -> Recogniser:
-    """It matches a read that is exactly one HTTP chunk, holding exactly one such event."""
-    if len(event) > LONGEST_SAMPLE:
-        return nothing
-    # Making a pattern costs as much as dozens of chunks, so the streams share those that exist.
+def matcher_for(event: bytes) -> Matcher:
+    """Return a function that matches one HTTP chunk holding one event shaped like `event`."""
+    if len(event) > MAX_SAMPLE_BYTES:
+        return match_nothing
     chunk = b"%x\r\n%b\r\n" % (len(event), event)
-    if known := next((recogniser for recogniser in _recent if recogniser(chunk)), None):
-        return known
-    made = re.compile(rb"[0-9a-fA-F]++\r\n%b\r\n" % _PARTS.sub(_pattern_of, event)).fullmatch
-    _recent.appendleft(made)
-    return made
+    for matcher in _recent_matchers:
+        if matcher(chunk):
+            return matcher
+    event_pattern = _JSON_PARTS.sub(_pattern_for_part, event)
+    matcher = re.compile(rb"[0-9a-fA-F]++\r\n%b\r\n" % event_pattern).fullmatch
+    _recent_matchers.appendleft(matcher)
+    return matcher
 
 
-def _pattern_of(part: re.Match[bytes]) -> bytes:
+def _pattern_for_part(part: re.Match[bytes]) -> bytes:
+    """Return a wildcard for a JSON number or non-empty string value, and a literal otherwise."""
     string, colon, number = part.groups()
     if number:
         return _ANY_NUMBER
-    return _ANY_TEXT if string and not colon and string != b'""' else re.escape(part[0])
+    if string and not colon and string != b'""':
+        return _ANY_TEXT
+    return re.escape(part[0])

@@ -12,6 +12,7 @@ import termios
 import threading
 import time
 
+import psutil
 import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
@@ -20,6 +21,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from orchestrator.bench.load import generator
 from orchestrator.bench.load.client import Client
 from orchestrator.bench.load.messages import Batch, Report, Request
+from orchestrator.bench.load.process import TICK_SECONDS
 from orchestrator.deploy.allocations.local import LocalChannel
 from orchestrator.spec.diagnostics import RunError
 from orchestrator.spec.target import Target
@@ -39,28 +41,28 @@ from tests.support.system import PATIENCE_SECONDS, eventually
 TWO = token() * 2
 
 
+def start_generator():
+    return generator.LoadGenerator(lambda: LocalChannel([sys.executable, "-m", generator.MODULE]))
+
+
 @pytest.fixture(scope="module")
 def load():
-    with generator.LoadGenerator(
-        lambda: LocalChannel([sys.executable, "-m", generator.MODULE])
-    ) as made:
-        yield made
+    with start_generator() as started:
+        yield started
 
 
 @pytest.fixture
 def fresh_load():
-    with generator.LoadGenerator(
-        lambda: LocalChannel([sys.executable, "-m", generator.MODULE])
-    ) as made:
-        yield made
+    with start_generator() as started:
+        yield started
 
 
-def send(load, server, count=3, concurrency=1, processes=1, carry_on=lambda *_: True, **target):
+def send(load, server, count=3, concurrency=1, processes=1, go_on=lambda *_: True, **target):
     requests = [Request(0, 4, 2, 2)] * count
     batch = Batch(
         Target(server.url, 'a "model"', **target), b" a b", "<\n", ">", requests, concurrency
     )
-    return load.run(batch, processes, carry_on)
+    return load.run(batch, processes, go_on)
 
 
 @pytest.mark.parametrize(
@@ -161,12 +163,52 @@ def test_without_keep_alive_each_request_has_a_connection_of_its_own(load):
     assert len(server.connections) == 4
 
 
+def test_without_keep_alive_a_request_does_not_wait_for_the_other_streams_to_connect():
+    streams, connections = 100, {}
+    with ScriptedServer() as server:
+        target = Target(server.url, "m", keeps_alive=False)
+        batch = Batch(target, b" a b", "", "", [Request(0, 4, 2, 2)] * streams, streams)
+        client = Client(batch, connections)
+        asyncio.run(client.run())
+    assert [outcome.failure for outcome in client.outcomes] == [""] * streams
+    first_written = connections[0].stream.sent
+    last_began_to_connect = client.outcomes[-1].sent
+    assert client.outcomes[0].sent < first_written < last_began_to_connect
+
+
+def test_a_load_process_reports_how_late_it_ran_and_its_cpu_time():
+    stopped_seconds = 0.3
+    earlier_children = set(psutil.Process().children())
+
+    def stop_the_load_process(body):
+        (process,) = set(psutil.Process().children()) - earlier_children
+        assert is_running.wait(PATIENCE_SECONDS)
+        process.suspend()
+        eventually(lambda: process.status() == psutil.STATUS_STOPPED)
+        time.sleep(stopped_seconds)
+        process.resume()
+        return [CHUNKED, chunk(TWO + usage(2) + DONE), END]
+
+    def note_progress(finished, seconds):
+        if seconds > TICK_SECONDS:
+            is_running.set()
+        return True
+
+    is_running = threading.Event()
+    with ScriptedServer(stop_the_load_process) as server, start_generator() as load:
+        (report,) = send(load, server, count=1, go_on=note_progress).reports
+    assert report.max_lag >= stopped_seconds - TICK_SECONDS
+    most_ticks = report.seconds / TICK_SECONDS
+    assert report.max_lag / most_ticks <= report.mean_lag < report.max_lag
+    assert 0 < report.cpu_seconds < report.seconds
+
+
 def test_an_abort_keeps_what_had_finished(load):
     def only_the_first(body):
         return [CHUNKED, chunk(TWO + usage(2) + DONE), END] if len(server.seen) == 1 else []
 
     with ScriptedServer(only_the_first) as server:
-        measurement = send(load, server, carry_on=lambda finished, _: not finished)
+        measurement = send(load, server, go_on=lambda finished, _: not finished)
     assert [outcome.failure for outcome in measurement.outcomes] == ["", "stopped", "not sent"]
 
 

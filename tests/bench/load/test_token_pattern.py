@@ -35,7 +35,7 @@ def sent(text="a", finish=None, escaped=False, **more):
     ],
 )
 def test_only_one_whole_token_of_the_same_form_is_recognised(data, is_alike):
-    assert bool(token_pattern.recogniser_like(sent())(data)) is is_alike
+    assert bool(token_pattern.matcher_for(sent())(data)) is is_alike
 
 
 TEXTS = st.sampled_from(["a", "b", "c", "", '"', "\\", '","x":"', "}\n\n\r\n"]) | st.text(
