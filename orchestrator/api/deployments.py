@@ -39,7 +39,7 @@ from orchestrator.spec.diagnostics import Diagnostic, InputError, RunError
 from orchestrator.spec.loading.inputs import Inputs
 from orchestrator.spec.loading.topology import find_topology_file
 from orchestrator.spec.plan import Plan
-from orchestrator.spec.plan.secrets import masked
+from orchestrator.spec.plan.secrets import mask_plan
 
 if TYPE_CHECKING:
     from orchestrator.results.runs import Run
@@ -91,7 +91,7 @@ class Deployment:
 
     @property
     def plan(self) -> Plan:
-        return masked(self._record.plan)
+        return mask_plan(self._record.plan)
 
     def status(self, *, probe: bool = True) -> Status:
         """Without `probe`, a process that runs counts as ready."""

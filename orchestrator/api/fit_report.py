@@ -8,7 +8,7 @@ from typing import NamedTuple, Unpack
 
 from orchestrator.api.arguments import AnyPath, InputKeywords, OnEvent, inputs_from
 from orchestrator.campaign.suite.schedule import merged_findings
-from orchestrator.compiler.fit.report import GroupFit, fit_report
+from orchestrator.compiler.fit_report import GroupFit, fit_report
 from orchestrator.node.agent.checkpoints import CONFIG, QUANTIZATION
 from orchestrator.progress.reporter import Reporter
 from orchestrator.spec.diagnostics import Diagnostic

@@ -20,7 +20,7 @@ from orchestrator.spec.loading.topology import LayeredTopology, shipped_topologi
 from orchestrator.spec.plan import Plan
 from orchestrator.spec.plan.identity import Difference
 from orchestrator.spec.plan.rules import Rule
-from orchestrator.spec.plan.secrets import masked
+from orchestrator.spec.plan.secrets import mask_plan
 
 if TYPE_CHECKING:
     from orchestrator.deploy.records import DeploymentRecord
@@ -33,7 +33,7 @@ def plan(
 ) -> Plan:
     """Compiles a topology, or one entry of a suite. Secrets are masked in the result."""
     found = _as_rehearsed(*inputs_from(topology, **keywords).load_suite(), simulated=sim)
-    return masked(compile_plan(found[0].only(), found[1], strict=strict, simulated=sim))
+    return mask_plan(compile_plan(found[0].only(), found[1], strict=strict, simulated=sim))
 
 
 def diff(a: AnyPath, b: AnyPath, **keywords: Unpack[InputKeywords]) -> list[Difference]:
@@ -41,7 +41,7 @@ def diff(a: AnyPath, b: AnyPath, **keywords: Unpack[InputKeywords]) -> list[Diff
 
     def plan_of(side: AnyPath) -> Plan:
         if record := _running(side):
-            return masked(record.plan)
+            return mask_plan(record.plan)
         if not Path(side).is_dir():
             return _unjudged(*inputs_from(side, **keywords).load_topology())
         if recorded := RunFolder(Path(side)).read_run().plan:
@@ -86,7 +86,7 @@ def preview(
         return Preview(suite.name, planned, has_hosts, [])
     compiled = compile_plan(suite.only(), cluster, strict=strict, simulated=sim)
     scripts = emit_scripts(compiled, cluster.spec, emit) if emit else []
-    return Preview(suite.name, masked(compiled), has_hosts, scripts)
+    return Preview(suite.name, mask_plan(compiled), has_hosts, scripts)
 
 
 def explanation(
@@ -94,7 +94,7 @@ def explanation(
 ) -> Rule | list[Explanation]:
     """Gives the rule with that code, or else where the settings with that name came from."""
     if record := _running(topology):
-        layered, drafted = record.launched, masked(record.plan)
+        layered, drafted = record.launched, mask_plan(record.plan)
     else:
         layered, cluster = inputs_from(topology, **keywords).load_topology()
         drafted = _unjudged(layered, cluster)
@@ -147,4 +147,4 @@ def _unjudged(topology: LayeredTopology, cluster: ClusterFile) -> Plan:
     drafted = draft_plan(topology, cluster)
     if problems := [found for found in drafted.diagnostics if found.code != "too-few-hosts"]:
         raise InputError(*problems)
-    return masked(drafted)
+    return mask_plan(drafted)

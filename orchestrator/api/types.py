@@ -1,6 +1,6 @@
 """The public types, which are defined where they are used."""
 
-from orchestrator.compiler.fit.report import GroupFit
+from orchestrator.compiler.fit_report import GroupFit
 from orchestrator.progress.events import (
     Diagnosed,
     Event,

@@ -17,7 +17,7 @@ from orchestrator.results import RunRecord
 from orchestrator.results.store.run_folder import RunFolder
 from orchestrator.spec.diagnostics import RunError
 from orchestrator.spec.plan.marking import CONTAINER_ARGS, PlanMarker
-from orchestrator.spec.plan.secrets import masked, masked_sweep
+from orchestrator.spec.plan.secrets import mask_plan, mask_sweep
 from orchestrator.spec.schema.sweep import Sweep
 from orchestrator.spec.yaml.writer import write_yaml
 
@@ -25,13 +25,13 @@ _OF_A_JOB = {"slurm_job", "slurm_cluster", "hosts", "work_dir"}
 
 
 def run_of_server(server: Server, sweep: Sweep) -> RunRecord:
-    shown = masked_sweep(sweep, server.secrets)
+    shown = mask_sweep(sweep, server.secrets)
     return RunRecord(server.name, server.url, server.model, False, shown, versions=_own_versions())
 
 
 def run_of_deployment(record: DeploymentRecord, sweep: Sweep) -> RunRecord:
     """What is known of the run before its servers have been asked."""
-    plan = masked(replace(record.plan, sweep=sweep))
+    plan = mask_plan(replace(record.plan, sweep=sweep))
     return RunRecord(plan.name, plan.url, plan.served_as, record.runs_no_model, plan.sweep, plan)
 
 
@@ -60,7 +60,7 @@ def record_run(live: LiveDeployment, sweep: Sweep, folder: RunFolder) -> None:
 
 def record_sweep(live: LiveDeployment, sweep: Sweep, folder: RunFolder) -> None:
     """For a sweep whose points were not known beforehand. It asks no server."""
-    run, shown = folder.read_run(), masked(replace(live.plan, sweep=sweep)).sweep
+    run, shown = folder.read_run(), mask_plan(replace(live.plan, sweep=sweep)).sweep
     folder.write_run(replace(run, sweep=shown, plan=run.plan and replace(run.plan, sweep=shown)))
     folder.write_inputs(_topology_text(live.record, sweep), _cluster_text(live.record))
 

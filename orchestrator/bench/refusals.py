@@ -12,7 +12,7 @@ from orchestrator.results.verdict import NOTED_CLUMPED_FRACTION
 from orchestrator.spec.diagnostics import InputError, Origin, RunError
 from orchestrator.spec.plan import Plan
 from orchestrator.spec.plan.identity import launch_differences
-from orchestrator.spec.plan.secrets import is_masked_form, masked_sweep
+from orchestrator.spec.plan.secrets import is_masked_form, mask_sweep
 from orchestrator.spec.schema.sweep import Sweep, Tag
 
 _SPARE_FILES = 64
@@ -65,7 +65,7 @@ def refuse_other_sweep(folder: RunFolder, sweep: Sweep) -> None:
         )
     fixed = Tag.WORKLOAD | Tag.METHOD | Tag.JUDGING
     earlier = folder.read_run().sweep
-    ours, theirs = (masked_sweep(each, ()).values_tagged(fixed) for each in (sweep, earlier))
+    ours, theirs = (mask_sweep(each, ()).values_tagged(fixed) for each in (sweep, earlier))
     if is_masked_form(earlier.aiperf_args, sweep.aiperf_args):
         ours.pop("aiperf_args", None)
     if sweep.kind != earlier.kind:

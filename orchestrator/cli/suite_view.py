@@ -8,7 +8,7 @@ from orchestrator.cli.output import out, print_diagnostics, print_json
 from orchestrator.cli.plan_view import process_documents
 from orchestrator.cli.tables import print_table
 from orchestrator.spec.plan import Plan
-from orchestrator.spec.plan.secrets import masked
+from orchestrator.spec.plan.secrets import mask_plan
 
 if TYPE_CHECKING:
     from orchestrator.campaign.suite.schedule import Schedule, Step
@@ -56,7 +56,7 @@ def _count(number: int, one: str, many: str) -> str:
 
 def _run(step: Step) -> dict[str, Any]:
     sweep = {key: getattr(step.plan.sweep, key) for key in ("isl", "osl", "concurrency", "repeat")}
-    return {"name": step.entry.name, **sweep, "processes": process_documents(masked(step.plan))}
+    return {"name": step.entry.name, **sweep, "processes": process_documents(mask_plan(step.plan))}
 
 
 def _row(step: Step) -> tuple[object, ...]:

@@ -7,14 +7,14 @@ from typing import get_args
 from orchestrator.adapters.engines import engine_for
 from orchestrator.compiler.draft import draft_plan
 from orchestrator.compiler.fit.assessment import assess
-from orchestrator.compiler.fit.rules import CODES as MODEL_CODES
-from orchestrator.compiler.rules import judge
+from orchestrator.compiler.rules import check_rules
+from orchestrator.compiler.rules.model import CODES as MODEL_CODES
 from orchestrator.spec.diagnostics import Diagnostic, InputError, Level
 from orchestrator.spec.loading.cluster import ClusterFile
 from orchestrator.spec.loading.topology import LayeredTopology
 from orchestrator.spec.plan import Group, Plan
 from orchestrator.spec.plan.rules import Draft
-from orchestrator.spec.plan.secrets import masked_diagnostics
+from orchestrator.spec.plan.secrets import mask_diagnostics
 
 # These hold whatever the layout and the load.
 _OF_SPELLING = (
@@ -40,12 +40,12 @@ def compile_plan(
     """
     plan = draft_plan(topology, cluster, addresses, loaded)
     draft = Draft(plan, topology, cluster)
-    judged = map(_in_a_rehearsal, judge(draft)) if simulated else judge(draft)
+    judged = map(_in_a_rehearsal, check_rules(draft)) if simulated else check_rules(draft)
     found = dict.fromkeys([*plan.diagnostics, *judged])
     if topology.is_guessed:
         sure = (each for each in found if each.code in _OF_SPELLING)
         found = dict.fromkeys([*topology.problems, *sure])
-    shown = masked_diagnostics(plan, found)
+    shown = mask_diagnostics(plan, found)
     diagnostics = sorted(shown, key=lambda diagnostic: get_args(Level).index(diagnostic.level))
     worst = diagnostics[0].level if diagnostics else None
     if strict and worst == "warning":

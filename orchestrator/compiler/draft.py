@@ -6,19 +6,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from orchestrator.adapters.containers import MODEL_MOUNT, runtime_for
-from orchestrator.compiler.adapters import frontend_for, services_for
-from orchestrator.compiler.assignments import Assignments, History
-from orchestrator.compiler.groups import shape_groups
+from orchestrator.compiler.components import frontend_for, services_for, shape_groups
 from orchestrator.compiler.placement import Placement, Placer, packing_advice
-from orchestrator.compiler.resolve import Resolver
-from orchestrator.compiler.secret_places import check_shown_keys, settings_from_env
+from orchestrator.compiler.settings.assignments import Assignments, History
+from orchestrator.compiler.settings.resolve import Resolver
+from orchestrator.compiler.settings.secrets import check_shown_keys, settings_from_env
 from orchestrator.compiler.wiring import Wirer
 from orchestrator.spec.diagnostics import Diagnostic, InputError
 from orchestrator.spec.loading.checkpoint import model_folder
 from orchestrator.spec.loading.cluster import ClusterFile
 from orchestrator.spec.loading.topology import LayeredTopology
 from orchestrator.spec.plan import Group, Key, Model, Plan, Process, Setting, show_value
-from orchestrator.spec.plan.secrets import masked_diagnostics
+from orchestrator.spec.plan.secrets import mask_diagnostics
 from orchestrator.spec.schema.cluster import Cluster
 from orchestrator.spec.schema.sweep import Sweep
 
@@ -110,7 +109,7 @@ def draft_plan(
         container_options=_container_options(cluster.spec) if container != "none" else {},
         from_env=settings_from_env(topology, cluster, histories, settings),
     )
-    return replace(plan, diagnostics=masked_diagnostics(plan, dict.fromkeys(problems)))
+    return replace(plan, diagnostics=mask_diagnostics(plan, dict.fromkeys(problems)))
 
 
 def _api_key(in_force: Sequence[Setting], flag: Key | None) -> str | None:

@@ -1,6 +1,7 @@
 """Gives each placed process its command, its probe, and what it starts after."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -8,12 +9,11 @@ from orchestrator.adapters.frontends import Frontend
 from orchestrator.adapters.frontends.base import Peers
 from orchestrator.adapters.services import Service
 from orchestrator.adapters.wiring import Wiring
-from orchestrator.compiler.expressions import ExpressionError, evaluate
 from orchestrator.compiler.placement import Placement
-from orchestrator.compiler.render import render
+from orchestrator.compiler.settings.expressions import ExpressionError, evaluate
 from orchestrator.spec.diagnostics import InputError
 from orchestrator.spec.loading.topology import LayeredTopology
-from orchestrator.spec.plan import Process, Setting, Worker
+from orchestrator.spec.plan import Process, Setting, Value, Worker
 from orchestrator.spec.plan.secrets import mask
 from orchestrator.spec.plan.settings import config_in
 from orchestrator.spec.schema.cluster import Cluster
@@ -138,3 +138,38 @@ class Wirer:
             origin = self._node.origin("services", own.name, key)
             message = mask(str(error), written.from_env.values.values() if written.from_env else ())
             raise InputError.of("bad-expression", message, error.remedy, origin) from None
+
+
+# argparse would take such a word for the next flag, unless it is joined to its own with "=".
+_LOOKS_LIKE_A_FLAG = re.compile(r"-(?![\d.]+$)")
+
+
+def render(process: Process, wiring: Wiring, settings: Sequence[Setting]) -> Process:
+    given = (s for s in settings if s.key.kind == "flag" and not s.is_from_file)
+    flags = wiring.flags | {setting.key.name: setting.value for setting in given}
+    flags |= wiring.final
+    # Unbuffered, or the last lines before a crash never reach the log.
+    env: dict[str, Value] = {"PYTHONUNBUFFERED": "1", **wiring.env}
+    env |= {s.key.name: s.value for s in settings if s.key.kind == "env"}
+    argv = [*wiring.wrapper, *wiring.program]
+    for name, value in flags.items():
+        argv += _words(f"--{name}", value, is_joined=wiring.joins_values)
+    return replace(
+        process,
+        env={name: str(value) for name, value in sorted(env.items()) if value is not None},
+        argv=(*argv, *wiring.trailing),
+        wrapped=len(wiring.wrapper),
+        files=wiring.files,
+        folders=tuple(dict.fromkeys(wiring.folders)),
+    )
+
+
+def _words(flag: str, value: Value, *, is_joined: bool) -> tuple[str, ...]:
+    if value is None:
+        return ()
+    if value is True:
+        return (flag,)
+    words = value if isinstance(value, tuple) else (str(value),)
+    if len(words) == 1 and (is_joined or _LOOKS_LIKE_A_FLAG.match(words[0])):
+        return (f"{flag}={words[0]}",)
+    return (flag, *words)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from orchestrator.deploy.records import DeploymentRecord
 from orchestrator.spec.diagnostics import Diagnostic
 from orchestrator.spec.loading.topology import LayeredTopology
-from orchestrator.spec.plan.secrets import masked_message
+from orchestrator.spec.plan.secrets import mask_message
 from orchestrator.spec.yaml.node import YamlNode
 
 
@@ -23,7 +23,7 @@ def undone(former: DeploymentRecord, wanted: LayeredTopology) -> Iterator[Diagno
     for key, text in former.options.items():
         now = wanted.node.child(*key.split("."))
         if key not in given and text != (_text(now) if now else "null"):
-            lost.append(masked_message(former.plan, f"{key}={text}"))
+            lost.append(mask_message(former.plan, f"{key}={text}"))
     if lost:
         message = f"this undoes what an earlier --set or option gave: {', '.join(lost)}"
         yield Diagnostic("warning", "undoes-option", message, "To keep that, give it again.")

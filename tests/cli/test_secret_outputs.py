@@ -17,7 +17,7 @@ from orchestrator.deploy.records import DeploymentRecord
 from orchestrator.spec.loading.inputs import Inputs
 from orchestrator.spec.plan.identity import launch_differences
 from orchestrator.spec.plan.marking import PlanMarker
-from orchestrator.spec.plan.secrets import mask, masked, secrets_of
+from orchestrator.spec.plan.secrets import mask, mask_plan, secrets_of
 from orchestrator.spec.schema.cluster import Cluster
 from orchestrator.spec.schema.topology import Topology
 from orchestrator.spec.secrets.environment import can_hide
@@ -207,7 +207,7 @@ def test_a_stored_topology_compiles_to_the_same_launch(orch, planted, monkeypatc
     assert list(map(as_received, again.processes)) == list(map(as_received, record.plan.processes))
     assert again.sweep == record.plan.sweep
     assert launch_differences(record.plan, again) == []
-    assert leaks_in({"plan": masked(again)}) == {}
+    assert leaks_in({"plan": mask_plan(again)}) == {}
 
 
 def test_a_stored_request_gives_the_same_launch_and_keeps_them_secret(orch, planted, monkeypatch):
@@ -219,7 +219,7 @@ def test_a_stored_request_gives_the_same_launch_and_keeps_them_secret(orch, plan
         monkeypatch.setenv(name, value)
     again = compile_plan(*Inputs.deserialize(json.loads(json.dumps(document))).load_topology())
     assert list(map(as_received, again.processes)) == list(map(as_received, first.processes))
-    assert leaks_in({"plan": masked(again)}) == {}
+    assert leaks_in({"plan": mask_plan(again)}) == {}
 
 
 @pytest.fixture
@@ -233,7 +233,7 @@ def ordinary(monkeypatch):
 def test_an_ordinary_value_is_masked_only_where_it_was_given(ordinary):
     site = {"model_dir": "/data", "container": "none"}
     plan, plain = plan_of(*ordinary, **site), plan_of(**site)
-    for shown, usual in zip(masked(plan).ranks, plain.ranks, strict=True):
+    for shown, usual in zip(mask_plan(plan).ranks, plain.ranks, strict=True):
         assert shown.argv == usual.argv
         assert shown.env == usual.env | {name: "<secret>" for name in shown.env if "MY_" in name}
     log = "decode rank 1 loads /data/DeepSeek on port 8000"
@@ -242,12 +242,12 @@ def test_an_ordinary_value_is_masked_only_where_it_was_given(ordinary):
 
 def test_public_env_is_as_if_it_were_written_in_the_file(ordinary):
     public = plan_of("flags.stream-interval=!public_env PORT")
-    assert masked(public) == public
+    assert mask_plan(public) == public
     assert flags(public.ranks[0])["stream-interval"] == "8000"
 
 
 def test_a_key_that_is_always_shown_takes_env_and_says_so(ordinary):
-    shown = masked(plan_of("model=!env FOLDER", "decode.workers=!env ONE"))
+    shown = mask_plan(plan_of("model=!env FOLDER", "decode.workers=!env ONE"))
     assert (shown.model.name, flags(shown.ranks[0])["model-path"]) == ("/data", "/data")
     noted = [found.origin.key for found in shown.diagnostics if found.code == "env-shown"]
     assert sorted(noted) == ["decode.workers", "model"]
@@ -262,7 +262,7 @@ def test_a_masked_value_that_changes_is_a_difference_and_a_new_credential_is_non
             f"decode.flags.stream-interval={tag} N",
             "env={A: !env REDIS_PASS, B: !env STORE}",
         )
-        return masked(plan_of(*changes))
+        return mask_plan(plan_of(*changes))
 
     first = stored("16", "Hunter2x")
     assert launch_differences(first, stored("16", "Hunter3x")) == []

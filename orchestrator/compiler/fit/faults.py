@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from orchestrator.adapters.engines.sizer import GIB, Sizer
-from orchestrator.compiler.fit.assessment import Sized
-from orchestrator.compiler.fit.estimate import WEIGHTS_DOUBT, longest_request, pools_of
+from orchestrator.compiler.fit.assessment import WEIGHTS_DOUBT, Sized, longest_request, pools_of
 from orchestrator.spec.diagnostics import Level
 
 _MATRICES = {"dense": "the dense MLP", "shared": "the shared expert", "experts": "each expert"}

@@ -19,7 +19,7 @@ from orchestrator.deploy.fleet import Fleet, Node
 from orchestrator.deploy.fleet.launches import launch_of, runtime_of, runtimes_on
 from orchestrator.deploy.records import DeploymentRecord
 from orchestrator.spec.plan import Key, Process
-from orchestrator.spec.plan.secrets import mask, masked_message, secrets_of
+from orchestrator.spec.plan.secrets import mask, mask_message, secrets_of
 from orchestrator.spec.schema.settings import CONFIG_FLAG
 
 TRY_SECONDS = 300
@@ -147,7 +147,7 @@ class SoftwareExamination:
             "try_launch", seconds + 90, launch=asdict(launch), seconds=seconds
         )
         text = mask("\n".join(plain_lines(output)).strip(), self._secrets)
-        return status, masked_message(self._plan, text) if status else text
+        return status, mask_message(self._plan, text) if status else text
 
 
 def _before_setup(runtime: Runtime, checks: Iterable[Check]) -> Iterator[Check]:

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterator
 
 from orchestrator.adapters.containers import Runtime
-from orchestrator.compiler.fit.rules import CODES as MODEL_CODES
+from orchestrator.compiler.rules.model import CODES as MODEL_CODES
 from orchestrator.deploy.doctor.examine import Examination, Scope
 from orchestrator.deploy.doctor.findings import Findings, as_diagnostics
 from orchestrator.deploy.doctor.software import SoftwareExamination

@@ -15,7 +15,7 @@ from orchestrator.deploy.fleet.http import HttpError, Reply
 from orchestrator.progress.tasks import for_each
 from orchestrator.spec.diagnostics import Diagnostic
 from orchestrator.spec.plan import Plan, Process
-from orchestrator.spec.plan.secrets import mask, masked_message, secrets_of
+from orchestrator.spec.plan.secrets import mask, mask_message, secrets_of
 
 HEALTH_SECONDS = 25  # SGLang allows its own probe 20
 FLUSH_ATTEMPTS = 25
@@ -104,7 +104,7 @@ class Probes:
             Diagnostic(
                 level,
                 "differs-from-plan",
-                f"{name} on {worker.leader.host} {masked_message(self.plan, what)}",
+                f"{name} on {worker.leader.host} {mask_message(self.plan, what)}",
                 remedy,
             )
             for name, worker in self.workers.items()

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
 from orchestrator.spec.plan.model import Plan, Process
-from orchestrator.spec.plan.secrets import fingerprint, is_masked_form, masked
+from orchestrator.spec.plan.secrets import fingerprint, is_masked_form, mask_plan
 from orchestrator.spec.plan.settings import OBSERVE, Setting, show_value
 from orchestrator.spec.secrets.recognition import MASK
 
@@ -40,7 +40,7 @@ def process_identity(plan: Plan, process: Process) -> Hashable:
 
 def launch_differences(a: Plan, b: Plan) -> list[Difference]:
     """Hosts, addresses, ports and credentials are left out, since they do not change what runs."""
-    a, b = masked(a), masked(b)
+    a, b = mask_plan(a), mask_plan(b)
     every, observing = differences(_launch_facts(a, b), _launch_facts(b, a)), _observing(a, b)
     found = [each for each in every if (each.role, each.name) not in observing]
     if None not in (a.observe, b.observe):

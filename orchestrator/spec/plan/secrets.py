@@ -106,7 +106,7 @@ def mask_stream(pieces: Iterable[bytes], secrets: Collection[str]) -> Iterator[b
     yield held
 
 
-def masked_message(plan: Plan, message: str) -> str:
+def mask_message(plan: Plan, message: str) -> str:
     """Hides the plan's secrets in a sentence. A short one is hidden if its setting is named."""
     secrets, words = list(distinctive_secrets(secrets_of(plan))), f"_{variable_for(message)}_"
     for given in plan.from_env:
@@ -133,7 +133,7 @@ def _without_cut_secrets(message: str, secrets: Iterable[str]) -> str:
     return message
 
 
-def masked_diagnostics(plan: Plan, diagnostics: Iterable[Diagnostic]) -> tuple[Diagnostic, ...]:
+def mask_diagnostics(plan: Plan, diagnostics: Iterable[Diagnostic]) -> tuple[Diagnostic, ...]:
     diagnostics = tuple(diagnostics)
     if not (diagnostics and PlanMarker(plan).secrets):
         return diagnostics
@@ -141,13 +141,13 @@ def masked_diagnostics(plan: Plan, diagnostics: Iterable[Diagnostic]) -> tuple[D
     def shown(diagnostic: Diagnostic) -> Diagnostic:
         key = diagnostic.origin.key if diagnostic.origin else ""
         text = MARK.join([variable_for(key), diagnostic.message, diagnostic.remedy])
-        _, message, remedy = masked_message(plan, text).split(MARK, 2)
+        _, message, remedy = mask_message(plan, text).split(MARK, 2)
         return replace(diagnostic, message=message, remedy=remedy)
 
     return tuple(map(shown, diagnostics))
 
 
-def masked_sweep(sweep: Sweep, secrets: Collection[str]) -> Sweep:
+def mask_sweep(sweep: Sweep, secrets: Collection[str]) -> Sweep:
     words = Marker(copied=distinctive_secrets(secrets)).in_words(sweep.aiperf_args)
     shown = [MASK if word in secrets else mask_marks(word) for word in words]
     return sweep.model_copy(update={"aiperf_args": shown})
@@ -171,14 +171,14 @@ def secrets_in_sweep(sweep: Sweep) -> list[str]:
     return [*marker.credentials, *filter(_can_be_told_apart, values)]
 
 
-def masked(plan: Plan) -> Plan:
+def mask_plan(plan: Plan) -> Plan:
     """The plan as it may be shown or stored."""
     marker = PlanMarker(plan)
     if not marker.secrets:
         return plan
     shown = _with_masks(marker.plan())
     fingerprints = _fingerprints(plan, shown) if plan.from_env else plan.fingerprints
-    diagnostics = masked_diagnostics(plan, plan.diagnostics)
+    diagnostics = mask_diagnostics(plan, plan.diagnostics)
     return replace(shown, diagnostics=diagnostics, fingerprints=fingerprints)
 
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from orchestrator.spec.diagnostics import InputError
-from orchestrator.spec.plan.secrets import mask, mask_stream, masked
+from orchestrator.spec.plan.secrets import mask, mask_plan, mask_stream
 from orchestrator.spec.secrets.marks import Marker, as_template, mask_credentials, restore_secrets
 from orchestrator.spec.secrets.recognition import is_secret
 from orchestrator.spec.yaml.reader import read_text
@@ -92,7 +92,7 @@ def test_a_key_for_hashing_is_one_if_it_looks_generated():
 
 
 def test_no_shipped_topology_has_anything_masked():
-    assert [plan.name for plan in shipped_plans() if masked(plan) != plan] == []
+    assert [plan.name for plan in shipped_plans() if mask_plan(plan) != plan] == []
 
 
 def test_text_with_a_secret_is_written_so_that_it_is_read_back_the_same(monkeypatch):

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, replace
 
 from orchestrator.compiler.draft import draft_plan
+from orchestrator.compiler.fit.advice import nearest_layouts
 from orchestrator.compiler.fit.assessment import assess
 from orchestrator.compiler.fit.faults import faults_of
-from orchestrator.compiler.fit.nearest import nearest_layouts
-from orchestrator.compiler.fit.rules import CODES
-from orchestrator.compiler.rules import judge
+from orchestrator.compiler.rules import check_rules
+from orchestrator.compiler.rules.model import CODES
 from orchestrator.spec.diagnostics import Diagnostic, InputError
 from orchestrator.spec.loading.checkpoint import MODEL_CONFIG
 from orchestrator.spec.loading.cluster import ClusterFile
@@ -69,7 +69,7 @@ def fit_report(
             alternatives=[each.as_yaml for each in others],
         )
 
-    judged = [x for x in judge(draft) if x.level == "error" or x.code in CODES | _RELATED]
+    judged = [x for x in check_rules(draft) if x.level == "error" or x.code in CODES | _RELATED]
     if found.failure or not topology.checkpoint:  # Then the question has no answer.
         judged = [replace(x, level="error") if x.code == "model-unchecked" else x for x in judged]
     return list(map(described, plan.groups)), list(dict.fromkeys([*plan.diagnostics, *judged]))

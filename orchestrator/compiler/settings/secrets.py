@@ -5,15 +5,12 @@ import operator
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
-from orchestrator.adapters.containers import runtime_of_process
-from orchestrator.adapters.containers.hiding import python_arguments_start, split_container_args
-from orchestrator.compiler.assignments import History
+from orchestrator.compiler.settings.assignments import History
 from orchestrator.spec.diagnostics import Diagnostic, InputError, Origin
 from orchestrator.spec.loading.cluster import ClusterFile
 from orchestrator.spec.loading.topology import LayeredTopology
 from orchestrator.spec.plan import Setting, show_value
 from orchestrator.spec.plan import marking as places
-from orchestrator.spec.plan.rules import Draft, Finding, rule, whole
 from orchestrator.spec.secrets.environment import FromEnv, can_hide, describe_variables
 from orchestrator.spec.secrets.marks import MARK_PATTERN, EnvSetting, EnvValue, Marker, has_marks
 from orchestrator.spec.secrets.recognition import is_secret, is_secret_name, variable_for
@@ -128,36 +125,3 @@ def check_shown_keys(topology: LayeredTopology, cluster: ClusterFile) -> list[Di
     if errors:
         raise InputError(*errors)
     return notes
-
-
-@rule(
-    "secret-in-ps",
-    "warning",
-    "https://man7.org/linux/man-pages/man5/proc_pid_cmdline.5.html",
-    whole,
-)
-def secret_in_ps(draft: Draft) -> Iterator[Finding]:
-    """Every user of a node can read a program's arguments, and orch can hide only Python's."""
-    plan, marker = draft.plan, places.PlanMarker(draft.plan)
-    if not marker.secrets:
-        return
-    remedy = (
-        "Give it under env or in a config file, if the program reads one. "
-        "If it is no secret, write !public_env in the place of !env."
-    )
-    for owner, process in {process.owner: process for process in plan.listed}.items():
-        words = marker.process(process).argv[: python_arguments_start(process)]
-        block = ("services", owner) if process.kind == "service" else (owner,)
-        for program, own_words in (
-            (words[0], words[: process.wrapped]),
-            (words[process.wrapped], words[process.wrapped :]),
-        ):
-            if any(map(has_marks, own_words)):
-                name = "its program" if has_marks(program) else program
-                message = f"{name} gets a secret as an argument, which `ps` on its node shows"
-                yield Finding(message, remedy, draft.topology.node.origin(*block))
-    runtime = runtime_of_process(plan.container, draft.cluster.spec, plan.ranks[0])
-    _, left = split_container_args(runtime, marker, is_marked=True)
-    if plan.container != "none" and any(map(has_marks, left)):
-        message = f"{plan.container} gets a secret as an argument, which `ps` on its node shows"
-        yield Finding(message, remedy, draft.cluster.node.origin("container_args"))

@@ -1,18 +1,19 @@
-"""The rules that hold for every engine, and the judging of a draft by all rules."""
+"""The rules that hold for every engine."""
 
 import contextlib
 import re
-import sys
 from collections.abc import Iterator
 
-from orchestrator.adapters.frontends import FRONTENDS, frontend_of
-from orchestrator.compiler import engine_file_rules, secret_places, spelling
-from orchestrator.compiler.fit import rules as model_rules
-from orchestrator.compiler.resolve import ACCURACY_MODE
-from orchestrator.spec.diagnostics import Diagnostic, Origin, suggest
-from orchestrator.spec.plan import Key, Plan, Setting, show_value
-from orchestrator.spec.plan.rules import Draft, Finding, Rule, rule, rules_in, whole
+from orchestrator.adapters.containers import runtime_of_process
+from orchestrator.adapters.containers.hiding import python_arguments_start, split_container_args
+from orchestrator.adapters.frontends import frontend_of
+from orchestrator.compiler.settings.resolve import ACCURACY_MODE
+from orchestrator.spec.diagnostics import Origin
+from orchestrator.spec.plan import Key, Setting, show_value
+from orchestrator.spec.plan import marking as places
+from orchestrator.spec.plan.rules import Draft, Finding, rule, whole
 from orchestrator.spec.schema.values import UNKNOWN_VERSION, version_key
+from orchestrator.spec.secrets.marks import has_marks
 
 _NAME = r"[A-Z_][A-Z0-9_]+"
 _BRACED = re.compile(
@@ -22,33 +23,6 @@ _UNBRACED = re.compile(rf"\${_NAME}|^\$[a-z_]\w*$|^\$\(.*\)$")
 _OF_SRTCTL = re.compile(r"\{(job_id|node|node_id)\}")
 _ENGINE_VARIABLE = re.compile(r"(SGLANG|MORI|NCCL|RCCL|GLOO|AITER|VLLM|ATOM|HSA|HIP|CUDA)_")
 _PARTS_OF_A_SENTENCE = re.compile(r"""[\s"'`;]""")
-# A recipe may waive one of these, and be run behind another front end.
-_OF_FRONTENDS = {found.code for frontend in FRONTENDS.values() for found in frontend.own_rules}
-
-
-def rules_for(plan: Plan) -> list[Rule]:
-    frontend = frontend_of(plan)
-    general = rules_in(sys.modules[__name__], spelling, engine_file_rules, model_rules)
-    general += rules_in(secret_places)
-    return general + frontend.engine.rules() + frontend.own_rules
-
-
-def judge(draft: Draft) -> Iterator[Diagnostic]:
-    rules, waived = {found.code: found for found in rules_for(draft.plan)}, set()
-    for layer in (*draft.topology.files, *draft.topology.overrides):
-        for index, code in enumerate(layer.spec.waive):
-            waived.add(code)
-            if code not in rules and code not in _OF_FRONTENDS:
-                remedy = suggest(code, rules) or "docs/rules.md lists the codes."
-                where = layer.node.origin("waive", index)
-                yield Diagnostic("error", "bad-value", f'"{code}" is not a rule', remedy, where)
-    for code, checked in rules.items():
-        for found in () if code in waived else checked.check(draft):
-            level = found.level or checked.level
-            origin = found.origin
-            if origin and origin.key.startswith("cases."):  # its number would tell a reader nothing
-                origin = Origin(origin.file, origin.line)
-            yield Diagnostic(level, code, found.message, found.remedy, origin, checked.source)
 
 
 def each_setting(draft: Draft) -> list[Setting]:
@@ -183,3 +157,36 @@ def outgrown(draft: Draft) -> Iterator[Finding]:
                 f"To keep them, stay within {pinned}.",
                 draft.topology.node.origin("sized_for", name),
             )
+
+
+@rule(
+    "secret-in-ps",
+    "warning",
+    "https://man7.org/linux/man-pages/man5/proc_pid_cmdline.5.html",
+    whole,
+)
+def secret_in_ps(draft: Draft) -> Iterator[Finding]:
+    """Every user of a node can read a program's arguments, and orch can hide only Python's."""
+    plan, marker = draft.plan, places.PlanMarker(draft.plan)
+    if not marker.secrets:
+        return
+    remedy = (
+        "Give it under env or in a config file, if the program reads one. "
+        "If it is no secret, write !public_env in the place of !env."
+    )
+    for owner, process in {process.owner: process for process in plan.listed}.items():
+        words = marker.process(process).argv[: python_arguments_start(process)]
+        block = ("services", owner) if process.kind == "service" else (owner,)
+        for program, own_words in (
+            (words[0], words[: process.wrapped]),
+            (words[process.wrapped], words[process.wrapped :]),
+        ):
+            if any(map(has_marks, own_words)):
+                name = "its program" if has_marks(program) else program
+                message = f"{name} gets a secret as an argument, which `ps` on its node shows"
+                yield Finding(message, remedy, draft.topology.node.origin(*block))
+    runtime = runtime_of_process(plan.container, draft.cluster.spec, plan.ranks[0])
+    _, left = split_container_args(runtime, marker, is_marked=True)
+    if plan.container != "none" and any(map(has_marks, left)):
+        message = f"{plan.container} gets a secret as an argument, which `ps` on its node shows"
+        yield Finding(message, remedy, draft.cluster.node.origin("container_args"))

@@ -4,11 +4,9 @@ import sys
 from collections.abc import Iterator
 
 from orchestrator.adapters.models.architecture import BadConfigError
-from orchestrator.compiler.fit.assessment import Sized, assess
-from orchestrator.compiler.fit.estimate import longest_request, pools_of
+from orchestrator.compiler.fit.advice import nearest_layouts, to_hold_one_request, to_hold_the_sweep
+from orchestrator.compiler.fit.assessment import Sized, assess, longest_request, pools_of
 from orchestrator.compiler.fit.faults import faults_of
-from orchestrator.compiler.fit.nearest import nearest_layouts
-from orchestrator.compiler.fit.remedies import to_hold_one_request, to_hold_the_sweep
 from orchestrator.spec.loading.checkpoint import MODEL_CONFIG
 from orchestrator.spec.plan.rules import Draft, Finding, rule, rules_in, whole
 

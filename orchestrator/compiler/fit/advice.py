@@ -1,14 +1,79 @@
-"""Finds the settings that give a group more KV cache. Each is compiled before it is advised."""
+"""Tries a change on a topology, so that only a change that works is advised."""
 
+import functools
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 
 from orchestrator.adapters.engines import engine_for
 from orchestrator.adapters.engines.base import CacheCap
-from orchestrator.compiler.fit.assessment import Sized
-from orchestrator.compiler.fit.estimate import longest_request, pools_of
-from orchestrator.compiler.fit.trial import sized_after
+from orchestrator.compiler.draft import draft_plan
+from orchestrator.compiler.fit.assessment import Sized, assess, longest_request, pools_of
+from orchestrator.compiler.fit.faults import faults_of
+from orchestrator.spec.diagnostics import InputError
 from orchestrator.spec.loading.overrides import Override
+from orchestrator.spec.plan import Group
+from orchestrator.spec.plan.rules import Draft
+from orchestrator.spec.schema.parallel import Parallel, Sizes
+from orchestrator.spec.schema.values import Layout
+
+
+def sized_after(draft: Draft, role: str, *changes: Override) -> Sized | None:
+    """Compiles the topology with these changes, and sizes the role again.
+
+    Returns None if the changes do not compile, or if they break one more of the engine's rules.
+    """
+    topology, cluster = draft.topology, draft.cluster.on([])
+    try:
+        for change in changes:
+            topology = topology.with_override(change.node)
+        changed = Draft(draft_plan(topology, cluster), topology, cluster)
+    except InputError:
+        return None
+    if not _engine_errors(changed) <= _engine_errors(draft):
+        return None
+    return assess(changed).groups.get(role)
+
+
+@functools.lru_cache(maxsize=4)
+def _engine_errors(draft: Draft) -> set[str]:
+    rules = engine_for(draft.plan.engine, draft.plan.engine_version).rules()
+    return {
+        rule.code
+        for rule in rules
+        for finding in rule.check(draft)
+        if (finding.level or rule.level) == "error" or rule.code == "layout-changed"
+    }
+
+
+_WORKER_GPUS = (1, 2, 4, 8, 16, 32, 64)
+_HOW_MANY = 3
+
+
+@functools.lru_cache(maxsize=4)
+def nearest_layouts(draft: Draft, role: str) -> list[Parallel]:
+    """Each is compiled, since a recipe's flags and limits change with the layout."""
+    sizer = assess(draft).groups[role].sizer
+    candidates = _candidates(sizer.group, draft.cluster.spec.gpus_per_node, sizer.model.experts)
+    working = (layout for layout in candidates if _works(draft, role, layout))
+    return list(itertools.islice(working, _HOW_MANY))
+
+
+def _candidates(group: Group, gpus_per_node: int, experts: int) -> Iterator[Parallel]:
+    layouts: list[Layout] = [group.layout, "TEP", "DEP", "TP"] if experts else ["TP"]
+    for gpus in sorted(_WORKER_GPUS, key=lambda n: (abs(math.log2(n / group.gpus)), -n)):
+        yield from dict.fromkeys(Parallel.of(Sizes.of(layout, gpus)) for layout in layouts)
+        if gpus > gpus_per_node and not gpus % gpus_per_node:
+            yield Parallel.of(Sizes(tp=gpus_per_node, pp=gpus // gpus_per_node))
+
+
+def _works(draft: Draft, role: str, parallel: Parallel) -> bool:
+    # A map merges with the one before it, so every size is given.
+    written = parallel.sizes._asdict() if parallel.mixed else parallel.written
+    change = Override.of(role, {"parallel": written, "workers": 1, "hosts": []})
+    sized = sized_after(draft, role, change)
+    return bool(sized and not faults_of(sized))
+
 
 _HIGH_FRACTION = 0.9
 _LEAST_GAIN = 1.1  # A change must hold so many times the requests to be worth advising.

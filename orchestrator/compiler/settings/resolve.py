@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from orchestrator.adapters.engines import Engine
-from orchestrator.compiler.assignments import Assignment, History
-from orchestrator.compiler.expressions import MAX_ITEMS, ExpressionError, evaluate
+from orchestrator.compiler.settings.assignments import Assignment, History
+from orchestrator.compiler.settings.expressions import MAX_ITEMS, ExpressionError, evaluate
 from orchestrator.spec.diagnostics import Diagnostic, InputError, Origin, suggest
 from orchestrator.spec.plan import Group, Key, Kind, Overridden, Setting, Value, show_value
 from orchestrator.spec.schema.settings import ConfigValue, WrittenValue

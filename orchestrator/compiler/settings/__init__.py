@@ -1,0 +1,1 @@
+"""Works out the value of every flag, variable, limit and config key of a topology."""
