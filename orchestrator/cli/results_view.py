@@ -18,7 +18,7 @@ from orchestrator.spec.diagnostics import EXIT_INVALID, RunError
 if TYPE_CHECKING:
     from orchestrator.results import Accuracy, Point
     from orchestrator.results.runs import Results, Run
-    from orchestrator.results.search import Search
+    from orchestrator.results.search import LoadSearch
     from orchestrator.spec.schema.slo import Slo
     from orchestrator.spec.schema.sweep import Sweep
 
@@ -77,7 +77,7 @@ def print_results(results: Results, report: Path | None) -> None:
         out.print(f"The report is {report}")
 
 
-def _print_search(found: Search, limits: Slo, points: Sequence[Point]) -> None:
+def _print_search(found: LoadSearch, limits: Slo, points: Sequence[Point]) -> None:
     said = str(limits)
     if not (found.highest_met or found.is_finished):
         out.print(f"The search for {said} was cut short, with nothing found.", style="bold red")

@@ -1,4 +1,4 @@
-"""The repeats of one point, taken together."""
+"""A load level: the repeats of one point, which share a concurrency and a request rate."""
 
 import math
 import statistics
@@ -11,11 +11,14 @@ from orchestrator.results.schema.telemetry import Bottleneck
 from orchestrator.results.verdict import worst_verdict
 from orchestrator.spec.schema.slo import Slo, SloLimit
 
-Measure = Callable[[Point], float | None]  # None where it was not measured
+# A function that reads one figure from a point. It returns None if the figure was not measured.
+Measure = Callable[[Point], float | None]
 
 
 @dataclass(frozen=True)
 class LoadLevel:
+    """All the points that one run measured at the same concurrency and request rate."""
+
     repeats: Sequence[Point]
 
     @property
@@ -24,34 +27,46 @@ class LoadLevel:
 
     @property
     def label(self) -> str:
+        """The concurrency as text, followed by the request rate if the sweep has several rates."""
         return self.repeats[0].slot.load_level
 
     @property
     def verdict(self) -> Verdict:
+        """The worst verdict among the repeats."""
         return worst_verdict(point.verdict for point in self.repeats)
 
     @property
     def is_valid(self) -> bool:
+        """Whether no repeat is invalid. An unverified repeat counts as valid."""
         return self.verdict != "invalid"
 
     @property
+    def is_sustained(self) -> bool:
+        """Whether every repeat kept up with its request rate. True if no rate was set."""
+        return all(point.sustained for point in self.repeats)
+
+    @property
     def throughput(self) -> float:
+        """The mean tokens a second, per GPU if the GPUs are known. 0 if it was not measured."""
         return self.mean(attrgetter("throughput")) or 0
 
     @property
     def interactivity(self) -> float | None:
+        """The mean tokens a second that one user gets, or None if it was not measured."""
         return self.mean(attrgetter("interactivity"))
 
     @property
     def bottleneck(self) -> Bottleneck | None:
-        found = (point.bottleneck for point in reversed(self.repeats))
-        return max(filter(None, found), key=lambda each: each.stage != "unknown", default=None)
+        """The bottleneck of the latest repeat, preferring a repeat in which its stage is known."""
+        latest_first = [point.bottleneck for point in reversed(self.repeats) if point.bottleneck]
+        return max(latest_first, key=lambda bottleneck: bottleneck.stage != "unknown", default=None)
 
     def values(self, measure: Measure) -> list[float]:
+        """Return one figure from each repeat, leaving out the repeats that did not measure it."""
         return list(filter(None, map(measure, self.repeats)))
 
     def by_launch(self, measure: Measure) -> list[list[float]]:
-        """Return the measured values, with a list for each launch."""
+        """Return one figure from each repeat, grouped by the launch of the servers that gave it."""
         launches: dict[str, list[float]] = {}
         for point in self.repeats:
             if value := measure(point):
@@ -59,47 +74,72 @@ class LoadLevel:
         return list(launches.values())
 
     def mean(self, measure: Measure) -> float | None:
-        return statistics.fmean(values) if (values := self.values(measure)) else None
+        """Return the mean of one figure over the repeats, or None if no repeat measured it."""
+        values = self.values(measure)
+        return statistics.fmean(values) if values else None
 
     def latency(self, limit: SloLimit) -> float | None:
-        """Adds the wait behind the concurrency cap, which whoever sent the request would feel."""
-        own, wait = (f"{limit.statistic}_{name}_ms" for name in (limit.latency, "wait"))
-        if len(measured := self.values(lambda point: point.figure(own))) < len(self.repeats):
+        """Return the latency that an SLO limit is about, in ms, or None if a repeat lacks it.
+
+        TTFT and end-to-end latency include the time that requests waited behind the concurrency
+        cap before they were sent, because a user would feel that wait too.
+        """
+        measured = self.values(lambda point: point.figure(f"{limit.statistic}_{limit.latency}_ms"))
+        if len(measured) < len(self.repeats):
             return None
-        waited = 0 if limit.latency == "tpot" else self.mean(lambda point: point.figure(wait))
+        if limit.latency == "tpot":
+            return statistics.fmean(measured)
+        waited = self.mean(lambda point: point.figure(f"{limit.statistic}_wait_ms"))
         return statistics.fmean(measured) + (waited or 0)
 
-    def tightest(self, limits: Slo) -> SloLimit:
-        return max(limits.limits, key=lambda limit: (self.latency(limit) or math.inf) / limit.ms)
+    def tightest_limit(self, slo: Slo) -> SloLimit:
+        """Return the SLO's limit that this level exceeds by most, or else comes closest to."""
+        return max(slo.limits, key=self._ratio_to)
 
-    def strain(self, limits: Slo | None) -> float:
-        """The largest latency over its limit, so that above 1 is a miss.
+    def slo_ratio(self, slo: Slo | None) -> float:
+        """Return the worst ratio of a latency to its limit. Above 1, this level misses the SLO.
 
-        It is infinite for an invalid point, an unsustained load and an unmeasured figure.
+        The ratio is infinite if a repeat is invalid, the request rate was not sustained, or a
+        latency was not measured. Otherwise it is 0 when there is no SLO.
         """
-        if not (self.is_valid and all(point.sustained for point in self.repeats)):
+        if not (self.is_valid and self.is_sustained):
             return math.inf
-        if not limits:
-            return 0
-        return (self.latency(limit := self.tightest(limits)) or math.inf) / limit.ms
+        return max(map(self._ratio_to, slo.limits)) if slo else 0
 
-    def meets(self, limits: Slo | None) -> bool:
-        return self.strain(limits) <= 1
+    def meets(self, slo: Slo | None) -> bool:
+        """Return whether this level is valid, sustained its rate, and is within every limit."""
+        return self.slo_ratio(slo) <= 1
+
+    def _ratio_to(self, limit: SloLimit) -> float:
+        return (self.latency(limit) or math.inf) / limit.ms
 
 
 def load_levels_of(points: Iterable[Point]) -> list[LoadLevel]:
-    """From the lightest to the heaviest."""
-    found: dict[tuple[float, ...], list[Point]] = {}
+    """Group a run's points by concurrency and request rate, with the lowest level first."""
+    repeats: dict[tuple[int, float], list[Point]] = {}
     for point in points:
-        found.setdefault(point.slot[:2], []).append(point)
-    return [LoadLevel(found[place]) for place in sorted(found)]
+        repeats.setdefault((point.slot.concurrency, point.slot.rate), []).append(point)
+    return [LoadLevel(repeats[key]) for key in sorted(repeats)]
+
+
+def best_level(levels: Iterable[LoadLevel], slo: Slo | None) -> LoadLevel | None:
+    """Return the level with the most throughput within the SLO, or None if every level misses it.
+
+    This is the rule by which a run scores, both in a ranking and while `orch tune` searches.
+    """
+    within_slo = (level for level in levels if level.meets(slo))
+    return max(within_slo, key=attrgetter("throughput"), default=None)
 
 
 def pareto_front(named: Iterable[tuple[str, LoadLevel]]) -> list[tuple[str, LoadLevel]]:
-    """Those that no other beats on both interactivity and throughput, most interactive first."""
-    measured = [pair for pair in named if pair[1].interactivity]
+    """Return the named levels that no other level beats on both interactivity and throughput.
+
+    The most interactive level comes first.
+    """
+    measured = [(name, level) for name, level in named if level.interactivity]
+    measured.sort(key=lambda pair: (pair[1].interactivity, pair[1].throughput))
     front: list[tuple[str, LoadLevel]] = []
-    for name, load in sorted(measured, key=lambda x: (x[1].interactivity, x[1].throughput))[::-1]:
-        if not front or load.throughput > front[-1][1].throughput:
-            front.append((name, load))
+    for name, level in reversed(measured):
+        if not front or level.throughput > front[-1][1].throughput:
+            front.append((name, level))
     return front

@@ -1,96 +1,109 @@
-"""Ranks runs by the most throughput that each has within an SLO."""
+"""Ranks runs by the most throughput that each has within an SLO, and names the winner.
+
+Suites, reports and `orch tune` all take their winner from here.
+"""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import Any
+from typing import Any, Self
 
 from orchestrator.results.comparison.estimates import RatioEstimate, change_of
-from orchestrator.results.load_level import LoadLevel, load_levels_of
+from orchestrator.results.load_level import LoadLevel, best_level, load_levels_of
 from orchestrator.results.runs import Run, Section
 from orchestrator.spec.schema.slo import Slo
+
+_NO_STAGE = ("none", "unknown")  # A bottleneck with one of these stages blames no part.
 
 
 @dataclass(frozen=True)
 class Standing:
-    """A run's best load within the SLO or, if it has none, the load that came nearest."""
+    """One run's row in a ranking."""
 
     name: str
     run: Run
+    # The run's best level within the SLO or, if no level meets it, the level that came nearest.
     level: LoadLevel
     slo: Slo | None
 
     @classmethod
-    def of(cls, name: str, run: Run, slo: Slo | None) -> "Standing":
-        loads = load_levels_of(run.points)
-        if within := [load for load in loads if load.meets(slo)]:
-            return cls(name, run, max(within, key=attrgetter("throughput")), slo)
-        return cls(name, run, min(loads, key=lambda x: (x.strain(slo), not x.is_valid)), slo)
+    def of(cls, name: str, run: Run, slo: Slo | None) -> Self:
+        """Build the row of a run that has at least one point."""
+        levels = load_levels_of(run.points)
+        nearest = min(levels, key=lambda level: (level.slo_ratio(slo), not level.is_valid))
+        return cls(name, run, best_level(levels, slo) or nearest, slo)
 
     @property
     def meets_slo(self) -> bool:
-        is_accurate = not self.run.accuracy or self.run.accuracy.passed
-        return is_accurate and self.level.meets(self.slo)
+        """Whether the run can win: it has a level within the SLO, and failed no accuracy gate."""
+        return not self._failed_accuracy and self.level.meets(self.slo)
 
     @property
     def gpus(self) -> int | None:
+        """The number of GPUs that served, or None if it is not known."""
         return self.level.repeats[0].gpu_count or None
 
     @property
-    def doubts(self) -> list[str]:
-        unverified = (point for point in self.level.repeats if point.verdict == "unverified")
-        return [reason for point in unverified for reason in point.reasons]
-
-    @property
     def bottleneck(self) -> str:
-        if not (found := self.level.bottleneck) or found.stage in ("none", "unknown"):
-            return found.stage if found else "unknown"
-        return f"{found.stage}: {found.cause}"
+        """The bottleneck at this row's level, as "stage: cause", "none" or "unknown"."""
+        bottleneck = self.level.bottleneck
+        if not bottleneck:
+            return "unknown"
+        if bottleneck.stage in _NO_STAGE:
+            return bottleneck.stage
+        return f"{bottleneck.stage}: {bottleneck.cause}"
 
     @property
     def held_by(self) -> str:
-        """Says why it has no more throughput within the SLO, as far as its points show that."""
-        if self.run.accuracy and not self.run.accuracy.passed:
+        """A phrase that says why the run has no more throughput within the SLO."""
+        if self._failed_accuracy:
             return "it failed its accuracy gate"
         if not self.meets_slo:
-            return self._miss(self.level)
-        loads = load_levels_of(self.run.points)
-        if not (heavier := loads[loads.index(self.level) + 1 :]):
+            return self._why_missed(self.level)
+        levels = load_levels_of(self.run.points)
+        heavier = levels[levels.index(self.level) + 1 :]
+        if not heavier:
             return "no heavier load was measured"
         if heavier[0].meets(self.slo):
             return f"at {heavier[0].label} the throughput is no higher"
-        return self._miss(heavier[0])
-
-    def _miss(self, load: LoadLevel) -> str:
-        if invalid := [point for point in load.repeats if point.verdict == "invalid"]:
-            return f"at {load.label} it is invalid: {'; '.join(invalid[0].reasons)}"
-        if not (self.slo and all(point.sustained for point in load.repeats)):
-            return f"at {load.label} the rate is not sustained"
-        limit = load.tightest(self.slo)
-        return f"at {load.label}, {limit.describe_result(load.latency(limit))}"
+        return self._why_missed(heavier[0])
 
     def as_json(self) -> dict[str, Any]:
-        point, throughput = self.level.repeats[0], self.level.throughput
+        level, point = self.level, self.level.repeats[0]
         return {
             "name": self.name,
             "meets_slo": self.meets_slo,
-            "verdict": self.level.verdict,
+            "verdict": level.verdict,
             "gpus": self.gpus,
-            "concurrency": self.level.concurrency,
+            "concurrency": level.concurrency,
             "request_rate": point.request_rate,
-            "repeats": len(self.level.repeats),
-            "tput_per_gpu": throughput if self.gpus and self.level.is_valid else None,
-            "interactivity": self.level.interactivity if self.level.is_valid else None,
-            "bottleneck": self.level.bottleneck,
+            "repeats": len(level.repeats),
+            "tput_per_gpu": level.throughput if self.gpus and level.is_valid else None,
+            "interactivity": level.interactivity if level.is_valid else None,
+            "bottleneck": level.bottleneck,
             "held_by": self.held_by,
             "simulated": point.simulated,
         }
 
+    @property
+    def _failed_accuracy(self) -> bool:
+        return bool(self.run.accuracy and not self.run.accuracy.passed)
+
+    def _why_missed(self, level: LoadLevel) -> str:
+        """Return a phrase that says how a level missed the SLO."""
+        for point in level.repeats:
+            if point.verdict == "invalid":
+                return f"at {level.label} it is invalid: {'; '.join(point.reasons)}"
+        if not (self.slo and level.is_sustained):
+            return f"at {level.label} the rate is not sustained"
+        limit = level.tightest_limit(self.slo)
+        return f"at {level.label}, {limit.describe_result(level.latency(limit))}"
+
 
 @dataclass(frozen=True)
 class Ranking:
-    """It has runs of one model, workload and SLO. The best is first."""
+    """Runs that share a model, a workload and an SLO, from the best run to the worst."""
 
     section: Section
     slo: Slo | None
@@ -98,62 +111,43 @@ class Ranking:
 
     @property
     def winner(self) -> Standing | None:
+        """The best run, or None if no run meets the SLO."""
         return self.standings[0] if self.standings[0].meets_slo else None
 
     @property
     def title(self) -> str:
-        within = f"with {self.slo}" if self.slo else "with no SLO"
-        return f"{self.section.title}, {within}"
+        return f"{self.section.title}, with {self.slo or 'no SLO'}"
 
     @property
     def lead(self) -> RatioEstimate | None:
-        """The winner's throughput against that of the next, if that meets the SLO too."""
-        within = [standing for standing in self.standings if standing.meets_slo]
-        if len(within) < 2:
+        """The winner's throughput over the runner-up's, or None unless both meet the SLO."""
+        within_slo = [standing.level for standing in self.standings if standing.meets_slo]
+        if len(within_slo) < 2:
             return None
-        best, second = (
-            standing.level.by_launch(attrgetter("throughput")) for standing in within[:2]
-        )
+        best, second = (level.by_launch(attrgetter("throughput")) for level in within_slo[:2])
         return RatioEstimate(second, best)
 
     @property
     def is_clear(self) -> bool | None:
-        """Whether the lead is beyond the noise. It is None where that cannot be told."""
+        """Whether the winner's lead is larger than the noise, or None if that cannot be told."""
         interval = self.lead.interval() if self.lead else None
         return interval.low > 0 if interval else None
 
     @property
     def conclusion(self) -> str:
-        first = self.standings[0]
+        """A few sentences that name the winner and its lead, or say why there is no winner."""
         if not self.winner:
-            found = first.level.bottleneck
-            is_known = found and found.stage not in ("none", "unknown")
-            limit = f" There {found.headline}. {found.evidence}" if found and is_known else ""
-            if math.isinf(first.level.strain(self.slo)):
-                return f"Nothing can be ranked. For {first.name}, {first.held_by}.{limit}"
-            return f"Nothing meets the SLO. The nearest is {first.name}: {first.held_by}.{limit}"
-        unit = "tokens/s a GPU" if first.gpus else "tokens/s"
-        best = f"{first.name} is best, with {first.level.throughput:,.0f} {unit}"
-        limits = self.slo.limits if self.slo else ()
-        had = " and ".join(limit.describe_result(first.level.latency(limit)) for limit in limits)
-        sentences = (
-            f"{best} at concurrency {first.level.label}{f', where {had}' * bool(had)}.",
-            *(f"That point is unverified: {doubt}." for doubt in first.doubts[:1]),
-            self._about_noise(),
-        )
-        return " ".join(filter(None, sentences))
-
-    def _about_noise(self) -> str:
-        if not (lead := self.lead):
-            return "No other meets the SLO." * (len(self.standings) > 1)
-        ahead = f"Its lead of {change_of(lead):.1%} over {self.standings[1].name}"
-        interval = lead.interval()
-        if not interval:
-            return f"{ahead} cannot be set against the noise, which takes --repeat 2 or more."
-        return (
-            f"{ahead} is {'clear of' if self.is_clear else 'within'} the noise between "
-            f"{lead.covers} (95% interval {interval.low:+.1%} to {interval.high:+.1%})."
-        )
+            return self._describe_nearest(self.standings[0])
+        sentences = [self._describe_winner(self.winner)]
+        repeats = self.winner.level.repeats
+        unverified = [point for point in repeats if point.verdict == "unverified"]
+        if doubts := [reason for point in unverified for reason in point.reasons]:
+            sentences.append(f"That point is unverified: {doubts[0]}.")
+        if self.lead:
+            sentences.append(self._describe_lead(self.lead))
+        elif len(self.standings) > 1:
+            sentences.append("No other meets the SLO.")
+        return " ".join(sentences)
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -164,20 +158,55 @@ class Ranking:
             "lead": self.lead and change_of(self.lead),
             "is_clear_of_noise": self.is_clear,
             "conclusion": self.conclusion,
-            "entries": [each.as_json() for each in self.standings],
+            "entries": [standing.as_json() for standing in self.standings],
         }
+
+    def _describe_nearest(self, nearest: Standing) -> str:
+        if math.isinf(nearest.level.slo_ratio(self.slo)):
+            text = f"Nothing can be ranked. For {nearest.name}, {nearest.held_by}."
+        else:
+            text = f"Nothing meets the SLO. The nearest is {nearest.name}: {nearest.held_by}."
+        bottleneck = nearest.level.bottleneck
+        if bottleneck and bottleneck.stage not in _NO_STAGE:
+            text += f" There {bottleneck.headline}. {bottleneck.evidence}"
+        return text
+
+    def _describe_winner(self, winner: Standing) -> str:
+        level = winner.level
+        unit = "tokens/s a GPU" if winner.gpus else "tokens/s"
+        text = f"{winner.name} is best, with {level.throughput:,.0f} {unit}"
+        text += f" at concurrency {level.label}"
+        if self.slo:
+            latencies = (limit.describe_result(level.latency(limit)) for limit in self.slo.limits)
+            text += f", where {' and '.join(latencies)}"
+        return f"{text}."
+
+    def _describe_lead(self, lead: RatioEstimate) -> str:
+        ahead = f"Its lead of {change_of(lead):.1%} over {self.standings[1].name}"
+        interval = lead.interval()
+        if not interval:
+            return f"{ahead} cannot be set against the noise, which takes --repeat 2 or more."
+        return (
+            f"{ahead} is {'clear of' if self.is_clear else 'within'} the noise between "
+            f"{lead.covers} (95% interval {interval.low:+.1%} to {interval.high:+.1%})."
+        )
 
 
 def rank(named: Sequence[tuple[str, Run]], slo: Slo | None = None) -> list[Ranking]:
-    """`slo` replaces the runs' own. Throughput on another model or workload is another ranking."""
-    found: dict[tuple[Section, Slo | None], list[Standing]] = {}
+    """Rank named runs, with a separate ranking for each model, workload and SLO.
+
+    `slo`, if given, replaces each run's own SLO. A run that has no points is left out.
+    """
+    groups: dict[tuple[Section, Slo | None], list[Standing]] = {}
     for name, run in named:
         if run.points:
-            limits = slo or run.record.sweep.slo
-            found.setdefault((run.section, limits), []).append(Standing.of(name, run, limits))
-    return [Ranking(*key, sorted(standings, key=_place)) for key, standings in found.items()]
+            run_slo = slo or run.record.sweep.slo
+            groups.setdefault((run.section, run_slo), []).append(Standing.of(name, run, run_slo))
+    return [Ranking(*key, sorted(standings, key=_best_first)) for key, standings in groups.items()]
 
 
-def _place(standing: Standing) -> tuple[bool, float]:
-    load = standing.level
-    return (False, -load.throughput) if standing.meets_slo else (True, load.strain(standing.slo))
+def _best_first(standing: Standing) -> tuple[bool, float]:
+    """Return a sort key: runs within the SLO by throughput, then the rest by how far they miss."""
+    if standing.meets_slo:
+        return False, -standing.level.throughput
+    return True, standing.level.slo_ratio(standing.slo)

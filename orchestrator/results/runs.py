@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from orchestrator.results import Accuracy, Point, RunRecord
-from orchestrator.results.search import Search, missing_slots, search
+from orchestrator.results.search import LoadSearch, missing_slots, search_concurrency
 from orchestrator.results.store.run_folder import RunFolder
 from orchestrator.results.verdict import PROFILED
 from orchestrator.spec.diagnostics import InputError
@@ -90,10 +90,10 @@ class Run:
         return datetime.fromtimestamp(first).astimezone() if first else None
 
     @property
-    def search(self) -> Search | None:
+    def search(self) -> LoadSearch | None:
         sweep = self.record.sweep
         return (
-            search(sweep.find, sweep.concurrency, self.points)
+            search_concurrency(sweep.find, sweep.concurrency, self.points)
             if sweep.find and self.points
             else None
         )

@@ -1,66 +1,165 @@
-"""Which points a sweep still needs. With limits, it bisects for the highest concurrency."""
+"""The search for the highest load that meets an SLO, which `--find` and `orch tune` share.
 
+A search keeps no state. It is built from the points measured so far and names the next load to
+measure, so a run that is resumed or read back from its folder reaches the same conclusion.
+"""
+
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 from orchestrator.results import Point
-from orchestrator.results.load_level import LoadLevel
+from orchestrator.results.load_level import LoadLevel, load_levels_of
 from orchestrator.results.schema.point import Slot
 from orchestrator.spec.schema.slo import Slo
 from orchestrator.spec.schema.sweep import Sweep
 
-RESOLUTION = 0.02  # closer than this, noise decides
+# Two loads that are closer than this fraction differ only by noise.
+RESOLUTION = 0.02
+# The least and the most by which one step away from a guess multiplies the load.
+STEP_UP = (1.15, 2)
+STEP_DOWN = (0.25, 0.8)
+
+
+class Axis(NamedTuple):
+    """The quantity that a search varies. Its values are whole numbers, in a unit of its choice."""
+
+    load_of: Callable[[LoadLevel], int]
+    # Whether a level missed the SLO because its load was too low, and not too high.
+    is_too_low: Callable[[LoadLevel], bool] = lambda _: False
+
+
+# With a request rate, the concurrency is a cap. A lower cap would fall further behind the arrivals.
+CONCURRENCY = Axis(lambda level: level.concurrency, lambda level: not level.is_sustained)
 
 
 @dataclass(frozen=True)
-class Search:
-    path: list[int]  # the concurrencies to measure, as far as the points so far decide them
-    highest_met: int | None
-    lowest_missed: int | None
-    is_finished: bool
+class LoadSearch:
+    """A search for the highest load from `lowest` to `highest` that meets the SLO.
+
+    With a guess, the search starts there, and steps up or down until one load meets the SLO and a
+    higher one misses it. It then bisects between the two. Without a guess, it tries the highest
+    load and then bisects the whole range. It assumes that latency rises with the load.
+    """
+
+    levels: Sequence[LoadLevel]  # what has been measured so far
+    slo: Slo | None
+    lowest: int
+    highest: int
+    guess: int | None = None
+    axis: Axis = CONCURRENCY
+
+    @cached_property
+    def measured(self) -> dict[int, LoadLevel]:
+        """The measured levels by their load, from the lowest load to the highest."""
+        ordered = sorted(self.levels, key=self.axis.load_of)
+        return {self.axis.load_of(level): level for level in ordered}
+
+    @cached_property
+    def highest_met(self) -> int | None:
+        """The highest measured load that meets the SLO, or None if no load has met it."""
+        met = (load for load, level in self.measured.items() if level.meets(self.slo))
+        return max(met, default=None)
+
+    @cached_property
+    def lowest_missed(self) -> int | None:
+        """The lowest measured load above `highest_met`, or None if nothing higher was measured.
+
+        If no load has met the SLO, this is the lowest load that missed it by being too high, or
+        failing that the highest load that was too low.
+        """
+        if self.highest_met:
+            return next((load for load in self.measured if load > self.highest_met), None)
+        too_high = (load for load in self.measured if load not in self._too_low)
+        return next(too_high, max(self._too_low, default=None))
+
+    @property
+    def is_finished(self) -> bool:
+        return self.next_load is None
+
+    @cached_property
+    def next_load(self) -> int | None:
+        """The load to measure next, or None if the search is finished."""
+        met, missed = self.highest_met, self.lowest_missed
+        if met and missed:
+            return _midpoint(met, missed)
+        if met:
+            return self._step_up(met)
+        if missed:
+            return self._step_down(missed)
+        return min(self.guess or self.highest, self.highest)
+
+    def _step_up(self, met: int) -> int | None:
+        """Return a load above one that met the SLO, or None if the range has no higher load."""
+        if met >= self.highest:
+            return None
+        if not self.guess:
+            return self.highest
+        ratio = self.measured[met].slo_ratio(self.slo)
+        factor = _clamp(ratio**-2 if ratio else math.inf, *STEP_UP)
+        return min(math.ceil(met * factor), self.highest)
+
+    def _step_down(self, missed: int) -> int | None:
+        """Return a load below one that missed the SLO, or None if no lower load could meet it."""
+        floor = max([self.lowest, *(load + 1 for load in self._too_low)])
+        if missed <= floor:
+            return None
+        if not self.guess:
+            # The floor is tried last, as a point at concurrency 1 says little and is no quicker.
+            return _midpoint(floor, missed) or floor
+        level = self.measured[missed]
+        # TTFT shoots up past saturation, so a large miss needs only a small step. A decode step
+        # slows gently as its batch grows, so the same miss in TPOT needs a large one.
+        misses_ttft = self.slo and level.tightest_limit(self.slo).latency == "ttft"
+        factor = _clamp(level.slo_ratio(self.slo) ** (-0.5 if misses_ttft else -1.5), *STEP_DOWN)
+        # Each further miss makes the step longer.
+        return max(int(missed * factor ** len(self.measured)), floor)
+
+    @cached_property
+    def _too_low(self) -> list[int]:
+        return [load for load, level in self.measured.items() if self.axis.is_too_low(level)]
+
+
+def search_concurrency(slo: Slo, bounds: Sequence[int], points: Sequence[Point]) -> LoadSearch:
+    """Return the search that `--find` makes, as far as these points have taken it.
+
+    It covers the concurrencies from the least to the most of `bounds`, or from 1 if there is only
+    one bound.
+    """
+    lowest = min(bounds) if len(bounds) > 1 else 1
+    highest = max(bounds)
+    in_range = (point for point in points if lowest <= point.max_concurrency <= highest)
+    return LoadSearch(load_levels_of(in_range), slo, lowest, highest)
 
 
 def missing_slots(sweep: Sweep, points: Sequence[Point]) -> list[Slot]:
-    """An invalid point counts as missing."""
-    done = {point.slot for point in points if point.verdict != "invalid"}
-    repeats, rates = range(1, sweep.repeat + 1), sweep.rates or [0]
-    # Repeats are whole passes, so that a drift shows as noise and not as a trend.
-    wanted = [
-        Slot(c, rate, repeat) for repeat in repeats for c in sweep.concurrency for rate in rates
-    ]
+    """Return the concurrency, rate and repeat of each point that the sweep has yet to measure.
+
+    An invalid point counts as missing. With `sweep.find`, the list ends at the search's next
+    concurrency, since its result decides the one after.
+    """
+    repeats = range(1, sweep.repeat + 1)
     if sweep.find and sweep.concurrency:
-        path = search(sweep.find, sweep.concurrency, points).path
-        wanted = [Slot(concurrency, 0, repeat) for concurrency in path for repeat in repeats]
+        search = search_concurrency(sweep.find, sweep.concurrency, points)
+        loads = [*search.measured, search.next_load]
+        wanted = [Slot(load, 0, repeat) for load in loads if load for repeat in repeats]
+    else:
+        # Repeats are whole passes, so that a drift shows as noise and not as a trend.
+        passes = itertools.product(repeats, sweep.concurrency, sweep.rates or [0])
+        wanted = [Slot(concurrency, rate, repeat) for repeat, concurrency, rate in passes]
+    done = {point.slot for point in points if point.verdict != "invalid"}
     return [slot for slot in wanted if slot not in done]
 
 
-def search(limits: Slo, bounds: Sequence[int], points: Sequence[Point]) -> Search:
-    """Searches between the least and the most of `bounds`, or from 1 if there is only one."""
-    most, least = max(bounds), min(bounds) if len(bounds) > 1 else 1
-    path: list[int] = []
-    met = missed = None
-    trying: int | None = most
-    while trying:
-        path.append(trying)
-        if not (repeats := [point for point in points if point.max_concurrency == trying]):
-            break
-        if not all(point.sustained for point in repeats) and not met:
-            least = trying + 1  # a lower cap would fall further behind the arrivals
-            if least >= (missed or least):
-                return Search(path, None, missed or trying, is_finished=True)
-        else:
-            met, missed = (trying, missed) if LoadLevel(repeats).meets(limits) else (met, trying)
-        trying = _next(least, met, missed)
-    return Search(path, met, missed, is_finished=trying is None)
-
-
-def _next(least: int, met: int | None, missed: int | None) -> int | None:
-    if missed in (None, least):
+def _midpoint(low: int, high: int) -> int | None:
+    """Return the geometric middle of two loads, or None if they are too close to tell apart."""
+    if high - low <= max(1, low * RESOLUTION):
         return None
-    assert missed
-    # The least is tried last, as a point at concurrency 1 says little and is no quicker.
-    floor = met or least
-    if missed - floor <= max(1, floor * RESOLUTION):
-        return None if met else least
-    return min(max(round(math.sqrt(floor * missed)), floor + 1), missed - 1)
+    return min(max(round(math.sqrt(low * high)), low + 1), high - 1)
+
+
+def _clamp(value: float, least: float, most: float) -> float:
+    return min(max(value, least), most)

@@ -67,7 +67,7 @@ class Climb:
             return lowest.concurrency // 2 if lowest.throughput * FLAT >= best else None
         top, ceiling = self._met[-1], self.trial.candidate.family.ceiling
         if not (missed := self._missed):
-            step = _within(1.15, max(top.strain(self.space.slo), 0.5) ** -2, 2)
+            step = _within(1.15, max(top.slo_ratio(self.space.slo), 0.5) ** -2, 2)
             higher = min(math.ceil(top.concurrency * step), ceiling)
             return higher if higher > top.concurrency else None
         span = missed.concurrency / top.concurrency
@@ -82,8 +82,8 @@ class Climb:
     def _below(self, lowest: LoadLevel) -> int | None:
         slo = self.space.slo
         # TTFT shoots up past saturation, whereas a step slows gently as its batch grows.
-        power = -0.5 if slo and lowest.tightest(slo).latency == "ttft" else -1.5
-        factor = _within(0.25, lowest.strain(slo) ** power, 0.8) ** len(self.trial.loads)
+        power = -0.5 if slo and lowest.tightest_limit(slo).latency == "ttft" else -1.5
+        factor = _within(0.25, lowest.slo_ratio(slo) ** power, 0.8) ** len(self.trial.loads)
         lower = max(int(lowest.concurrency * factor), 1)
         return lower if lower < lowest.concurrency else None
 
@@ -101,7 +101,7 @@ class Climb:
     def _edge(self) -> float:
         """How far from the last load that meets the SLO to the next its limit lies, from 0 to 1."""
         assert self._missed
-        low, high = (load.strain(self.space.slo) for load in (self._met[-1], self._missed))
+        low, high = (load.slo_ratio(self.space.slo) for load in (self._met[-1], self._missed))
         return math.log(low) / math.log(low / high) if low and high < math.inf else 0.5
 
     @property
