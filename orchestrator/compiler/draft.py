@@ -1,12 +1,22 @@
-"""The steps that make a plan, in order. No rule has judged it yet."""
+"""Makes a draft: a whole plan that has not been checked against the rules yet.
+
+`_build_plan` has the steps in order: choose the components, resolve the settings, place the
+processes, and give each process its command.
+"""
 
 import functools
 import posixpath
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from orchestrator.adapters.containers import MODEL_MOUNT, runtime_for
 from orchestrator.compiler.components import frontend_for, services_for, shape_groups
+from orchestrator.compiler.node_facts import (
+    add_hardware,
+    add_host_settings,
+    add_traffic_class,
+    lacks_traffic_class,
+)
 from orchestrator.compiler.placement import Placement, Placer, packing_advice
 from orchestrator.compiler.settings.assignments import Assignments, History
 from orchestrator.compiler.settings.resolve import Resolver
@@ -17,6 +27,8 @@ from orchestrator.spec.loading.checkpoint import model_folder
 from orchestrator.spec.loading.cluster import ClusterFile
 from orchestrator.spec.loading.topology import LayeredTopology
 from orchestrator.spec.plan import Group, Key, Model, Plan, Process, Setting, show_value
+from orchestrator.spec.plan.facts import NO_FACTS, NodeFacts
+from orchestrator.spec.plan.rules import Draft
 from orchestrator.spec.plan.secrets import mask_diagnostics
 from orchestrator.spec.schema.cluster import Cluster
 from orchestrator.spec.schema.sweep import Sweep
@@ -27,11 +39,40 @@ _CONTAINER_KEYS = {"model_dir", "mounts", "devices", "ulimits", "privileged", "c
 def draft_plan(
     topology: LayeredTopology,
     cluster: ClusterFile,
-    addresses: Mapping[str, str] | None = None,
+    facts: NodeFacts = NO_FACTS,
     loaded: Plan | None = None,
 ) -> Plan:
-    """The plan's diagnostics say what could not be compiled."""
-    spec, notes = topology.spec, check_shown_keys(topology, cluster)
+    """Compile a plan without checking it against the rules. The arguments are `compile_plan`'s.
+
+    The plan's diagnostics say what could not be compiled. InputError is raised only for a fault
+    that leaves no plan at all.
+    """
+    return make_draft(topology, cluster, facts, loaded).plan
+
+
+def make_draft(
+    topology: LayeredTopology,
+    cluster: ClusterFile,
+    facts: NodeFacts = NO_FACTS,
+    loaded: Plan | None = None,
+) -> Draft:
+    """Return an unchecked plan, together with its topology and cluster as the facts fill them."""
+    cluster = add_hardware(cluster, facts)
+    if facts.checkpoint:
+        topology = replace(topology, checkpoint=facts.checkpoint)
+    plan = _build_plan(topology, cluster, facts, loaded)
+    # Only the resolved settings show whether the plan uses MoRI, so such a plan is built twice.
+    if facts.traffic_class and lacks_traffic_class(plan):
+        cluster = add_traffic_class(cluster, facts, plan)
+        plan = _build_plan(topology, cluster, facts, loaded)
+    return Draft(plan, topology, cluster)
+
+
+def _build_plan(
+    topology: LayeredTopology, cluster: ClusterFile, facts: NodeFacts, loaded: Plan | None
+) -> Plan:
+    spec = topology.spec
+    notes = check_shown_keys(topology, cluster)
     try:
         frontend = frontend_for(topology)
         engine, services = frontend.engine, services_for(topology, frontend)
@@ -51,7 +92,7 @@ def draft_plan(
     router_settings = resolver.settings("router")
     service_settings = {name: resolver.settings(name) for name in services}
 
-    placer = functools.partial(Placer, topology, cluster.spec, frontend, addresses or {})
+    placer = functools.partial(Placer, topology, cluster.spec, frontend, facts.addresses)
     placement = placer(loaded).place(groups, services)
     if loaded and placement.hosts_needed > len(cluster.spec.hosts):  # They leave gaps too small.
         placement = placer(None).place(groups, services)
@@ -109,6 +150,7 @@ def draft_plan(
         container_options=_container_options(cluster.spec) if container != "none" else {},
         from_env=settings_from_env(topology, cluster, histories, settings),
     )
+    plan = add_host_settings(plan, cluster.spec, facts.hosts)
     return replace(plan, diagnostics=mask_diagnostics(plan, dict.fromkeys(problems)))
 
 

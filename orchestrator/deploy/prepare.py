@@ -7,10 +7,10 @@ from dataclasses import replace
 
 from orchestrator.compiler import compile_plan, draft_plan
 from orchestrator.compiler.flatten import flatten
+from orchestrator.compiler.node_facts import add_hardware
 from orchestrator.deploy.allocations.slurm import SlurmTransport, this_cluster
 from orchestrator.deploy.changes.placement import loaded_plan
-from orchestrator.deploy.doctor.survey import Survey, checkpoint_on, filled, survey
-from orchestrator.deploy.fitting import fitted
+from orchestrator.deploy.doctor.survey import Survey, gather_facts, survey
 from orchestrator.deploy.live import Controller, LiveDeployment
 from orchestrator.deploy.records import DeploymentRecord, Starter, key_of
 from orchestrator.deploy.simulation import check_faults, with_loopback_hosts, without_pinned_hosts
@@ -82,16 +82,12 @@ def prepare_deployment(
         surveys = fleet.attempt(lambda node: survey(node, spec, mounted, hardware=hardware))
         if not tolerant and (problems := list(_problems(surveys))):
             raise RunError(*problems)
-        answered = {host: found for host, found in surveys.items() if isinstance(found, Survey)}
-        cluster = filled(cluster, answered, plan) if hardware and answered else cluster
-        addresses = {host: found.address for host, found in answered.items() if found.address}
-        if not simulated and (on_node := checkpoint_on(fleet, answered, plan)):
-            topology = replace(topology, checkpoint=on_node)
+        facts = gather_facts(fleet, surveys, plan, simulated=simulated)
         plan = compile_plan(
-            topology, cluster, addresses, strict=strict, simulated=simulated, loaded=loaded
+            topology, cluster, facts, strict=strict, simulated=simulated, loaded=loaded
         )
-        plan = plan if simulated else fitted(plan, cluster.spec, answered)
-        site, flat = cluster.spec.without_env(), flatten(plan, topology, keep_secrets=True)
+        site = add_hardware(cluster, facts).spec.without_env()
+        flat = flatten(plan, topology, keep_secrets=True)
         record = DeploymentRecord(
             secrets.token_hex(6),
             plan,

@@ -13,6 +13,7 @@ from orchestrator.spec.loading.cluster import ClusterFile
 from orchestrator.spec.loading.overrides import parse_override
 from orchestrator.spec.loading.suite import load_suite
 from orchestrator.spec.loading.topology import load_topology, shipped_topologies
+from orchestrator.spec.plan.facts import NO_FACTS
 from orchestrator.spec.schema.cluster import Cluster
 from orchestrator.spec.schema.validation import validate
 from orchestrator.spec.yaml.reader import read_text
@@ -22,10 +23,10 @@ UNSIZED = "model_config=null"  # for a layout that is too small for its model
 DYNAMO, TRTLLM = (Path(__file__).with_name(f"{name}.yaml") for name in ("dynamo", "trtllm"))
 
 
-def plan_of(*overrides, topology=HEADLINE, loaded=None, **cluster):
+def plan_of(*overrides, topology=HEADLINE, loaded=None, facts=NO_FACTS, **cluster):
     node = read_text(json.dumps(cluster), "cluster.yaml")
     layered = load_topology(str(topology), [parse_override(text) for text in overrides])
-    return compile_plan(layered, ClusterFile(validate(Cluster, node), node), loaded=loaded)
+    return compile_plan(layered, ClusterFile(validate(Cluster, node), node), facts, loaded=loaded)
 
 
 def schedule_of(suite, *overrides, **cluster):

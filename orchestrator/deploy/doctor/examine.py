@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from orchestrator.adapters.containers import Runtime, runtime_for
+from orchestrator.compiler.node_facts import lacks_traffic_class
 from orchestrator.deploy.doctor.checks import (
     Needs,
     judge_model,
@@ -17,7 +18,7 @@ from orchestrator.deploy.doctor.checks import (
 )
 from orchestrator.deploy.doctor.fabric import fabric_of
 from orchestrator.deploy.doctor.findings import Check, Findings, Surveys, gathered
-from orchestrator.deploy.doctor.survey import Survey, lacks_traffic_class
+from orchestrator.deploy.doctor.survey import Survey
 from orchestrator.deploy.fleet import Fleet, Node
 from orchestrator.deploy.fleet.launches import runtimes_on
 from orchestrator.deploy.fleet.simulated import readiness_check

@@ -1,10 +1,9 @@
-"""What a node says of itself, and what that adds to the cluster file."""
+"""Asks each node about its address and its hardware, and sums the answers up for the compiler."""
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TypeVar
 
-from orchestrator.adapters.engines import engine_for
 from orchestrator.deploy.doctor.fabric import RdmaDevice, fabric_of, lossless_class
 from orchestrator.deploy.doctor.hardware import (
     GPU_FAULT,
@@ -17,12 +16,11 @@ from orchestrator.deploy.fleet import Fleet, Node
 from orchestrator.deploy.fleet.tenants import Tenant, tenants_in
 from orchestrator.spec.diagnostics import RunError
 from orchestrator.spec.loading.checkpoint import Checkpoint
-from orchestrator.spec.loading.cluster import ClusterFile
 from orchestrator.spec.plan import Model, Plan
+from orchestrator.spec.plan.facts import HostFacts, NodeFacts
 from orchestrator.spec.schema.cluster import Cluster
-from orchestrator.spec.yaml.node import YamlNode
 
-DETECTED = "detected on the nodes"
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -62,6 +60,17 @@ class Survey:
     @property
     def lossless_class(self) -> dict[str, str]:
         return lossless_class(self.qos or "")
+
+    @property
+    def host_facts(self) -> HostFacts:
+        return HostFacts(
+            interface=self.interface,
+            gpus_inside=tuple(self.gpus_inside),
+            gpus_outside=tuple(self.gpus_outside),
+            hub_home=self.hub_home,
+            hub_variables=tuple(self.hub_variables),
+            link_targets=self.link_targets,
+        )
 
 
 def survey(node: Node, cluster: Cluster, model: Model | None = None, *, hardware: bool) -> Survey:
@@ -124,50 +133,55 @@ def _read_qos(node: Node, nicctl: str, *, sudo: bool) -> str:
     return printed
 
 
-def checkpoint_on(fleet: Fleet, answered: Container[str], plan: Plan) -> Checkpoint | None:
-    """Reads it on one node that will load it. Preflight checks that the others have it whole."""
+def gather_facts(
+    fleet: Fleet, surveys: Mapping[str, Survey | RunError], plan: Plan, *, simulated: bool
+) -> NodeFacts:
+    """Return the compiler's facts about the hosts that answered the survey.
+
+    `plan` was compiled without facts, and says which model to look for and whether GPUs are used.
+    A simulation needs only the hosts' addresses.
+    """
+    answers = {host: answer for host, answer in surveys.items() if isinstance(answer, Survey)}
+    addresses = {host: answer.address for host, answer in answers.items() if answer.address}
+    if simulated:
+        return NodeFacts(addresses)
+    return replace(
+        common_hardware(list(answers.values()) if plan.uses_gpus else []),
+        addresses=addresses,
+        hosts={host: answer.host_facts for host, answer in answers.items()},
+        checkpoint=_read_checkpoint(fleet, answers, plan),
+    )
+
+
+def common_hardware(surveys: Sequence[Survey]) -> NodeFacts:
+    """Return the facts about GPUs and RDMA on which all the surveys agree."""
+    memory_sizes = [survey.gpu_memory_gib for survey in surveys if survey.gpu_memory_gib]
+    return NodeFacts(
+        gpu_arch=_common_value(survey.arch for survey in surveys),
+        gpu_memory_gib=min(memory_sizes, default=None),
+        rdma_devices=_common_value(tuple(fabric_of(survey.rdma)) for survey in surveys),
+        traffic_class=_common_value(survey.lossless_class for survey in surveys) or {},
+    )
+
+
+def _common_value(values: Iterable[T]) -> T | None:
+    """Return the value that all the values equal, or None if they differ or there are none."""
+    values = list(values)
+    return values[0] if values and all(value == values[0] for value in values) else None
+
+
+def _read_checkpoint(fleet: Fleet, answered: Container[str], plan: Plan) -> Checkpoint | None:
+    """Read the model's config and sizes on the first answering host that will load the model.
+
+    Preflight checks later that the other hosts have the whole model too.
+    """
     host = next((rank.host for rank in plan.ranks if rank.host in answered), None)
     if not host or plan.is_mock:
         return None
     try:
-        found = fleet[host].call("checkpoint", folder=plan.model.host_folder, name=plan.model.name)
+        reply = fleet[host].call("checkpoint", folder=plan.model.host_folder, name=plan.model.name)
     except RunError:  # Preflight reports a node that has stopped answering.
         return None
-    return (
-        Checkpoint(found["config"], f"{host}:{found['source']}", found["sizes"]) if found else None
-    )
-
-
-def lacks_traffic_class(plan: Plan) -> bool:
-    """Whether the plan uses MoRI, and nothing tells MoRI the lossless class."""
-    engine = engine_for(plan.engine, plan.engine_version)
-    variables = {name for process in plan.ranks for name in process.env}
-    modules = {name.partition(".")[0] for g in plan.groups for name in engine.needed_modules(g)}
-    uses_mori = "mori" in modules or any(name.startswith("MORI_") for name in variables)
-    return uses_mori and "MORI_RDMA_TC" not in variables
-
-
-def filled(cluster: ClusterFile, surveys: Mapping[str, Survey], plan: Plan) -> ClusterFile:
-    """Adds what the file leaves out, where every node agrees, and the GPUs' true memory."""
-    spec, first = cluster.spec, next(iter(surveys.values()))
-    changes: dict[str, Any] = {}
-    if not spec.gpu_arch and all(found.arch == first.arch for found in surveys.values()):
-        changes["gpu_arch"] = first.arch
-    if sizes := [size for found in surveys.values() if (size := found.gpu_memory_gib)]:
-        changes["gpu_memory_gib"] = min(sizes)
-    fabric = fabric_of(first.rdma)
-    if "rdma_devices" not in spec.model_fields_set and all(
-        fabric_of(found.rdma) == fabric for found in surveys.values()
-    ):
-        changes["rdma_devices"] = fabric
-    variables = {name for process in plan.ranks for name in process.env}
-    env = {name: value for name, value in first.lossless_class.items() if name not in variables}
-    is_shared = all(found.lossless_class == first.lossless_class for found in surveys.values())
-    if is_shared and env and lacks_traffic_class(plan):
-        changes["env"] = env | spec.env
-        origins = YamlNode(
-            {"env": YamlNode({k: YamlNode(v, DETECTED) for k, v in env.items()}, DETECTED)},
-            DETECTED,
-        )
-        cluster = replace(cluster, node=origins.overlay(cluster.node))
-    return replace(cluster, spec=spec.model_copy(update=changes))
+    if not reply:
+        return None
+    return Checkpoint(reply["config"], f"{host}:{reply['source']}", reply["sizes"])

@@ -1,6 +1,7 @@
 import pytest
 
 from orchestrator.adapters.engines import ENGINES
+from orchestrator.compiler.node_facts import add_hardware
 from orchestrator.deploy.doctor.checks import (
     Needs,
     judge_send_queue,
@@ -8,7 +9,7 @@ from orchestrator.deploy.doctor.checks import (
     judge_traffic_class,
 )
 from orchestrator.deploy.doctor.fabric import RdmaDevice, fabric_of, lossless_class
-from orchestrator.deploy.doctor.survey import filled
+from orchestrator.deploy.doctor.survey import common_hardware
 from orchestrator.spec.loading.cluster import load_cluster
 from orchestrator.spec.schema.cluster import Cluster
 from tests.support.node import QOS
@@ -45,10 +46,13 @@ def test_the_class_is_that_of_the_no_drop_priority_with_most_bandwidth(
 
 
 def test_a_plan_that_needs_moris_module_gets_the_class_with_no_mori_variable(monkeypatch):
-    plan, nodes = plan_of(topology="smollm2-cpu-vllm"), {"a": survey_of(qos=QOS)}
-    assert filled(load_cluster(None), nodes, plan).spec.env == {}
+    def env(**facts):
+        return plan_of(topology="smollm2-cpu-vllm", **facts).ranks[0].env
+
+    facts = common_hardware([survey_of(qos=QOS)])
+    assert env(facts=facts) == env()
     monkeypatch.setattr(ENGINES["vllm"], "needed_modules", lambda *_: {"mori.io": "a connector"})
-    assert filled(load_cluster(None), nodes, plan).spec.env["MORI_IO_TC"] == "104"
+    assert env(facts=facts)["MORI_IO_TC"] == "104"
 
 
 def test_nicctls_failure_is_told_only_where_its_nics_may_be():
@@ -75,7 +79,7 @@ def test_the_fabric_is_the_like_devices_with_most_bandwidth():
 
 def test_the_fabric_is_filled_in_only_if_all_nodes_agree():
     def detected(*nodes):
-        return filled(load_cluster(None), dict(enumerate(nodes)), plan_of()).spec.rdma_devices
+        return add_hardware(load_cluster(None), common_hardware(nodes)).spec.rdma_devices
 
     usual = survey_of(rdma={"mlx5_0": UP, "ionic_10": UP, "ionic_2": UP, "ionic_3": DOWN})
     assert detected(usual, usual) == ["ionic_2", "ionic_10"]

@@ -1,7 +1,7 @@
 import pytest
 
 from orchestrator.adapters.containers import runtime_for
-from orchestrator.deploy.fitting import fitted
+from orchestrator.spec.plan.facts import NodeFacts
 from orchestrator.spec.plan.identity import launch_differences
 from orchestrator.spec.schema.cluster import Cluster
 from tests.support.plans import plan_of, process
@@ -13,7 +13,8 @@ MTP, WIDE = {"topology": "dsr1-fp4-disagg-mtp"}, "decode.parallel=DEP16"
 def fit(node, *overrides, topology="dsr1-fp4-disagg", **keys):
     plan = plan_of(*overrides, topology=topology, **keys)
     surveys = {host: survey_of(**(node(host) if callable(node) else node)) for host in plan.hosts}
-    found = fitted(plan, Cluster(**keys), surveys)
+    facts = NodeFacts(hosts={host: survey.host_facts for host, survey in surveys.items()})
+    found = plan_of(*overrides, topology=topology, facts=facts, **keys)
     assert launch_differences(plan, found) == []
     return found
 
