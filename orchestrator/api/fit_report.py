@@ -52,7 +52,7 @@ def _from_hub(model: str, reporter: Reporter) -> Checkpoint | None:
     # These imports are slow.
     from huggingface_hub.constants import HF_HUB_OFFLINE
 
-    from orchestrator.bench.hub import HubError, HubModel, MissingFileError
+    from orchestrator.bench.tokenization.hub import HubError, HubModel, MissingFileError
 
     if HF_HUB_OFFLINE:
         return None

@@ -1,6 +1,7 @@
 """Sweeps, evaluations, and whole runs."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from orchestrator.api.arguments import (
     AnyPath,
@@ -10,23 +11,31 @@ from orchestrator.api.arguments import (
     overrides,
 )
 from orchestrator.api.context import controller_for, results_folder
-from orchestrator.bench.deployed import resized, sweep_running
-from orchestrator.bench.evaluate import evaluate, lm_eval_command, refuse_benchmark_only
-from orchestrator.bench.record import record_run, run_of_server
-from orchestrator.bench.refusals import refuse_other_run, refuse_unfit
-from orchestrator.bench.server import foreign_server, require_serving, watched
-from orchestrator.bench.sweep import Sweeper
-from orchestrator.bench.tokenizer import vocabulary_for
+from orchestrator.bench.accuracy import evaluate, lm_eval_command, refuse_benchmark_only
+from orchestrator.bench.checks import check_settings, check_sweep
+from orchestrator.bench.server import foreign_server
+from orchestrator.bench.sweep import run_sweep
+from orchestrator.deploy.changes.transition import LaunchOptions
+from orchestrator.deploy.lifecycle import bring_up
 from orchestrator.deploy.live import Controller
+from orchestrator.deploy.prepare import prepare_deployment
 from orchestrator.deploy.records import DeploymentRecord
 from orchestrator.deploy.telemetry.sources import foreign_sources
 from orchestrator.progress.tasks import CancelToken
 from orchestrator.results.runs import Run, read_run
 from orchestrator.results.store.run_folder import RunFolder
 from orchestrator.spec.diagnostics import InputError
-from orchestrator.spec.loading.cluster import find_cluster_file, load_cluster
-from orchestrator.spec.loading.overrides import Override, fix_misnamed_dataset, override_section
+from orchestrator.spec.loading.cluster import ClusterFile, find_cluster_file, load_cluster
+from orchestrator.spec.loading.overrides import (
+    Override,
+    fix_misnamed_dataset,
+    option_override,
+    override_section,
+)
+from orchestrator.spec.loading.topology import merge_layers
 from orchestrator.spec.schema.sweep import Sweep
+from orchestrator.spec.yaml.node import YamlNode
+from orchestrator.spec.yaml.reader import read_text
 
 DEFAULT_EVAL_CONCURRENCY = 32
 
@@ -53,14 +62,8 @@ def sweep_url(
     reporter, changes = controller_for(on_event, cancel).reporter, overrides(set, "sweep", **keys)
     with results_folder(out, model, "sweep --url", reporter, resume=resume) as folder:
         sweep = _changed_sweep(Sweep(), changes, folder, resume)
-        refuse_unfit(sweep, None)
         site = load_cluster(find_cluster_file(as_path(cluster)) if sweep.client_host else None).spec
-        server = foreign_server(url, model, api_key, site, connects_from_here=not sweep.client_host)
-        server.sources = sources
-        refuse_other_run(folder, record := run_of_server(server, sweep))
-        sweeper = Sweeper(sweep, vocabulary_for(sweep, model), folder, reporter)
-        folder.write_run(record)
-        sweeper.run(server)
+        run_sweep(foreign_server(url, model, api_key, site, sources), sweep, folder, reporter)
     return read_run(folder)
 
 
@@ -76,10 +79,29 @@ def sweep_deployment(
         out, record.plan.name, "sweep", controller.reporter, resume=resume
     ) as folder:
         sweep = _changed_sweep(record.plan.sweep, changes, folder, resume)
-        record = resized(controller, record, sweep, folder) if resize else record
+        record = _resize(controller, record, sweep, folder) if resize else record
         with controller.reach(record) as live:
-            sweep_running(live, sweep, folder)
+            run_sweep(live, sweep, folder, controller.reporter)
     return read_run(folder)
+
+
+def _resize(
+    controller: Controller, record: DeploymentRecord, sweep: Sweep, folder: RunFolder
+) -> DeploymentRecord:
+    """Restart the workers whose limits are too low for the sweep, and return the new record."""
+    plan = record.plan
+    if not plan.sized_for or max(sweep.concurrency, default=0) <= plan.sized_for:
+        return record
+    change = option_override("--conc", "sweep.concurrency", ",".join(map(str, sweep.concurrency)))
+    topology = merge_layers([read_text(record.topology, plan.name)], [change], plan.name)
+    topology = replace(topology, from_env=plan.from_env)
+    cluster = ClusterFile(record.cluster, YamlNode({}, "its cluster"))
+    with prepare_deployment(
+        controller, topology, cluster, simulated=record.simulated, alias=record.alias
+    ) as live:
+        check_sweep(live, sweep, folder)
+        bring_up(live, LaunchOptions(), controller.store.logs(record.key))
+        return live.record
 
 
 def _changed_sweep(
@@ -107,15 +129,10 @@ def evaluate_deployment(
     refuse_benchmark_only(plan)
     lm_eval_command(settings)
     concurrency = concurrency or max(plan.sweep.concurrency, default=DEFAULT_EVAL_CONCURRENCY)
-    refuse_unfit(plan.sweep.model_copy(update={"concurrency": [concurrency]}), plan)
+    check_settings(plan.sweep.model_copy(update={"concurrency": [concurrency]}), plan)
     with (
         RunFolder.create(as_path(out), plan.name).claim("eval") as folder,
-        controller.store.load_lock(record.key, "eval"),
         controller.reach(record) as live,
     ):
-        require_serving(live)
-        record_run(live, plan.sweep, folder)
-        with watched(live) as server:
-            accuracy = evaluate(server, settings, concurrency, folder, controller.reporter.cancel)
-        folder.write_accuracy(accuracy)
+        folder.write_accuracy(evaluate(live, settings, concurrency, folder))
     return read_run(folder)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from orchestrator.api.arguments import AnyPath, as_path
-from orchestrator.bench.deployed import profile_running
+from orchestrator.bench.sweep import run_sweep
 from orchestrator.deploy.live import Controller
 from orchestrator.deploy.records import DeploymentRecord
 from orchestrator.deploy.telemetry.profiler import Profiler
@@ -39,6 +39,7 @@ def profile_deployment(
     once = {
         "concurrency": highest,
         "repeat": 1,
+        "retries": 0,
         "find": None,
         "request_rate": max(sweep.rates, default=0) or sweep.request_rate,
         "canary": Canary(enabled=False),
@@ -49,7 +50,7 @@ def profile_deployment(
         Profiler(live, worker, steps) as profiler,
         RunFolder.create(as_path(out), f"{record.plan.name}-profile").claim("sweep") as folder,
     ):
-        profile_running(live, profiler, sweep, folder)
+        run_sweep(live, sweep, folder, controller.reporter, profiler=profiler)
     if not (traces := sorted(folder.traces.glob(f"{profiler.worker.leader.name}/*"))):
         why = "; ".join(reason for point in folder.read_points() for reason in point.reasons)
         raise RunError.of("no-trace", f"the load ended with no trace: {why}", "See `orch status`.")

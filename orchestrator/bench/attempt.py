@@ -5,12 +5,12 @@ from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 from typing import Any
 
-from orchestrator.bench.batches import short_request
 from orchestrator.bench.first_tokens import set_first_tokens, tokens_in_first_chunk
 from orchestrator.bench.load.generator import LoadGenerator, Measurement, ShouldContinue
 from orchestrator.bench.load.messages import Batch, Outcome, Request
 from orchestrator.bench.server import Server
-from orchestrator.bench.vocabulary import Vocabulary
+from orchestrator.bench.tokenization.vocabulary import Vocabulary
+from orchestrator.bench.traffic.batches import short_request
 from orchestrator.progress.events import Progress
 from orchestrator.progress.reporter import Show
 from orchestrator.progress.tasks import TaskGroup
@@ -63,7 +63,7 @@ class Attempt:
 
     def must_stop(self) -> bool:
         self.tasks.check()
-        if losses := [x for x in self.server.lost() if x not in self.reasons_to_stop]:
+        if losses := [x for x in self.server.losses() if x not in self.reasons_to_stop]:
             self.reasons_to_stop += losses
             self.show(Progress(f"stopping, since {self.reasons_to_stop[0].text}"))
         return bool(self.reasons_to_stop)

@@ -6,7 +6,7 @@ orch does not ask for it, and tokenizes the first chunk's text after the load ha
 """
 
 from orchestrator.bench.load.messages import Outcome
-from orchestrator.bench.vocabulary import Vocabulary
+from orchestrator.bench.tokenization.vocabulary import Vocabulary
 
 # While the extra tokens are at most one, or this share of the answer, TPOT stays InferenceX's.
 TOLERATED_SHARE = 0.01

@@ -60,7 +60,17 @@ def measure_point(attempt: Attempt) -> Measured:
         documents |= evidence.documents
     # Whatever cut a point short also explains all else that is wrong with it.
     weighed = [*([] if was_cut_short else reasons), *attempt.reasons_to_stop]
-    return Measured(with_verdict(point, [*attempt.notes, *weighed, *server.unwatched()]), documents)
+    return Measured(
+        with_verdict(
+            point,
+            [
+                *attempt.notes,
+                *weighed,
+                *(server.monitor.unwatched_hosts() if server.monitor else []),
+            ],
+        ),
+        documents,
+    )
 
 
 def _figures(attempt: Attempt, measurement: Measurement) -> Point:

@@ -1,94 +1,129 @@
-"""Writes down what a run ran on, so that its folder can be rerun and compared with another."""
+"""Records what a run ran on, and refuses to add results to the folder of a different run."""
 
 import platform
 from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
 
-from orchestrator.bench.refusals import has_results_to_keep, refuse_other_run
 from orchestrator.bench.server import Server
+from orchestrator.bench.traffic.dataset import dataset_of
+from orchestrator.bench.workloads.aiperf import trace_digest
 from orchestrator.compiler.flatten import flatten
 from orchestrator.deploy.doctor.software import digest_in
 from orchestrator.deploy.fleet import Node
 from orchestrator.deploy.fleet.launches import runtimes_on
 from orchestrator.deploy.live import LiveDeployment
 from orchestrator.deploy.records import DeploymentRecord
-from orchestrator.results import RunRecord
+from orchestrator.results import Point, RunRecord
+from orchestrator.results.schema.point import METHOD_VERSION
 from orchestrator.results.store.run_folder import RunFolder
-from orchestrator.spec.diagnostics import RunError
+from orchestrator.results.verdict import NOTED_CLUMPED_FRACTION
+from orchestrator.spec.diagnostics import InputError, RunError
+from orchestrator.spec.plan import Plan
+from orchestrator.spec.plan.identity import launch_differences
 from orchestrator.spec.plan.marking import CONTAINER_ARGS, PlanMarker
-from orchestrator.spec.plan.secrets import mask_plan, mask_sweep
-from orchestrator.spec.schema.sweep import Sweep
+from orchestrator.spec.plan.secrets import is_masked_form, mask_plan, mask_sweep
+from orchestrator.spec.schema.sweep import Sweep, Tag
 from orchestrator.spec.yaml.writer import write_yaml
 
-_OF_A_JOB = {"slurm_job", "slurm_cluster", "hosts", "work_dir"}
+# These cluster keys describe one SLURM job, so they would be wrong for a later run.
+_JOB_KEYS = {"slurm_job", "slurm_cluster", "hosts", "work_dir"}
+_MAX_DIFFERENCES_SHOWN = 3
 
 
-def run_of_server(server: Server, sweep: Sweep) -> RunRecord:
-    shown = mask_sweep(sweep, server.secrets)
-    return RunRecord(server.name, server.url, server.model, False, shown, versions=_own_versions())
+def describe_run(subject: LiveDeployment | Server, sweep: Sweep) -> RunRecord:
+    """Return what is known of a run without asking its servers, with the secrets masked."""
+    if isinstance(subject, Server):
+        return RunRecord(
+            name=subject.model,
+            url=subject.url,
+            model=subject.model,
+            simulated=False,
+            sweep=mask_sweep(sweep, subject.secrets),
+            versions=_controller_versions(),
+        )
+    plan = mask_plan(replace(subject.plan, sweep=sweep))
+    simulated = subject.record.runs_no_model
+    return RunRecord(plan.name, plan.url, plan.served_as, simulated, plan.sweep, plan)
 
 
-def run_of_deployment(record: DeploymentRecord, sweep: Sweep) -> RunRecord:
-    """What is known of the run before its servers have been asked."""
-    plan = mask_plan(replace(record.plan, sweep=sweep))
-    return RunRecord(plan.name, plan.url, plan.served_as, record.runs_no_model, plan.sweep, plan)
+def record_run(
+    subject: LiveDeployment | Server, sweep: Sweep, folder: RunFolder, *, is_profile: bool = False
+) -> None:
+    """Write run.json, and for a deployment of ours the topology and cluster files that rerun it.
 
-
-def record_run(live: LiveDeployment, sweep: Sweep, folder: RunFolder) -> None:
-    probes = live.probes
+    Raise InputError if the folder already holds results from other software or settings.
+    """
+    run = describe_run(subject, sweep)
+    if isinstance(subject, Server):
+        folder.write_run(run)
+        return
+    probes = subject.probes
     run = replace(
-        run_of_deployment(live.record, sweep),
-        versions=_own_versions() | {live.plan.engine: probes.reported_version()},
-        nodes=_node_facts(live),
-        capacities=live.record.capacities,
-        disagreements=[found.message for found in probes.disagreements()],
+        run,
+        versions=_controller_versions() | {subject.plan.engine: probes.reported_version()},
+        nodes=_node_facts(subject),
+        capacities=subject.record.capacities,
+        disagreements=[disagreement.message for disagreement in probes.disagreements()],
+        is_profile=is_profile,
     )
-    refuse_other_run(folder, run)
+    require_same_run(folder, run)
     if has_results_to_keep(folder):
         earlier = folder.read_run()
-        # An evaluation alone was recorded before this launch was up, so it knows less of it.
+        # A folder with only an evaluation was recorded before this launch was up, so its record
+        # is replaced. A folder with points keeps its first hosts, and each point names its own.
         if earlier.plan and folder.read_points():
-            # The hosts may have changed. The record keeps the first, and each point names its own.
             plan = replace(earlier.plan, sweep=run.sweep)
             run = replace(earlier, sweep=run.sweep, plan=plan, nodes=run.nodes | earlier.nodes)
     elif folder.has_run and folder.read_accuracy():
-        folder.set_accuracy_aside()  # it failed, and may be that of another launch
+        # That evaluation failed, and may belong to another launch.
+        folder.set_accuracy_aside()
     folder.write_run(run)
-    folder.write_inputs(_topology_text(live.record, sweep), _cluster_text(live.record))
+    _write_inputs(subject.record, sweep, folder)
 
 
-def record_sweep(live: LiveDeployment, sweep: Sweep, folder: RunFolder) -> None:
-    """For a sweep whose points were not known beforehand. It asks no server."""
-    run, shown = folder.read_run(), mask_plan(replace(live.plan, sweep=sweep)).sweep
-    folder.write_run(replace(run, sweep=shown, plan=run.plan and replace(run.plan, sweep=shown)))
-    folder.write_inputs(_topology_text(live.record, sweep), _cluster_text(live.record))
+def update_recorded_sweep(live: LiveDeployment, sweep: Sweep, folder: RunFolder) -> None:
+    """Replace the sweep in a folder's record, once a search knows which points it measured."""
+    run = folder.read_run()
+    stored_sweep = describe_run(live, sweep).sweep
+    plan = replace(run.plan, sweep=stored_sweep) if run.plan else None
+    folder.write_run(replace(run, sweep=stored_sweep, plan=plan))
+    _write_inputs(live.record, sweep, folder)
 
 
-def _own_versions() -> dict[str, str]:
+def _controller_versions() -> dict[str, str]:
     return {"orch": version("orch"), "python": platform.python_version()}
 
 
 def _node_facts(live: LiveDeployment) -> dict[str, dict[str, Any]]:
-    def facts(node: Node) -> dict[str, Any]:
-        found: dict[str, Any] = node.call("facts")
-        digests = {
-            runtime.image: digest_in(node.call("run", argv=inspect)[1])
-            for runtime in runtimes_on(live.record, node.host)
-            if (inspect := runtime.inspect_image())
-        }
-        if digests:  # `image_digest` is that of the host's first process
-            found |= {"image_digest": next(iter(digests.values())), "image_digests": digests}
-        return found
+    """Ask each host about its hardware, software and images. A host that fails gives an "error"."""
+
+    def ask(node: Node) -> dict[str, Any]:
+        facts: dict[str, Any] = node.call("facts")
+        digests = {}
+        for runtime in runtimes_on(live.record, node.host):
+            if command := runtime.inspect_image():
+                digests[runtime.image] = digest_in(node.call("run", argv=command)[1])
+        if digests:
+            facts["image_digest"] = next(iter(digests.values()))  # The first process's image.
+            facts["image_digests"] = digests
+        return facts
 
     return {
-        host: {"error": str(found)} if isinstance(found, RunError) else found
-        for host, found in live.fleet.attempt(facts).items()
+        host: {"error": str(answer)} if isinstance(answer, RunError) else answer
+        for host, answer in live.fleet.attempt(ask).items()
     }
 
 
+def _write_inputs(record: DeploymentRecord, sweep: Sweep, folder: RunFolder) -> None:
+    folder.write_inputs(_topology_text(record, sweep), _cluster_text(record))
+
+
 def _topology_text(record: DeploymentRecord, sweep: Sweep) -> str:
-    """Returns the run's topology.yaml, with this sweep and the launch's own sized_for."""
+    """Return the text of the run's topology.yaml, which has this sweep.
+
+    The file pins `sized_for`, so that a smaller sweep of it derives the same engine limits.
+    """
     launched = record.launched
     pinned = launched.spec.model_copy(update={"sized_for": launched.spec.sizing})
     plan = replace(record.plan, sweep=sweep)
@@ -96,11 +131,111 @@ def _topology_text(record: DeploymentRecord, sweep: Sweep) -> str:
 
 
 def _cluster_text(record: DeploymentRecord) -> str:
+    """Return the text of the run's cluster.yaml, without secrets or the details of a SLURM job."""
     cluster = record.cluster
-    left_out = _OF_A_JOB if cluster.slurm_job else set()
+    left_out = _JOB_KEYS if cluster.slurm_job else set()
     keys = cluster.model_dump(mode="json", exclude_defaults=True, exclude=left_out)
     if cluster.container_args:
         keys["container_args"] = list(
             PlanMarker(record.plan).words(CONTAINER_ARGS, cluster.container_args)
         )
     return write_yaml(keys) or "{}\n"
+
+
+# ---- What may be added to a folder
+
+
+def has_results_to_keep(folder: RunFolder) -> bool:
+    """Return whether the folder has points or a passed evaluation. A failed one is run again."""
+    accuracy = folder.read_accuracy()
+    has_passed = bool(accuracy and accuracy.passed)
+    return folder.has_run and (has_passed or bool(folder.read_points()))
+
+
+def require_same_run(folder: RunFolder, run: RunRecord) -> None:
+    """Raise InputError if the folder's results come from another server, launch or sweep.
+
+    The hosts of a deployment may differ.
+    """
+    if not has_results_to_keep(folder):
+        return
+    earlier = folder.read_run()
+    keys = ("model", "simulated") if earlier.plan and run.plan else ("model", "simulated", "url")
+    differences = [
+        f"{key} was {getattr(earlier, key)}"
+        for key in keys
+        if getattr(earlier, key) != getattr(run, key)
+    ]
+    if bool(earlier.plan) != bool(run.plan):
+        differences.append(f"orch had {'' if earlier.plan else 'not '}started its servers")
+    elif earlier.plan and run.plan and not differences:
+        require_same_launch(folder, earlier.plan, run.plan)
+    for name, current in run.software.items():
+        former = earlier.software[name]
+        are_both_known = {current, former}.isdisjoint({None, "unknown"})
+        if are_both_known and current != former:
+            differences.append(f"the {name} was {former}, and is {current}")
+    if differences:
+        raise _other_run(folder, *differences)
+    # The sweep is compared last, because another launch may also change the sweep's defaults.
+    require_same_sweep(folder, run.sweep)
+
+
+def require_same_launch(folder: RunFolder, earlier: Plan, plan: Plan) -> None:
+    """Raise InputError if `plan` launches other servers than the folder's `earlier` plan did."""
+    if differences := launch_differences(earlier, plan):
+        shown = differences[:_MAX_DIFFERENCES_SHOWN]
+        settings = ", ".join(f"{difference.role} {difference}" for difference in shown)
+        hint = f"see `orch diff {folder.path} TOPOLOGY`"
+        raise _other_run(folder, f"the servers had other settings ({settings}; {hint})")
+
+
+def require_same_sweep(folder: RunFolder, sweep: Sweep) -> None:
+    """Raise InputError if the folder's points had another workload, method or way of judging."""
+    points = folder.read_points() if folder.has_run else []
+    if not points:
+        return
+    if other_methods := {point.method for point in points} - {METHOD_VERSION}:
+        raise InputError.of(
+            "other-run",
+            f"{folder.path} holds points of measuring method {min(other_methods)}, and this orch "
+            f"uses method {METHOD_VERSION}, so new points would not be comparable with them",
+            "Measure again into a new folder, or resume with the orch that began this run.",
+        )
+    if any(_has_older_tpot(point) for point in points):
+        raise _other_run(
+            folder, "its answers were held back, and an older orch timed their TPOT otherwise"
+        )
+    earlier = folder.read_run().sweep
+    if sweep.kind != earlier.kind:
+        raise _other_run(folder, f"its workload was {earlier.workload}")
+    if differences := _changed_keys(earlier, sweep):
+        raise _other_run(folder, *differences)
+    if sweep.dataset and points[0].dataset_digest != dataset_of(sweep).digest:
+        raise _other_run(folder, f"{sweep.dataset} had other rows")
+    if sweep.trace and points[0].trace_digest not in (None, trace_digest(sweep.trace)):
+        raise _other_run(folder, f"{sweep.trace} had other sessions")
+
+
+def _changed_keys(earlier: Sweep, sweep: Sweep) -> list[str]:
+    """Return a phrase for each sweep key that has changed, among those that --resume must keep."""
+    fixed = Tag.WORKLOAD | Tag.METHOD | Tag.JUDGING
+    former = mask_sweep(earlier, ()).values_tagged(fixed)
+    current = mask_sweep(sweep, ()).values_tagged(fixed)
+    if is_masked_form(earlier.aiperf_args, sweep.aiperf_args):
+        current.pop("aiperf_args", None)
+    return [f"sweep.{key} was {former[key]}" for key in current if current[key] != former[key]]
+
+
+def _has_older_tpot(point: Point) -> bool:
+    """Return whether an earlier release measured this point's TPOT in a way that now differs.
+
+    That release counted in TPOT the tokens that arrived together with an answer's first chunk,
+    which matters if many answers were held back at their start.
+    """
+    return point.bundled is None and (point.held or 0) > NOTED_CLUMPED_FRACTION * point.completed
+
+
+def _other_run(folder: RunFolder, *differences: str) -> InputError:
+    message = f"{folder.path} holds another run: {'; '.join(differences)}"
+    return InputError.of("other-run", message, "Repeat its options, or name a new folder.")

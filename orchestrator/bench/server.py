@@ -1,4 +1,4 @@
-"""What a sweep measures: one of orch's deployments, or any server at a URL."""
+"""The server that is being measured: how to reach it, and whether it has lost a worker."""
 
 import contextlib
 import re
@@ -7,6 +7,7 @@ import sys
 import time
 import zlib
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
 from orchestrator.bench.load import generator
@@ -27,164 +28,222 @@ from orchestrator.spec.secrets.marks import mask_credentials
 from orchestrator.spec.secrets.recognition import is_secret
 
 ROUTER_POLL_SECONDS = 1
+# A host counts as lost once the network has not reached it for this long.
 CUT_OFF_SECONDS = 5
+# A worker that is told to stop may leave its front end this long before it exits.
 LEAVING_SECONDS = 10
-_FLUSH_PATHS = ("/flush_cache", "/reset_prefix_cache")  # SGLang's, and vLLM's
+# SGLang has the first of these paths, and vLLM the second.
+_FLUSH_PATHS = ("/flush_cache", "/reset_prefix_cache")
 
 
+@dataclass
 class Server:
-    """A server of which only the URL is known."""
+    """What measuring a point needs to know of a server, whoever started that server."""
 
+    url: str
+    model: str
+    api_key: str | None
+    cluster: Cluster  # It says how to start a load generator on a node.
+    secrets: Collection[str] = ()  # The values to mask in all that is stored.
+    sources: Sequence[Source] = ()  # The metrics and sensors that are sampled during each point.
+    http: Http = from_here  # It sends the requests that are not timed, such as the canary's.
+    profiler: Profiler | None = None
+    answers_baseline: bool = True  # False once a single-request baseline has failed or timed out.
+
+    # The remaining fields are set only for a deployment of ours.
     plan: Plan | None = None
-    probes: Probes | None = None  # of its workers, if orch started them
-    launch = ""  # It names this start of the workers, if orch started them.
-    simulated = False
-    other_urls: tuple[str, ...] = ()  # of its further front ends
-    has_random_text = False  # Its workers are mocks.
-    answers_alone = True  # No lone request has failed or timed out yet.
-    profiler: Profiler | None = None  # With one, no point is valid.
-    sources: Sequence[Source] = ()  # These are sampled during each point.
+    probes: Probes | None = None
+    monitor: "LossMonitor | None" = None
+    launch: str = ""  # An id that changes whenever a worker is restarted.
+    simulated: bool = False
+    has_random_text: bool = False  # True if the workers are mockers, whose text means nothing.
+    other_urls: tuple[str, ...] = ()  # The URLs of the front ends after the first.
+    chat_fields: dict[str, int] = field(default_factory=dict)  # See `Engine.chat_fields`.
+    nearest_host: str | None = None  # The front end's host, if this machine cannot reach `url`.
 
-    def __init__(self, name: str, url: str, model: str, api_key: str | None, site: Cluster) -> None:
-        self.name, self.url, self.model, self.api_key = name, url, model, api_key
-        self._site = site
-        self.http: Http = from_here
-        self.chat_fields: dict[str, int] = {}  # See `Engine.chat_fields`.
-        self.nearest_host: str | None = None  # set if this machine cannot reach the server
-        self.secrets: Collection[str] = [api_key] if api_key and is_secret("KEY", api_key) else []
+    @property
+    def context_length(self) -> int | None:
+        """The most tokens that one request may have, or None if that is not known."""
+        return self.plan.context_length if self.plan else None
 
-    def lost(self) -> list[Reason]:
-        """Gives a reason for each process that has died, been cut off or been ejected."""
-        return []
+    def losses(self) -> list[Reason]:
+        """Return a reason for each lost worker or router. Only our own deployments show any."""
+        return self.monitor.losses() if self.monitor else []
 
-    def unwatched(self) -> list[Reason]:
-        """Gives a note for each host on which a death would not be seen."""
-        return []
-
-    def explain(self) -> list[Diagnostic]:
-        """Finds what its processes and their logs say about a failure."""
-        return []
+    def diagnose(self) -> list[Diagnostic]:
+        """Return what the server's processes and logs say about a failure, if they are ours."""
+        return self.monitor.diagnose() if self.monitor else []
 
     def flush_caches(self) -> bool:
+        """Empty the server's prefix caches, and return whether that succeeded."""
+        if self.probes:
+            return self.probes.flush_caches()
         for path in _FLUSH_PATHS:
             with contextlib.suppress(HttpError):
                 if self.http(self.url + path, 10, self.api_key, {}).status == 200:
                     return True
         return False
 
-    def open_load(self, host: str | None) -> generator.Pipe:
-        """Starts a load process on that host, or on this machine."""
-        transport = TRANSPORTS[self._site.transport if host else "local"](self._site)
-        python = (host and self._site.orch_python) or sys.executable
-        return transport.open(host or "localhost", [python, "-P", "-m", generator.MODULE])
+    def start_load_process(self, host: str | None) -> generator.Pipe:
+        """Start a process of the load generator on `host`, or on this machine if that is None."""
+        transport = TRANSPORTS[self.cluster.transport if host else "local"](self.cluster)
+        python = self.cluster.orch_python if host else None
+        argv = [python or sys.executable, "-P", "-m", generator.MODULE]
+        return transport.open(host or "localhost", argv)
+
+    def require_listening(self) -> None:
+        """Raise RunError if this machine cannot open a connection to the server's URL."""
+        try:
+            socket.create_connection(_host_and_port(self.url), timeout=15).close()
+        except ValueError:
+            raise _bad_url(self.url) from None
+        except OSError as error:
+            message = f"cannot connect to {self.url}: {error.strerror or error}"
+            raise RunError.of("unreachable", message, "Check --url, and that it is up.") from None
 
     def require_reachable(self, program: str) -> None:
+        """Raise RunError if only a node can reach the server, since `program` has to run here."""
         if self.nearest_host:
             message = f"{program} runs on this machine, which cannot reach {self.url}"
             raise RunError.of("unreachable", message, f"Run orch on {self.nearest_host}.")
 
 
-class DeployedServer(Server):
-    plan: Plan
-    probes: Probes
+# ---- A server that somebody else started
+
+
+def foreign_server(
+    url: str, model: str, api_key: str | None, cluster: Cluster, sources: Sequence[Source] = ()
+) -> Server:
+    """Describe a server that orch did not start, without connecting to it.
+
+    `url` may be the server's root, its /v1, or the completions endpoint itself.
+    """
+    if api_key and not re.fullmatch(r"[!-~]+", api_key):
+        raise InputError.of("bad-value", "the API key has a space or an odd character", "Check it.")
+    with_scheme = url if "://" in url else f"http://{url}"
+    root = re.sub(r"(/v1(/chat)?(/completions)?)?/*$", "", with_scheme)
+    if not re.fullmatch(r"https?://[\w.:\[\]-]+(/[\w./~%-]*)?", root, re.ASCII):
+        raise _bad_url(url)
+    try:
+        _host_and_port(root)
+    except ValueError:
+        raise _bad_url(url) from None
+    secrets = [api_key] if api_key and is_secret("KEY", api_key) else []
+    return Server(root, model, api_key, cluster, secrets, sources)
+
+
+def _host_and_port(url: str) -> tuple[str | None, int]:
+    parts = urlsplit(url)
+    return parts.hostname, parts.port or (443 if parts.scheme == "https" else 80)
+
+
+def _bad_url(url: str) -> InputError:
+    message = f'"{mask_credentials("", url)}" is not a server\'s URL'
+    remedy = "Write it like http://node01:30000. A key goes in --api-key."
+    return InputError.of("bad-value", message, remedy, Origin("--url"))
+
+
+# ---- A deployment of ours
+
+
+def require_serving(live: LiveDeployment) -> None:
+    """Raise RunError if the deployment has not finished starting, or if a process has exited."""
+    if not live.record.ready:
+        remedy = "Let `orch up` finish, or run it again."
+        raise RunError.of("not-ready", f"{live.record.name} is not ready yet", remedy)
+    observations = observe_all(live.record, live.fleet)
+    if any(observation.state == "exited" for observation in observations.values()):
+        advice = "`orch up` or --retries restarts it, and the other workers keep their weights"
+        note = Diagnostic("note", "restart", advice)
+        raise RunError(*diagnose(live.record, live.fleet, observations), note)
+
+
+@contextlib.contextmanager
+def watch_deployment(live: LiveDeployment) -> Iterator[Server]:
+    """Yield a deployment as a Server to measure, and watch its processes until the block ends."""
+    plan, record, probes = live.plan, live.record, live.probes
+    start_ids = [record.id, *(record.instance(worker.leader).id for worker in plan.workers)]
+    with Watcher(record, live.fleet) as watcher:
+        nearest_host = None if _is_reachable_from_here(plan) else plan.entry.host
+        yield Server(
+            plan.url,
+            plan.served_as,
+            plan.api_key,
+            record.cluster,
+            secrets=secrets_of(plan),
+            sources=() if plan.observe is False else sources_of(live),
+            http=live.fleet[nearest_host].http if nearest_host else from_here,
+            plan=plan,
+            probes=probes,
+            monitor=LossMonitor(live, watcher),
+            launch=f"{zlib.crc32(' '.join(start_ids).encode()):08x}",
+            simulated=record.runs_no_model,
+            has_random_text=record.runs_no_model and bool(probes.frontend.simulator_module),
+            other_urls=tuple(entry.url for entry in plan.entries[1:]),
+            chat_fields=probes.engine.chat_fields(plan.workers[-1].leader),
+            nearest_host=nearest_host,
+        )
+
+
+def _is_reachable_from_here(plan: Plan) -> bool:
+    try:
+        for entry in plan.entries:
+            from_here(f"{entry.url}/v1/models", 5, plan.api_key, None)
+    except HttpError:
+        return False
+    return True
+
+
+class LossMonitor:
+    """Notices when a deployment loses a process, which makes the point in progress invalid.
+
+    A process is lost if it exits, if the network cannot reach its host, or if a router ejects it.
+    """
 
     def __init__(self, live: LiveDeployment, watcher: Watcher) -> None:
-        self.plan = plan = live.plan
-        super().__init__(plan.name, plan.url, plan.served_as, plan.api_key, live.record.cluster)
-        self.probes, self.simulated = live.probes, live.record.runs_no_model
-        self.other_urls = tuple(entry.url for entry in plan.entries[1:])
-        self.chat_fields = self.probes.engine.chat_fields(plan.workers[-1].leader)
-        self.has_random_text = self.simulated and bool(self.probes.frontend.simulator_module)
-        self.secrets = secrets_of(plan)
-        self.sources = () if plan.observe is False else sources_of(live)
-        self._live, self._watcher = live, watcher
-        starts = [live.record.id, *(live.record.instance(w.leader).id for w in plan.workers)]
-        self.launch = f"{zlib.crc32(' '.join(starts).encode()):08x}"
-        self._ejected: list[Reason] = []
-        try:
-            for entry in plan.entries:
-                from_here(f"{entry.url}/v1/models", 5, plan.api_key, None)
-        except HttpError:
-            self.http, self.nearest_host = live.fleet[plan.entry.host].http, plan.entry.host
-        for router in plan.routers:
+        self._live = live
+        self._watcher = watcher
+        self._ejections: list[Reason] = []
+        for router in live.plan.routers:
             watcher.tasks.start(self._watch_router, router)
 
-    def lost(self) -> list[Reason]:
-        dead = sorted(self._watcher.in_state("exited"), key=lambda pair: pair[1].ended_at or 0)
-        exited = [
-            Reason("invalid", "died", f"{p.name} on {p.host} {seen.ending}") for p, seen in dead
+    def losses(self) -> list[Reason]:
+        """Return the exits, earliest first, or else the network outages, or else the ejections."""
+        exited = sorted(self._watcher.in_state("exited"), key=lambda pair: pair[1].ended_at or 0)
+        exits = [
+            Reason("invalid", "died", f"{process.name} on {process.host} {observation.ending}")
+            for process, observation in exited
         ]
-        cut_off = [Reason("invalid", "cut-off", x) for x in self._watcher.cut_off(CUT_OFF_SECONDS)]
-        return exited or cut_off or self._ejected
+        outages = [
+            Reason("invalid", "cut-off", text) for text in self._watcher.cut_off(CUT_OFF_SECONDS)
+        ]
+        return exits or outages or self._ejections
 
-    def unwatched(self) -> list[Reason]:
+    def unwatched_hosts(self) -> list[Reason]:
+        """Return a note for each host that does not answer, where an exit would go unnoticed."""
         hosts = dict.fromkeys(process.host for process, _ in self._watcher.in_state("unreachable"))
         text = "{} could not be watched, so a death there would not be seen"
         return [Reason("note", "unwatched", text.format(host)) for host in hosts]
 
-    def explain(self) -> list[Diagnostic]:
-        # A worker that is told to stop leaves such a front end some seconds before it exits.
-        deadline = time.monotonic() + LEAVING_SECONDS * self.probes.frontend.discovers_workers
-        while (
-            self._ejected and not self._watcher.in_state("exited") and time.monotonic() < deadline
-        ):
-            time.sleep(0.1)
-        evidence = (self._live.record, self._live.fleet, self._watcher.latest)
-        if self._watcher.in_state("exited"):
-            return diagnose(*evidence)
-        losses = (Diagnostic("error", "worker-lost", reason.text) for reason in self.lost())
-        return [*losses, *clues(self.plan, read_living(*evidence))]
-
-    def flush_caches(self) -> bool:
-        return self.probes.flush_caches()
+    def diagnose(self) -> list[Diagnostic]:
+        """Explain a lost process or failed requests, from the processes' states and logs."""
+        live, watcher = self._live, self._watcher
+        if self._ejections and live.probes.frontend.discovers_workers:
+            # The ejected worker may be about to exit, and an exit explains more than an ejection.
+            deadline = time.monotonic() + LEAVING_SECONDS
+            while not watcher.in_state("exited") and time.monotonic() < deadline:
+                time.sleep(0.1)
+        if watcher.in_state("exited"):
+            return diagnose(live.record, live.fleet, watcher.latest)
+        errors = [Diagnostic("error", "worker-lost", reason.text) for reason in self.losses()]
+        return [*errors, *clues(live.plan, read_living(live.record, live.fleet, watcher.latest))]
 
     def _watch_router(self, router: Process) -> None:
-        who = router.name if self.other_urls else "the router"
-        while not self._watcher.tasks.stopped.is_set():
-            if (problem := self.probes.check(router)) and problem.code == "not-routing":
-                text = f"a worker was ejected: {who} is {problem.text}"
-                self._ejected = [Reason("invalid", "ejected", text)]
-            self._watcher.tasks.stopped.wait(ROUTER_POLL_SECONDS)
-
-
-def foreign_server(
-    url: str, model: str, api_key: str | None, site: Cluster, *, connects_from_here: bool
-) -> Server:
-    """`url` may be the server's root, its /v1, or the completions endpoint itself."""
-    if api_key and not re.fullmatch(r"[!-~]+", api_key):
-        raise InputError.of("bad-value", "the API key has a space or an odd character", "Check it.")
-    root = re.sub(r"(/v1(/chat)?(/completions)?)?/*$", "", url if "://" in url else f"http://{url}")
-    try:
-        parts = urlsplit(root)
-        if not re.fullmatch(r"https?://[\w.:\[\]-]+(/[\w./~%-]*)?", root, re.ASCII):
-            raise ValueError
-        port = parts.port or (443 if parts.scheme == "https" else 80)
-        if connects_from_here:
-            socket.create_connection((parts.hostname, port), timeout=15).close()
-    except ValueError:
-        message, remedy = (
-            f'"{mask_credentials("", url)}" is not a server\'s URL',
-            "Write it like http://node01:30000. A key goes in --api-key.",
-        )
-        raise InputError.of("bad-value", message, remedy, Origin("--url")) from None
-    except OSError as error:
-        message = f"cannot connect to {root}: {error.strerror or error}"
-        raise RunError.of("unreachable", message, "Check --url, and that it is up.") from None
-    return Server(model, root, model, api_key, site)
-
-
-def require_serving(live: LiveDeployment) -> None:
-    if not live.record.ready:
-        remedy = "Let `orch up` finish, or run it again."
-        raise RunError.of("not-ready", f"{live.record.name} is not ready yet", remedy)
-    seen = observe_all(live.record, live.fleet)
-    if any(found.state == "exited" for found in seen.values()):
-        advice = "`orch up` or --retries restarts it, and the other workers keep their weights"
-        note = Diagnostic("note", "restart", advice)
-        raise RunError(*diagnose(live.record, live.fleet, seen), note)
-
-
-@contextlib.contextmanager
-def watched(live: LiveDeployment) -> Iterator[Server]:
-    with Watcher(live.record, live.fleet) as watcher:
-        yield DeployedServer(live, watcher)
+        probes, stopped = self._live.probes, self._watcher.tasks.stopped
+        name = router.name if len(self._live.plan.entries) > 1 else "the router"
+        while not stopped.is_set():
+            problem = probes.check(router)
+            if problem and problem.code == "not-routing":
+                text = f"a worker was ejected: {name} is {problem.text}"
+                self._ejections = [Reason("invalid", "ejected", text)]
+            stopped.wait(ROUTER_POLL_SECONDS)

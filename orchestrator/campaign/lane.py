@@ -6,11 +6,10 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 
-from orchestrator.bench.deployed import checked_sweeper, sweep_with_retries
-from orchestrator.bench.evaluate import evaluate, lm_eval_command
-from orchestrator.bench.record import record_run, record_sweep
-from orchestrator.bench.server import watched
-from orchestrator.bench.sweep import Guide, missing_points
+from orchestrator.bench.accuracy import evaluate, lm_eval_command
+from orchestrator.bench.checks import check_sweep
+from orchestrator.bench.record import update_recorded_sweep
+from orchestrator.bench.sweep import PointChooser, missing_points, run_sweep
 from orchestrator.campaign.request import RunRequest
 from orchestrator.deploy.changes.takeover import refuse_adoption
 from orchestrator.deploy.lifecycle import bring_up, remarks_on
@@ -101,7 +100,7 @@ class LaneRunner:
             with self._prepared(topology, cluster) as live:
                 sweep = live.plan.sweep
                 sweep = sweep.model_copy(update={"repeat": passes or sweep.repeat})
-                sweeper = checked_sweeper(live, sweep, folder)
+                check_sweep(live, sweep, folder)
                 if self._request.with_eval:
                     lm_eval_command(live.plan.eval)
                 self._folder = folder
@@ -112,28 +111,32 @@ class LaneRunner:
                     folder.begin_new_logs()
                     self._remark(remarks_on(live.plan))
                     bring_up(live, self._request.launch, folder.logs)
-                    sweep_with_retries(live, sweeper)
+                    run_sweep(live, sweep, folder, self.reporter)
         except RunError:
             self._has_failed = True
             raise
         self._has_failed = folder.has_failed
 
     def explore(
-        self, topology: LayeredTopology, cluster: ClusterFile, folder: RunFolder, guide: Guide
+        self,
+        topology: LayeredTopology,
+        cluster: ClusterFile,
+        folder: RunFolder,
+        guide: PointChooser,
     ) -> None:
         """Measures what the guide asks for, until it asks no more or a worker is lost."""
         with self._prepared(topology, cluster) as live:
-            sweeper = replace(checked_sweeper(live, live.plan.sweep, folder), guide=guide)
+            check_sweep(live, live.plan.sweep, folder)
             self._folder, loaded = folder, self._workers_up()
             folder.begin_new_logs()
             self._remark(remarks_on(live.plan))
             bring_up(live, self._request.launch, folder.logs)
             self.loads += len(self._workers_up() - loaded)
             try:
-                sweep_with_retries(live, sweeper)
+                run_sweep(live, live.plan.sweep, folder, self.reporter, chooser=guide)
             finally:
                 if measured := sorted({point.max_concurrency for point in folder.read_points()}):
-                    record_sweep(
+                    update_recorded_sweep(
                         live, live.plan.sweep.model_copy(update={"concurrency": measured}), folder
                     )
 
@@ -180,10 +183,8 @@ class LaneRunner:
             self._remark(live.plan.diagnostics)
             bring_up(live, self._request.launch, folder.logs)
             try:
-                record_run(planned, plan.sweep, folder)
-                with watched(live) as server:
-                    peak = max(plan.sweep.concurrency)
-                    accuracy = evaluate(server, plan.eval, peak, folder, self.reporter.cancel)
+                peak = max(plan.sweep.concurrency)
+                accuracy = evaluate(live, plan.eval, peak, folder, recorded_as=planned)
             finally:
                 self.reporter.report(save_logs(live, folder.logs))
         folder.write_accuracy(replace(accuracy, differences=diff_plans(live.plan, plan)))

@@ -5,7 +5,7 @@ import resource
 import tempfile
 import time
 
-from orchestrator.bench.workloads.datasets.dataset import dataset_of
+from orchestrator.bench.traffic.dataset import dataset_of
 from orchestrator.spec.schema.sweep import Sweep
 
 BYTES = 10**9

@@ -4,9 +4,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from orchestrator.bench.batches import build_batches
-from orchestrator.bench.tokenizer import named_vocabulary
-from orchestrator.bench.vocabulary import simulated_vocabulary
+from orchestrator.bench.tokenization.lookup import find_vocabulary
+from orchestrator.bench.tokenization.vocabulary import simulated_vocabulary
+from orchestrator.bench.traffic.batches import build_batches
 from orchestrator.spec.diagnostics import InputError
 from orchestrator.spec.schema.sweep import Sweep
 from orchestrator.spec.target import Target
@@ -52,8 +52,8 @@ def test_no_two_prompts_of_a_sweep_share_a_prefix():
 
 @pytest.mark.parametrize("chat_template", [False, True])
 def test_every_prompt_has_its_stated_length(tmp_path, chat_template):
-    vocabulary = named_vocabulary(
-        str(write_tokenizer(tmp_path)), Sweep(chat_template=chat_template)
+    vocabulary = find_vocabulary(
+        str(write_tokenizer(tmp_path)), "always" if chat_template else "never"
     )
     assert sorted(vocabulary.words) == WORDS
     batch = workload(4, vocabulary, isl=50, range_ratio=1).measured
@@ -62,7 +62,7 @@ def test_every_prompt_has_its_stated_length(tmp_path, chat_template):
 
 
 def test_inferencex_prompts_are_runs_of_ids_whose_stated_length_is_true(tmp_path):
-    vocabulary = named_vocabulary(str(write_tokenizer(tmp_path)), Sweep())
+    vocabulary = find_vocabulary(str(write_tokenizer(tmp_path)), "never")
     batch = workload(2, vocabulary, isl=200, prompts="inferencex", reuse_prompts=True).measured
     texts = [json.loads(f'"{prompt}"') for prompt in prompts(batch)]
     assert all("cdefghijklm" in text for text in texts)
@@ -73,7 +73,7 @@ def test_inferencex_prompts_are_runs_of_ids_whose_stated_length_is_true(tmp_path
 @pytest.mark.parametrize("method", ["words", "inferencex"])
 @pytest.mark.parametrize("reuse", [False, True])
 def test_only_the_lengths_follow_the_seed_unless_the_text_is_asked_to(tmp_path, method, reuse):
-    vocabulary = named_vocabulary(str(write_tokenizer(tmp_path)), Sweep())
+    vocabulary = find_vocabulary(str(write_tokenizer(tmp_path)), "never")
     sweep = {"isl": 200, "prompts": method, "reuse_prompts": reuse, "request_rate": 5}
     a, b = (workload(1, vocabulary, **sweep).measured for _ in range(2))
     for key in ("output_tokens", "due"):
@@ -93,10 +93,10 @@ def test_arrivals_at_a_rate_are_poisson():
 
 def test_a_tokenizer_that_cannot_be_used_names_the_option(tmp_path):
     with pytest.raises(InputError, match=r"no tokenizer\.json or tiktoken\.model\n.*--tokenizer"):
-        named_vocabulary(str(tmp_path), Sweep())
+        find_vocabulary(str(tmp_path), "never")
     (tmp_path / "tokenizer.json").write_text("{")
     with pytest.raises(InputError, match="cannot be read"):
-        named_vocabulary(str(tmp_path), Sweep())
+        find_vocabulary(str(tmp_path), "never")
 
 
 def test_a_short_point_has_just_the_rate_that_was_asked_for():

@@ -3,8 +3,9 @@ import json
 
 import pytest
 
-from orchestrator.bench.conversations import conversation_batches
-from orchestrator.bench.tokenizer import named_vocabulary
+from orchestrator.bench.tokenization.lookup import find_vocabulary
+from orchestrator.bench.traffic.conversations import conversation_batches
+from orchestrator.bench.workloads import workload_of
 from orchestrator.spec.diagnostics import InputError
 from orchestrator.spec.schema.sweep import Sweep
 from orchestrator.spec.target import Target
@@ -16,7 +17,9 @@ from tests.support.tokenizer import write_tokenizer
 def made(tmp_path):
     def make(**keys):
         sweep = Sweep(**keys)
-        vocabulary = named_vocabulary(str(write_tokenizer(tmp_path)), sweep)
+        vocabulary = find_vocabulary(
+            str(write_tokenizer(tmp_path)), workload_of(sweep).template_use
+        )
         target = Target("http://localhost", "model", is_chat=sweep.endpoint == "chat")
         return conversation_batches(sweep, 4, vocabulary, target, 1), vocabulary
 

@@ -7,12 +7,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.bench.vocabulary import simulated_vocabulary
-from orchestrator.bench.workloads.datasets import dataset, values
-from orchestrator.bench.workloads.datasets.dataset import dataset_of
-from orchestrator.bench.workloads.datasets.dialogues import Dialogues
-from orchestrator.bench.workloads.datasets.mooncake import block_tokens, trace_batches
-from orchestrator.bench.workloads.datasets.rows import Traced
+from orchestrator.bench.tokenization.vocabulary import simulated_vocabulary
+from orchestrator.bench.traffic import dataset, values
+from orchestrator.bench.traffic.dataset import dataset_of
+from orchestrator.bench.traffic.dialogues import Dialogues
+from orchestrator.bench.traffic.mooncake import block_tokens, trace_batches
+from orchestrator.bench.traffic.rows import Traced
 from orchestrator.spec.diagnostics import InputError
 from orchestrator.spec.loading.overrides import fix_misnamed_dataset
 from orchestrator.spec.schema.sweep import Sweep

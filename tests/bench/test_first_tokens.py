@@ -7,7 +7,7 @@ from orchestrator.bench.first_tokens import set_first_tokens, tokens_in_first_ch
 from orchestrator.bench.load.generator import Measurement
 from orchestrator.bench.load.messages import Batch, Report, Request
 from orchestrator.bench.load.stream import Stream
-from orchestrator.bench.vocabulary import simulated_vocabulary
+from orchestrator.bench.tokenization.vocabulary import simulated_vocabulary
 from orchestrator.spec.schema.sweep import Sweep
 from orchestrator.spec.target import Target
 from tests.support.streams import DONE, event, token, usage

@@ -9,7 +9,7 @@ from orchestrator.bench.load.generator import Measurement
 from orchestrator.bench.load.messages import Outcome, Report
 from orchestrator.bench.point import measure_point
 from orchestrator.bench.server import Server
-from orchestrator.bench.vocabulary import simulated_vocabulary
+from orchestrator.bench.tokenization.vocabulary import simulated_vocabulary
 from orchestrator.deploy.fleet.http import Reply
 from orchestrator.deploy.telemetry import sampler
 from orchestrator.deploy.telemetry.sources import Source
@@ -28,12 +28,12 @@ CANARY = {"questions": [{"ask": "Where?", "answer": "Paris"}]}
 
 class FakeServer(Server):
     def __init__(self):
-        super().__init__("m", "http://server", "m", None, Cluster())
-        self.answer, self.losses, self.history = "Paris", [], []
+        super().__init__("http://server", "m", None, Cluster())
+        self.answer, self.lost, self.history = "Paris", [], []
         self.http = self._reply
 
-    def lost(self):
-        return self.losses
+    def losses(self):
+        return self.lost
 
     def _reply(self, url, *_):
         self.history.append("flush" if url.endswith("flush_cache") else "canary")
@@ -88,9 +88,7 @@ def test_a_server_that_talks_nonsense_gets_no_load(attempt):
 
 def test_a_death_is_the_only_reason_given_for_the_failures_that_it_caused(attempt):
     attempt.generator.failure = "cut"
-    attempt.generator.meanwhile = lambda: attempt.server.losses.append(
-        Reason("invalid", "died", "x")
-    )
+    attempt.generator.meanwhile = lambda: attempt.server.lost.append(Reason("invalid", "died", "x"))
     point = measure_point(attempt).point
     assert (point.reasons, point.reason_codes) == (["x"], ["died"])
     assert attempt.reasons_to_stop

@@ -6,9 +6,8 @@ from dataclasses import replace
 import pytest
 
 from orchestrator import api
-from orchestrator.bench.record import record_run
-from orchestrator.bench.refusals import refuse_other_sweep
-from orchestrator.bench.replay import as_replayed
+from orchestrator.bench.record import record_run, require_same_sweep
+from orchestrator.bench.workloads.aiperf import as_replayed
 from orchestrator.results import Accuracy, RunRecord
 from orchestrator.results.schema.point import METHOD_VERSION
 from orchestrator.results.store.run_folder import RunFolder
@@ -80,10 +79,10 @@ def test_points_are_never_added_to_a_replay_of_other_sessions(folder, tmp_path):
     sweep = Sweep(trace=str(trace))
     folder.write_run(RunRecord("m", "http://server", "m", False, sweep))
     folder.write_point(as_replayed(point_with(), sweep), {})
-    refuse_other_sweep(folder, sweep)
+    require_same_sweep(folder, sweep)
     trace.write_text('{"session_id": "a", "input_length": 9000, "output_length": 9}\n')
     with pytest.raises(InputError, match="had other sessions"):
-        refuse_other_sweep(folder, sweep)
+        require_same_sweep(folder, sweep)
 
 
 def test_the_launch_that_is_swept_after_an_evaluation_is_the_one_on_record(fake, folder):

@@ -4,16 +4,16 @@ import msgspec
 import pytest
 
 from orchestrator.adapters.frontends import frontend_of
-from orchestrator.bench.batches import short_request
 from orchestrator.bench.figures import compute_figures
-from orchestrator.bench.replay import (
+from orchestrator.bench.tokenization.vocabulary import simulated_vocabulary
+from orchestrator.bench.traffic.batches import short_request
+from orchestrator.bench.workloads.aiperf import (
     aiperf_arguments,
     as_replayed,
     plain_copy,
     read_records,
     trace_files,
 )
-from orchestrator.bench.vocabulary import simulated_vocabulary
 from orchestrator.spec.diagnostics import InputError
 from orchestrator.spec.schema.sweep import Sweep
 from orchestrator.spec.target import Target

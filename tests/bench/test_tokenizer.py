@@ -2,14 +2,15 @@ import json
 
 import pytest
 
-from orchestrator.bench.tokenizer import vocabulary_for
+from orchestrator.bench.tokenization.lookup import find_vocabulary
+from orchestrator.bench.workloads import workload_of
 from orchestrator.spec.diagnostics import InputError
 from orchestrator.spec.schema.sweep import Sweep
 from tests.support.tokenizer import WORDS, write_kimi_tokenizer, write_tokenizer
 
 
 def vocabulary(path, **keys):
-    return vocabulary_for(Sweep(tokenizer=str(path), **keys), "m")
+    return find_vocabulary(str(path), workload_of(Sweep(**keys)).template_use)
 
 
 @pytest.mark.parametrize("file", ["", "tiktoken.model"])

@@ -85,7 +85,9 @@ class Telemetry(Observer):
     def _solo(self, point: Point) -> SingleRequestBaseline | None:
         """Times one request on the idle deployment, between two samples."""
         attempt, server = self.attempt, self.attempt.server
-        is_needed = (point.peak_concurrency or 0) > 1 and not point.trace and server.answers_alone
+        is_needed = (
+            (point.peak_concurrency or 0) > 1 and not point.trace and server.answers_baseline
+        )
         if not is_needed or point.verdict == "invalid" or attempt.must_stop():
             return None
         attempt.show(Progress("timing one request alone"))
@@ -96,7 +98,7 @@ class Telemetry(Observer):
         start = time.time()
         alone = attempt.probe(max(words, 1), min(attempt.sweep.osl, tokens))[1]
         if alone.failure or not alone.first:
-            server.answers_alone = False
+            server.answers_baseline = False
             return None
         end = time.time()
         self._sampler.catch_up()

@@ -6,7 +6,7 @@ from typing import ClassVar
 from orchestrator.bench.attempt import Attempt
 from orchestrator.bench.load.generator import Measurement
 from orchestrator.bench.observers import Observer
-from orchestrator.bench.vocabulary import TemplateUse, Vocabulary
+from orchestrator.bench.tokenization.vocabulary import TemplateUse, Vocabulary
 from orchestrator.results import Point, Reason
 from orchestrator.spec.plan import Plan
 from orchestrator.spec.schema.sweep import Sweep

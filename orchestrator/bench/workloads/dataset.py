@@ -5,15 +5,15 @@ from pathlib import PurePath
 import msgspec
 
 from orchestrator.bench.attempt import Attempt
-from orchestrator.bench.batches import Batches
 from orchestrator.bench.load.generator import Measurement
 from orchestrator.bench.observers import Observer
 from orchestrator.bench.observers.cache import PlannedCache
-from orchestrator.bench.vocabulary import Vocabulary
-from orchestrator.bench.workloads.datasets.dataset import dataset_of
-from orchestrator.bench.workloads.datasets.dialogues import Dialogues
-from orchestrator.bench.workloads.datasets.mooncake import own_rate, trace_batches
-from orchestrator.bench.workloads.datasets.rows import Traced
+from orchestrator.bench.tokenization.vocabulary import Vocabulary
+from orchestrator.bench.traffic.batches import Batches
+from orchestrator.bench.traffic.dataset import dataset_of
+from orchestrator.bench.traffic.dialogues import Dialogues
+from orchestrator.bench.traffic.mooncake import own_rate, trace_batches
+from orchestrator.bench.traffic.rows import Traced
 from orchestrator.bench.workloads.own_load import OwnLoad
 from orchestrator.results import Point, Reason
 from orchestrator.spec.diagnostics import InputError, Origin

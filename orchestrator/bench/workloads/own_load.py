@@ -5,11 +5,11 @@ from abc import abstractmethod
 from collections import Counter
 
 from orchestrator.bench.attempt import Attempt
-from orchestrator.bench.batches import Batches
 from orchestrator.bench.load.generator import Measurement, choose_process_count
 from orchestrator.bench.load.messages import HANG_CAUSES, Batch
 from orchestrator.bench.observers import Observer, Stage
-from orchestrator.bench.vocabulary import TemplateUse
+from orchestrator.bench.tokenization.vocabulary import TemplateUse
+from orchestrator.bench.traffic.batches import Batches
 from orchestrator.bench.workloads.base import Workload
 from orchestrator.progress.events import Progress
 from orchestrator.results import Point, Reason

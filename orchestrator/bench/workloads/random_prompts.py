@@ -1,12 +1,12 @@
 """Random prompts of set lengths, which may share a prefix or form conversations."""
 
 from orchestrator.bench.attempt import Attempt
-from orchestrator.bench.batches import Batches, build_batches, refuse_unbuildable
-from orchestrator.bench.conversations import conversation_batches, room_for_a_turn
 from orchestrator.bench.observers.cache import PlannedCache
 from orchestrator.bench.observers.expected import ExpectedFigures
 from orchestrator.bench.observers.input_count import InputCount
-from orchestrator.bench.vocabulary import Vocabulary
+from orchestrator.bench.tokenization.vocabulary import Vocabulary
+from orchestrator.bench.traffic.batches import Batches, build_batches, refuse_unbuildable
+from orchestrator.bench.traffic.conversations import conversation_batches, room_for_a_turn
 from orchestrator.bench.workloads.own_load import OwnLoad
 from orchestrator.spec.diagnostics import InputError, Origin
 from orchestrator.spec.plan import Plan

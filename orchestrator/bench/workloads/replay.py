@@ -16,7 +16,8 @@ from orchestrator.bench.load.generator import Measurement
 from orchestrator.bench.observers import Observer, Stage
 from orchestrator.bench.observers.cache import CacheFlush
 from orchestrator.bench.programs import find_program, run_tethered
-from orchestrator.bench.replay import (
+from orchestrator.bench.tokenization.vocabulary import TemplateUse, Vocabulary
+from orchestrator.bench.workloads.aiperf import (
     RECORDS,
     aiperf_arguments,
     as_replayed,
@@ -25,7 +26,6 @@ from orchestrator.bench.replay import (
     trace_files,
     why_not_canonical,
 )
-from orchestrator.bench.vocabulary import TemplateUse, Vocabulary
 from orchestrator.bench.workloads.base import Workload
 from orchestrator.progress.events import Progress
 from orchestrator.results import Point, Reason

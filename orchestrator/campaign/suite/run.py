@@ -4,12 +4,8 @@ import functools
 import threading
 from collections.abc import Iterator, Sequence
 
-from orchestrator.bench.refusals import (
-    has_results_to_keep,
-    refuse_other_launch,
-    refuse_other_sweep,
-    refuse_unfit,
-)
+from orchestrator.bench.checks import check_settings
+from orchestrator.bench.record import has_results_to_keep, require_same_launch, require_same_sweep
 from orchestrator.bench.sweep import missing_points
 from orchestrator.campaign.lane import FOR_ACCURACY, LaneRunner
 from orchestrator.campaign.lanes import Lanes
@@ -31,7 +27,7 @@ from orchestrator.spec.plan import Plan
 def refuse_unfit_entries(planned: Schedule, *, simulated: bool, here: bool = True) -> None:
     for step in planned.steps:
         try:
-            refuse_unfit(step.plan.sweep, step.plan, here=here)
+            check_settings(step.plan.sweep, step.plan, here=here)
             if simulated:
                 check_faults(step.plan)
         except InputError as error:
@@ -47,8 +43,8 @@ def refuse_other_entries(planned: Schedule, folder: RunFolder) -> None:
         entry = folder.entry(step.entry.path)
         entry.check_writable("run", resume=True)
         if step.entry.path in earlier and has_results_to_keep(entry):
-            refuse_other_launch(entry, earlier[step.entry.path], step.plan)
-        refuse_other_sweep(entry, step.plan.sweep)
+            require_same_launch(entry, earlier[step.entry.path], step.plan)
+        require_same_sweep(entry, step.plan.sweep)
 
 
 def earlier_plans(folder: RunFolder) -> dict[tuple[str, ...], Plan]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from operator import attrgetter
 
-from orchestrator.bench.refusals import refuse_unfit
+from orchestrator.bench.checks import check_settings
 from orchestrator.campaign.suite.schedule import in_entries, merged_findings
 from orchestrator.campaign.tuning.space import MOST_WORKERS, Candidate, Family, Shape, Space
 from orchestrator.compiler import compile_plan, draft_plan
@@ -71,7 +71,7 @@ def layouts_of(
         except InputError as error:
             faults[entry.name] = tuple(x for x in error.diagnostics if x.level == "error")
             continue
-        refuse_unfit(plan.sweep, plan, here=here)
+        check_settings(plan.sweep, plan, here=here)
         family = _family(entry, plan, cluster)
         if all(family.shapes != other.shapes for other in plans):
             topologies[family], plans[family] = topology, plan

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from orchestrator.bench.refusals import refuse_other_launch, refuse_other_sweep
+from orchestrator.bench.record import require_same_launch, require_same_sweep
 from orchestrator.campaign.lane import LaneRunner
 from orchestrator.campaign.lanes import Lanes
 from orchestrator.campaign.request import RunRequest
@@ -158,10 +158,10 @@ class TuneRun:
         now = {entry.path: entry.topology for entry in suite.entries}
         for trial in (trial for trial in self._history.trials if trial.points):
             family, folder = trial.candidate.family, self._history.folder_of(trial.candidate)
-            refuse_other_sweep(folder, self._layouts.plans[family].sweep)
+            require_same_sweep(folder, self._layouts.plans[family].sweep)
             if family.entry in earlier:
                 cluster = self._request.inputs.load_cluster().on([])
-                refuse_other_launch(
+                require_same_launch(
                     folder, earlier[family.entry], draft_plan(now[family.entry], cluster)
                 )
 

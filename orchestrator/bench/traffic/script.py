@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
 from orchestrator.bench.load.messages import Batch, Request
-from orchestrator.bench.vocabulary import Vocabulary
+from orchestrator.bench.tokenization.vocabulary import Vocabulary
 from orchestrator.spec.target import Target
 
 Speaker = Literal["system", "user", "assistant"]

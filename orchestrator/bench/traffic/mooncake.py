@@ -6,11 +6,11 @@ import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 
-from orchestrator.bench.batches import Batches, chances, schedule
-from orchestrator.bench.prompts import Words
-from orchestrator.bench.script import Message, Piece, Script, Turn
-from orchestrator.bench.vocabulary import Vocabulary
-from orchestrator.bench.workloads.datasets.rows import Traced
+from orchestrator.bench.tokenization.vocabulary import Vocabulary
+from orchestrator.bench.traffic.batches import Batches, chances, schedule
+from orchestrator.bench.traffic.prompts import Words
+from orchestrator.bench.traffic.rows import Traced
+from orchestrator.bench.traffic.script import Message, Piece, Script, Turn
 from orchestrator.spec.schema.sweep import Sweep
 from orchestrator.spec.target import Target
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from orchestrator.bench.lm_eval_results import accuracy_in
+from orchestrator.bench.accuracy import read_score
 from orchestrator.spec.diagnostics import RunError
 from orchestrator.spec.schema.sweep import Eval
 
@@ -20,15 +20,15 @@ TWO_TASKS = {"first": row(1.0, 0.0), "second": row(0.25, 0.12)}
 
 
 def test_a_task_keeps_its_standard_error():
-    accuracy = accuracy_in(output(second=row(0.25, 0.12)), Eval(), 32)
+    accuracy = read_score(output(second=row(0.25, 0.12)), Eval(), 32)
     assert (accuracy.task, accuracy.score, accuracy.stderr) == ("second", 0.25, 0.12)
-    assert accuracy_in(output(second=row(0.25, "N/A")), Eval(), 32).stderr is None
+    assert read_score(output(second=row(0.25, "N/A")), Eval(), 32).stderr is None
 
 
 def test_a_group_is_judged_by_its_own_score_and_not_by_its_first_task():
     groups = {"all": ["inner", "second"], "inner": ["first"]}
     results = output(groups, **TWO_TASKS, inner=row(1.0, 0.0), all=row(0.625, 0.06))
-    accuracy = accuracy_in(results, Eval(threshold=0.8), 32)
+    accuracy = read_score(results, Eval(threshold=0.8), 32)
     assert (accuracy.task, accuracy.score, accuracy.samples) == ("all", 0.625, 16)
     assert not accuracy.passed
 
@@ -38,7 +38,7 @@ def test_tasks_with_no_common_score_are_averaged_over_their_samples(kind):
     results = output(**TWO_TASKS)
     if kind == "group":
         results = output({"all": ["first", "second"]}, **TWO_TASKS, all={"alias": "all"})
-    accuracy = accuracy_in(results, Eval(task="all"), 32)
+    accuracy = read_score(results, Eval(task="all"), 32)
     assert (accuracy.task, accuracy.score) == ("all", 7 / 16)
     assert accuracy.stderr == pytest.approx(0.09)
 
@@ -46,10 +46,10 @@ def test_tasks_with_no_common_score_are_averaged_over_their_samples(kind):
 def test_tasks_that_share_no_metric_are_refused():
     results = output(first=row(1.0, 0.0), second=row(30.0, 1.0, "bleu"))
     with pytest.raises(RunError, match="one task at a time"):
-        accuracy_in(results, Eval(task="mixed"), 32)
+        read_score(results, Eval(task="mixed"), 32)
 
 
 def test_a_threshold_is_a_ceiling_where_lower_is_better():
     results = output(first=row(0.2, 0.01, "ter")) | {"higher_is_better": {"first": {"ter": False}}}
-    assert accuracy_in(results, Eval(threshold=0.3), 32).passed
-    assert not accuracy_in(results, Eval(threshold=0.1), 32).passed
+    assert read_score(results, Eval(threshold=0.3), 32).passed
+    assert not read_score(results, Eval(threshold=0.1), 32).passed

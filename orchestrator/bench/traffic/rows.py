@@ -5,7 +5,7 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 from msgspec import Meta, Struct
 
-from orchestrator.bench.script import Speaker
+from orchestrator.bench.traffic.script import Speaker
 from orchestrator.spec.schema.sweep import MAX_TOKENS
 
 _Tokens = Annotated[int, Meta(ge=0, le=MAX_TOKENS)]

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from orchestrator.bench.workloads.datasets.rows import Traced
+from orchestrator.bench.traffic.rows import Traced
 
 HOUR_MS = 3_600_000
 # A pause is taken for a mistake if it is over an hour, and so many times the rest of the trace.

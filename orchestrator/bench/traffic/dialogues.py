@@ -3,11 +3,11 @@
 import itertools
 from collections.abc import Iterator, Sequence
 
-from orchestrator.bench.batches import Batches, chances, schedule
 from orchestrator.bench.load.messages import Request
-from orchestrator.bench.script import Message, Script, Turn
-from orchestrator.bench.vocabulary import Vocabulary
-from orchestrator.bench.workloads.datasets.rows import Dialogue
+from orchestrator.bench.tokenization.vocabulary import Vocabulary
+from orchestrator.bench.traffic.batches import Batches, chances, schedule
+from orchestrator.bench.traffic.rows import Dialogue
+from orchestrator.bench.traffic.script import Message, Script, Turn
 from orchestrator.spec.diagnostics import InputError, Origin
 from orchestrator.spec.schema.sweep import Sweep
 from orchestrator.spec.target import Target

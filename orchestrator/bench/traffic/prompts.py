@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from orchestrator.bench.vocabulary import Vocabulary
+from orchestrator.bench.tokenization.vocabulary import Vocabulary
 from orchestrator.spec.diagnostics import InputError
 
 Numbers = NDArray[np.int64]

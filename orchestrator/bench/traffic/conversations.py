@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from orchestrator.bench.batches import Batches, chances, schedule
 from orchestrator.bench.load.messages import Request
-from orchestrator.bench.prompts import Words
-from orchestrator.bench.script import Message, Piece, Script, Turn
-from orchestrator.bench.vocabulary import Vocabulary
+from orchestrator.bench.tokenization.vocabulary import Vocabulary
+from orchestrator.bench.traffic.batches import Batches, chances, schedule
+from orchestrator.bench.traffic.prompts import Words
+from orchestrator.bench.traffic.script import Message, Piece, Script, Turn
 from orchestrator.spec.diagnostics import InputError, Origin
 from orchestrator.spec.schema.sweep import Sweep
 from orchestrator.spec.target import Target

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from orchestrator.bench.load.messages import Batch, Request
-from orchestrator.bench.prompts import inferencex_prompts, word_prompts
-from orchestrator.bench.vocabulary import Vocabulary
+from orchestrator.bench.tokenization.vocabulary import Vocabulary
+from orchestrator.bench.traffic.prompts import inferencex_prompts, word_prompts
 from orchestrator.spec.diagnostics import InputError
 from orchestrator.spec.schema.sweep import Sweep
 from orchestrator.spec.target import Target

@@ -12,7 +12,7 @@ from jinja2 import TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import CompiledTokenizer, Tokenizer
 
-from orchestrator.bench.tiktoken import as_tokenizer_json
+from orchestrator.bench.tokenization.tiktoken import as_tokenizer_json
 from orchestrator.node.simulator.words import WORDS
 from orchestrator.spec.diagnostics import InputError
 

@@ -8,9 +8,9 @@ import threading
 from dataclasses import dataclass
 from pathlib import Path
 
-from orchestrator.bench.workloads.datasets.rows import FORMS, Dialogue, Traced, read_row
-from orchestrator.bench.workloads.datasets.timestamps import OddTimestamp, odd_timestamp
-from orchestrator.bench.workloads.datasets.values import rows_in
+from orchestrator.bench.traffic.rows import FORMS, Dialogue, Traced, read_row
+from orchestrator.bench.traffic.timestamps import OddTimestamp, odd_timestamp
+from orchestrator.bench.traffic.values import rows_in
 from orchestrator.spec.diagnostics import InputError, Origin
 from orchestrator.spec.schema.sweep import MAX_REQUESTS, Sweep
 

@@ -1,0 +1,1 @@
+"""Finds and reads a tokenizer, with which prompts of exact lengths are made."""

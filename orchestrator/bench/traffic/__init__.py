@@ -1,0 +1,1 @@
+"""Makes the requests of one point, from random words or from a dataset. Nothing here sends them."""
