@@ -1,25 +1,33 @@
-"""Tells a kernel's kind from its name."""
+"""Adds up the time of each kernel in a trace of PyTorch's profiler, and compares two traces.
+
+A trace can have gigabytes of JSON, so it is read as a stream, and only 20 bytes of each event are
+kept.
+"""
 
 import gzip
 import re
 import statistics
 import zlib
 from array import array
-from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import ijson
 import numpy as np
+from numpy.typing import NDArray
 
 from orchestrator.spec.diagnostics import InputError, Origin
 
-IDLE, COPIES, OTHER = "idle", "memory copies", "other"
+IDLE = "idle"
+COPIES = "memory copies"
+OTHER = "other"
+KINDS = ("attention", "GEMM", "MoE", "communication", OTHER, COPIES, IDLE)
 
-# The first that matches decides, since an expert's kernel is a GEMM too.
-_KINDS = {
+# The first pattern that matches decides, because an expert's kernel is also a GEMM.
+_NAME_PATTERNS = {
     "communication": (
         r"[nr]ccl|nvshmem|all_?reduce|all_?gather|reduce_?scatter|all_?to_?all|cross_device_reduce"
         r"|quickreduce|deep_?ep|ep_?dispatch|ep_?combine|(\b|\d)mori|c10d::|gloo:"
@@ -35,19 +43,18 @@ _KINDS = {
     ),
     "GEMM": r"gemm|gemv|^cijk_|matmul|nvjet|wvsplitk|marlin|scaled_mm|(_|::(add|b)?)mm$|linear$",
 }
-KINDS = ("attention", "GEMM", "MoE", "communication", OTHER, COPIES, IDLE)
+_COPY_CATEGORIES = ("gpu_memcpy", "gpu_memset")
+_GZIP_MAGIC = b"\x1f\x8b"
+# Two traces have about the same number of steps if the ratio of their calls is in this range.
+_SAME_STEPS = (0.9, 1.1)
 
-
-def kind_of(name: str) -> str:
-    return next((kind for kind, words in _KINDS.items() if re.search(words, name.lower())), OTHER)
-
-
-_COPIES = ("gpu_memcpy", "gpu_memset")
-_NOT_A_TRACE = "Name a trace of PyTorch's profiler, such as one from `orch profile`."
+_Microseconds = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
 class Kernel:
+    """All calls of one kernel in a trace, added up."""
+
     name: str
     kind: str
     calls: int
@@ -55,177 +62,237 @@ class Kernel:
 
 
 @dataclass(frozen=True)
-class Trace:
-    path: Path
-    device: str  # "GPU" or, if there was no kernel and operators stand in for them, "CPU"
-    simulated: bool
-    span_us: float  # from the first kernel to the last
-    kinds: dict[str, float]  # Kernels on several streams overlap, so these may exceed the span.
-    kernels: list[Kernel]  # the longest first
-
-
-class _Events:
-    """Those of one device or thread, in 20 bytes each."""
-
-    def __init__(self) -> None:
-        self.starts, self.lengths, self.names = array("d"), array("d"), array("I")
-
-    def take_in_order(self) -> tuple[Any, Any, Any]:
-        """Each is let go as its sorted copy is made."""
-        order = np.lexsort((-np.frombuffer(self.lengths), np.frombuffer(self.starts)))
-        starts, lengths, names = (
-            np.asarray(vars(self).pop(key))[order] for key in list(vars(self))
-        )
-        return starts, lengths, names
-
-
-def read_trace(path: Path) -> Trace:
-    """A folder stands for the first trace in it or below it."""
-    if path.is_dir():
-        if not (
-            found := min(
-                [*path.rglob("[!.]*.trace.json"), *path.rglob("[!.]*.json.gz")], default=None
-            )
-        ):
-            raise InputError.of(
-                "not-a-trace",
-                "has no *.json.gz or *.trace.json in it",
-                _NOT_A_TRACE,
-                Origin(str(path)),
-            )
-        path = found
-    numbers: dict[str, int] = {}
-    lanes: dict[object, _Events] = defaultdict(_Events)
-    on_gpu = simulated = False
-    for category, name, lane, start, length in _events(path):
-        simulated |= category == "simulated"
-        if category == "kernel" and not on_gpu:
-            on_gpu = True
-            lanes = defaultdict(
-                _Events, {k: v for k, v in lanes.items() if not isinstance(k, tuple)}
-            )
-        if category in ("kernel", *_COPIES) or (category == "cpu_op" and not on_gpu):
-            events = lanes[lane if category == "cpu_op" else lane[0]]
-            events.starts.append(start)
-            events.lengths.append(length)
-            events.names.append(
-                numbers.setdefault(COPIES if category in _COPIES else name, len(numbers))
-            )
-    if not lanes:
-        raise InputError.of(
-            "not-a-trace", "has no kernel and no operator", _NOT_A_TRACE, Origin(str(path))
-        )
-    return _summed(path, list(numbers), list(lanes.values()), on_gpu=on_gpu, simulated=simulated)
-
-
-def _events(path: Path) -> Iterator[tuple[str, str, tuple[str, str], float, float]]:
-    try:
-        with path.open("rb") as raw:
-            stream: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
-            is_list = stream.peek(64).lstrip().startswith(b"[")
-            for event in ijson.items(
-                stream, "item" if is_list else "traceEvents.item", use_float=True
-            ):
-                if event.get("ph") == "X" and "dur" in event:
-                    lane = (str(event.get("pid")), str(event.get("tid")))
-                    category, name = str(event.get("cat")).lower(), str(event.get("name"))
-                    yield category, name, lane, float(event["ts"]), float(event["dur"])
-    except (ijson.JSONError, EOFError, zlib.error, gzip.BadGzipFile) as error:
-        message = f"is cut short, or is not JSON: {str(error).splitlines()[0]:.100}"
-        raise InputError.of("not-a-trace", message, _NOT_A_TRACE, Origin(str(path))) from None
-    except OSError as error:
-        message = f"cannot be read: {error.strerror}"
-        raise InputError.of(
-            "unreadable-file", message, "Check the path.", Origin(str(path))
-        ) from None
-    except (AttributeError, LookupError, TypeError, ValueError):
-        raise InputError.of(
-            "not-a-trace", "has an event of no known form", _NOT_A_TRACE, Origin(str(path))
-        ) from None
-
-
-def _summed(
-    path: Path, names: list[str], lanes: list[_Events], *, on_gpu: bool, simulated: bool
-) -> Trace:
-    calls, totals, spans, idle = np.zeros(len(names), int), np.zeros(len(names)), [], []
-    for starts, lengths, numbers in map(_Events.take_in_order, lanes):
-        span, pauses = _span_and_pauses(starts, lengths)
-        spans.append(span)
-        idle.append(pauses)
-        calls += np.bincount(numbers, minlength=len(names))
-        totals += np.bincount(
-            numbers, lengths if on_gpu else _own_times(starts, lengths), len(names)
-        )
-    every = zip(names, calls.tolist(), totals.tolist(), strict=True)
-    kernels = [
-        Kernel(n, n if n == COPIES else kind_of(n), c, round(t, 3)) for n, c, t in every if c
-    ]
-    kinds: Counter[str] = Counter()
-    for kernel in kernels:
-        kinds.update({kernel.kind: kernel.total_us})
-    # On the CPU, only the busiest thread's pauses mean anything.
-    busiest = max(range(len(lanes)), key=lambda lane: spans[lane] - idle[lane])
-    counted = range(len(lanes)) if on_gpu else [busiest]
-    kinds.update({IDLE: sum(idle[lane] for lane in counted)})
-    return Trace(
-        path=path,
-        device="GPU" if on_gpu else "CPU",
-        simulated=simulated,
-        span_us=round(sum(spans[lane] for lane in counted), 3),
-        kinds={kind: round(kinds[kind], 3) for kind in KINDS},
-        kernels=sorted((k for k in kernels if k.name != COPIES), key=lambda k: -k.total_us),
-    )
-
-
-def _span_and_pauses(starts: Any, lengths: Any) -> tuple[float, float]:
-    ends = starts + lengths
-    span = float(np.maximum.accumulate(ends, out=ends)[-1] - starts[0])
-    gaps = np.subtract(starts[1:], ends[:-1], out=ends[:-1])
-    return span, float(gaps.sum(where=gaps > 0))
-
-
-def _own_times(starts: Any, lengths: Any) -> Any:
-    """An operator calls others, whose time is not its own."""
-    own = lengths.copy()
-    open_ones: list[tuple[int, float]] = []  # the index and the end of each
-    for index, (start, length) in enumerate(zip(starts, lengths, strict=True)):
-        while open_ones and open_ones[-1][1] <= start:
-            open_ones.pop()
-        if open_ones:
-            own[open_ones[-1][0]] -= length
-        open_ones.append((index, start + length))
-    return own.clip(min=0)
-
-
-_SAME_STEPS = (0.9, 1.1)
-
-
-@dataclass(frozen=True)
 class KernelChange(Kernel):
-    """`calls` and `total_us` are those of the second trace."""
+    """How one kernel differs between two traces. `calls` and `total_us` are the second trace's."""
 
     calls_before: int
     total_us_before: float
     change_us: float
 
 
+@dataclass(frozen=True)
+class Trace:
+    """The summary of a profiler's trace: the time of each kernel, and of each kind of kernel."""
+
+    path: Path
+    device: str  # "GPU", or "CPU" if the trace has no GPU kernel and its operators are listed.
+    simulated: bool
+    span_us: float  # The time from the first kernel to the last.
+    kinds: dict[str, float]  # Kernels on several streams overlap, so these may exceed the span.
+    kernels: list[Kernel]  # The kernel with the most time is first.
+
+
+def kind_of(name: str) -> str:
+    """Guess from a kernel's name what the kernel does, such as "attention" or "GEMM"."""
+    for kind, pattern in _NAME_PATTERNS.items():
+        if re.search(pattern, name.lower()):
+            return kind
+    return OTHER
+
+
 def kernel_changes(a: Trace, b: Trace) -> list[KernelChange]:
-    """The largest come first. A kernel that one trace lacks has no calls there."""
-    before, after = ({kernel.name: kernel for kernel in trace.kernels} for trace in (a, b))
-    found = []
+    """Return how each kernel's time changed from trace `a` to trace `b`, the largest change first.
+
+    A kernel that is missing from one trace has no calls and no time there.
+    """
+    before = {kernel.name: kernel for kernel in a.kernels}
+    after = {kernel.name: kernel for kernel in b.kernels}
+    changes = []
     for name, kernel in (before | after).items():
-        absent = Kernel(name, kernel.kind, 0, 0)
+        absent = Kernel(name, kernel.kind, calls=0, total_us=0)
         old, new = before.get(name, absent), after.get(name, absent)
         change = round(new.total_us - old.total_us, 3)
-        found.append(
+        changes.append(
             KernelChange(name, new.kind, new.calls, new.total_us, old.calls, old.total_us, change)
         )
-    return sorted(found, key=lambda each: -abs(each.change_us))
+    return sorted(changes, key=lambda change: -abs(change.change_us))
 
 
-def step_count_warning(found: list[KernelChange]) -> str | None:
-    """A trace of more steps has more of every kernel, which is no change in speed."""
-    ratios = [each.calls / each.calls_before for each in found if each.calls and each.calls_before]
-    if not ratios or _SAME_STEPS[0] <= (ratio := statistics.median(ratios)) <= _SAME_STEPS[1]:
+def step_count_warning(changes: Sequence[KernelChange]) -> str | None:
+    """Return a warning if two traces seem to cover different numbers of steps, or else None.
+
+    A trace of more steps spends more time in every kernel, although no kernel is slower.
+    """
+    ratios = [
+        change.calls / change.calls_before
+        for change in changes
+        if change.calls and change.calls_before
+    ]
+    if not ratios:
+        return None
+    ratio = statistics.median(ratios)
+    if _SAME_STEPS[0] <= ratio <= _SAME_STEPS[1]:
         return None
     return f"B calls the same kernels {ratio:.2g} times as often as A, so they may differ in steps"
+
+
+class _Event(NamedTuple):
+    category: str
+    name: str
+    pid: str  # For a GPU's event, this identifies the GPU.
+    tid: str
+    start: float
+    duration: float
+
+
+class _Timeline:
+    """The events of one GPU or of one CPU thread, in compact arrays."""
+
+    def __init__(self) -> None:
+        self._columns: list[array[Any]] = [array("d"), array("d"), array("I")]
+
+    def add(self, event: _Event, name_id: int) -> None:
+        starts, durations, name_ids = self._columns
+        starts.append(event.start)
+        durations.append(event.duration)
+        name_ids.append(name_id)
+
+    def take_sorted(self) -> list[NDArray[Any]]:
+        """Return the events' starts, durations and name ids, by start time, and empty the timeline.
+
+        Each array is freed as soon as its sorted copy exists, to keep the peak memory low.
+        """
+        columns = self._columns
+        # Of two events that start together, the longer one contains the other, and goes first.
+        order = np.lexsort((-np.frombuffer(columns[1]), np.frombuffer(columns[0])))
+        return [np.asarray(columns.pop(0))[order] for _ in range(len(columns))]
+
+
+def read_trace(path: Path) -> Trace:
+    """Read and summarise a profiler's trace. If `path` is a folder, read the first trace below it.
+
+    A trace with no GPU kernels is summarised by its CPU operators instead.
+    """
+    if path.is_dir():
+        path = _first_trace_in(path)
+    name_ids: dict[str, int] = {}
+    # A GPU's timeline has the key (pid, None), since its streams are taken together.
+    timelines: dict[tuple[str, str | None], _Timeline] = defaultdict(_Timeline)
+    on_gpu = simulated = False
+    for event in _read_events(path):
+        if event.category == "simulated":
+            simulated = True
+        if event.category == "kernel" and not on_gpu:
+            on_gpu = True
+            for cpu_thread in [(pid, tid) for pid, tid in timelines if tid is not None]:
+                del timelines[cpu_thread]
+        if event.category == "cpu_op" and not on_gpu:
+            timeline = timelines[event.pid, event.tid]
+        elif event.category == "kernel" or event.category in _COPY_CATEGORIES:
+            timeline = timelines[event.pid, None]
+        else:
+            continue
+        name = COPIES if event.category in _COPY_CATEGORIES else event.name
+        timeline.add(event, name_ids.setdefault(name, len(name_ids)))
+    if not timelines:
+        raise _not_a_trace(path, "has no kernel and no operator")
+    return _summarise(
+        path, list(name_ids), list(timelines.values()), on_gpu=on_gpu, simulated=simulated
+    )
+
+
+def _first_trace_in(folder: Path) -> Path:
+    traces = [*folder.rglob("[!.]*.trace.json"), *folder.rglob("[!.]*.json.gz")]
+    if not traces:
+        raise _not_a_trace(folder, "has no *.json.gz or *.trace.json in it")
+    return min(traces)
+
+
+def _not_a_trace(path: Path, message: str) -> InputError:
+    remedy = "Name a trace of PyTorch's profiler, such as one from `orch profile`."
+    return InputError.of("not-a-trace", message, remedy, Origin(str(path)))
+
+
+def _read_events(path: Path) -> Iterator[_Event]:
+    """Yield the events that have a duration, from a trace file that may be compressed with gzip."""
+    try:
+        with path.open("rb") as file:
+            is_gzip = file.peek(2).startswith(_GZIP_MAGIC)
+            stream: Any = gzip.GzipFile(fileobj=file) if is_gzip else file
+            is_bare_list = stream.peek(64).lstrip().startswith(b"[")
+            prefix = "item" if is_bare_list else "traceEvents.item"
+            for event in ijson.items(stream, prefix, use_float=True):
+                if event.get("ph") == "X" and "dur" in event:
+                    yield _Event(
+                        str(event.get("cat")).lower(),
+                        str(event.get("name")),
+                        str(event.get("pid")),
+                        str(event.get("tid")),
+                        float(event["ts"]),
+                        float(event["dur"]),
+                    )
+    except (ijson.JSONError, EOFError, zlib.error, gzip.BadGzipFile) as error:
+        first_line = str(error).splitlines()[0]
+        raise _not_a_trace(path, f"is cut short, or is not JSON: {first_line:.100}") from None
+    except OSError as error:
+        message = f"cannot be read: {error.strerror}"
+        origin = Origin(str(path))
+        raise InputError.of("unreadable-file", message, "Check the path.", origin) from None
+    except (AttributeError, LookupError, TypeError, ValueError):
+        raise _not_a_trace(path, "has an event of no known form") from None
+
+
+class _Span(NamedTuple):
+    """The microseconds from a timeline's first event to its last, and how many were idle."""
+
+    total: float
+    idle: float
+
+
+def _summarise(
+    path: Path, names: list[str], timelines: list[_Timeline], *, on_gpu: bool, simulated: bool
+) -> Trace:
+    """Add up the timelines' events by name. An event's name id is its index in `names`."""
+    calls = np.zeros(len(names), int)
+    totals = np.zeros(len(names))
+    spans = []
+    for timeline in timelines:
+        starts, durations, name_ids = timeline.take_sorted()
+        spans.append(_measure_span(starts, durations))
+        times = durations if on_gpu else _self_times(starts, durations)
+        calls += np.bincount(name_ids, minlength=len(names))
+        totals += np.bincount(name_ids, weights=times, minlength=len(names))
+    if not on_gpu:  # On the CPU, only the busiest thread's idle time means anything.
+        spans = [max(spans, key=lambda span: span.total - span.idle)]
+
+    kernels = []
+    time_by_kind: dict[str, float] = dict.fromkeys(KINDS, 0)
+    time_by_kind[IDLE] = sum(span.idle for span in spans)
+    for name, count, total in zip(names, calls.tolist(), totals.tolist(), strict=True):
+        if not count:
+            continue
+        kernel = Kernel(name, COPIES if name == COPIES else kind_of(name), count, round(total, 3))
+        time_by_kind[kernel.kind] += kernel.total_us
+        if name != COPIES:
+            kernels.append(kernel)
+    return Trace(
+        path=path,
+        device="GPU" if on_gpu else "CPU",
+        simulated=simulated,
+        span_us=round(sum(span.total for span in spans), 3),
+        kinds={kind: round(time, 3) for kind, time in time_by_kind.items()},
+        kernels=sorted(kernels, key=lambda kernel: -kernel.total_us),
+    )
+
+
+def _measure_span(starts: _Microseconds, durations: _Microseconds) -> _Span:
+    # One array is reused for each step, since a timeline may have many millions of events.
+    latest_ends = starts + durations
+    np.maximum.accumulate(latest_ends, out=latest_ends)
+    total = float(latest_ends[-1] - starts[0])
+    gaps = np.subtract(starts[1:], latest_ends[:-1], out=latest_ends[:-1])
+    return _Span(total, idle=float(gaps.sum(where=gaps > 0)))
+
+
+def _self_times(starts: _Microseconds, durations: _Microseconds) -> _Microseconds:
+    """Return each CPU operator's duration, less the durations of the operators that it called."""
+    self_times = durations.copy()
+    callers: list[tuple[int, float]] = []  # The index and the end time of each open operator.
+    for index, (start, duration) in enumerate(zip(starts, durations, strict=True)):
+        while callers and callers[-1][1] <= start:
+            callers.pop()
+        if callers:
+            caller, _ = callers[-1]
+            self_times[caller] -= duration
+        callers.append((index, start + duration))
+    return self_times.clip(min=0)

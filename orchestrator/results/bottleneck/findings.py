@@ -1,34 +1,46 @@
-"""What deserves a look beside the bottleneck."""
+"""Finds what else deserves a look in a point's samples, such as uneven ranks or throttled GPUs."""
 
 import math
 import statistics
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from orchestrator.results.bottleneck.roles import Busiest, Role
+from orchestrator.results.bottleneck.roles import Busiest, RoleActivity
 from orchestrator.results.bottleneck.summary import SourceSummary
 from orchestrator.results.schema.telemetry import Finding
 
-UNEVEN = 1.5  # times the mean load
-LEAST_EXCESS_HELD = 4  # requests
-CHANCE_DEVIATIONS = 4  # Requests that are dealt out at random stay within so many.
-THROTTLED_SHARE = 0.1  # of the time
-SLOWER_CLOCK = 0.9  # times the median of its role's GPUs
-LEAST_RETRANSMISSIONS = 10
-_MOST_NAMED = 4
+_UNEVEN = 1.5  # A rank is overloaded if it has this many times the mean number of requests.
+_MIN_EXTRA_REQUESTS_HELD = 4
+# Requests that are routed at random stay within this many standard deviations of the mean.
+_CHANCE_DEVIATIONS = 4
+_OFTEN_THROTTLED = 0.1  # The share of the time.
+_SLOW_CLOCK = 0.9  # The share of the median clock of the role's GPUs.
+_MIN_RETRANSMISSIONS = 10
+_MAX_NAMES = 4
 
 
-def findings_of(
-    roles: Iterable[Role], gpus: Sequence[SourceSummary], nics: Sequence[SourceSummary]
+def find_anomalies(
+    roles: Iterable[RoleActivity], gpus: Sequence[SourceSummary], nics: Sequence[SourceSummary]
 ) -> list[Finding]:
-    of_roles = (finding for role in roles for finding in _of_role(role))
-    return [*of_roles, *_of_gpus(gpus), *_of_nics(nics)]
+    """Return all that is worth reporting about the workers, the GPUs and the RDMA devices."""
+    role_findings = [finding for role in roles for finding in _check_role(role)]
+    return [*role_findings, *_check_gpus(gpus), *_check_nics(nics)]
 
 
-def _of_role(role: Role) -> Iterator[Finding]:
-    for found in [each for each in role.busiest if _is_uneven(each) and role.name != "router"][:1]:
+def list_first_few(names: Sequence[str]) -> str:
+    """Join the first few names with commas, and count the rest, as in "a, b, c, d and 2 more"."""
+    text = ", ".join(names[:_MAX_NAMES])
+    others = len(names) - _MAX_NAMES
+    return f"{text} and {others} more" if others > 0 else text
+
+
+def _check_role(role: RoleActivity) -> Iterator[Finding]:
+    busiest = next(filter(_is_overloaded, role.busiest), None)
+    if busiest and role.name != "router":
+        requests, mean = busiest.requests, busiest.mean_requests
         text = (
-            f"{found.name} carries {found.load / found.mean:.1f} times its share: "
-            f"{found.load:.0f} {found.what}, against a mean of {found.mean:.1f}"
+            f"{busiest.name} carries {requests / mean:.1f} times its share: "
+            f"{requests:.0f} {busiest.measure}, against a mean of {mean:.1f}"
         )
         yield Finding("imbalance", text)
     if count := role.rise("retractions"):
@@ -43,54 +55,65 @@ def _of_role(role: Role) -> Iterator[Finding]:
         yield Finding("acceptance", text)
 
 
-def _is_uneven(found: Busiest) -> bool:
-    is_held = found.what == "requests held"
-    chance = LEAST_EXCESS_HELD if is_held else CHANCE_DEVIATIONS * math.sqrt(found.mean)
-    return found.load >= max(UNEVEN * found.mean, found.mean + chance)
+def _is_overloaded(busiest: Busiest) -> bool:
+    """Return whether the busiest rank or worker has more requests than chance can explain."""
+    mean = busiest.mean_requests
+    if busiest.measure == "requests held":
+        by_chance: float = _MIN_EXTRA_REQUESTS_HELD
+    else:
+        by_chance = _CHANCE_DEVIATIONS * math.sqrt(mean)
+    return busiest.requests >= max(_UNEVEN * mean, mean + by_chance)
 
 
-def _of_gpus(gpus: Sequence[SourceSummary]) -> Iterator[Finding]:
-    """Any busy GPU may be at its power cap, so that counts only for one that lags its peers."""
-    clocks: dict[str, list[float]] = {}
-    for gpu in gpus:
-        clocks.setdefault(gpu.names["role"], []).extend(filter(None, [gpu.mean("clock_mhz")]))
-    usual = {role: statistics.median(found) for role, found in clocks.items() if found}
-
-    def is_held_by_its_cap(gpu: SourceSummary) -> bool:
-        clock = gpu.mean("clock_mhz")
-        lags = clock and clock < SLOWER_CLOCK * usual[gpu.names["role"]]
-        return bool(lags) and (gpu.mean("power_capped") or 0) >= THROTTLED_SHARE
-
-    hot = [gpu for gpu in gpus if (gpu.mean("throttled") or 0) >= THROTTLED_SHARE]
-    for why, slowed in (
-        ("heat or an alarm", hot),
-        ("power", list(filter(is_held_by_its_cap, gpus))),
-    ):
-        lowest = min(filter(None, (gpu.mean("clock_mhz") for gpu in slowed)), default=None)
-        if slowed:
-            to = f", down to {lowest:.0f} MHz" if lowest else ""
-            yield Finding("throttled", f"{why} throttled {_by_host(slowed)}{to}")
-    if faulty := [gpu for gpu in gpus if gpu.rise("ecc_errors")]:
-        yield Finding("ecc-errors", f"uncorrectable memory errors arose in {_by_host(faulty)}")
-
-
-def _by_host(gpus: Sequence[SourceSummary]) -> str:
-    numbers: dict[str, list[str]] = {}
-    for gpu in gpus:
-        numbers.setdefault(gpu.names["host"], []).append(gpu.names["gpu"])
-    return listed([f"GPU {','.join(own)} on {host}" for host, own in numbers.items()])
-
-
-def _of_nics(nics: Sequence[SourceSummary]) -> Iterator[Finding]:
-    lossy = [
-        "{device} on {host} ({count:.0f})".format(**nic.names, count=count)
-        for nic in nics
-        if (count := nic.rise("retransmissions") or 0) >= LEAST_RETRANSMISSIONS
+def _check_gpus(gpus: Sequence[SourceSummary]) -> Iterator[Finding]:
+    hot = [gpu for gpu in gpus if (gpu.mean("throttled") or 0) >= _OFTEN_THROTTLED]
+    # Any busy GPU may be at its power cap, so the cap counts only for a GPU that lags its peers.
+    capped = [
+        gpu
+        for gpu in _slower_than_peers(gpus)
+        if (gpu.mean("power_capped") or 0) >= _OFTEN_THROTTLED
     ]
+    if hot:
+        yield _report_throttling("heat or an alarm", hot)
+    if capped:
+        yield _report_throttling("power", capped)
+    faulty = [gpu for gpu in gpus if gpu.rise("ecc_errors")]
+    if faulty:
+        yield Finding("ecc-errors", f"uncorrectable memory errors arose in {_name_gpus(faulty)}")
+
+
+def _slower_than_peers(gpus: Sequence[SourceSummary]) -> Iterator[SourceSummary]:
+    """Yield the GPUs whose clock is well below the median clock of the GPUs with the same role."""
+    clocks_by_role: dict[str, list[float]] = defaultdict(list)
+    for gpu in gpus:
+        if clock := gpu.mean("clock_mhz"):
+            clocks_by_role[gpu.names["role"]].append(clock)
+    for gpu in gpus:
+        clock = gpu.mean("clock_mhz")
+        if clock and clock < _SLOW_CLOCK * statistics.median(clocks_by_role[gpu.names["role"]]):
+            yield gpu
+
+
+def _report_throttling(cause: str, gpus: Sequence[SourceSummary]) -> Finding:
+    text = f"{cause} throttled {_name_gpus(gpus)}"
+    clocks = [gpu.mean("clock_mhz") for gpu in gpus]
+    if lowest := min(filter(None, clocks), default=None):
+        text += f", down to {lowest:.0f} MHz"
+    return Finding("throttled", text)
+
+
+def _name_gpus(gpus: Sequence[SourceSummary]) -> str:
+    by_host: dict[str, list[str]] = defaultdict(list)
+    for gpu in gpus:
+        by_host[gpu.names["host"]].append(gpu.names["gpu"])
+    return list_first_few([f"GPU {','.join(ids)} on {host}" for host, ids in by_host.items()])
+
+
+def _check_nics(nics: Sequence[SourceSummary]) -> Iterator[Finding]:
+    lossy = []
+    for nic in nics:
+        count = nic.rise("retransmissions") or 0
+        if count >= _MIN_RETRANSMISSIONS:
+            lossy.append(f"{nic.names['device']} on {nic.names['host']} ({count:.0f})")
     if lossy:
-        yield Finding("retransmissions", f"RDMA packets were sent again: {listed(lossy)}")
-
-
-def listed(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMED} more" if names[_MOST_NAMED:] else ""
-    return ", ".join(names[:_MOST_NAMED]) + more
+        yield Finding("retransmissions", f"RDMA packets were sent again: {list_first_few(lossy)}")

@@ -1,4 +1,10 @@
-"""What the workers of one role did during a point."""
+"""Describes what the workers of one role did during a point, and why their requests waited.
+
+A role is "prefill", "decode", "server" (which does both) or "router". There are two kinds of
+evidence. Gauges, such as the number of running requests, show each rank at each moment, but
+SGLang's are often too low or stale. Timers, which are the engines' latency histograms, are exact,
+but give only means over the whole point. docs/observing.md lists the gauges and the timers.
+"""
 
 import math
 from collections import Counter, defaultdict
@@ -11,340 +17,422 @@ from orchestrator.results.bottleneck.summary import SourceSummary, sum_measured
 from orchestrator.results.schema.telemetry import RoleMetrics
 from orchestrator.spec.plan import Group, Plan
 
-_HELD = ("running", "waiting", "unadmitted", "awaiting_kv", "sending")
-_LEAST_MEAN_LOAD = 0.5
+FULL_CACHE = 0.9  # A KV cache counts as full from this usage.
+# A new request may be longer than the running ones, so it needs this many times their mean size.
+_NEW_REQUEST_SIZE = 1.5
+_OFTEN_EVICTED = 0.05  # The share of the requests.
+_OFTEN_QUEUED = 0.25  # The share of the time.
+# A rank counts as being at its request limit if its mean is this share of the limit.
+_AT_THE_LIMIT = 0.9
+# A lower share is enough if the rank was seen to reach the limit, because a place in the batch is
+# empty for a moment between two requests, and for long at the end of a point.
+_NEAR_THE_LIMIT = 0.6
+# If the limit is not known, the mean must be this share of the most that the rank ever ran.
+_AT_THE_PEAK = 0.8
+_MIN_QUEUE_LENGTH = 0.1  # A rank with fewer waiting requests on average has no queue.
+_RESERVED_TOKENS = 512  # By default, SGLang's decode reserves this many for each request.
+_MIN_TOKENS_PER_STEP = 200  # Nobody limits a step to fewer tokens than this.
+_MIN_MEAN_REQUESTS = 0.5  # Ranks with fewer requests on average are too idle to be compared.
+# Together, these gauges count every request that a rank holds.
+_HELD_GAUGES = ("running", "waiting", "unadmitted", "awaiting_kv", "sending")
+
+QueueCause = Literal["kv-full", "request-limit", "queue"]
+BalanceMeasure = Literal["requests held", "requests served"]
 
 
 class Traffic(NamedTuple):
-    """What the client saw of a point. A figure that it did not measure is 0."""
+    """The requests of a point, as the client saw them. A figure that was not measured is 0."""
 
     requests: int = 0
-    rate: float = 0  # requests a second
-    peak_streaming: int = 0
-    tpot: float = 0  # seconds
-    # These are the tokens of the mean request.
-    uncached_input: float = 0
-    output: float = 0
+    rate: float = 0  # Completed requests a second.
+    peak_streaming: int = 0  # The most answers that were streaming at once.
+    tpot: float = 0  # In seconds.
+    uncached_input: float = 0  # The mean prompt's tokens that no prefix cache could serve.
+    output: float = 0  # The mean answer's tokens.
 
 
 class Busiest(NamedTuple):
+    """The DP rank or the worker that had the most requests in its role."""
+
     name: str
-    load: float
-    mean: float  # over all the role's ranks or workers
-    what: Literal["requests held", "requests served"]
+    requests: float
+    mean_requests: float  # The mean over all the role's ranks or workers.
+    measure: BalanceMeasure
 
 
 @dataclass(frozen=True)
-class Role:
-    """Each figure is None if no worker reports it."""
+class RoleActivity:
+    """The metrics of all workers of one role, added up. A figure is None if none reports it."""
 
     name: str
-    units: Sequence[SourceSummary]
-    plan: Plan | None = None  # for a deployment of orch's own
+    sources: Sequence[SourceSummary]
+    plan: Plan | None = None  # None for a deployment that orch did not start.
     traffic: Traffic = field(default_factory=Traffic)
 
     @cached_property
     def group(self) -> Group | None:
+        """The plan's description of this role's workers, or None if there is no plan."""
         groups = self.plan.groups if self.plan else ()
         return next((group for group in groups if group.role == self.name), None)
 
-    def mean(self, *columns: str) -> float | None:
-        return sum_measured(unit.gauge(column) for unit in self.units for column in columns)
+    def gauge(self, *metrics: str) -> float | None:
+        """Return the mean over time of the sum of these gauges, over all the role's ranks."""
+        return sum_measured(
+            source.trusted_mean(metric) for source in self.sources for metric in metrics
+        )
 
-    def rise(self, column: str) -> float | None:
-        return sum_measured(unit.rise(column) for unit in self.units)
+    def rise(self, metric: str) -> float | None:
+        """Return how much a counter grew during the point, summed over the role's ranks."""
+        return sum_measured(source.rise(metric) for source in self.sources)
 
-    def seconds(self, timer: str) -> float | None:
-        """The mean for the requests that passed that timer."""
+    def mean_seconds(self, timer: str) -> float | None:
+        """Return the mean time that a request spent in the stage that this timer measures."""
         count = self.rise(f"{timer}_count")
-        return (self.rise(f"{timer}_seconds") or 0) / count if count else None
+        if not count:
+            return None
+        return (self.rise(f"{timer}_seconds") or 0) / count
 
-    def mean_in(self, timer: str) -> float | None:
-        """The mean number of requests in a timer's stage. Little's law gives it from their time."""
-        seconds = self.seconds(timer)
-        return seconds * self.traffic.rate if seconds is not None and self.traffic.rate else None
+    def mean_requests_in(self, timer: str) -> float | None:
+        """Return the mean number of requests that were in the stage that this timer measures.
+
+        By Little's law, that number is the mean time in the stage times the request rate.
+        """
+        seconds = self.mean_seconds(timer)
+        if seconds is None or not self.traffic.rate:
+            return None
+        return seconds * self.traffic.rate
 
     @cached_property
     def ranks(self) -> int:
-        """The number of schedulers that share the role's requests."""
+        """The number of schedulers (workers times DP ranks) that share the role's requests."""
         if self.group:
-            return self.group.workers * self.group.sizes[0]
-        schedulers = (u for u in self.units if u.columns.keys() & {"running", "logged_throughput"})
-        return max(len(list(schedulers)), 1)
+            dp_size, _ = self.group.sizes
+            return self.group.workers * dp_size
+        schedulers = sum(
+            source.reports_any("running", "logged_throughput") for source in self.sources
+        )
+        return max(schedulers, 1)
 
     @cached_property
     def has_lagging_gauges(self) -> bool:
-        """Whether it runs SGLang, whose gauges may be stale or leave new requests out."""
-        return any(unit.columns.keys() & {"logged_throughput", "unadmitted"} for unit in self.units)
-
-    @property
-    def timed_running(self) -> float | None:
-        """The mean number of running requests by the timers, where the gauges are not trusted."""
-        if not self.has_lagging_gauges:
-            return None
-        if self.name == "prefill":
-            return self.mean_in("forward")
-        held, before_first_token = self.mean_in("request"), self.mean_in("first_token")
-        if held is None or before_first_token is None:
-            return None
-        return max(held - before_first_token, 0) + (self.mean_in("forward") or 0)
-
-    @property
-    def timed_waiting(self) -> float | None:
-        """The mean number of waiting requests by the timers, where the gauges are not trusted."""
-        queued, fetching = self.mean_in("queue"), self.mean_in("transfer")
-        if self.has_lagging_gauges:
-            return sum_measured([queued, self.mean_in("admission")])
-        # vLLM's decode still counts a request as awaiting its KV while that waits for a slot.
-        return None if queued is None or fetching is None else max(queued - fetching, 0)
+        """Whether the role runs SGLang, whose gauges may be stale or leave new requests out."""
+        return any(source.reports_any("logged_throughput", "unadmitted") for source in self.sources)
 
     @property
     def running(self) -> float | None:
-        return self.mean("running") if self.timed_running is None else self.timed_running
+        """The mean number of running requests, from the timers if the gauges may lag."""
+        by_timers = self._running_by_timers()
+        return self.gauge("running") if by_timers is None else by_timers
+
+    def _running_by_timers(self) -> float | None:
+        if not self.has_lagging_gauges:
+            return None
+        in_prefill = self.mean_requests_in("forward")
+        if self.name == "prefill":
+            return in_prefill
+        held = self.mean_requests_in("request")
+        before_first_token = self.mean_requests_in("first_token")
+        if held is None or before_first_token is None:
+            return None
+        return max(held - before_first_token, 0) + (in_prefill or 0)
 
     @property
     def waiting(self) -> float | None:
-        timed = self.timed_waiting
-        return self.mean("waiting", "unadmitted") if timed is None else timed
+        """The mean number of waiting requests, from the timers if the gauges would mislead."""
+        by_timers = self.waiting_by_timers
+        return self.gauge("waiting", "unadmitted") if by_timers is None else by_timers
+
+    @property
+    def waiting_by_timers(self) -> float | None:
+        """The mean number of waiting requests according to the engine's timers.
+
+        The value is None if the timers are missing, or if the engine's gauges can be trusted.
+        """
+        queued = self.mean_requests_in("queue")
+        if self.has_lagging_gauges:
+            return sum_measured([queued, self.mean_requests_in("admission")])
+        # The gauges of vLLM's decode count a request as awaiting its KV cache even after the
+        # cache has arrived, for as long as the request waits for a place in the batch.
+        fetching = self.mean_requests_in("transfer")
+        if queued is None or fetching is None:
+            return None
+        return max(queued - fetching, 0)
 
     @property
     def accept_length(self) -> float | None:
+        """The mean number of tokens that a step yields under speculative decoding."""
         if drafts := self.rise("drafts"):
             return 1 + (self.rise("accepted") or 0) / drafts
-        seconds = sum(unit.while_decoding["seconds"] for unit in self.units)
-        integral = sum(unit.while_decoding["accept_length"] for unit in self.units)
+        seconds = sum(source.while_decoding["seconds"] for source in self.sources)
+        integral = sum(source.while_decoding["accept_length"] for source in self.sources)
         return integral / seconds if seconds else None
 
     @cached_property
     def busiest(self) -> list[Busiest]:
-        """Gives the busiest DP rank, and the busiest worker, by each measure that there is."""
-        held = [
-            (u.names, sum_measured(map(u.gauge, _HELD)) or u.gauge("in_flight")) for u in self.units
-        ]
-        served = [(u.names, u.rise("queue_count") or u.rise("request_count")) for u in self.units]
-        found = []
-        for is_by_rank in (True, False):
-            found += _busiest(held, "requests held", is_by_rank=is_by_rank)
-            found += _busiest(served, "requests served", is_by_rank=is_by_rank)
-        return found
+        """The role's busiest DP rank and busiest worker, by requests held and by requests served.
+
+        The list is empty if the role has a single rank, or is nearly idle.
+        """
+        counts: dict[BalanceMeasure, list[tuple[SourceSummary, float]]] = {
+            "requests held": [(source, _requests_held(source)) for source in self.sources],
+            "requests served": [(source, _requests_served(source)) for source in self.sources],
+        }
+        busiest = []
+        for by_rank in (True, False):
+            for measure, by_source in counts.items():
+                totals = _add_up_requests(by_source, by_rank=by_rank)
+                mean = totals.total() / len(totals) if len(totals) > 1 else 0
+                if mean >= _MIN_MEAN_REQUESTS:
+                    name, requests = totals.most_common(1)[0]
+                    busiest.append(Busiest(name, requests, mean, measure))
+        return busiest
 
     @property
-    def load(self) -> RoleMetrics:
-        usages = [usage for unit in self.units if (usage := unit.gauge("kv_usage")) is not None]
+    def metrics(self) -> RoleMetrics:
+        """The figures of this role that are stored with the point."""
+        usages = [source.trusted_mean("kv_usage") for source in self.sources]
+        imbalances = [busiest.requests / busiest.mean_requests for busiest in self.busiest]
         figures = {
             "running": self.running,
             "waiting": self.waiting,
-            "kv_usage": max(usages, default=None),
+            "kv_usage": max((usage for usage in usages if usage is not None), default=None),
             "cache_hits": None if self.name == "decode" else self.rise("cache_hits"),
             "retractions": self.rise("retractions"),
             "accept_length": self.accept_length,
-            "busiest_share": max((each.load / each.mean for each in self.busiest), default=None),
+            "busiest_share": max(imbalances, default=None),
         }
-        return RoleMetrics(**{k: round(v, 3) for k, v in figures.items() if v is not None})
+        measured = {name: round(value, 3) for name, value in figures.items() if value is not None}
+        return RoleMetrics(**measured)
 
 
-def _busiest(
-    loads: Iterable[tuple[dict[str, str], float | None]],
-    what: Literal["requests held", "requests served"],
-    *,
-    is_by_rank: bool,
-) -> list[Busiest]:
-    """A process that reports its ranks may also report their sum, which is left out."""
+def _requests_held(source: SourceSummary) -> float:
+    by_scheduler = sum_measured(source.trusted_mean(gauge) for gauge in _HELD_GAUGES)
+    return by_scheduler or source.trusted_mean("in_flight") or 0
+
+
+def _requests_served(source: SourceSummary) -> float:
+    return source.rise("queue_count") or source.rise("request_count") or 0
+
+
+def _add_up_requests(
+    counts: Iterable[tuple[SourceSummary, float]], *, by_rank: bool
+) -> Counter[str]:
+    """Add up the sources' counts of requests for each worker, or with `by_rank` for each DP rank.
+
+    A process that reports its ranks may also report their sum, which is not counted again.
+    """
     by_process: dict[str, dict[str, float]] = defaultdict(dict)
-    for names, load in loads:
-        by_process[names["process"]][names["rank"]] = load or 0
-    sums: Counter[str] = Counter()
-    for process, ranks in by_process.items():
-        own = {rank: load for rank, load in ranks.items() if rank}
-        for rank, load in (own if any(own.values()) else {"": ranks.get("", 0)}).items():
-            is_named = is_by_rank and len(own) > 1
-            sums.update({f"{process} rank {rank}" if is_named else process.partition(".")[0]: load})
-    mean = sums.total() / len(sums) if len(sums) > 1 else 0
-    return [Busiest(*sums.most_common(1)[0], mean, what)] if mean >= _LEAST_MEAN_LOAD else []
-
-
-FULL_CACHE = 0.9
-ROOM_TO_ADMIT = 1.5  # times what a running request holds, since a new one may be longer
-OFTEN_EVICTED = 0.05  # of the requests
-OFTEN_QUEUED = 0.25  # of the time
-# These are shares of the limit. A rank that has been seen at its limit needs only the lower one,
-# because a slot is empty for a moment between two requests, and for long at the end of a point.
-AT_THE_LIMIT, NEAR_THE_LIMIT = 0.9, 0.6
-AT_THE_PEAK = 0.8  # This takes their place if the limit is not known.
-LEAST_QUEUE = 0.1  # requests on a rank, on average
-RESERVED_TOKENS = 512  # SGLang's decode sets so many aside for each request, by default.
-LEAST_STEP_BUDGET = 200  # Nobody limits a step to fewer tokens than this.
-
-Obstacle = Literal["kv-full", "request-limit", "queue"]
+    for source, count in counts:
+        by_process[source.names["process"]][source.names["rank"]] = count
+    totals: Counter[str] = Counter()
+    for process, rank_counts in by_process.items():
+        process_count = rank_counts.pop("", 0)
+        names_ranks = by_rank and len(rank_counts) > 1
+        worker = process.partition(".")[0]
+        if not any(rank_counts.values()):
+            rank_counts = {"": process_count}
+        for rank, count in rank_counts.items():
+            totals.update({f"{process} rank {rank}" if names_ranks else worker: count})
+    return totals
 
 
 class Occupancy(NamedTuple):
-    """The mean numbers of requests on one rank."""
+    """The mean numbers of requests in each state on one rank."""
 
     running: float
     waiting: float
     awaiting_kv: float
 
+    @property
+    def holding_cache(self) -> float:
+        """The number of requests for which the rank has allocated KV cache."""
+        return self.running + self.awaiting_kv
+
 
 @dataclass(frozen=True)
-class Queue:
-    """The requests that wait in one role, and what that role was doing meanwhile."""
+class RoleQueue:
+    """The requests that waited in one role, and what that role was doing while they waited."""
 
-    role: Role
+    role: RoleActivity
 
     @cached_property
-    def obstacle(self) -> Obstacle | None:
-        """What kept the requests waiting, or None if it was not the role's cache or limit."""
+    def cause(self) -> QueueCause | None:
+        """What kept the requests waiting: a full KV cache, or the limit on running requests.
+
+        "queue" means one of those two, where the metrics do not show which. None means that no
+        request waited, or that something else held them back.
+        """
         if self.evicts_often:
             return "kv-full"
         if not self.occupancy:
             return None
-        if self._is_cache_full:
+        if self._is_cache_full(self.occupancy):
             return "kv-full"
-        if self.is_at_its_limit:
-            knows_the_cache = self.kv_usage is not None or self._cache_needed() is not None
-            return "request-limit" if self.limit or knows_the_cache else "queue"
-        if self._waits_for_admission:
-            held = self.occupancy.running + self.occupancy.awaiting_kv
-            if self.limit and held >= AT_THE_LIMIT * self.limit:
-                return "request-limit"
-            return "kv-full" if self.role.group and self._may_be_all_reserved else "queue"
-        return None
+        if self.is_at_request_limit:
+            is_cache_known = self.kv_usage is not None or self._cache_needed() is not None
+            return "request-limit" if self.request_limit or is_cache_known else "queue"
+        if not self._waits_for_admission:
+            return None
+        if self._reaches_request_limit(self.occupancy.holding_cache):
+            return "request-limit"
+        return "kv-full" if self.role.group and self._may_have_reserved_all_cache else "queue"
 
     @property
     def evicts_often(self) -> bool:
-        return (self.role.rise("retractions") or 0) > OFTEN_EVICTED * self.role.traffic.requests
+        """Whether the role often had to evict running requests, to free KV cache."""
+        return (self.role.rise("retractions") or 0) > _OFTEN_EVICTED * self.role.traffic.requests
 
     @property
-    def limit(self) -> int | None:
-        """The most requests that one rank may run, if the plan sets that."""
+    def request_limit(self) -> int | None:
+        """The most requests that one rank may run, or None if the plan does not set that."""
         return self.role.group.requests_per_rank if self.role.group else None
 
     @cached_property
-    def peak(self) -> float:
+    def peak_running(self) -> float:
         """The most requests that one rank is known to have run at once."""
         role = self.role
-        sampled = max((unit.peak("running") for unit in role.units), default=0)
+        sampled = max((source.peak("running") for source in role.sources), default=0)
         if role.name == "prefill" or not role.has_lagging_gauges:
             return sampled
         return max(sampled, math.ceil(role.traffic.peak_streaming / role.ranks))
 
     @cached_property
     def occupancy(self) -> Occupancy | None:
-        """The best estimate for the times when requests waited. It is None if none did."""
-        if not (self._sampled and self._timed):
-            return self._sampled or self._timed
-        return Occupancy(*map(max, self._sampled, self._timed))
+        """The requests on one rank while there was a queue, or None if there never was one.
+
+        Gauges and timers can each give too low a figure, so the higher of the two is taken.
+        """
+        by_gauges, by_timers = self._occupancy_by_gauges, self._occupancy_by_timers
+        if by_gauges and by_timers:
+            return Occupancy(*map(max, by_gauges, by_timers))
+        return by_gauges or by_timers
 
     @property
-    def running_while_full(self) -> int:
-        """The requests that one rank ran while others waited."""
-        if self.is_at_its_limit:
-            return round(self.limit or self.peak)
+    def running_while_queued(self) -> int:
+        """The number of requests that one rank ran while other requests waited."""
+        if self.is_at_request_limit:
+            return round(self.request_limit or self.peak_running)
         return round(self.occupancy.running) if self.occupancy else 0
 
     @property
     def kv_usage(self) -> float | None:
-        """The share of the cache that was in use while requests waited."""
-        sums = self._while_queued
-        if "kv_usage" in sums:
-            return sums["kv_usage"] / sums["seconds"]
-        return self.role.load.kv_usage if self._timed else None
+        """The share of the KV cache that was in use while requests waited, if that is known."""
+        integrals = self._while_queued
+        if "kv_usage" in integrals:
+            return integrals["kv_usage"] / integrals["seconds"]
+        return self.role.metrics.kv_usage if self._occupancy_by_timers else None
 
     @cached_property
-    def is_at_its_limit(self) -> bool:
+    def is_at_request_limit(self) -> bool:
         """Whether the limit on running requests accounts for most of the queue."""
-        if self.limit:
-            limit: float = self.limit
-            least_share = NEAR_THE_LIMIT if self.peak >= limit else AT_THE_LIMIT
-        elif self._may_fill_each_step or self._may_be_all_reserved:
-            return False  # Either of these would also keep the running requests level.
-        elif self.peak and self._is_often_queued:
-            limit, least_share = self.peak, AT_THE_PEAK
+        limit: float
+        if self.request_limit:
+            limit = self.request_limit
+            min_share = _NEAR_THE_LIMIT if self.peak_running >= limit else _AT_THE_LIMIT
+        elif self._may_use_up_step_tokens or self._may_have_reserved_all_cache:
+            return False  # Either of these would also keep the number of running requests level.
+        elif self.peak_running and self._is_often_queued:
+            limit = self.peak_running
+            min_share = _AT_THE_PEAK
         else:
             return False
-        # If the free slots could take most of the queue, then something else holds it back.
+        # If the batch had free places for most of the queue, then something else holds it back.
         return any(
-            seen.running >= least_share * limit and limit - seen.running <= seen.waiting / 2
-            for seen in (self._sampled, self._timed)
+            seen.running >= min_share * limit and limit - seen.running <= seen.waiting / 2
+            for seen in (self._occupancy_by_gauges, self._occupancy_by_timers)
             if seen
         )
 
+    def _reaches_request_limit(self, requests: float) -> bool:
+        return bool(self.request_limit and requests >= _AT_THE_LIMIT * self.request_limit)
+
     @cached_property
     def _while_queued(self) -> Counter[str]:
-        sums: Counter[str] = Counter()
-        for unit in self.role.units:
-            sums.update(unit.while_queued)
-        return sums
+        integrals: Counter[str] = Counter()
+        for source in self.role.sources:
+            integrals.update(source.while_queued)
+        return integrals
 
     @cached_property
-    def _sampled(self) -> Occupancy | None:
-        sums = self._while_queued
-        if not sums["seconds"]:
+    def _occupancy_by_gauges(self) -> Occupancy | None:
+        integrals = self._while_queued
+        seconds = integrals["seconds"]
+        if not seconds:
             return None
-        totals = (sums["running"], sums["waiting"] + sums["unadmitted"], sums["awaiting_kv"])
-        return Occupancy(*(sum_measured / sums["seconds"] for sum_measured in totals))
+        return Occupancy(
+            running=integrals["running"] / seconds,
+            waiting=(integrals["waiting"] + integrals["unadmitted"]) / seconds,
+            awaiting_kv=integrals["awaiting_kv"] / seconds,
+        )
 
     @cached_property
-    def _timed(self) -> Occupancy | None:
+    def _occupancy_by_timers(self) -> Occupancy | None:
         role = self.role
-        running, waiting = role.running, role.timed_waiting
-        if running is None or waiting is None or waiting < LEAST_QUEUE * role.ranks:
+        running, waiting = role.running, role.waiting_by_timers
+        if running is None or waiting is None or waiting < _MIN_QUEUE_LENGTH * role.ranks:
             return None
-        totals = (running, waiting, role.mean_in("kv_wait") or 0)
-        return Occupancy(*(sum_measured / role.ranks for sum_measured in totals))
+        awaiting_kv = role.mean_requests_in("kv_wait") or 0
+        return Occupancy(running / role.ranks, waiting / role.ranks, awaiting_kv / role.ranks)
 
-    @property
-    def _is_cache_full(self) -> bool:
-        assert self.occupancy
-        held, usage = self.occupancy.running + self.occupancy.awaiting_kv, self.kv_usage or 0
-        with_another = usage + ROOM_TO_ADMIT * usage / max(held, 1)
-        if usage >= FULL_CACHE or with_another >= 1:
+    def _is_cache_full(self, occupancy: Occupancy) -> bool:
+        usage = self.kv_usage or 0
+        with_one_more = usage + _NEW_REQUEST_SIZE * usage / max(occupancy.holding_cache, 1)
+        if usage >= FULL_CACHE or with_one_more >= 1:
             return True
-        # Requests seldom reach their full lengths together, so a limit that is reached is surer.
-        fills_its_slots = bool(self.limit and self.occupancy.running >= AT_THE_LIMIT * self.limit)
-        return not fills_its_slots and (self._cache_needed() or 0) >= 1
+        # Requests seldom reach their full lengths together, so a request limit that was reached
+        # is better evidence than the cache that they would need at those lengths.
+        if self._reaches_request_limit(occupancy.running):
+            return False
+        return (self._cache_needed() or 0) >= 1
 
-    def _cache_needed(self, reserved: int = 0) -> float | None:
-        """The share of a rank's cache that its requests and one more need, answers included.
+    def _cache_needed(self, reserved_tokens: int = 0) -> float | None:
+        """Return the share of a rank's KV cache that its requests, and one more, need to finish.
 
-        SGLang admits a request only if there is room for the answers, however little is in use.
+        SGLang admits a request only if the cache can also hold the answers that are still to
+        come, however little of it is in use. Return None if the share cannot be estimated.
         """
-        capacity = max((unit.peak("kv_tokens") for unit in self.role.units), default=0)
-        tokens = self.role.traffic.uncached_input + self.role.traffic.output
-        if not (capacity and tokens and self.occupancy) or self.role.name == "prefill":
+        role = self.role
+        capacity = max((source.peak("kv_tokens") for source in role.sources), default=0)
+        request_tokens = role.traffic.uncached_input + role.traffic.output
+        if not (capacity and request_tokens and self.occupancy) or role.name == "prefill":
             return None
-        held = self.occupancy.running + self.occupancy.awaiting_kv
-        return (held + ROOM_TO_ADMIT) * (tokens + reserved) / capacity
+        requests = self.occupancy.holding_cache + _NEW_REQUEST_SIZE
+        return requests * (request_tokens + reserved_tokens) / capacity
 
     @property
-    def _may_be_all_reserved(self) -> bool:
-        """Whether SGLang's decode may have set its whole cache aside, which its usage omits."""
-        needed = self._cache_needed(RESERVED_TOKENS)
+    def _may_have_reserved_all_cache(self) -> bool:
+        """Whether SGLang's decode may have reserved its whole KV cache for admitted requests.
+
+        Its gauge of the cache's usage does not count what is only reserved.
+        """
+        needed = self._cache_needed(_RESERVED_TOKENS)
         return self._waits_for_admission and (needed is None or needed >= FULL_CACHE)
 
     @property
     def _waits_for_admission(self) -> bool:
-        timed = (self.role.mean_in("admission") or 0) >= LEAST_QUEUE * self.role.ranks
-        return timed or bool(self.role.mean("unadmitted"))
+        """Whether requests waited for SGLang's decode to allocate their KV cache."""
+        by_timers = self.role.mean_requests_in("admission") or 0
+        has_queue = by_timers >= _MIN_QUEUE_LENGTH * self.role.ranks
+        return has_queue or bool(self.role.gauge("unadmitted"))
 
     @property
     def _is_often_queued(self) -> bool:
-        return bool(self._timed) or any(
-            unit.while_queued["seconds"] > OFTEN_QUEUED * unit.seconds_covered("running")
-            for unit in self.role.units
+        return bool(self._occupancy_by_timers) or any(
+            source.while_queued["seconds"] > _OFTEN_QUEUED * source.covered_seconds("running")
+            for source in self.role.sources
         )
 
     @property
-    def _may_fill_each_step(self) -> bool:
-        """Whether prompts may use up the tokens that each step is allowed.
+    def _may_use_up_step_tokens(self) -> bool:
+        """Whether prompts may have used up the tokens that an aggregated server allows each step.
 
-        That does not happen in SGLang, which computes all the prompts that it can admit first.
+        Requests would then wait although the batch and the cache had space. That does not happen
+        in SGLang, which first computes all the prompts that it can admit.
         """
-        role = self.role
+        role, traffic = self.role, self.role.traffic
         if role.name != "server" or role.has_lagging_gauges:
             return False
-        traffic, in_prefill = role.traffic, role.mean_in("forward")
-        tokens_a_step = traffic.rate * traffic.uncached_input * traffic.tpot / role.ranks
-        is_always_prefilling = in_prefill is None or in_prefill >= AT_THE_LIMIT * role.ranks
-        return is_always_prefilling and tokens_a_step >= LEAST_STEP_BUDGET
+        in_prefill = role.mean_requests_in("forward")
+        is_always_prefilling = in_prefill is None or in_prefill >= _AT_THE_LIMIT * role.ranks
+        tokens_per_step = traffic.rate * traffic.uncached_input * traffic.tpot / role.ranks
+        return is_always_prefilling and tokens_per_step >= _MIN_TOKENS_PER_STEP

@@ -1,222 +1,303 @@
-"""Where the mean request's time goes, by the workers' own timers and gauges."""
+"""Splits the mean request's time into stages, and finds the delay that each stage adds.
+
+The stage where requests wait is not always the cause. For example, decode's queue also grows when
+prefill is slow. So each wait is compared with that of the single-request baseline (one request
+that had the deployment to itself), and with what the gauges of that stage show.
+
+"Decode" here means the role that generates the answers. In an aggregated deployment, that is the
+role "server".
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from orchestrator.results.bottleneck.roles import FULL_CACHE, Queue, Role
+from orchestrator.results.bottleneck.roles import FULL_CACHE, RoleActivity, RoleQueue
 
-MOST_OVERLAP = 1.25  # Stages that add up to more than this times TTFT have run side by side.
+# Stages whose times add up to more than this many times TTFT must have run side by side.
+_MAX_OVERLAP = 1.25
 
 
 @dataclass(frozen=True)
-class Passage:
-    """Times are in seconds, and are None where no metric gives them."""
+class RequestTimings:
+    """The seconds that the mean request spends in each stage. A time is None if no metric gives it.
 
-    roles: Mapping[str, Role]
-    # These are the client's figures.
-    whole: float
+    `e2el`, `ttft` and `tpot` are the client's figures. All others come from the workers' metrics.
+    """
+
+    roles: Mapping[str, RoleActivity]
+    e2el: float
     ttft: float
-    tpot: float | None
-    rate: float | None = None  # requests a second
-    is_alone: bool = False
-    usual_transfer: float = 0  # that of a lone request, which no load makes shorter
+    tpot: float
+    rate: float | None = None  # Completed requests a second.
+    is_single_request: bool = False  # Only one request was in flight at a time.
+    baseline_transfer: float = 0  # A single request's KV transfer, which traffic cannot shorten.
 
-    def role(self, name: str) -> Role:
-        return self.roles.get(name) or Role(name, ())
+    def role(self, name: str) -> RoleActivity:
+        """Return the named role's activity, which is empty if the role gave no metrics."""
+        return self.roles.get(name) or RoleActivity(name, ())
 
     @cached_property
-    def prefill(self) -> Role:
+    def prefill(self) -> RoleActivity:
         return self.role("prefill")
 
-    @cached_property
-    def generator(self) -> Role:
-        """The role that makes the answer."""
-        return self.role("server" if "server" in self.roles else "decode")
+    @property
+    def is_aggregated(self) -> bool:
+        return "server" in self.roles
 
     @cached_property
-    def queue(self) -> Queue:
-        """The generator's queue."""
-        return Queue(self.generator)
-
-    def _waited(self, requests: float | None) -> float | None:
-        """Little's law turns the mean length of a queue into the mean wait."""
-        return requests / self.rate if self.rate and requests is not None else None
+    def decode(self) -> RoleActivity:
+        """The role that generates the answers: "decode", or "server" if there is no such split."""
+        return self.role("server" if self.is_aggregated else "decode")
 
     @cached_property
-    def admission(self) -> float | None:
-        """SGLang's decode sets a request's cache aside before prefill may begin it."""
-        timed = self.generator.seconds("admission")
-        return self._waited(self.generator.mean("unadmitted")) if timed is None else timed
+    def decode_queue(self) -> RoleQueue:
+        return RoleQueue(self.decode)
 
-    @cached_property
-    def prefill_queue(self) -> float | None:
-        return self.prefill.seconds("queue") or self._waited(self.prefill.mean("waiting"))
+    @property
+    def after_first_token(self) -> float:
+        return self.e2el - self.ttft
 
-    @cached_property
-    def _in_prefill(self) -> float | None:
-        held = self.prefill.mean("running", "waiting") or self.prefill.mean("in_flight")
-        return self.prefill.seconds("request") or self._waited(held)
-
-    @cached_property
-    def at_prefill(self) -> float | None:
-        """It leaves out what prefill spends in waiting for decode, or in sending to it."""
-        if self._in_prefill is None:
+    def _seconds_for(self, requests: float | None) -> float | None:
+        """Turn the mean number of requests in a stage into the mean time there (Little's law)."""
+        if requests is None or not self.rate:
             return None
-        sending = 0 if self._is_fetched else self.transfer or 0
-        return max(self._in_prefill - (self.admission or 0) - sending, 0)
+        return requests / self.rate
 
     @cached_property
-    def _is_fetched(self) -> bool:
-        """SGLang's prefill holds a request until it is sent. Others' decode queues it meanwhile."""
-        return self.prefill.seconds("send") is None and self.generator.seconds("queue") is not None
+    def admission_wait(self) -> float | None:
+        """The wait for SGLang's decode to allocate KV cache, which comes before prefill."""
+        timed = self.decode.mean_seconds("admission")
+        return self._seconds_for(self.decode.gauge("unadmitted")) if timed is None else timed
+
+    @cached_property
+    def prefill_wait(self) -> float | None:
+        """The time that a request spends in prefill's queue."""
+        timed = self.prefill.mean_seconds("queue")
+        return timed or self._seconds_for(self.prefill.gauge("waiting"))
+
+    @cached_property
+    def _held_by_prefill(self) -> float | None:
+        """The whole time that a prefill worker holds a request, for whatever reason."""
+        held = self.prefill.gauge("running", "waiting") or self.prefill.gauge("in_flight")
+        return self.prefill.mean_seconds("request") or self._seconds_for(held)
+
+    @cached_property
+    def prefill_time(self) -> float | None:
+        """The time that a request spends in prefill's queue and in prefill's computation.
+
+        The time that prefill spends waiting for decode, or sending to decode, is left out.
+        """
+        if self._held_by_prefill is None:
+            return None
+        sending = 0 if self._decode_fetches_kv else (self.transfer or 0)
+        return max(self._held_by_prefill - (self.admission_wait or 0) - sending, 0)
+
+    @cached_property
+    def _decode_fetches_kv(self) -> bool:
+        """Whether the KV transfer happens while the request is in decode's queue, as in vLLM.
+
+        In SGLang, prefill holds the request until it has sent the KV cache.
+        """
+        prefill_sends = self.prefill.mean_seconds("send") is not None
+        return not prefill_sends and self.decode.mean_seconds("queue") is not None
 
     @cached_property
     def transfer(self) -> float | None:
-        if (sent := self.prefill.seconds("send")) is not None:
-            # Under load, SGLang notices that a transfer has ended only after its next forward pass.
-            unnoticed = 0 if self.is_alone else self.prefill.seconds("forward") or 0
-            return max(sent - unnoticed, min(self.usual_transfer, sent))
-        if self._is_fetched:
-            return self.generator.seconds("transfer") or self._untimed_fetch
-        handover = self.role("router").seconds("handover")
-        first = self.generator.seconds("first_token")
-        return max(handover - first, 0) if handover and first is not None else None
-
-    @property
-    def _untimed_fetch(self) -> float | None:
-        """MoRI-IO has no timer, but with nothing else to wait for, decode's queue is the fetch."""
-        if self._in_prefill is None:
+        """The time that it takes to move a request's KV cache from prefill to decode."""
+        sending = self.prefill.mean_seconds("send")
+        if sending is not None:
+            # A busy SGLang notices that a transfer has ended only after its next forward pass.
+            forward_pass = self.prefill.mean_seconds("forward") or 0
+            unnoticed = 0 if self.is_single_request else forward_pass
+            return max(sending - unnoticed, min(self.baseline_transfer, sending))
+        if self._decode_fetches_kv:
+            return self.decode.mean_seconds("transfer") or self._estimate_untimed_fetch()
+        # Dynamo's front end times the gap between prefill's first token and decode's.
+        handover = self.role("router").mean_seconds("handover")
+        first_token = self.decode.mean_seconds("first_token")
+        if not handover or first_token is None:
             return None
-        queued, awaited = self.generator.seconds("queue") or 0, self.generator.mean("awaiting_kv")
-        seen = queued if self.is_alone else 0 if self.queue.obstacle else self._waited(awaited)
-        # Decode may get the request together with prefill, and then waits for that as well.
-        return min(
-            max(seen or 0, self.usual_transfer), queued, max(self.ttft - self._in_prefill, 0)
-        )
+        return max(handover - first_token, 0)
+
+    def _estimate_untimed_fetch(self) -> float | None:
+        """Estimate the KV transfer's time from decode's queue, since MoRI-IO has no timer for it.
+
+        If a queued request has nothing else to wait for, then it is waiting for the transfer.
+        """
+        if self._held_by_prefill is None:
+            return None
+        queued = self.decode.mean_seconds("queue") or 0
+        if self.is_single_request:
+            fetching = queued
+        elif self.decode_queue.cause:
+            fetching = 0
+        else:
+            fetching = self._seconds_for(self.decode.gauge("awaiting_kv")) or 0
+        # Decode may get the request at the same time as prefill, and then waits for prefill too.
+        after_prefill = max(self.ttft - self._held_by_prefill, 0)
+        return min(max(fetching, self.baseline_transfer), queued, after_prefill)
 
     @cached_property
-    def generator_queue(self) -> float | None:
-        generator = self.generator
-        if (queued := generator.seconds("queue")) is not None:
-            return max(queued - (self.transfer or 0) * self._is_fetched, 0)
-        waited, first = self._waited(generator.mean("waiting")), generator.seconds("first_token")
-        if generator.name == "decode" and waited != 0 and first:  # A timer beats a sampled gauge.
-            return max(first - (self.tpot or 0), 0)
-        return waited
+    def decode_wait(self) -> float | None:
+        """The time that a request spends in decode's queue, apart from its KV transfer."""
+        queued = self.decode.mean_seconds("queue")
+        if queued is not None:
+            fetching = (self.transfer or 0) if self._decode_fetches_kv else 0
+            return max(queued - fetching, 0)
+        by_gauge = self._seconds_for(self.decode.gauge("waiting"))
+        first_token = self.decode.mean_seconds("first_token")
+        if not self.is_aggregated and by_gauge != 0 and first_token:
+            return max(first_token - self.tpot, 0)  # A timer is more exact than a sampled gauge.
+        return by_gauge
 
     @cached_property
-    def outside(self) -> float | None:
-        """The time that a request is in no worker."""
-        first, last = self.prefill.seconds("request"), self.generator.seconds("request")
-        if last is None or (first is None and self.generator.name == "decode"):
+    def outside_workers(self) -> float | None:
+        """The time that a request spends in no worker: in the front end, or on the network."""
+        in_prefill = self.prefill.mean_seconds("request")
+        in_decode = self.decode.mean_seconds("request")
+        if in_decode is None or (in_prefill is None and not self.is_aggregated):
             return None
-        is_side_by_side = self.generator.seconds("kv_wait") is not None
-        inside = max(first or 0, last) if is_side_by_side else (first or 0) + last
-        return max(self.whole - inside, 0)
+        if self.decode.mean_seconds("kv_wait") is not None:
+            # SGLang's prefill and decode both hold the request from its start.
+            inside = max(in_prefill or 0, in_decode)
+        else:
+            inside = (in_prefill or 0) + in_decode
+        return max(self.e2el - inside, 0)
 
     @property
-    def stages(self) -> dict[str, float]:
-        """The stages of TTFT that were measured, and the rest of it."""
-        found: dict[str, float | None] = {}
-        if self.generator.name == "server":
-            found = {
-                "prefill_queue": self.generator_queue,
-                "prefill": self.generator.seconds("forward"),
-            }
-        elif self.at_prefill is not None:
-            forward = self.prefill.seconds("forward")
-            found = {
-                "admission": self.admission,
-                "prefill_queue": None if forward is None else max(self.at_prefill - forward, 0),
-                "prefill": self.at_prefill if forward is None else forward,
-                "transfer": self.transfer,
-                "decode_queue": self.generator_queue,
-            }
-        known = {name: seconds for name, seconds in found.items() if seconds is not None}
-        if "prefill" not in known or (timed := sum(known.values())) > MOST_OVERLAP * self.ttft:
+    def ttft_stages(self) -> dict[str, float]:
+        """The mean TTFT, split into the stages that were measured and a remainder named "rest".
+
+        The dict is empty if prefill was not timed, or if the stages overlap too much to be added.
+        """
+        stages = {name: time for name, time in self._time_stages().items() if time is not None}
+        total = sum(stages.values())
+        if "prefill" not in stages or total > _MAX_OVERLAP * self.ttft:
             return {}
-        if timed <= self.ttft:
-            return known | {"rest": self.ttft - timed}
-        # Stages overlap a little, and the workers also time the canary's requests.
-        return {name: seconds * self.ttft / timed for name, seconds in known.items()}
+        if total <= self.ttft:
+            return stages | {"rest": self.ttft - total}
+        # The stages overlap a little, and the workers also time the requests that check the text.
+        return {name: time * self.ttft / total for name, time in stages.items()}
+
+    def _time_stages(self) -> dict[str, float | None]:
+        if self.is_aggregated:
+            computing = self.decode.mean_seconds("forward")
+            return {"prefill_queue": self.decode_wait, "prefill": computing}
+        if self.prefill_time is None:
+            return {}
+        computing = self.prefill.mean_seconds("forward")
+        return {
+            "admission": self.admission_wait,
+            "prefill_queue": None if computing is None else max(self.prefill_time - computing, 0),
+            "prefill": self.prefill_time if computing is None else computing,
+            "transfer": self.transfer,
+            "decode_queue": self.decode_wait,
+        }
 
 
 @dataclass(frozen=True)
-class Blame:
-    """Times are in seconds, for the mean request."""
+class Delays:
+    """The seconds that each part of the deployment adds to the mean request of a point."""
 
-    loaded: Passage
-    alone: Passage | None
-
-    @cached_property
-    def lost(self) -> float | None:
-        """How much longer a request takes than it would alone."""
-        return self._later_start + self._slower_steps if self.alone else None
+    measured: RequestTimings  # The timings under the point's traffic.
+    baseline: RequestTimings | None  # The timings of one request that ran alone, if one did.
 
     @cached_property
-    def costs(self) -> dict[str, float]:
-        """What each suspect adds to a request. "room" and "steps" are both the generator's."""
-        loaded, room, front = self.loaded, self._for_room, self._in_the_front_end
-        if loaded.generator.name == "server":
-            slower = max((self.lost or 0) - front, loaded.generator_queue or 0) - room
-            return {"room": room, "steps": max(slower, 0), "router": front}
+    def total(self) -> float | None:
+        """How much longer a request takes than it would alone, or None if none ran alone."""
+        return self._extra_ttft + self._extra_generation if self.baseline else None
+
+    @cached_property
+    def by_cause(self) -> dict[str, float]:
+        """The seconds that each possible cause adds to a request.
+
+        The keys "prefill", "transfer" and "router" are stages. Decode has two keys: "capacity" is
+        the wait for free KV cache or for a place in the batch, and "steps" is the cost of steps
+        that are slower with a larger batch.
+        """
+        measured = self.measured
+        capacity = self._capacity_wait
+        router = self._router_delay
+        if measured.is_aggregated:
+            in_server = max((self.total or 0) - router, measured.decode_wait or 0)
+            return {"capacity": capacity, "steps": max(in_server - capacity, 0), "router": router}
+
+        other_ttft = max(self._extra_ttft - capacity, 0)
         # What a slow front end does not add to TTFT, it adds to the steps that the client sees.
-        late = max(self._later_start - room, 0)
-        steps = max(self._slower_steps - max(front - late, 0), 0)
-        prefill = self._at_prefill(late - front)
-        if room and (Queue(loaded.prefill).kv_usage or 0) >= FULL_CACHE:
-            prefill, room = 0, room + prefill  # Prefill is full of what decode has not fetched.
-        found = {"prefill": prefill, "room": room, "steps": steps, "router": front}
-        return found | {"transfer": loaded.transfer or 0}
+        steps = max(self._extra_generation - max(router - other_ttft, 0), 0)
+        prefill = self._prefill_delay(at_most=other_ttft - router)
+        if capacity and (RoleQueue(measured.prefill).kv_usage or 0) >= FULL_CACHE:
+            # Prefill's cache is full of prompts that decode has not fetched, so decode is at fault.
+            capacity += prefill
+            prefill = 0
+        return {
+            "prefill": prefill,
+            "capacity": capacity,
+            "steps": steps,
+            "router": router,
+            "transfer": measured.transfer or 0,
+        }
 
     @property
-    def _later_start(self) -> float:
-        return max(self.loaded.ttft - self.alone.ttft, 0) if self.alone else 0
+    def _extra_ttft(self) -> float:
+        return max(self.measured.ttft - self.baseline.ttft, 0) if self.baseline else 0
 
     @property
-    def _slower_steps(self) -> float:
-        loaded, alone = self.loaded, self.alone
-        share = 1 - alone.tpot / loaded.tpot if alone and alone.tpot and loaded.tpot else 0
-        return max(share, 0) * (loaded.whole - loaded.ttft)
+    def _extra_generation(self) -> float:
+        """The time that the answer's tokens take beyond what they would at the baseline's TPOT."""
+        measured, baseline = self.measured, self.baseline
+        if not (baseline and baseline.tpot and measured.tpot):
+            return 0
+        return max(1 - baseline.tpot / measured.tpot, 0) * measured.after_first_token
 
     @property
-    def _in_the_front_end(self) -> float:
-        usual = (self.alone and self.alone.outside) or 0
-        return min(max((self.loaded.outside or 0) - usual, 0), self.lost or 0)
+    def _router_delay(self) -> float:
+        usual = (self.baseline.outside_workers or 0) if self.baseline else 0
+        extra = max((self.measured.outside_workers or 0) - usual, 0)
+        return min(extra, self.total or 0)
 
     @cached_property
-    def _for_room(self) -> float:
-        """The wait that the generator's own cache or limit causes."""
-        loaded, own = self.loaded, 1 - self._held_for_prefill
-        admission, queued = loaded.admission or 0, loaded.generator_queue or 0
-        if loaded.generator.seconds("admission") is not None:  # These timers need no gauge's word.
-            usual = (self.alone and self.alone.admission) or 0
-            return min(max(admission - usual, 0) * own + queued, loaded.ttft)
-        return min((admission + queued) * own, loaded.ttft) if loaded.queue.obstacle else 0
+    def _capacity_wait(self) -> float:
+        """The wait that is caused by decode's own KV cache or by decode's own request limit."""
+        measured = self.measured
+        decodes_share = 1 - self._share_held_for_prefill
+        admission = measured.admission_wait or 0
+        queued = measured.decode_wait or 0
+        if measured.decode.mean_seconds("admission") is not None:
+            # SGLang times this wait itself, so no gauge has to confirm that decode was full.
+            usual = (self.baseline.admission_wait or 0) if self.baseline else 0
+            return min(max(admission - usual, 0) * decodes_share + queued, measured.ttft)
+        if not measured.decode_queue.cause:
+            return 0
+        return min((admission + queued) * decodes_share, measured.ttft)
 
     @cached_property
-    def _held_for_prefill(self) -> float:
-        """The share of decode's room that is taken by requests in prefill's queue."""
-        loaded, occupancy = self.loaded, self.loaded.queue.occupancy
-        if (waited := loaded.generator.seconds("kv_wait")) is not None:
-            usual = (
-                (self.alone.generator.seconds("kv_wait") or self.alone.ttft) if self.alone else 0
-            )
-            return max(waited - usual, 0) / (waited + loaded.whole - loaded.ttft or 1)
-        held = occupancy.running + occupancy.awaiting_kv if occupancy else 0
-        both = (loaded.generator_queue or 0) + (loaded.at_prefill or 0)
-        return (
-            occupancy.awaiting_kv / held
-            if occupancy and held and both > MOST_OVERLAP * loaded.ttft
-            else 0
-        )
+    def _share_held_for_prefill(self) -> float:
+        """The share of decode's capacity that is taken by requests that still wait for prefill."""
+        measured, baseline = self.measured, self.baseline
+        kv_wait = measured.decode.mean_seconds("kv_wait")
+        if kv_wait is not None:
+            usual = (baseline.decode.mean_seconds("kv_wait") or baseline.ttft) if baseline else 0
+            in_decode = kv_wait + measured.after_first_token
+            return max(kv_wait - usual, 0) / (in_decode or 1)
+        occupancy = measured.decode_queue.occupancy
+        both_waits = (measured.decode_wait or 0) + (measured.prefill_time or 0)
+        do_waits_overlap = both_waits > _MAX_OVERLAP * measured.ttft
+        if occupancy and occupancy.holding_cache and do_waits_overlap:
+            return occupancy.awaiting_kv / occupancy.holding_cache
+        return 0
 
-    def _at_prefill(self, at_most: float) -> float:
-        """Prefill's own queue always counts. Its batches may also be slow, with no queue at all."""
-        loaded, alone, queued = self.loaded, self.alone, self.loaded.prefill_queue or 0
-        if not alone or loaded.at_prefill is None:
-            return min(queued, loaded.ttft)
-        usual = alone.at_prefill or max(alone.ttft - (loaded.transfer or 0), 0)
-        spent = loaded.at_prefill - usual + (loaded.admission or 0) * self._held_for_prefill
-        return min(max(min(spent, at_most), queued), loaded.ttft)
+    def _prefill_delay(self, at_most: float) -> float:
+        """Return the seconds that prefill adds to a request, by its queue or by slow batches.
+
+        The wait in prefill's queue always counts in full, even if it is longer than `at_most`.
+        """
+        measured, baseline = self.measured, self.baseline
+        queued = measured.prefill_wait or 0
+        if not baseline or measured.prefill_time is None:
+            return min(queued, measured.ttft)
+        usual = baseline.prefill_time or max(baseline.ttft - (measured.transfer or 0), 0)
+        caused_in_decode = (measured.admission_wait or 0) * self._share_held_for_prefill
+        extra = measured.prefill_time - usual + caused_in_decode
+        return min(max(min(extra, at_most), queued), measured.ttft)

@@ -1,4 +1,7 @@
-"""Puts each kind of bottleneck into words: the figures that show it, and what to try."""
+"""Puts each kind of bottleneck into words: the figures that show it, and what to change.
+
+The advice names a `--set` option only for a deployment that orch started, as only that has a plan.
+"""
 
 import math
 from collections.abc import Callable, Mapping
@@ -6,159 +9,158 @@ from collections.abc import Callable, Mapping
 from orchestrator.adapters.engines import engine_for
 from orchestrator.adapters.engines.base import Engine
 from orchestrator.adapters.frontends import frontend_of
-from orchestrator.results.bottleneck.roles import FULL_CACHE, Queue, Role
-from orchestrator.results.bottleneck.summary import LEAST_SAMPLES
-from orchestrator.results.bottleneck.timings import Blame, Passage
+from orchestrator.results.bottleneck.roles import FULL_CACHE, RoleActivity, RoleQueue
+from orchestrator.results.bottleneck.summary import MIN_SAMPLES
+from orchestrator.results.bottleneck.timings import Delays, RequestTimings
 from orchestrator.results.schema.telemetry import STAGE_NAMES, Bottleneck, Stage
 from orchestrator.spec.plan import Group, Plan
 
-Shares = dict[str, float]
+Shares = dict[str, float]  # For each stage, the part of a request's time that it adds.
 
-_SLOWER = 1.05  # A smaller difference is not worth a sentence.
-_LONGER_POINT = "Raise --num-prompts."
-_GENERATORS: Mapping[str, Stage] = {"decode": "decode", "server": "server"}
-
-
-def duration(seconds: float) -> str:
-    if seconds >= 1:
-        return f"{seconds:.1f} s"
-    return f"{1000 * seconds:.0f} ms" if seconds >= 0.01 else f"{1000 * seconds:.1f} ms"
+_NOTABLY_SLOWER = 1.05  # A time within this factor of the baseline's is not worth a sentence.
+_SMALL_KV_FORMATS = ("FP8", "NVFP4")
+_MEASURE_LONGER = "Raise --num-prompts."
+_CHECK_THE_ROLES = "Check that --metrics names every worker, under its true role."
 
 
-def _first_token(loaded: Passage, alone: Passage | None) -> str:
-    usual = f", against {duration(alone.ttft)} alone" if alone and not loaded.is_alone else ""
-    return f"The mean TTFT is {duration(loaded.ttft)}{usual}"
+# ---- A stage was named
 
 
-def of_prefill(blame: Blame, shares: Shares) -> Bottleneck:
-    lost = f"{duration(blame.costs['prefill'])} of it is lost at prefill"
-    evidence = f"It is short of compute. {_first_token(blame.loaded, blame.alone)}, and {lost}."
-    remedy = for_compute(blame.loaded.prefill)
-    return Bottleneck("prefill", "compute", evidence, remedy, shares)
+def slow_prefill(delays: Delays, shares: Shares) -> Bottleneck:
+    lost = f"{_time_text(delays.by_cause['prefill'])} of it is lost at prefill"
+    evidence = f"It is short of compute. {_ttft_text(delays)}, and {lost}."
+    advice = _advise_more_compute(delays.measured.prefill)
+    return Bottleneck("prefill", "compute", evidence, advice, shares)
 
 
-def of_room(blame: Blame, shares: Shares) -> Bottleneck:
-    queue = blame.loaded.queue
-    cause = queue.obstacle or "queue"
-    waited = f"A request waits {duration(blame.costs['room'])} for room."
-    if blame.costs["room"] < blame.costs["steps"] and queue.evicts_often:
-        waited = "Running requests are evicted, and must be computed again."
-    if cause == "kv-full":
-        evidence = f"Its KV cache is full{_counts(queue)}{_usage_of_a_full_cache(queue)}. {waited}"
-        remedy = for_full_cache(queue)
-    elif cause == "request-limit":
-        usage = "" if queue.kv_usage is None else f", with {queue.kv_usage:.0%} of its cache in use"
-        evidence = f"It runs as many requests as it may{_counts(queue)}{usage}. {waited}"
-        remedy = for_request_limit(queue)
-    else:
-        evidence = f"{waited} Its metrics do not show whether the cache or a limit is the cause."
-        remedy = for_compute(queue.role)
-    return Bottleneck(_GENERATORS[queue.role.name], cause, evidence, remedy, shares)
-
-
-def _counts(queue: Queue) -> str:
-    if not queue.occupancy:
-        return ""
-    running, waiting = queue.running_while_full, round(queue.occupancy.waiting)
-    run = "1 request runs" if running == 1 else f"{running} requests run"
-    wait = "1 waits" if waiting == 1 else f"{waiting} wait"
-    where = " on a rank" if queue.role.ranks > 1 else ""
-    return f": {run} and {wait}{where}"
-
-
-def _usage_of_a_full_cache(queue: Queue) -> str:
-    if not queue.kv_usage:
-        return ""
-    if queue.role.has_lagging_gauges and queue.kv_usage < FULL_CACHE:
-        return f", with {queue.kv_usage:.0%} in use and more set aside for the answers"
-    return f", with {queue.kv_usage:.0%} in use"
-
-
-def of_steps(blame: Blame, shares: Shares) -> Bottleneck:
-    loaded, alone, role = blame.loaded, blame.alone, blame.loaded.generator
-    said = ["It is short of compute."]
-    if role.name == "server" and alone and loaded.ttft > _SLOWER * alone.ttft:
-        said.append(f"{_first_token(loaded, alone)}.")
-    if role.name == "server" and (loaded.generator_queue or 0) > loaded.ttft / 4:
-        said.append(f"A request queues for {duration(loaded.generator_queue or 0)}.")
-    if alone and alone.tpot and loaded.tpot and loaded.tpot > _SLOWER * alone.tpot:
-        running = role.running or 0
-        batch = f"With {running:.0f} requests running" if running >= 1.5 else "Under load"
-        steps = f"{duration(loaded.tpot)}, against {duration(alone.tpot)} alone"
-        said.append(f"{batch}, a token takes {steps}.")
-    evidence = " ".join(said)
-    return Bottleneck(_GENERATORS[role.name], "compute", evidence, for_compute(role), shares)
-
-
-def of_transfer(blame: Blame, shares: Shares) -> Bottleneck:
+def slow_transfer(delays: Delays, shares: Shares) -> Bottleneck:
     evidence = (
-        f"Moving a request's KV cache takes {duration(blame.costs['transfer'])} of its "
-        f"{duration(blame.loaded.whole)}."
+        f"Moving a request's KV cache takes {_time_text(delays.by_cause['transfer'])} of its "
+        f"{_time_text(delays.measured.e2el)}."
     )
-    remedy = (
+    advice = (
         "Check rdma_devices with `orch doctor`, and that the transfer has not fallen back to TCP."
     )
-    return Bottleneck("transfer", "slow-transfer", evidence, remedy, shares)
+    return Bottleneck("transfer", "slow-transfer", evidence, advice, shares)
 
 
-def of_router(blame: Blame, shares: Shares) -> Bottleneck:
+def slow_router(delays: Delays, shares: Shares) -> Bottleneck:
+    measured = delays.measured
     evidence = (
-        f"A request is in no worker for {duration(blame.loaded.outside or 0)} of its "
-        f"{duration(blame.loaded.whole)}: it is in the front end, or on its way to a worker."
+        f"A request is in no worker for {_time_text(measured.outside_workers or 0)} of its "
+        f"{_time_text(measured.e2el)}: it is in the front end, or on its way to a worker."
     )
-    remedy = for_front_end(blame.loaded.generator)
-    return Bottleneck("router", "front-end", evidence, remedy, shares)
+    return Bottleneck("router", "front-end", evidence, _advise_front_end(measured.decode), shares)
 
 
-OF_STAGE: Mapping[str, Callable[[Blame, Shares], Bottleneck]] = {
-    "prefill": of_prefill,
-    "transfer": of_transfer,
-    "router": of_router,
+FOR_SLOW_STAGE: Mapping[str, Callable[[Delays, Shares], Bottleneck]] = {
+    "prefill": slow_prefill,
+    "transfer": slow_transfer,
+    "router": slow_router,
 }
 
 
-def of_client(why: str) -> Bottleneck:
+def full_decode(delays: Delays, shares: Shares) -> Bottleneck:
+    """Describe a decode role whose requests wait for free KV cache or for a place in the batch."""
+    queue = delays.measured.decode_queue
+    cause = queue.cause or "queue"
+    effect = f"A request waits {_time_text(delays.by_cause['capacity'])} for room."
+    if delays.by_cause["capacity"] < delays.by_cause["steps"] and queue.evicts_often:
+        effect = "Running requests are evicted, and must be computed again."
+    if cause == "kv-full":
+        evidence = f"Its KV cache is full{_counts_text(queue)}{_usage_text(queue)}. {effect}"
+        advice = _advise_more_cache(queue)
+    elif cause == "request-limit":
+        usage = "" if queue.kv_usage is None else f", with {queue.kv_usage:.0%} of its cache in use"
+        evidence = f"It runs as many requests as it may{_counts_text(queue)}{usage}. {effect}"
+        advice = f"Try {_higher_request_limit(queue)}, or {_another_worker(queue.role)}."
+    else:
+        evidence = f"{effect} Its metrics do not show whether the cache or a limit is the cause."
+        advice = _advise_more_compute(queue.role)
+    return Bottleneck(_decode_stage(delays.measured), cause, evidence, advice, shares)
+
+
+def slow_steps(delays: Delays, shares: Shares) -> Bottleneck:
+    """Describe a decode role whose steps take longer with the whole batch than with one request."""
+    measured, baseline = delays.measured, delays.baseline
+    sentences = ["It is short of compute."]
+    if measured.is_aggregated:
+        if baseline and measured.ttft > _NOTABLY_SLOWER * baseline.ttft:
+            sentences.append(f"{_ttft_text(delays)}.")
+        queued = measured.decode_wait or 0
+        if queued > measured.ttft / 4:
+            sentences.append(f"A request queues for {_time_text(queued)}.")
+    if baseline and baseline.tpot and measured.tpot > _NOTABLY_SLOWER * baseline.tpot:
+        running = measured.decode.running or 0
+        batch = f"With {running:.0f} requests running" if running >= 1.5 else "Under load"
+        times = f"{_time_text(measured.tpot)}, against {_time_text(baseline.tpot)} alone"
+        sentences.append(f"{batch}, a token takes {times}.")
+    advice = _advise_more_compute(measured.decode)
+    return Bottleneck(_decode_stage(measured), "compute", " ".join(sentences), advice, shares)
+
+
+def slow_client(why: str) -> Bottleneck:
+    """Describe a load generator that fell behind. Any text after a colon in `why` is dropped."""
     evidence = f"The load generator did not keep up: {why.partition(':')[0]}."
     return Bottleneck("client", "client-cpu", evidence, "Try more --processes, or --client-host.")
 
 
-def of_nothing(blame: Blame, shares: Shares, *, keeps_up: bool) -> Bottleneck:
-    takes = f"A request takes {duration(blame.loaded.whole)}"
-    if blame.loaded.is_alone:
+# ---- No stage was named
+
+
+def nothing_saturated(delays: Delays, shares: Shares, *, keeps_up: bool) -> Bottleneck:
+    """Describe a point whose requests are about as fast as a request that runs alone.
+
+    `keeps_up` is True if the point set a request rate and the server sustained it.
+    """
+    e2el = delays.measured.e2el
+    takes = f"A request takes {_time_text(e2el)}"
+    if delays.measured.is_single_request:
         evidence = f"{takes}. Only one was in flight at a time, so none waited for another."
     else:
-        evidence = f"{takes}, against {duration(blame.loaded.whole - (blame.lost or 0))} alone."
-    remedy = f"Try a higher {'rate' if keeps_up else 'concurrency'}."
-    return Bottleneck("none", "unsaturated", evidence, remedy, shares)
+        evidence = f"{takes}, against {_time_text(e2el - (delays.total or 0))} alone."
+    advice = f"Try a higher {'rate' if keeps_up else 'concurrency'}."
+    return Bottleneck("none", "unsaturated", evidence, advice, shares)
 
 
-def of_short_point(seconds: float, shares: Shares) -> Bottleneck:
-    evidence = f"The point lasted {duration(seconds)}, which gave too few samples to name a stage."
-    return Bottleneck("unknown", "undecided", evidence, _LONGER_POINT, shares)
+def short_point(seconds: float, shares: Shares) -> Bottleneck:
+    evidence = (
+        f"The point lasted {_time_text(seconds)}, which gave too few samples to name a stage."
+    )
+    return Bottleneck("unknown", "undecided", evidence, _MEASURE_LONGER, shares)
 
 
-def of_a_tie(first: str, second: str, shares: Shares) -> Bottleneck:
-    a, b = (f"{shares[name]:.0%} to {STAGE_NAMES[name]}" for name in (first, second))
+def tie(first: str, second: str, shares: Shares) -> Bottleneck:
+    """Describe a point in which the two named stages delay a request about equally."""
+    a, b = (f"{shares[stage]:.0%} to {STAGE_NAMES[stage]}" for stage in (first, second))
     evidence = f"A request loses about as much of its time in two places: {a}, and {b}."
     return Bottleneck("unknown", "balanced", evidence, "Try each in turn.", shares)
 
 
-def of_unexplained(blame: Blame, share: float, shares: Shares) -> Bottleneck:
+def unexplained_delay(delays: Delays, share: float, shares: Shares) -> Bottleneck:
+    """Describe a point whose requests lose `share` of their time in no measured stage."""
     evidence = f"A request loses {share:.0%} of its time where no worker's metrics account for it."
-    generator = blame.loaded.generator
-    remedy = "" if generator.group else CHECK_THE_ROLES
-    if all(unit.samples < LEAST_SAMPLES for unit in generator.units):
-        remedy = f"The point was too short to sample its queues. {_LONGER_POINT}"
-    return Bottleneck("unknown", "unexplained", evidence, remedy, shares)
+    decode = delays.measured.decode
+    if all(source.samples < MIN_SAMPLES for source in decode.sources):
+        advice = f"The point was too short to sample its queues. {_MEASURE_LONGER}"
+    else:
+        advice = "" if decode.group else _CHECK_THE_ROLES
+    return Bottleneck("unknown", "unexplained", evidence, advice, shares)
 
 
-def of_no_evidence(
+def no_evidence(
     unheard: list[str], missing_roles: list[str], plan: Plan | None, *, is_buffered: bool
 ) -> Bottleneck:
+    """Say which evidence was missing, for a point whose bottleneck could not be found.
+
+    `unheard` describes each worker that gave no metrics.
+    """
     if unheard:
-        more = f", or from {len(unheard) - 2} more" if unheard[2:] else ""
+        more = f", or from {len(unheard) - 2} more" if len(unheard) > 2 else ""
         evidence = f"No metrics came from {', or from '.join(unheard[:2])}{more}."
-        return Bottleneck("unknown", "no-metrics", evidence, for_no_metrics(plan))
+        engine_advice = _engine_of(plan).metrics_advice if plan else ""
+        advice = engine_advice or "docs/observing.md says what each engine needs."
+        return Bottleneck("unknown", "no-metrics", evidence, advice)
     if missing_roles:
         evidence = f"No queue decides it, and there are no metrics of {' or '.join(missing_roles)}."
         return Bottleneck("unknown", "no-metrics", evidence, "Give --metrics for every worker.")
@@ -169,84 +171,122 @@ def of_no_evidence(
     return Bottleneck("unknown", "undecided", evidence)
 
 
-CHECK_THE_ROLES = "Check that --metrics names every worker, under its true role."
-_NARROW_FORMATS = ("FP8", "NVFP4")
+# ---- Parts of the evidence
 
 
-def for_compute(role: Role) -> str:
+def _decode_stage(timings: RequestTimings) -> Stage:
+    return "server" if timings.is_aggregated else "decode"
+
+
+def _time_text(seconds: float) -> str:
+    if seconds >= 1:
+        return f"{seconds:.1f} s"
+    return f"{1000 * seconds:.0f} ms" if seconds >= 0.01 else f"{1000 * seconds:.1f} ms"
+
+
+def _ttft_text(delays: Delays) -> str:
+    text = f"The mean TTFT is {_time_text(delays.measured.ttft)}"
+    if delays.baseline and not delays.measured.is_single_request:
+        text += f", against {_time_text(delays.baseline.ttft)} alone"
+    return text
+
+
+def _counts_text(queue: RoleQueue) -> str:
+    if not queue.occupancy:
+        return ""
+    running = queue.running_while_queued
+    waiting = round(queue.occupancy.waiting)
+    run = "1 request runs" if running == 1 else f"{running} requests run"
+    wait = "1 waits" if waiting == 1 else f"{waiting} wait"
+    where = " on a rank" if queue.role.ranks > 1 else ""
+    return f": {run} and {wait}{where}"
+
+
+def _usage_text(queue: RoleQueue) -> str:
+    if not queue.kv_usage:
+        return ""
+    if queue.role.has_lagging_gauges and queue.kv_usage < FULL_CACHE:
+        return f", with {queue.kv_usage:.0%} in use and more set aside for the answers"
+    return f", with {queue.kv_usage:.0%} in use"
+
+
+# ---- Advice
+
+
+def _advise_more_compute(role: RoleActivity) -> str:
     return f"Try {_another_worker(role)}."
 
 
-def for_request_limit(queue: Queue) -> str:
-    return f"Try {_higher_limit(queue)}, or {_another_worker(queue.role)}."
-
-
-def for_full_cache(queue: Queue) -> str:
+def _advise_more_cache(queue: RoleQueue) -> str:
     role = queue.role
+    general_advice = f"Try {_another_worker(role)}, or a larger cache."
     if not (role.plan and role.group):
-        return f"Try {_another_worker(role)}, or a larger cache."
+        return general_advice
     engine = _engine_of(role.plan)
-    caps = engine.cache_caps(role.group) if _may_be_capped(role.group) else []
+    caps = engine.cache_caps(role.group) if _may_cap_limit_cache(role.group) else []
     if caps:
-        factor = _factor_to_hold_all(queue)
+        factor = _growth_to_end_queue(queue)
         changes = [f"--set {role.name}.{cap.key}={cap.value * factor}" for cap in caps]
-        if queue.limit and queue.is_at_its_limit:
-            changes.append(_higher_limit(queue))
+        if queue.request_limit and queue.is_at_request_limit:
+            changes.append(_higher_request_limit(queue))
         return f"Try {' '.join(changes)} if memory allows, or {_another_worker(role)}."
     fit = role.group.fit
-    if engine.sizer and role.plan.uses_gpus and fit and fit.kv_format not in _NARROW_FORMATS:
+    if engine.sizer and role.plan.uses_gpus and fit and fit.kv_format not in _SMALL_KV_FORMATS:
         fp8_cache = f"--set {engine.sizer.fp8_cache_override()}"
         return f"Try {_another_worker(role)}, or an FP8 cache: {fp8_cache}."
-    return f"Try {_another_worker(role)}, or a larger cache."
+    return general_advice
 
 
-def for_front_end(generator: Role) -> str:
-    plan = generator.plan
+def _advise_front_end(decode: RoleActivity) -> str:
+    plan = decode.plan
     if not plan:
-        return f"{CHECK_THE_ROLES} If so, try more front ends."
+        return f"{_CHECK_THE_ROLES} If so, try more front ends."
     if not plan.routers:  # The worker's own HTTP server is the front end.
-        return f"Try more CPU for the worker's HTTP server, or {_another_worker(generator)}."
+        return f"Try more CPU for the worker's HTTP server, or {_another_worker(decode)}."
     if not frontend_of(plan).supports_replicas(plan):
         return "Try more CPU for it."
     return f"Try --set router.replicas={len(plan.routers) + 1}, or more CPU for it."
 
 
-def for_no_metrics(plan: Plan | None) -> str:
-    own_advice = _engine_of(plan).metrics_advice if plan else ""
-    return own_advice or "docs/observing.md says what each engine needs."
-
-
-def _another_worker(role: Role) -> str:
+def _another_worker(role: RoleActivity) -> str:
     if role.group:
         return f"--set {role.name}.workers={role.group.workers + 1}"
     return "another worker" if role.name == "server" else f"another {role.name} worker"
 
 
-def _higher_limit(queue: Queue) -> str:
+def _higher_request_limit(queue: RoleQueue) -> str:
     role = queue.role
     if not (role.plan and role.group):
         return "a higher --max-running-requests (SGLang) or --max-num-seqs (vLLM)"
-    # With no limit in the plan, the engine's default was the limit, and the peak shows it.
-    per_rank = math.ceil(queue.limit or queue.peak) * _factor_to_hold_all(queue)
+    # With no limit in the plan, the engine's default was the limit, and the peak shows its value.
+    per_rank = math.ceil(queue.request_limit or queue.peak_running) * _growth_to_end_queue(queue)
     limit = _engine_of(role.plan).request_limit_for(role.group, per_rank)
     return f"--set {role.name}.limits.max_running_requests={limit}"
 
 
-def _engine_of(plan: Plan) -> Engine:
-    return engine_for(plan.engine, plan.engine_version)
+def _growth_to_end_queue(queue: RoleQueue) -> int:
+    """Return the factor by which a rank must grow to run its waiting requests as well.
 
-
-def _factor_to_hold_all(queue: Queue) -> int:
-    """Returns the power of two by which a rank must grow to run its waiting requests too."""
-    seen = queue.occupancy
-    running = queue.running_while_full
-    growth = 1 + round(seen.waiting) / running if seen and running else 2
+    The factor is rounded up to a power of two, and is at least 2.
+    """
+    running = queue.running_while_queued
+    if not (queue.occupancy and running):
+        return 2
+    growth = 1 + round(queue.occupancy.waiting) / running
     return 1 << max(math.ceil(math.log2(growth)), 1)
 
 
-def _may_be_capped(group: Group) -> bool:
-    """A cap has no effect if it is above what the memory holds. The estimate then has a range."""
+def _may_cap_limit_cache(group: Group) -> bool:
+    """Return whether raising a cap such as `max_total_tokens` may enlarge the group's KV cache.
+
+    A cap has no effect if it is above what the GPU's memory holds. The estimated size of the cache
+    is then below the top of the estimate's range, because no cap has cut that range off.
+    """
     fit = group.fit
     if not (fit and fit.kv_tokens and fit.kv_tokens_range):
         return True
     return fit.kv_tokens >= fit.kv_tokens_range[1]
+
+
+def _engine_of(plan: Plan) -> Engine:
+    return engine_for(plan.engine, plan.engine_version)
