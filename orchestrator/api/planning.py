@@ -9,16 +9,18 @@ from orchestrator.api.arguments import AnyPath, InputKeywords, inputs_from
 from orchestrator.api.scripts import emit_scripts
 from orchestrator.campaign.suite.schedule import Schedule, schedule
 from orchestrator.compiler import compile_plan, draft_plan
+from orchestrator.compiler.differences import plan_differences
 from orchestrator.compiler.explain import Explanation, explain
+from orchestrator.compiler.node_facts import facts_of_launch
 from orchestrator.compiler.rules import rules_for
-from orchestrator.results.diff import diff_plans
 from orchestrator.results.store.run_folder import RunFolder
 from orchestrator.spec.diagnostics import InputError
 from orchestrator.spec.loading.cluster import ClusterFile
 from orchestrator.spec.loading.suite import Suite
 from orchestrator.spec.loading.topology import LayeredTopology, shipped_topologies
 from orchestrator.spec.plan import Plan
-from orchestrator.spec.plan.identity import Difference
+from orchestrator.spec.plan.difference import Difference
+from orchestrator.spec.plan.facts import NO_FACTS, NodeFacts
 from orchestrator.spec.plan.rules import Rule
 from orchestrator.spec.plan.secrets import mask_plan
 
@@ -39,17 +41,29 @@ def plan(
 def diff(a: AnyPath, b: AnyPath, **keywords: Unpack[InputKeywords]) -> list[Difference]:
     """Lists the settings that differ. Each side is a topology, a run's folder, or what is up."""
 
-    def plan_of(side: AnyPath) -> Plan:
-        if record := _running(side):
-            return mask_plan(record.plan)
-        if not Path(side).is_dir():
-            return _unjudged(*inputs_from(side, **keywords).load_topology())
-        if recorded := RunFolder(Path(side)).read_run().plan:
-            return recorded
-        message = f"{side} is a run of a server that orch did not start"
-        raise InputError.of("not-a-run", message, "Name a run that has a plan.")
+    launched = {side: launch for side in (a, b) if (launch := _launch_at(side))}
+    # A topology is compiled for the other side's hardware, as `up` would compile it there.
+    facts = next((facts for _, facts in launched.values()), NO_FACTS)
 
-    return diff_plans(plan_of(a), plan_of(b))
+    def plan_of(side: AnyPath) -> Plan:
+        if side in launched:
+            return launched[side][0]
+        return _unjudged(*inputs_from(side, **keywords).load_topology(), facts)
+
+    return plan_differences(plan_of(a), plan_of(b))
+
+
+def _launch_at(side: AnyPath) -> tuple[Plan, NodeFacts] | None:
+    """Return the plan and the nodes' facts of a deployment or a run, or None for a topology."""
+    if record := _running(side):
+        return record.plan, facts_of_launch(record.plan, record.cluster)
+    if not Path(side).is_dir():
+        return None
+    folder = RunFolder(Path(side))
+    if recorded := folder.read_run().plan:
+        return recorded, folder.read_node_facts()
+    message = f"{side} is a run of a server that orch did not start"
+    raise InputError.of("not-a-run", message, "Name a run that has a plan.")
 
 
 @dataclass(frozen=True)
@@ -97,7 +111,7 @@ def explanation(
         layered, drafted = record.launched, mask_plan(record.plan)
     else:
         layered, cluster = inputs_from(topology, **keywords).load_topology()
-        drafted = _unjudged(layered, cluster)
+        drafted = mask_plan(_unjudged(layered, cluster))
     rule = next((rule for rule in rules_for(drafted) if rule.code == name), None)
     return rule or explain(drafted, layered, name)
 
@@ -142,9 +156,9 @@ def _as_rehearsed(
     return suite, with_loopback_hosts(cluster, suite.name, len(planned.hosts), default_home())
 
 
-def _unjudged(topology: LayeredTopology, cluster: ClusterFile) -> Plan:
+def _unjudged(topology: LayeredTopology, cluster: ClusterFile, facts: NodeFacts = NO_FACTS) -> Plan:
     """Compiles without applying the rules, so that a plan that breaks one can be explained."""
-    drafted = draft_plan(topology, cluster)
+    drafted = draft_plan(topology, cluster, facts)
     if problems := [found for found in drafted.diagnostics if found.code != "too-few-hosts"]:
         raise InputError(*problems)
-    return mask_plan(drafted)
+    return drafted

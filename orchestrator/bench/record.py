@@ -8,6 +8,8 @@ from typing import Any
 from orchestrator.bench.server import Server
 from orchestrator.bench.traffic.dataset import dataset_of
 from orchestrator.bench.workloads.aiperf import trace_digest
+from orchestrator.compiler import draft_plan
+from orchestrator.compiler.differences import launch_differences
 from orchestrator.compiler.flatten import flatten
 from orchestrator.deploy.doctor.software import digest_in
 from orchestrator.deploy.fleet import Node
@@ -19,8 +21,9 @@ from orchestrator.results.schema.point import METHOD_VERSION
 from orchestrator.results.store.run_folder import RunFolder
 from orchestrator.results.verdict import NOTED_CLUMPED_FRACTION
 from orchestrator.spec.diagnostics import InputError, RunError
+from orchestrator.spec.loading.cluster import ClusterFile
+from orchestrator.spec.loading.topology import LayeredTopology
 from orchestrator.spec.plan import Plan
-from orchestrator.spec.plan.identity import launch_differences
 from orchestrator.spec.plan.marking import CONTAINER_ARGS, PlanMarker
 from orchestrator.spec.plan.secrets import is_masked_form, mask_plan, mask_sweep
 from orchestrator.spec.schema.sweep import Sweep, Tag
@@ -169,7 +172,7 @@ def require_same_run(folder: RunFolder, run: RunRecord) -> None:
     if bool(earlier.plan) != bool(run.plan):
         differences.append(f"orch had {'' if earlier.plan else 'not '}started its servers")
     elif earlier.plan and run.plan and not differences:
-        require_same_launch(folder, earlier.plan, run.plan)
+        _require_same_launch(folder, earlier.plan, run.plan)
     for name, current in run.software.items():
         former = earlier.software[name]
         are_both_known = {current, former}.isdisjoint({None, "unknown"})
@@ -181,7 +184,19 @@ def require_same_run(folder: RunFolder, run: RunRecord) -> None:
     require_same_sweep(folder, run.sweep)
 
 
-def require_same_launch(folder: RunFolder, earlier: Plan, plan: Plan) -> None:
+def require_same_topology(
+    folder: RunFolder, topology: LayeredTopology, cluster: ClusterFile
+) -> None:
+    """Raise InputError if the topology would launch other servers than the folder's results had.
+
+    No node is asked. The topology is compiled for the hardware that the folder has recorded.
+    """
+    if has_results_to_keep(folder) and (earlier := folder.read_run().plan):
+        plan = draft_plan(topology, cluster, folder.read_node_facts())
+        _require_same_launch(folder, earlier, plan)
+
+
+def _require_same_launch(folder: RunFolder, earlier: Plan, plan: Plan) -> None:
     """Raise InputError if `plan` launches other servers than the folder's `earlier` plan did."""
     if differences := launch_differences(earlier, plan):
         shown = differences[:_MAX_DIFFERENCES_SHOWN]

@@ -11,6 +11,7 @@ from orchestrator.bench.checks import check_sweep
 from orchestrator.bench.record import update_recorded_sweep
 from orchestrator.bench.sweep import PointChooser, missing_points, run_sweep
 from orchestrator.campaign.request import RunRequest
+from orchestrator.compiler.differences import plan_differences
 from orchestrator.deploy.changes.takeover import refuse_adoption
 from orchestrator.deploy.lifecycle import bring_up, remarks_on
 from orchestrator.deploy.live import Controller, LiveDeployment
@@ -19,7 +20,6 @@ from orchestrator.deploy.records import Starter, key_of
 from orchestrator.deploy.store import stored_footprint
 from orchestrator.deploy.teardown import save_logs, take_down
 from orchestrator.progress.events import Progress
-from orchestrator.results.diff import diff_plans
 from orchestrator.results.store.run_folder import RunFolder
 from orchestrator.spec.diagnostics import Diagnostic, OrchError, RunError
 from orchestrator.spec.loading.cluster import ClusterFile
@@ -187,7 +187,7 @@ class LaneRunner:
                 accuracy = evaluate(live, plan.eval, peak, folder, recorded_as=planned)
             finally:
                 self.reporter.report(save_logs(live, folder.logs))
-        folder.write_accuracy(replace(accuracy, differences=diff_plans(live.plan, plan)))
+        folder.write_accuracy(replace(accuracy, differences=plan_differences(live.plan, plan)))
 
     def _remark(self, diagnostics: Sequence[Diagnostic]) -> None:
         """Report those that this lane has not yet reported with the same code and message."""

@@ -148,6 +148,9 @@ def _build_plan(
         is_mock=engine.is_mock,
         observe=topology.observe,
         container_options=_container_options(cluster.spec) if container != "none" else {},
+        worker_variables=tuple(
+            name for service in services.values() for name in service.spec.worker_env
+        ),
         from_env=settings_from_env(topology, cluster, histories, settings),
     )
     plan = add_host_settings(plan, cluster.spec, facts.hosts)

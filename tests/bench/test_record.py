@@ -8,12 +8,12 @@ import pytest
 from orchestrator import api
 from orchestrator.bench.record import record_run, require_same_sweep
 from orchestrator.bench.workloads.aiperf import as_replayed
+from orchestrator.compiler.differences import launch_differences
 from orchestrator.results import Accuracy, RunRecord
 from orchestrator.results.schema.point import METHOD_VERSION
 from orchestrator.results.store.run_folder import RunFolder
 from orchestrator.spec.diagnostics import InputError
 from orchestrator.spec.plan.fit import Capacity
-from orchestrator.spec.plan.identity import launch_differences
 from orchestrator.spec.schema.sweep import Sweep
 from tests.support.plans import HEADLINE, plan_of
 from tests.support.runs import point_with

@@ -11,11 +11,12 @@ import yaml
 
 from orchestrator.api.arguments import inputs_from
 from orchestrator.compiler import compile_plan
+from orchestrator.compiler.differences import launch_differences
 from orchestrator.compiler.flatten import flatten
-from orchestrator.deploy.fleet.launches import agent_launch, launch_identity
+from orchestrator.compiler.normal_form import NormalForm
+from orchestrator.deploy.fleet.launches import agent_launch, launch_context
 from orchestrator.deploy.records import DeploymentRecord
 from orchestrator.spec.loading.inputs import Inputs
-from orchestrator.spec.plan.identity import launch_differences
 from orchestrator.spec.plan.marking import PlanMarker
 from orchestrator.spec.plan.secrets import mask, mask_plan, secrets_of
 from orchestrator.spec.schema.cluster import Cluster
@@ -276,7 +277,8 @@ def test_a_masked_value_that_changes_is_a_difference_and_a_new_credential_is_non
 def test_a_worker_is_kept_whether_or_not_its_values_are_secret(ordinary):
     def identity(*changes):
         plan = plan_of(*changes)
-        return launch_identity(DeploymentRecord("id", plan, Cluster(), "", False), plan.ranks[0])
+        record, rank = DeploymentRecord("id", plan, Cluster(), "", False), plan.ranks[0]
+        return NormalForm(plan).key(rank), launch_context(record, rank)
 
     public = [change.replace("!env", "!public_env") for change in ordinary]
     assert identity(*ordinary) == identity(*public) != identity(*ordinary[1:])

@@ -7,9 +7,9 @@ import pytest
 from orchestrator.api.arguments import inputs_from
 from orchestrator.campaign.request import RunRequest
 from orchestrator.compiler import compile_plan
+from orchestrator.compiler.differences import launch_differences
 from orchestrator.compiler.flatten import flatten
 from orchestrator.results.store.run_folder import RunFolder
-from orchestrator.spec.plan.identity import launch_differences
 from tests.support.plans import HEADLINE, plan_of
 
 MINE = """\

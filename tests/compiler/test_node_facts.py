@@ -1,8 +1,10 @@
 import pytest
 
 from orchestrator.adapters.containers import runtime_for
+from orchestrator.compiler.differences import launch_differences
+from orchestrator.results import RunRecord
+from orchestrator.results.store.run_folder import RunFolder
 from orchestrator.spec.plan.facts import NodeFacts
-from orchestrator.spec.plan.identity import launch_differences
 from orchestrator.spec.schema.cluster import Cluster
 from tests.support.plans import plan_of, process
 from tests.support.surveys import survey_of
@@ -93,3 +95,35 @@ def test_a_worker_that_downloads_has_a_cache_that_outlives_it(container, variabl
     assert [word for word in argv if "/orch-huggingface" in word] == (
         [f"{source},target=/orch-huggingface", "HF_HOME=/orch-huggingface"] if source else []
     )
+
+
+DETECTED = NodeFacts(
+    gpu_arch="gfx950", rdma_devices=("ionic_0", "ionic_1"), traffic_class={"MORI_RDMA_TC": "104"}
+)
+FOR_ONE_GPU = "cases=[{when: {gpu_arch: gfx950}, env: {TUNED: 1}}]"
+
+
+def test_what_the_cluster_file_says_beats_what_is_detected():
+    env = plan_of(FOR_ONE_GPU, facts=DETECTED).ranks[0].env
+    assert (env["NCCL_IB_HCA"], env["MORI_RDMA_TC"], env["TUNED"]) == (
+        "=ionic_0,ionic_1",
+        "104",
+        "1",
+    )
+    stated = {"gpu_arch": "gfx942", "rdma_devices": [], "env": {"MORI_RDMA_TC": "96"}}
+    env = plan_of(FOR_ONE_GPU, facts=DETECTED, **stated).ranks[0].env
+    assert (env.get("NCCL_IB_HCA"), env["MORI_RDMA_TC"], env.get("TUNED")) == (None, "96", None)
+
+
+def test_a_topology_is_compared_with_a_run_on_the_hardware_that_the_run_had(tmp_path):
+    ran = plan_of(FOR_ONE_GPU, facts=DETECTED)
+    assert launch_differences(ran, plan_of(FOR_ONE_GPU))
+    folder = RunFolder(tmp_path)
+    folder.write_run(RunRecord(ran.name, ran.url, ran.served_as, False, ran.sweep, ran))
+    hardware = "gpu_arch: gfx950\nrdma_devices: [ionic_0, ionic_1]\n"
+    folder.cluster.write_text(hardware + "container_args: [!env NOT_SET]\n")
+    facts = folder.read_node_facts()
+    assert launch_differences(ran, plan_of(FOR_ONE_GPU, facts=facts)) == []
+    assert len(launch_differences(ran, plan_of(facts=facts))) == 2
+    folder.cluster.write_text("[")
+    assert folder.read_node_facts().gpu_arch is None

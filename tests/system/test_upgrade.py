@@ -72,3 +72,14 @@ def test_its_deployment_is_stopped_at_once_and_its_run_is_resumed_if_measured_al
     else:
         said = orch("run", "--resume", "--out", "old", code=2).err
         assert ("method 1" in said, "Starting" in said) == (True, False)
+
+
+@pytest.mark.parametrize("earlier", ["4b1b0b7"], indirect=True)
+def test_the_upgrade_alone_restarts_nothing_and_neither_does_another_order_of_flags(orch, earlier):
+    interval, seed = ("--set", "flags.stream-interval=4"), ("--set", "flags.random-seed=7")
+    started = earlier("up", TP8, "--sim", *interval, *seed, "--json").json["processes"]
+    for flags in ((*interval, *seed), (*seed, *interval)):
+        assert orch("diff", "running", TP8, *flags).out == "They are the same.\n"
+        assert "nothing has changed" in orch("up", TP8, "--sim", *flags).err
+    pids = {name: process["pid"] for name, process in orch.status().items()}
+    assert pids == {process["name"]: process["pid"] for process in started}

@@ -1,17 +1,18 @@
 """Runs a suite's schedule: each lane is one deployment, which is changed from entry to entry."""
 
 import functools
+import itertools
 import threading
 from collections.abc import Iterator, Sequence
 
 from orchestrator.bench.checks import check_settings
-from orchestrator.bench.record import has_results_to_keep, require_same_launch, require_same_sweep
+from orchestrator.bench.record import require_same_sweep, require_same_topology
 from orchestrator.bench.sweep import missing_points
 from orchestrator.campaign.lane import FOR_ACCURACY, LaneRunner
 from orchestrator.campaign.lanes import Lanes
 from orchestrator.campaign.request import RunRequest
 from orchestrator.campaign.suite.schedule import Lane, Schedule, Step, in_entries, schedule
-from orchestrator.compiler import compile_plan, draft_plan
+from orchestrator.compiler import compile_plan
 from orchestrator.deploy.live import Controller
 from orchestrator.deploy.prepare import with_hosts
 from orchestrator.deploy.simulation import check_faults, suite_without_pinned_hosts
@@ -38,23 +39,12 @@ def refuse_unfit_entries(planned: Schedule, *, simulated: bool, here: bool = Tru
 
 def refuse_other_entries(planned: Schedule, folder: RunFolder) -> None:
     """Raises if an entry's earlier results were made in another way. It asks no node."""
-    earlier = earlier_plans(folder)
-    for step in planned.steps:
-        entry = folder.entry(step.entry.path)
-        entry.check_writable("run", resume=True)
-        if step.entry.path in earlier and has_results_to_keep(entry):
-            require_same_launch(entry, earlier[step.entry.path], step.plan)
-        require_same_sweep(entry, step.plan.sweep)
-
-
-def earlier_plans(folder: RunFolder) -> dict[tuple[str, ...], Plan]:
-    """Compiles the stored request, since a stored plan also holds what the nodes said."""
-    try:
-        suite, cluster = RunRequest.load(folder.path).load_suite()
-        entries = suite.entries if folder.request.exists() else ()
-        return {entry.path: draft_plan(entry.topology, cluster.on([])) for entry in entries}
-    except OrchError:
-        return {}  # each entry is checked again before it runs
+    for lane in itertools.chain.from_iterable(planned.stages):
+        for step in lane.steps:
+            entry = folder.entry(step.entry.path)
+            entry.check_writable("run", resume=True)
+            require_same_topology(entry, step.entry.topology, lane.cluster)
+            require_same_sweep(entry, step.plan.sweep)
 
 
 class SuiteRun:

@@ -12,12 +12,12 @@ from dataclasses import dataclass, replace
 
 from orchestrator.campaign.suite.load_order import best_order
 from orchestrator.compiler.compile import compile_plan
+from orchestrator.compiler.normal_form import NormalForm
 from orchestrator.spec.diagnostics import Diagnostic, InputError
 from orchestrator.spec.loading.cluster import ClusterFile
 from orchestrator.spec.loading.suite import Entry, Suite
 from orchestrator.spec.loading.topology import LayeredTopology
 from orchestrator.spec.plan import Plan
-from orchestrator.spec.plan.identity import process_identity
 
 POINTS_TO_A_LOAD = 3  # roughly, in time; it only balances the lanes
 
@@ -143,9 +143,7 @@ def in_entries(diagnostic: Diagnostic, names: Sequence[str]) -> Diagnostic:
 
 
 def _needs(plan: Plan) -> Needs:
-    return frozenset(
-        tuple(process_identity(plan, rank) for rank in worker.ranks) for worker in plan.workers
-    )
+    return NormalForm(plan).worker_keys()
 
 
 def _ordered(steps: Sequence[Step]) -> list[Step]:

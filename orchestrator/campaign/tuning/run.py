@@ -7,11 +7,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from orchestrator.bench.record import require_same_launch, require_same_sweep
+from orchestrator.bench.record import require_same_sweep, require_same_topology
 from orchestrator.campaign.lane import LaneRunner
 from orchestrator.campaign.lanes import Lanes
 from orchestrator.campaign.request import RunRequest
-from orchestrator.campaign.suite.run import earlier_plans
 from orchestrator.campaign.tuning.choice import Chooser, Proposal
 from orchestrator.campaign.tuning.history import History, TrialGuide
 from orchestrator.campaign.tuning.holes import missing_trials
@@ -60,7 +59,7 @@ class TuneRun:
         self._asked = asked if request.gpus else layouts.space
         self._hindered: set[Candidate] = set()  # the trials that met a fault of the cluster
         self._quickest: float = 0  # of the rounds that have measured something, in seconds
-        self._refuse_other_trials(suite)
+        self._refuse_other_trials()
 
     def run(self, cluster: ClusterFile, budget: float | None) -> None:
         """However it ends, the folder says what is best so far."""
@@ -153,17 +152,15 @@ class TuneRun:
             finally:
                 self._history.add(candidate, *setbacks, loads=runner.loads - loads)
 
-    def _refuse_other_trials(self, suite: Suite) -> None:
-        earlier = earlier_plans(self._folder)
-        now = {entry.path: entry.topology for entry in suite.entries}
+    def _refuse_other_trials(self) -> None:
+        cluster = self._request.inputs.load_cluster().on([])
         for trial in (trial for trial in self._history.trials if trial.points):
             family, folder = trial.candidate.family, self._history.folder_of(trial.candidate)
             require_same_sweep(folder, self._layouts.plans[family].sweep)
-            if family.entry in earlier:
-                cluster = self._request.inputs.load_cluster().on([])
-                require_same_launch(
-                    folder, earlier[family.entry], draft_plan(now[family.entry], cluster)
-                )
+            earlier = folder.read_run().plan
+            sized_for = earlier.sized_for if earlier else None
+            topology = self._layouts.topology_of(trial.candidate, sized_for or family.start)
+            require_same_topology(folder, topology, cluster)
 
     def _conclude(self, ending: str, cluster: ClusterFile) -> None:
         trials, slo = self._history.trials, self._space.slo

@@ -1,23 +1,32 @@
-"""Decides which running processes a new plan can keep. Nothing here does I/O."""
+"""Decides which running processes a new plan can keep, and why the others restart. It does no I/O.
+
+A process is kept if it is healthy, if the new plan has a process with the same normal form that is
+started in the same way, and if all the processes that it waits for are kept too.
+"""
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from orchestrator.adapters.frontends import frontend_of
-from orchestrator.deploy.fleet.launches import launch_identity
+from orchestrator.compiler.differences import (
+    first_of_each_name,
+    normal_forms,
+    process_differences,
+)
+from orchestrator.compiler.normal_form import NormalForm
+from orchestrator.deploy.fleet.launches import launch_context
 from orchestrator.deploy.records import DeploymentRecord, Instance
-from orchestrator.results.store.migrations import without_added_timeouts
 from orchestrator.spec.plan import Plan, Process
-from orchestrator.spec.plan.identity import launch_differences
 
-NAMED_SETTINGS = 3
+_MAX_CAUSES_SHOWN = 3
 
-Unit = Sequence[Process]  # those that are kept or replaced together: a worker's ranks, or one other
+# Processes that are kept or replaced together: the ranks of a worker, or one router or service.
+Unit = Sequence[Process]
 
 
 class Action(NamedTuple):
-    """What becomes of a worker, a front end or a service."""
+    """What `up` does with one worker, front end or service, and why."""
 
     action: Literal["keep", "start", "restart", "stop"]
     process: str
@@ -25,20 +34,24 @@ class Action(NamedTuple):
     why: str = ""
 
     def __str__(self) -> str:
-        return f"{self.action} {self.process} on {self.host}" + f": {self.why}" * bool(self.why)
+        what = f"{self.action} {self.process} on {self.host}"
+        return f"{what}: {self.why}" if self.why else what
 
 
 @dataclass(frozen=True)
 class Changes:
-    record: DeploymentRecord  # the wanted one, holding the instances that it keeps
-    stopping: list[Process]  # of the former plan
-    starting: list[Process]
+    """What it takes to get from the running deployment to the wanted one."""
+
+    record: DeploymentRecord  # the wanted deployment, with the instances of the kept processes
+    stopping: list[Process]  # processes of the former plan
+    starting: list[Process]  # processes of the wanted plan
     actions: list[Action]
-    # These front ends go on serving while workers come or go.
+    # The front ends that go on serving while workers come or go.
     serving: list[Process] = field(default_factory=list)
 
 
 def from_nothing(wanted: DeploymentRecord) -> Changes:
+    """Return the changes that start a deployment of which nothing is running."""
     actions = [Action("start", unit[0].name, unit[0].host) for unit in _units(wanted.plan)]
     return Changes(wanted, [], list(wanted.plan.processes), actions)
 
@@ -51,125 +64,224 @@ def reconcile(
     cold: bool = False,
     keeps_serving: bool = False,
 ) -> Changes:
-    """`troubles` says, by name, what is wrong with any process of the former plan."""
-    changes = _reconcile(former, wanted, troubles, cold=cold)
+    """Decide which processes to keep, stop and start, to turn `former` into `wanted`.
+
+    `troubles` says, by name, what is wrong with each unhealthy process of `former`. With `cold`,
+    everything restarts. With `keeps_serving`, a front end stays up while its workers change, if it
+    can.
+    """
+    former_form, wanted_form = normal_forms(former.plan, wanted.plan)
+    before, after = _Side(former, former_form), _Side(wanted, wanted_form)
+    changes = _match_units(before, after, troubles, cold=cold)
     if cold or not keeps_serving or changes.record.ready:
         return changes
     serving = [
-        each for each in wanted.plan.routers if _can_serve_on(each, former, changes, troubles)
+        router
+        for router in wanted.plan.routers
+        if _can_keep_serving(router, before, after, changes, troubles)
     ]
-    names, follows = {each.name for each in serving}, frontend_of(wanted.plan).can_change_workers
-    kept = {each.name: former.instance(former.plan.by_name[each.name]) for each in serving}
-    action: Literal["keep", "restart"] = "keep" if follows(wanted.plan) else "restart"
-    why = "" if action == "keep" else "once the new workers are ready, as it cannot add them"
-    return Changes(
-        replace(changes.record, instances=changes.record.instances | kept),
-        [process for process in changes.stopping if process.name not in names],
-        [process for process in changes.starting if process.name not in names],
-        [x._replace(action=action, why=why) if x.process in names else x for x in changes.actions],
-        serving,
-    )
+    return _keep_routers(serving, former, changes)
 
 
-def _can_serve_on(
-    router: Process, former: DeploymentRecord, changes: Changes, troubles: Mapping[str, str]
-) -> bool:
-    """It must differ only in its workers, and keep one of each role that has served."""
-    wanted, old = changes.record, former.plan.by_name.get(router.name)
-    if not old or router.name in troubles or not former.instance(old).has_served:
-        return False
-    frontend = frontend_of(wanted.plan)
-    before, after = (
-        launch_identity(record, frontend_of(record.plan).without_workers(record.plan, process))
-        for record, process in ((former, old), (wanted, router))
-    )
-    roles = {rank.role for rank in wanted.plan.ranks if wanted.instance(rank).has_served}
-    lost = {process.kind for process in changes.stopping}
-    return (
-        before == after
-        and len(roles) == len(wanted.plan.groups)
-        and "service" not in lost
-        and ("rank" not in lost or frontend.can_change_workers(wanted.plan))
-    )
+@dataclass(frozen=True)
+class _Side:
+    """The former or the wanted deployment, with the normal form of its plan."""
 
+    record: DeploymentRecord
+    form: NormalForm
 
-def _reconcile(
-    former: DeploymentRecord, wanted: DeploymentRecord, troubles: Mapping[str, str], *, cold: bool
-) -> Changes:
-    running = {_identity(former, unit): unit for unit in _units(former.plan)}
-    by_place = {(unit[0].host, unit[0].owner, unit[0].gpus): unit for unit in running.values()}
-    still_wanted = {_identity(wanted, unit) for unit in _units(wanted.plan)}
-    movable = {unit[0].name: unit for key, unit in running.items() if key not in still_wanted}
-    kept: dict[str, Instance] = {}
-    starting: list[Process] = []
-    actions, replaced = [], set()
-    for unit in _units(wanted.plan):
-        first, same = unit[0], running.get(_identity(wanted, unit))
-        old = (
-            same
-            or by_place.get((first.host, first.owner, first.gpus))
-            or movable.get(first.name, ())
+    def key(self, unit: Unit) -> Hashable:
+        """Return a value that is equal for two units if one can serve in the other's place."""
+        return self.record.simulated, tuple(
+            (self.form.key(process), *launch_context(self.record, process).values())
+            for process in unit
         )
-        followed = {former.instance(former.plan.by_name[n]) for p in old for n in p.after}
-        if cold:
-            why = "--cold"
-        elif followed != {kept.get(name) for process in unit for name in process.after}:
-            waits_for = {wanted.plan.by_name[name].kind for name in first.after}
-            why = "its services change"
-            if "rank" in waits_for:
-                is_worker = first.kind == "rank"
-                why = (
-                    "the worker that shares its GPUs changes" if is_worker else "its workers change"
-                )
-        elif same:
-            why = next((f"{p.name} {troubles[p.name]}" for p in old if p.name in troubles), "")
-        else:
-            why = _difference(former, wanted, first.owner)
-        replaced |= {process.name for process in old}
-        if same and not why:
-            kept |= {new.name: former.instance(p) for new, p in zip(unit, same, strict=True)}
-            renamed = "" if same[0].name == first.name else f"it was {same[0].name}"
-            actions.append(Action("keep", first.name, first.host, renamed))
-        else:
-            starting += unit
-            restart = Action("restart", first.name, first.host, why)
-            actions.append(restart if old else Action("start", first.name, first.host))
-    gone = (unit[0] for unit in running.values() if unit[0].name not in replaced)
-    for process in gone:
-        why = troubles.get(process.name, "is not in the plan")
-        actions.append(Action("stop", process.name, process.host, f"it {why}"))
-    ids = {instance.id for instance in kept.values()}
-    stopping = [p for p in former.plan.processes if former.instance(p).id not in ids]
-    is_same = not (stopping or starting)
-    record = replace(
-        wanted,
-        id=former.id,
-        ready=former.ready and is_same,
-        revision=former.revision + (not is_same),
-        instances=kept,
-    )
-    return Changes(record, stopping, starting, actions)
+
+    def key_without_workers(self, router: Process) -> Hashable:
+        """Return the router's key, leaving out the list of workers that it is started with."""
+        plan = self.record.plan
+        return self.key([frontend_of(plan).without_workers(plan, router)])
 
 
 def _units(plan: Plan) -> list[Unit]:
-    """Each unit comes after all those that it depends on."""
+    """List the plan's units, each after all the units that it waits for."""
     ranks = {worker.leader.name: worker.ranks for worker in plan.workers}
     ordered = (process for wave in plan.waves for process in wave)
     return [ranks.get(process.name, [process]) for process in ordered if process.rank == 0]
 
 
-def _identity(record: DeploymentRecord, unit: Unit) -> Hashable:
-    return tuple(launch_identity(record, without_added_timeouts(record.plan, p)) for p in unit)
+def _match_units(
+    before: _Side, after: _Side, troubles: Mapping[str, str], *, cold: bool
+) -> Changes:
+    """Find the running unit that each wanted unit keeps or replaces, and stop the rest."""
+    former, wanted = before.record, after.record
+    running = {before.key(unit): unit for unit in _units(former.plan)}
+    planned = [(after.key(unit), unit) for unit in _units(wanted.plan)]
+    planned_keys = {key for key, _ in planned}
+    by_place = {_place(unit): unit for unit in running.values()}
+    unwanted = {unit[0].name: unit for key, unit in running.items() if key not in planned_keys}
 
+    kept: dict[str, Instance] = {}  # by the process's name in the wanted plan
+    starting: list[Process] = []
+    actions: list[Action] = []
+    matched: set[str] = set()  # the names of the former units that are kept or replaced
+    for key, unit in planned:
+        name, host = unit[0].name, unit[0].host
+        old = running.get(key) or by_place.get(_place(unit)) or unwanted.get(name)
+        if not old:
+            starting += unit
+            actions.append(Action("start", name, host))
+            continue
+        matched.add(old[0].name)
+        why = "--cold" if cold else _reason_to_restart(before, after, old, unit, kept, troubles)
+        if why:
+            starting += unit
+            actions.append(Action("restart", name, host, why))
+        else:
+            for old_process, process in zip(old, unit, strict=True):
+                kept[process.name] = former.instance(old_process)
+            renamed = "" if old[0].name == name else f"it was {old[0].name}"
+            actions.append(Action("keep", name, host, renamed))
 
-def _difference(former: DeploymentRecord, wanted: DeploymentRecord, role: str) -> str:
-    if former.simulated != wanted.simulated:
-        return "it was simulated" if former.simulated else "it was not simulated"
-    differences = [
-        str(found)
-        for found in launch_differences(former.plan, wanted.plan)
-        if found.role in (role, "deployment") and found.name != "workers"
+    for first, *_ in running.values():
+        if first.name not in matched:
+            why = troubles.get(first.name, "is not in the plan")
+            actions.append(Action("stop", first.name, first.host, f"it {why}"))
+    kept_ids = {instance.id for instance in kept.values()}
+    stopping = [
+        process for process in former.plan.processes if former.instance(process).id not in kept_ids
     ]
-    more = len(differences) - NAMED_SETTINGS
-    named = ", ".join(differences[:NAMED_SETTINGS]) + (f" and {more} more" if more > 0 else "")
-    return named or "its address, ports, devices, container or a secret changed"
+    is_unchanged = not (stopping or starting)
+    record = replace(
+        wanted,
+        id=former.id,
+        ready=former.ready and is_unchanged,
+        revision=former.revision if is_unchanged else former.revision + 1,
+        instances=kept,
+    )
+    return Changes(record, stopping, starting, actions)
+
+
+def _place(unit: Unit) -> Hashable:
+    return unit[0].host, unit[0].owner, unit[0].gpus
+
+
+def _keeps_dependencies(
+    former: DeploymentRecord, old: Unit, new: Unit, kept: Mapping[str, Instance]
+) -> bool:
+    """Return whether `new` waits for the very same running instances that `old` waited for."""
+    old_names = [name for process in old for name in process.after]
+    new_names = [name for process in new for name in process.after]
+    old_instances = {former.instance(former.plan.by_name[name]) for name in old_names}
+    return old_instances == {kept.get(name) for name in new_names}
+
+
+# ---- Reasons for a restart
+
+
+def _reason_to_restart(
+    before: _Side,
+    after: _Side,
+    old: Unit,
+    new: Unit,
+    kept: Mapping[str, Instance],
+    troubles: Mapping[str, str],
+) -> str:
+    """Say why the running unit `old` cannot serve as `new`, or return "" if it can."""
+    differs = before.key(old) != after.key(new)
+    keeps_dependencies = _keeps_dependencies(before.record, old, new, kept)
+    # A router's command lists its workers, so their change explains its own difference best.
+    if differs and (keeps_dependencies or new[0].kind == "rank"):
+        return _describe_difference(before, after, old, new)
+    if not keeps_dependencies:
+        return _describe_dependencies(after.record.plan, new)
+    return _describe_trouble(old, troubles)
+
+
+def _describe_difference(before: _Side, after: _Side, old: Unit, new: Unit) -> str:
+    """Name the first few things that differ between two units whose keys differ."""
+    if before.record.simulated != after.record.simulated:
+        return "it was simulated" if before.record.simulated else "it was not simulated"
+    pairs = list(zip(old, new, strict=False))
+    differences = [
+        difference
+        for a, b in pairs
+        for difference in process_differences(before.form, after.form, a, b).causes
+    ]
+    causes = [str(difference) for difference in first_of_each_name(differences)]
+    if not causes:
+        for a, b in pairs:
+            old_context = launch_context(before.record, a)
+            new_context = launch_context(after.record, b)
+            changed = (name for name in old_context if old_context[name] != new_context[name])
+            causes += [f"{name} changed" for name in changed]
+    causes = list(dict.fromkeys(causes)) or ["its number of processes changed"]
+    shown = ", ".join(causes[:_MAX_CAUSES_SHOWN])
+    others = len(causes) - _MAX_CAUSES_SHOWN
+    return f"{shown} and {others} more" if others > 0 else shown
+
+
+def _describe_dependencies(plan: Plan, unit: Unit) -> str:
+    """Say which kind of process the unit restarts with."""
+    if all(plan.by_name[name].kind != "rank" for name in unit[0].after):
+        return "its services change"
+    if unit[0].kind == "rank":
+        return "the worker that shares its GPUs changes"
+    return "its workers change"
+
+
+def _describe_trouble(unit: Unit, troubles: Mapping[str, str]) -> str:
+    """Say what is wrong with the unit's first unhealthy process, or return "" if none is."""
+    for process in unit:
+        if process.name in troubles:
+            return f"{process.name} {troubles[process.name]}"
+    return ""
+
+
+# ---- Front ends that go on serving
+
+
+def _can_keep_serving(
+    router: Process, before: _Side, after: _Side, changes: Changes, troubles: Mapping[str, str]
+) -> bool:
+    """Return whether the running router can stay up while the changes are made.
+
+    The router must differ only in its list of workers, and must keep a worker of each role that has
+    already served.
+    """
+    former, wanted = before.record, changes.record
+    old = former.plan.by_name.get(router.name)
+    if not old or router.name in troubles or not former.instance(old).has_served:
+        return False
+    serving_roles = {rank.role for rank in wanted.plan.ranks if wanted.instance(rank).has_served}
+    stopping_kinds = {process.kind for process in changes.stopping}
+    return (
+        before.key_without_workers(old) == after.key_without_workers(router)
+        and len(serving_roles) == len(wanted.plan.groups)
+        and "service" not in stopping_kinds
+        and (
+            "rank" not in stopping_kinds or frontend_of(wanted.plan).can_change_workers(wanted.plan)
+        )
+    )
+
+
+def _keep_routers(routers: list[Process], former: DeploymentRecord, changes: Changes) -> Changes:
+    """Return the changes with these routers left running, instead of restarted at once."""
+    plan = changes.record.plan
+    kept = {router.name: former.instance(former.plan.by_name[router.name]) for router in routers}
+    actions = []
+    for action in changes.actions:
+        if action.process not in kept:
+            actions.append(action)
+        elif frontend_of(plan).can_change_workers(plan):
+            actions.append(action._replace(action="keep", why=""))
+        else:
+            why = "once the new workers are ready, as it cannot add them"
+            actions.append(action._replace(action="restart", why=why))
+    return Changes(
+        replace(changes.record, instances=changes.record.instances | kept),
+        [process for process in changes.stopping if process.name not in kept],
+        [process for process in changes.starting if process.name not in kept],
+        actions,
+        routers,
+    )

@@ -6,11 +6,10 @@ from typing import Any
 
 from orchestrator.adapters.containers import Launch, Runtime, mpi, runtime_of_process
 from orchestrator.adapters.containers.hiding import private_launch
-from orchestrator.deploy.fleet.simulated import rehearsed, with_interpreter_mounted
+from orchestrator.deploy.fleet.simulated import is_absent, rehearsed, with_interpreter_mounted
 from orchestrator.deploy.fleet.tenants import label_of
 from orchestrator.deploy.records import DeploymentRecord
 from orchestrator.spec.plan import Model, Process
-from orchestrator.spec.plan.identity import process_identity
 from orchestrator.spec.plan.marking import PlanMarker
 
 
@@ -64,13 +63,24 @@ def container_of(record: DeploymentRecord, process: Process) -> dict[str, Any] |
     return asdict(commands) if commands else None
 
 
-def launch_identity(record: DeploymentRecord, process: Process) -> Hashable:
-    """The process's identity in its plan, together with how the cluster wraps and runs it."""
-    place = (record.cluster.transport, record.cluster.work_dir)
-    # Its secrets are left in place, since which values are secret does not change what runs.
-    unnamed = replace(_as_it_runs(record, process), name="")
-    launch = runtime_of(record, unnamed).launch(unnamed, _mounted_model(record), "")
-    return process_identity(record.plan, process), place, repr(launch)
+def launch_context(record: DeploymentRecord, process: Process) -> dict[str, Hashable]:
+    """Return, by name, how the process is started apart from what its plan says.
+
+    A running process is restarted if one of these values changes.
+    """
+    cluster = record.cluster
+    bare = replace(process, name="", argv=(), env={}, wrapped=0)
+    launch = runtime_of(record, bare).launch(bare, _mounted_model(record), "")
+    services = [other for other in record.plan.processes if other.kind == "service"]
+    return {
+        "transport": cluster.transport,
+        "work_dir": cluster.work_dir,
+        # The plan has the order of those options whose order matters.
+        "container command": repr(replace(launch, argv=tuple(sorted(launch.argv)))),
+        "simulated services": frozenset(
+            service.name for service in services if record.simulated and is_absent(service, cluster)
+        ),
+    }
 
 
 def _as_it_runs(record: DeploymentRecord, process: Process) -> Process:

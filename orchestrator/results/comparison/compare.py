@@ -32,7 +32,7 @@ from orchestrator.results.comparison.rows import (
 from orchestrator.results.comparison.server_changes import Move, moves
 from orchestrator.results.other_tools import align_workloads, method_notes
 from orchestrator.results.runs import Results, Run
-from orchestrator.spec.plan.identity import Difference
+from orchestrator.spec.plan.difference import Difference
 
 
 @dataclass(frozen=True)

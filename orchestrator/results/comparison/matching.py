@@ -5,17 +5,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from orchestrator.compiler.differences import launch_differences, observing_section
 from orchestrator.results import Point
 from orchestrator.results.runs import Results, Run
 from orchestrator.results.schema.point import Slot
 from orchestrator.spec.diagnostics import InputError
-from orchestrator.spec.plan.identity import (
-    Difference,
-    Facts,
-    differences,
-    launch_differences,
-    observing_facts,
-)
+from orchestrator.spec.plan.difference import Difference, Sections, section_differences
 from orchestrator.spec.schema.sweep import Tag
 
 _MOST_LISTED = 4
@@ -148,7 +143,7 @@ def _has_several_deployments(runs: Sequence[Run]) -> bool:
 def _server_differences(a: Run, b: Run) -> list[Difference]:
     """Compare the launches, or the addresses of servers that orch did not start."""
 
-    def facts(run: Run) -> Facts:
+    def facts(run: Run) -> Sections:
         if a.tool or b.tool:
             stated = {"name": run.name, "model": run.model, "measured by": run.tool or "orch"}
             return {"deployment": stated}
@@ -159,17 +154,17 @@ def _server_differences(a: Run, b: Run) -> list[Difference]:
         return {"deployment": address | software, "sweep": template}
 
     launches = launch_differences(a.plan, b.plan) if a.plan and b.plan else []
-    return [*launches, *differences(facts(a), facts(b))]
+    return [*launches, *section_differences(facts(a), facts(b))]
 
 
 def _method_differences(a: Run, b: Run) -> list[Difference]:
-    def facts(run: Run) -> Facts:
+    def facts(run: Run) -> Sections:
         keys = run.record.sweep.values_tagged(Tag.METHOD | Tag.CLIENT)
         del keys["chat_template"]
         sweep = {"sweep": {key: str(value) for key, value in keys.items() if value is not None}}
-        return sweep | (observing_facts(run.plan) if run.plan and a.plan and b.plan else {})
+        return sweep | (observing_section(run.plan) if run.plan and a.plan and b.plan else {})
 
-    return [] if a.tool or b.tool else differences(facts(a), facts(b))
+    return [] if a.tool or b.tool else section_differences(facts(a), facts(b))
 
 
 def _require_same_workload(match: Match) -> None:

@@ -7,8 +7,8 @@ from typing import Annotated, Any
 from msgspec import Meta
 
 from orchestrator.spec.plan import Plan
+from orchestrator.spec.plan.difference import Difference
 from orchestrator.spec.plan.fit import Capacity
-from orchestrator.spec.plan.identity import Difference
 from orchestrator.spec.schema.sweep import Sweep
 
 

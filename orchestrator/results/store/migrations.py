@@ -4,12 +4,7 @@ from dataclasses import replace
 
 from orchestrator.adapters.engines import ENGINES, engine_for
 from orchestrator.adapters.frontends import frontend_of
-from orchestrator.spec.plan import Plan, Process, Worker
-
-_ADDED_TIMEOUTS = {
-    "SGLANG_TIMEOUT_KEEP_ALIVE", "VLLM_HTTP_TIMEOUT_KEEP_ALIVE", "VLLM_ENGINE_READY_TIMEOUT_S",
-    "--timeout-keep-alive", "--request-timeout-secs", "DYN_GRACEFUL_SHUTDOWN_GRACE_PERIOD_SECS",
-}  # fmt: skip
+from orchestrator.spec.plan import Plan, Worker
 
 
 def upgrade_plan(plan: Plan) -> Plan:
@@ -28,11 +23,3 @@ def upgrade_plan(plan: Plan) -> Plan:
         )
     in_image = tuple(replace(process, image=plan.image) for process in processes)
     return replace(plan, frontend=frontend.name, processes=in_image)
-
-
-def without_added_timeouts(plan: Plan, process: Process) -> Process:
-    """Makes it equal to what the first release launched, as these are not worth a model load."""
-    added = _ADDED_TIMEOUTS - {str(setting.key) for setting in plan.settings[process.owner]}
-    words = zip(("", *process.argv), process.argv, strict=False)
-    argv = tuple(word for before, word in words if added.isdisjoint((before, word)))
-    return replace(process, argv=argv, env={k: v for k, v in process.env.items() if k not in added})

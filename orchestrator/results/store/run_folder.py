@@ -10,6 +10,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
+import yaml
+
+from orchestrator.compiler.node_facts import facts_of_launch
 from orchestrator.results import Accuracy, Point, RunRecord, SuiteRecord
 from orchestrator.results.schema.records import AcceptedBaseline, TuneRecord
 from orchestrator.results.store.files import (
@@ -24,6 +27,8 @@ from orchestrator.results.store.ownership import add_checksum, is_replaceable, r
 from orchestrator.results.store.series import SeriesFolder
 from orchestrator.spec.diagnostics import Diagnostic, InputError, Origin, RunError
 from orchestrator.spec.filesystem import safe_file_name
+from orchestrator.spec.plan.facts import NO_FACTS, NodeFacts
+from orchestrator.spec.schema.cluster import Cluster
 
 RESULTS = Path("results")
 
@@ -169,6 +174,18 @@ class RunFolder:
             raise InputError.of("not-a-run", f"{self.path} has no {_RUN}", remedy)
         run = read_document(self.path / _RUN, RunRecord, "Name another run.")
         return replace(run, plan=run.plan and upgrade_plan(run.plan))
+
+    def read_node_facts(self) -> NodeFacts:
+        """Return what is recorded of the hardware that the run's servers were compiled for."""
+        plan = self.read_run().plan
+        try:
+            # BaseLoader ignores tags, so the file's secrets need not be in the environment.
+            keys = yaml.load(self.cluster.read_bytes(), yaml.BaseLoader)
+            hardware = {key: keys[key] for key in ("gpu_arch", "rdma_devices") if key in keys}
+            cluster = Cluster.model_validate(hardware)
+        except (OSError, TypeError, ValueError, yaml.YAMLError):  # The user may have edited it.
+            cluster = Cluster()
+        return facts_of_launch(plan, cluster) if plan else NO_FACTS
 
     def read_points(self) -> list[Point]:
         remedy = "Remove it, and measure that point again with --resume."

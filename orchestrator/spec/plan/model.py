@@ -2,6 +2,7 @@
 
 import graphlib
 import itertools
+import re
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
@@ -223,6 +224,7 @@ class Plan:
     observe: bool | None = None  # With None it is observed, and no metrics were turned on for that.
     from_env: tuple[EnvSetting, ...] = ()  # what `!env` gave. It is empty once the plan is masked
     fingerprints: dict[str, str] = field(default_factory=dict)  # These tell masked values apart.
+    worker_variables: tuple[str, ...] = ()  # the names under its services' `worker_env`
 
     @cached_property
     def by_name(self) -> dict[str, Process]:
@@ -314,3 +316,19 @@ class Plan:
     @property
     def url(self) -> str:
         return self.entry.url
+
+    def without_service_addresses(self, text: str) -> str:
+        """Replace each service's address and port in the text with "{address}" and "{port}"."""
+        for pattern, placeholder in self._service_addresses:
+            text = pattern.sub(placeholder, text)
+        return text
+
+    @cached_property
+    def _service_addresses(self) -> list[tuple[re.Pattern[str], str]]:
+        services = [process for process in self.processes if process.kind == "service"]
+        placeholders = {service.address: "{address}" for service in services}
+        placeholders |= {str(service.port): "{port}" for service in services}
+        return [
+            (re.compile(rf"(?<![\w.-]){re.escape(word)}(?![\w.-])"), placeholder)
+            for word, placeholder in placeholders.items()
+        ]

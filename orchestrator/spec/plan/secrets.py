@@ -247,6 +247,8 @@ def _comparable_texts(plan: Plan) -> dict[str, str]:
     for process in plan.processes:
         texts[f"{process.owner} setup"] = process.setup
         texts[f"{process.owner} wrapper"] = " ".join(process.argv[: process.wrapped])
+        for name in process.env.keys() & plan.worker_variables:
+            texts[f"{process.owner} {name}"] = plan.without_service_addresses(process.env[name])
     for owner, settings in plan.settings.items():
         texts |= {f"{owner} {setting.key}": show_value(setting.value) for setting in settings}
     return texts

@@ -2,7 +2,7 @@
 
 import pytest
 
-from orchestrator.spec.plan.identity import launch_differences
+from orchestrator.compiler.differences import launch_differences
 from tests.support.plans import HEADLINE, flags, plan_of
 
 FABRIC = {"interface": "eth0", "rdma_devices": ["mlx5_1", "mlx5_2"]}

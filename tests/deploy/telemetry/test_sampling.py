@@ -3,12 +3,12 @@ from dataclasses import replace
 
 import pytest
 
+from orchestrator.compiler.differences import launch_differences
 from orchestrator.deploy.telemetry.sampler import Sampler
 from orchestrator.deploy.telemetry.sources import READER, Source, foreign_sources
 from orchestrator.progress.tasks import TaskGroup
 from orchestrator.results.store.series import FIGURES
 from orchestrator.spec.diagnostics import InputError
-from orchestrator.spec.plan.identity import launch_differences
 from orchestrator.spec.plan.settings import OBSERVE
 from tests.support.plans import DYNAMO, TRTLLM, flags, plan_of
 from tests.support.system import eventually
