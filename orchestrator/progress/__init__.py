@@ -1,1 +1,1 @@
-"""How a long operation reports its progress, runs threads, and is cancelled."""
+"""Progress events, cancellation and background threads for operations that take a long time."""

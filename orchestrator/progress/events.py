@@ -1,37 +1,51 @@
-"""What an operation tells its caller while it runs."""
+"""The events that a long operation sends to its caller's `on_event` function."""
 
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 from orchestrator.spec.diagnostics import Diagnostic
 
-if TYPE_CHECKING:  # the command line imports this module before it knows that it needs points
+if TYPE_CHECKING:  # Importing `results` would slow the start of every command.
     from orchestrator.results import Point
 
 
 @dataclass(frozen=True)
 class Event:
-    lane: int | None = field(default=None, kw_only=True)  # set if a suite runs several at once
+    """The base class of all events.
+
+    When several deployments run side by side, each has its own lane (a share of the hosts), and
+    `lane` is the number of the lane that sent the event. Otherwise `lane` is None.
+    """
+
+    lane: int | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True)
 class Message(Event):
+    """A line of text for the user."""
+
     text: str
 
 
 @dataclass(frozen=True)
 class Diagnosed(Event):
+    """A diagnostic, such as a warning, that came up while the operation ran."""
+
     diagnostic: Diagnostic
 
 
 @dataclass(frozen=True)
 class Progress(Event):
+    """The step that the operation is working on, and how much of the step is done."""
+
     step: str
     done: int = 0
-    total: int = 0  # 0 if it is not known
+    total: int = 0  # The total is 0 if it is not known.
 
 
 class Phase(NamedTuple):
+    """The start-up phase that one process has reached. `name` is the phase's name."""
+
     process: str
     role: str
     host: str
@@ -40,16 +54,18 @@ class Phase(NamedTuple):
 
 @dataclass(frozen=True)
 class Starting(Event):
-    """How far each process of a starting deployment has come."""
+    """The start-up phase of each process in a deployment that is starting."""
 
     phases: tuple[Phase, ...]
 
 
 @dataclass(frozen=True)
 class StepEnded(Event):
-    """The last Progress or Starting event of this lane no longer holds."""
+    """The end of the step that the last Progress or Starting event described."""
 
 
 @dataclass(frozen=True)
 class PointMeasured(Event):
+    """A benchmark point (the result at one load level) that was just measured and stored."""
+
     point: "Point"

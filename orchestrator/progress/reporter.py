@@ -1,4 +1,4 @@
-"""How an operation sends events, and learns that it has been cancelled."""
+"""The object through which an operation sends events and learns that it was cancelled."""
 
 import signal
 import threading
@@ -12,16 +12,18 @@ from orchestrator.progress.events import Diagnosed, Event, Message, Progress, St
 from orchestrator.progress.tasks import CancelToken
 from orchestrator.spec.diagnostics import Diagnostic
 
-REPEAT_SECONDS = 1  # an unchanged step is sent again this often, to show that it goes on
+REPEAT_SECONDS = 1  # An unchanged step is sent again this often, to show that work continues.
 
 Show = Callable[[Progress | Starting], None]
 
 
 @dataclass(frozen=True)
 class Reporter:
+    """Sends an operation's events to the caller, and holds the caller's cancel token."""
+
     on_event: Callable[[Event], None] | None = None
     cancel: CancelToken = field(default_factory=CancelToken)
-    lane: int | None = None
+    lane: int | None = None  # Every event is labelled with this. See `Event.lane`.
 
     def emit(self, event: Event) -> None:
         if self.on_event:
@@ -36,39 +38,56 @@ class Reporter:
 
     @contextmanager
     def steps(self) -> Iterator[Show]:
-        """Gives a function to call often with the step in hand. It raises once cancelled."""
-        last: Event | None = None
+        """Yield a function that reports the current step, and send StepEnded on leaving.
+
+        The function is cheap to call often, because it sends an unchanged step only once a
+        second. It raises Cancelled if the operation has been cancelled.
+        """
+        last_step: Event | None = None
         sent_at = 0.0
 
         def show(step: Progress | Starting) -> None:
-            nonlocal last, sent_at
+            nonlocal last_step, sent_at
             self.cancel.raise_if_cancelled()
-            if step != last or time.monotonic() - sent_at > REPEAT_SECONDS:
-                last, sent_at = step, time.monotonic()
+            if step != last_step or time.monotonic() - sent_at > REPEAT_SECONDS:
+                last_step = step
+                sent_at = time.monotonic()
                 self.emit(step)
 
         try:
             yield show
         finally:
-            if last:
+            if last_step:
                 self.emit(StepEnded())
 
     @contextmanager
     def uninterrupted(self) -> Iterator[Self]:
-        """Holds off Ctrl-C and the cancel token, since a teardown must not be left half done."""
+        """Ignore Ctrl-C inside the block, and yield a reporter that cannot be cancelled.
+
+        A teardown runs under this, because it must not be left half done.
+        """
 
         def notify(*_: object) -> None:
-            # The signal may have come in the middle of a print, which cannot be entered twice.
+            # The signal may have interrupted a print, which is not reentrant, so a thread prints.
             notice = "Still taking it down, which takes a few seconds."
             threading.Thread(target=self.say, args=[notice]).start()
 
-        is_main = threading.current_thread() is threading.main_thread()
-        interrupt = signal.default_int_handler
-        held = [n for n in signal.valid_signals() if is_main and signal.getsignal(n) is interrupt]
-        for number in held:
+        ignored = _interrupting_signals()
+        for number in ignored:
             signal.signal(number, notify)
         try:
             yield replace(self, cancel=CancelToken())
         finally:
-            for number in held:
-                signal.signal(number, interrupt)
+            for number in ignored:
+                signal.signal(number, signal.default_int_handler)
+
+
+def _interrupting_signals() -> list[int]:
+    """Return the signals that would raise KeyboardInterrupt in the calling thread."""
+    if threading.current_thread() is not threading.main_thread():
+        return []
+    return [
+        number
+        for number in signal.valid_signals()
+        if signal.getsignal(number) is signal.default_int_handler
+    ]

@@ -1,4 +1,4 @@
-"""Threads whose failures are never lost, and the token that stops an operation."""
+"""Runs functions in threads without losing their exceptions, and cancels operations."""
 
 import math
 import threading
@@ -18,11 +18,16 @@ class Cancelled(KeyboardInterrupt):
 
 
 class CancelToken:
-    """Any thread may cancel it. The operation stops when it next reports its progress."""
+    """A flag that any thread can set to cancel an operation.
+
+    The operation stops when it next reports its progress. The token also counts as cancelled once
+    its `parent` is cancelled, or once `time.monotonic()` has passed its `deadline`.
+    """
 
     def __init__(self, parent: "CancelToken | None" = None, deadline: float | None = None) -> None:
-        """It cancels itself once `time.monotonic` has passed the deadline."""
-        self._parent, self._deadline, self._is_set = parent, deadline or math.inf, False
+        self._parent = parent
+        self._deadline = deadline or math.inf
+        self._is_set = False
 
     def cancel(self) -> None:
         self._is_set = True
@@ -35,9 +40,10 @@ class CancelToken:
 
 
 class TaskGroup:
-    """Runs tasks side by side, and raises the first failure from `check` or on leaving.
+    """A context manager that runs functions in background threads, and re-raises their errors.
 
-    Leaving sets `stopped` but does not wait, since a task may be stuck on a dead host.
+    Leaving the block sets the event `stopped`, and raises the first exception of any task. It
+    does not wait for the tasks, because one may be stuck on a dead host.
     """
 
     def __init__(self) -> None:
@@ -47,12 +53,13 @@ class TaskGroup:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: object, *_: object) -> None:
+    def __exit__(self, exception_type: object, *_: object) -> None:
         self.stopped.set()
-        if not kind:
+        if not exception_type:
             self.check()
 
     def start(self, action: Callable[..., T], *arguments: object) -> Future[T]:
+        """Run `action(*arguments)` in a daemon thread, and return a future for its result."""
         future: Future[T] = Future()
 
         def run() -> None:
@@ -66,12 +73,13 @@ class TaskGroup:
         return future
 
     def check(self) -> None:
+        """Raise the first exception that any task has raised so far."""
         if self._failures:
             raise self._failures[0]
 
 
 def attempt_each(action: Callable[[Item], T], items: Iterable[Item]) -> dict[Item, T | RunError]:
-    """Runs the action on all the items at once, and gives each one's result or RunError."""
+    """Run `action` on all items in parallel, and map each item to its result or its RunError."""
 
     def attempt(item: Item) -> T | RunError:
         try:
@@ -85,8 +93,13 @@ def attempt_each(action: Callable[[Item], T], items: Iterable[Item]) -> dict[Ite
 
 
 def for_each(action: Callable[[Item], T], items: Iterable[Item]) -> dict[Item, T]:
-    """Runs the action on all the items at once. If any fail, one RunError reports them all."""
+    """Run `action` on all items in parallel, and map each item to its result.
+
+    If the action raises RunError for any items, raise one RunError with all their diagnostics.
+    """
     results = attempt_each(action, items)
-    if failures := [found for found in results.values() if isinstance(found, RunError)]:
-        raise RunError(*dict.fromkeys(d for failure in failures for d in failure.diagnostics))
-    return {item: found for item, found in results.items() if not isinstance(found, RunError)}
+    errors = [result for result in results.values() if isinstance(result, RunError)]
+    if errors:
+        diagnostics = [diagnostic for error in errors for diagnostic in error.diagnostics]
+        raise RunError(*dict.fromkeys(diagnostics))
+    return {item: result for item, result in results.items() if not isinstance(result, RunError)}

@@ -1,4 +1,4 @@
-"""The user who runs orch. In many containers their uid has no entry in /etc/passwd."""
+"""Names the user who runs orch, also in a container whose /etc/passwd lacks the user's uid."""
 
 import getpass
 import os
@@ -6,6 +6,7 @@ import pwd
 
 
 def has_account() -> bool:
+    """Return whether the current uid has an entry in the system's user database."""
     try:
         pwd.getpwuid(os.getuid())
     except KeyError:
@@ -14,10 +15,10 @@ def has_account() -> bool:
 
 
 def user_name() -> str:
-    """Gives the login name, or else the uid.
+    """Return the current user's login name, or the uid if the user has no name.
 
-    Paramiko, PyTorch and others fail on a user with no name, but they ask $USER first. So the uid
-    is put there, for them and for the programs that orch starts.
+    Paramiko, PyTorch and others fail for a user with no name, but they read $USER first. So this
+    also sets $USER to the uid, for those libraries and for the programs that orch starts.
     """
     try:
         return getpass.getuser()

@@ -1,4 +1,4 @@
-"""The shipped topologies and templates."""
+"""Locates the topologies and templates that ship with orch, and renders the templates."""
 
 import functools
 import shlex
@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     import jinja2
 
 _PACKAGE = Path(__file__).resolve().parents[1]
-# A wheel carries them inside the package; a checkout keeps them at its root.
+# A wheel has these folders inside the package, and a checkout has them at its root.
 _ROOT = _PACKAGE / "shipped" if (_PACKAGE / "shipped").is_dir() else _PACKAGE.parent
 
 TOPOLOGIES = _ROOT / "topologies"
@@ -17,19 +17,22 @@ TEMPLATES = _ROOT / "templates"
 
 
 def render_template(name: str, **values: object) -> str:
-    """HTML is escaped. In a shell script, the `quote` filter makes a word of any text."""
-    return _template(name).render(values)
+    """Render the shipped Jinja template `name` with these values.
+
+    An HTML template escapes its values. A shell template must quote them with the `quote` filter.
+    """
+    return _load_template(name).render(values)
 
 
 @functools.cache
-def _template(name: str) -> "jinja2.Template":
+def _load_template(name: str) -> "jinja2.Template":
     import jinja2
 
-    templates = jinja2.Environment(
+    environment = jinja2.Environment(
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         keep_trailing_newline=True,
         autoescape=".html" in name,
     )
-    templates.filters["quote"] = lambda value: shlex.quote(str(value))
-    return templates.from_string((TEMPLATES / name).read_text(encoding="utf-8"))
+    environment.filters["quote"] = lambda value: shlex.quote(str(value))
+    return environment.from_string((TEMPLATES / name).read_text(encoding="utf-8"))

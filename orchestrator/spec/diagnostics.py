@@ -1,4 +1,4 @@
-"""How every part of orch says where something is wrong, what, and what to do next."""
+"""Errors and warnings for the user: where the problem is, what it is, and what to do next."""
 
 import difflib
 from collections.abc import Iterable
@@ -7,19 +7,22 @@ from typing import ClassVar, Literal, Self
 
 Level = Literal["error", "warning", "note"]
 
-EXIT_INVALID = 3  # it ran, but a result is invalid or a gate failed
+EXIT_INVALID = 3  # The command ran, but a result is invalid or a regression gate failed.
+
+_MAX_NAMES_LISTED = 24
 
 
 @dataclass(frozen=True)
 class Origin:
-    """Where a value was written: a file, or a command-line option."""
+    """The place where a value was written: a line of a file, or a command-line option."""
 
-    file: str
+    file: str  # The file's name, or an option such as --set.
     line: int | None = None
-    key: str = ""
+    key: str = ""  # The value's dotted key, such as decode.workers.
 
     @property
     def place(self) -> str:
+        """The file and line as "file:line", without the key."""
         return f"{self.file}:{self.line}" if self.line else self.file
 
     def __str__(self) -> str:
@@ -28,12 +31,14 @@ class Origin:
 
 @dataclass(frozen=True)
 class Diagnostic:
+    """An error, a warning or a note for the user."""
+
     level: Level
-    code: str
+    code: str  # A stable name for the kind of problem, such as unknown-key.
     message: str
-    remedy: str = ""
+    remedy: str = ""  # What the user should do next.
     origin: Origin | None = None
-    source: str = ""  # the public evidence for a rule
+    source: str = ""  # The public evidence for the rule that raised this, if a rule did.
 
     def __str__(self) -> str:
         head = f"{self.origin}: {self.message}" if self.origin else self.message
@@ -41,7 +46,7 @@ class Diagnostic:
 
 
 class OrchError(Exception):
-    """A failure that the user is told about in words, never with a traceback."""
+    """An expected failure, which is shown to the user as diagnostics and never as a traceback."""
 
     exit_code: ClassVar[int]
 
@@ -51,30 +56,39 @@ class OrchError(Exception):
 
     @classmethod
     def of(cls, code: str, message: str, remedy: str = "", origin: Origin | None = None) -> Self:
+        """Build an exception that holds a single error diagnostic."""
         return cls(Diagnostic("error", code, message, remedy, origin))
 
 
 class RunError(OrchError):
-    """Something failed at run time: a launch, a host, a check on a node."""
+    """A failure at run time, such as a server that crashed or a host that cannot be reached."""
 
     exit_code = 1
 
 
 class InputError(OrchError):
-    """The input is wrong, and nothing was started."""
+    """A mistake in the user's files or options, found before anything was started."""
 
     exit_code = 2
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """A remedy for an unknown word: the nearest known one, else all of them if they are few."""
+    """Return advice for a user who wrote an unknown word.
+
+    The advice names the most similar known word. If none is similar, it lists the known words,
+    and if there are too many to list, it is empty.
+    """
     names = list(dict.fromkeys(known))
-    if near := nearest(word, names):
-        return f'Did you mean "{near}"?'
-    return f"Use one of: {', '.join(names)}." if 0 < len(names) <= 24 else ""
+    if match := nearest(word, names):
+        return f'Did you mean "{match}"?'
+    return f"Use one of: {', '.join(names)}." if 0 < len(names) <= _MAX_NAMES_LISTED else ""
 
 
 def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
-    by_spelling = {name.lower(): name for name in known}
-    near = difflib.get_close_matches(word.lower()[:200], by_spelling, n=1, cutoff=cutoff)
-    return by_spelling[near[0]] if near else None
+    """Return the known word that is spelt most like `word`, ignoring case.
+
+    Return None if no word reaches the similarity `cutoff`, which runs from 0 to 1.
+    """
+    by_lowercase = {name.lower(): name for name in known}
+    matches = difflib.get_close_matches(word.lower()[:200], by_lowercase, n=1, cutoff=cutoff)
+    return by_lowercase[matches[0]] if matches else None

@@ -1,4 +1,4 @@
-"""What is known of a topology's model: its `model_config`, or else the checkpoint's own files."""
+"""Finds a model's config.json: under the topology's key `model_config`, or on this machine."""
 
 import os
 import posixpath
@@ -17,71 +17,90 @@ MODEL_CONFIG = "model_config"
 
 @dataclass(frozen=True)
 class Checkpoint:
-    config: Mapping[str, Any]
-    source: str  # the path of its config.json, or the topology's key
-    sizes: Mapping[str, int] = field(default_factory=dict)  # bytes by part, if the shards were read
+    """The facts about a model from which orch estimates its use of GPU memory."""
+
+    config: Mapping[str, Any]  # The contents of the model's config.json.
+    source: str  # The path of that file, or "model_config" if the topology supplied it.
+    # The bytes of weights in each part of the model, if the weight files were read.
+    sizes: Mapping[str, int] = field(default_factory=dict)
 
 
 def model_folder(model: str, model_dir: str | None) -> str | None:
-    """Returns the model's folder outside any container, or None for a model from the hub."""
+    """Return the model's folder on a node, outside any container, or None if it is downloaded."""
     if model.startswith("/"):
         return model
-    return model_dir and posixpath.join(model_dir, _short_name(model))
+    return posixpath.join(model_dir, _short_name(model)) if model_dir else None
 
 
 def local_checkpoint(
     model: str, model_dir: str | None, *, with_sizes: bool = False
 ) -> Checkpoint | None:
-    """Looks in the model's folder and then in Hugging Face's cache, both on this machine."""
+    """Read the model's config on this machine, from its folder or else Hugging Face's cache.
+
+    Return None if neither has the model. `with_sizes` also reads the sizes of the weights.
+    """
     for folder in dict.fromkeys([model_folder(model, model_dir), None]):
-        if found := find_checkpoint(folder, model, with_sizes=with_sizes):
-            return Checkpoint(**found)
+        if fields := find_checkpoint(folder, model, with_sizes=with_sizes):
+            return Checkpoint(**fields)
     return None
 
 
-def inline_model_config(node: YamlNode, beside: Path, files: FileCache) -> YamlNode:
-    """Replaces a path under `model_config` with the keys of that file."""
-    given = node.value.get(MODEL_CONFIG) if isinstance(node.value, dict) else None
-    if not (given and isinstance(given.value, str)):
-        return node
-    named = beside / os.path.expanduser(given.value)
-    if not (path := next(filter(files.has, (named, named / CONFIG)), None)):
-        raise InputError.of(
-            "unreadable-file",
-            f"{named} is neither a file nor a folder with a {CONFIG}",
-            "Give a path on this machine. A relative one starts at the file that has it.",
-            node.origin(MODEL_CONFIG),
-        )
-    config, format_file = files.read(path, str(path)), path.with_name(QUANTIZATION)
-    if not (config.has("architectures") or config.has("model_type")):
-        message, remedy = f"{path} names no architecture", f"Give the model's own {CONFIG}."
-        raise InputError.of("bad-value", message, remedy, node.origin(MODEL_CONFIG))
-    if not config.has("quantization_config") and path.name == CONFIG and files.has(format_file):
-        stated = files.read(format_file, str(format_file))
-        config = _with(config, "quantization_config", stated.child("quantization") or stated)
-    return _with(node, MODEL_CONFIG, config)
+def inline_model_config(node: YamlNode, folder: Path, files: FileCache) -> YamlNode:
+    """If a topology's `model_config` is a path, replace the path with that file's contents.
 
-
-def without_stale_configs(nodes: Sequence[YamlNode], files: int) -> list[YamlNode]:
-    """A layer that names another architecture drops the configs before it.
-
-    One that names another model drops those of the `files`, which come first. Overrides count as
-    one layer in this, so their order does not matter.
+    A relative path starts at `folder`.
     """
-    start, model = 0, None
-    for index, node in enumerate(nodes):
-        named = _short_name(str(found.value)) if (found := node.child("model")) else model
-        if node.has(MODEL_CONFIG, "architectures") or node.has(MODEL_CONFIG, "model_type"):
-            start = index
-        elif model not in (None, named):
-            start = max(start, min(index, files))
-        model = named
-    return [*(node.without(MODEL_CONFIG) for node in nodes[:start]), *nodes[start:]]
+    setting = node.child(MODEL_CONFIG)
+    if not (setting and isinstance(setting.value, str)):
+        return node
+    origin = node.origin(MODEL_CONFIG)
+    written_path = folder / os.path.expanduser(setting.value)
+    path = next(filter(files.has, (written_path, written_path / CONFIG)), None)
+    if not path:
+        message = f"{written_path} is neither a file nor a folder with a {CONFIG}"
+        remedy = "Give a path on this machine. A relative one starts at the file that has it."
+        raise InputError.of("unreadable-file", message, remedy, origin)
+    config = files.read(path, str(path))
+    if not _names_architecture(config):
+        message = f"{path} names no architecture"
+        raise InputError.of("bad-value", message, f"Give the model's own {CONFIG}.", origin)
+    # Some checkpoints describe their quantization in a separate file beside config.json.
+    sibling = path.with_name(QUANTIZATION)
+    if not config.has("quantization_config") and path.name == CONFIG and files.has(sibling):
+        quantization = files.read(sibling, str(sibling))
+        quantization = quantization.child("quantization") or quantization
+        config = _with_child(config, "quantization_config", quantization)
+    return _with_child(node, MODEL_CONFIG, config)
+
+
+def drop_stale_model_configs(layers: Sequence[YamlNode], file_count: int) -> list[YamlNode]:
+    """Remove `model_config` from each layer of a topology that describes a replaced model.
+
+    The first `file_count` layers are files, and the rest are overrides. A layer whose config names
+    an architecture replaces all earlier configs. A layer that names another model replaces the
+    configs of earlier files but not of overrides, so the order of the options does not matter.
+    """
+    first_kept = 0
+    model = None
+    for index, layer in enumerate(layers):
+        previous_model = model
+        if setting := layer.child("model"):
+            model = _short_name(str(setting.value))
+        config = layer.child(MODEL_CONFIG)
+        if config and _names_architecture(config):
+            first_kept = index
+        elif previous_model not in (None, model):
+            first_kept = max(first_kept, min(index, file_count))
+    return [*(layer.without(MODEL_CONFIG) for layer in layers[:first_kept]), *layers[first_kept:]]
+
+
+def _names_architecture(config: YamlNode) -> bool:
+    return config.has("architectures") or config.has("model_type")
 
 
 def _short_name(model: str) -> str:
     return posixpath.basename(model.rstrip("/"))
 
 
-def _with(node: YamlNode, key: str, child: YamlNode) -> YamlNode:
+def _with_child(node: YamlNode, key: str, child: YamlNode) -> YamlNode:
     return replace(node.overlay(YamlNode({key: child}, node.file)), line=node.line)

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from orchestrator.spec.diagnostics import InputError
 from orchestrator.spec.loading.files import FileCache
+from orchestrator.spec.loading.shorthand import nest_dotted_keys
 from orchestrator.spec.schema.cluster import Cluster
 from orchestrator.spec.schema.gpus import GPU_PRODUCTS
 from orchestrator.spec.schema.validation import describe, validate
 from orchestrator.spec.yaml.node import YamlNode
-from orchestrator.spec.yaml.reader import nest_dotted_keys
 
 
 @dataclass(frozen=True)

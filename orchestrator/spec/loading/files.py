@@ -1,4 +1,4 @@
-"""The YAML files behind a command: those on the disk, or those that an earlier command read."""
+"""Reads a command's YAML files from the disk, or from the copies that an earlier command stored."""
 
 import os
 from collections.abc import Mapping
@@ -11,29 +11,41 @@ from orchestrator.spec.yaml.reader import read_file
 
 
 class FileCache:
-    """Reads each file once. Given `frozen` files, it finds no others."""
+    """The parsed YAML files of one command, each of which is read only once.
 
-    def __init__(self, frozen: Mapping[str, YamlNode] | None = None) -> None:
-        self._is_frozen = frozen is not None
-        self.nodes = dict(frozen or {})  # by absolute path
+    If `stored` is given, only those files exist. A queued job then runs the files as they were
+    when it was submitted.
+    """
+
+    def __init__(self, stored: Mapping[str, YamlNode] | None = None) -> None:
+        self._is_stored = stored is not None
+        self.nodes = dict(stored or {})  # The files that have been read, by absolute path.
 
     def has(self, path: Path) -> bool:
-        if self._is_frozen:
+        """Return whether there is a file to read at `path`."""
+        if self._is_stored:
             return os.path.abspath(path) in self.nodes
         return os.path.exists(path) and not os.path.isdir(path)
 
     def read(self, path: Path, label: str) -> YamlNode:
-        if (key := os.path.abspath(path)) not in self.nodes:
+        """Return the parsed YAML file at `path`. Error messages call the file `label`."""
+        key = os.path.abspath(path)
+        if key not in self.nodes:
             node = read_file(path, label)
-            is_of_a_run = path.name == "topology.yaml" and path.with_name("run.json").exists()
-            self.nodes[key] = _sized_as_it_ran(node) if is_of_a_run else node
+            is_in_run_folder = path.name == "topology.yaml" and path.with_name("run.json").exists()
+            self.nodes[key] = _add_sized_for(node) if is_in_run_folder else node
         return self.nodes[key]
 
 
-def _sized_as_it_ran(node: YamlNode) -> YamlNode:
-    """Adds sized_for, taken from the sweep, to a run's topology from an earlier release."""
-    if node.has("sized_for") or not (isinstance(node.value, dict) and node.has("sweep")):
+def _add_sized_for(node: YamlNode) -> YamlNode:
+    """Add the key `sized_for` to the topology in a run's folder, if an earlier release left it out.
+
+    The sizes come from the run's sweep. They keep the servers' limits as they were in that run,
+    even if the user now asks for a smaller sweep.
+    """
+    sweep = node.child("sweep")
+    if node.has("sized_for") or not sweep:
         return node
-    sizes = SizedFor().grown_to_fit(validate(Sweep, node.value["sweep"]))
-    pinned = {name: YamlNode(Bare(size), node.file) for name, size in sizes if size}
-    return node.overlay(YamlNode({"sized_for": YamlNode(pinned, node.file)}, node.file, node.line))
+    sizes = SizedFor().grown_to_fit(validate(Sweep, sweep))
+    keys = {name: YamlNode(Bare(size), node.file) for name, size in sizes if size}
+    return node.overlay(YamlNode({"sized_for": YamlNode(keys, node.file)}, node.file, node.line))

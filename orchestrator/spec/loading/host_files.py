@@ -13,12 +13,12 @@ from orchestrator.spec.schema.hostlist import MAX_HOSTS, expand_hosts
 from orchestrator.spec.schema.validation import BadValueError, describe
 from orchestrator.spec.yaml.reader import MAX_FILE_BYTES
 
-# A range such as node[01-04,07] has commas of its own.
+# A comma ends a field, except inside a range such as node[01-04,07].
 _FIELD = re.compile(r"""(?:[^\s,;|"'\[]|\[[^\[\]]*\]|\[)+""")
-_SETTING = re.compile(r"""[\w-]+ ?= ?(?:"[^"]*"|\S+)""")  # such as slots=8
-_SLOTS = re.compile(r":\d{0,4}$")  # as in node01:8
+_SETTING = re.compile(r"""[\w-]+ ?= ?(?:"[^"]*"|\S+)""")  # An example is slots=8.
+_SLOTS = re.compile(r":\d{0,4}$")  # An example is the end of node01:8.
 _SECTION_OR_RULE = re.compile(r"\[[A-Za-z][\w:-]*\]|[-=+|:,; \t]+|sep=.")
-# The titles of a column of hosts, best first.
+# These are the titles that a column of hosts may have, in order of preference.
 _TITLES = (
     "hostname", "hostnames", "host", "hosts", "nodename", "nodelist", "node", "nodes", "name",
     "ip", "ipaddress", "address",
@@ -27,17 +27,22 @@ _ROLE = re.compile(
     r"prefill|decode|server|router|frontend|worker|head|master|leader|idle|alloc|mix|\d+(\.\d+)?",
     re.IGNORECASE,
 )
-_OF_EVERY_MACHINE = re.compile(r"localhost(\..*)?|ip6-.*|broadcasthost")  # in /etc/hosts
+# Every machine has these names in its /etc/hosts.
+_LOCAL_NAME = re.compile(r"localhost(\..*)?|ip6-.*|broadcasthost")
 
 
 class _Row(NamedTuple):
+    """A line of the file, with those of its fields that may be hosts."""
+
     number: int
     fields: list[str]
 
 
 def read_host_file(path: str) -> list[str]:
-    """Gives each host once, in the file's order. Other columns, such as slots, are ignored."""
-    rows = _rows_of(_lines_of(path))
+    """Return the file's hosts in order, without repeats. Columns such as slots are ignored."""
+    lines = enumerate(_keep_host_column(_read_lines(path)), 1)
+    rows = [_Row(number, _host_fields(line)) for number, line in lines]
+    rows = [row for row in rows if row.fields]
     hosts: dict[str, None] = {}
     for row in rows:
         try:
@@ -52,7 +57,8 @@ def read_host_file(path: str) -> list[str]:
     return list(hosts)
 
 
-def _lines_of(path: str) -> list[str]:
+def _read_lines(path: str) -> list[str]:
+    """Return a file's lines, with comments, [section] headings and table rules blanked out."""
     try:
         with open(path, "rb") as file:
             raw = file.read(MAX_FILE_BYTES + 1)
@@ -66,82 +72,88 @@ def _lines_of(path: str) -> list[str]:
     return ["" if _SECTION_OR_RULE.fullmatch(line.strip()) else line for line in lines]
 
 
-def _rows_of(lines: Sequence[str]) -> list[_Row]:
-    """Gives the fields that may be hosts. Under a header, those are the ones in its host column."""
-    for start, line in enumerate(lines, 1):
-        titles = [re.sub(r"[\W_]", "", cell).lower() for cell in _cells(line, line)]
+def _keep_host_column(lines: list[str]) -> list[str]:
+    """If the lines are a table with a header, blank out all but the cells of its host column."""
+    for start, header in enumerate(lines, 1):
+        titles = [re.sub(r"[\W_]", "", cell).lower() for cell in _split_cells(header, header)]
         title = next((title for title in _TITLES if title in titles), None)
-        is_whole_file = len(titles) == 1 and not any(lines[start:])  # It may be a host's name.
-        if title and not is_whole_file and not any(cell[-1:].isdigit() for cell in titles):
+        # A single word with nothing below it is a host's name, even if the word is "node".
+        is_single_host = len(titles) == 1 and not any(lines[start:])
+        if title and not is_single_host and not any(cell[-1:].isdigit() for cell in titles):
             column = titles.index(title)
-            cells = (_cells(row, line)[column : column + 1] for row in lines[start:])
-            lines = [*[""] * start, *map("".join, cells)]
-            break
-    rows = (_Row(number, _fields(line)) for number, line in enumerate(lines, 1))
-    return [row for row in rows if row.fields]
+            cells = (_split_cells(line, header)[column : column + 1] for line in lines[start:])
+            return [""] * start + ["".join(cell) for cell in cells]
+    return lines
 
 
-def _cells(line: str, header: str) -> list[str]:
-    if delimiter := next((mark for mark in "\t;,|" if mark in header.strip()), None):
-        return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+def _split_cells(line: str, header: str) -> list[str]:
+    """Split a table's line at the delimiter that the table's header uses, or else at spaces."""
+    for delimiter in "\t;,|":
+        if delimiter in header.strip():
+            return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
     return line.split()
 
 
-def _fields(line: str) -> list[str]:
+def _host_fields(line: str) -> list[str]:
+    """Return the words of a line that may be host names or addresses."""
     words = _FIELD.findall(_SETTING.sub("", line).removeprefix("- "))
-    if words[1:] and _is_address(words[0]) and any(map(_OF_EVERY_MACHINE.fullmatch, words[1:])):
+    if words[1:] and _is_address(words[0]) and any(map(_LOCAL_NAME.fullmatch, words[1:])):
         return []
-    if words and words[0].lower() in ("total", "total:"):  # the last row of a spreadsheet
+    if words and words[0].lower() in ("total", "total:"):  # This is a spreadsheet's last row.
         return []
     fields = [word if _is_address(word) else _SLOTS.sub("", word) for word in words]
-    names = [field for field in fields if field and not _is_remark(field)]
+    names = [field for field in fields if field and not _is_annotation(field)]
     return names or [field for field in fields[:1] if not field.isdecimal()]
 
 
-def _is_remark(field: str) -> bool:
-    """Whether the field is a count, a role, a state or a GPU's name."""
+def _is_annotation(field: str) -> bool:
+    """Return whether the field is a count, a role, a state or a GPU's name, and so not a host."""
     product = find_gpu_product(field)
     return bool(_ROLE.fullmatch(field) or (product and product.lower() == field.lower()))
 
 
 def _hosts_in(row: _Row, rows: Sequence[_Row]) -> list[str]:
-    """A line has one host and then facts about it, or else several hosts."""
+    """Return the hosts on one line, which lists either several hosts, or one and facts about it.
+
+    The file's other `rows` help to decide which. Raise BadValueError if both remain possible.
+    """
     first, *rest = row.fields
     if not all(map(_is_address, row.fields)):
         rest = [field for field in rest if not _is_other_name(first, field)]
     elif len(rows) > 1 and any(not _are_alike(first, field) for field in rest):
-        return [first]  # The others are its addresses on other networks.
+        return [first]  # The other fields are the host's addresses on other networks.
     if len(rows) == 1 or all(_are_alike(first, field) for field in rest):
         return [first, *rest]
     if rows[0].fields[1:] and not _has_distinct_fields(rows):
-        return [first]  # What several lines have in common, such as a rack, is no host.
-    stranger = next(field for field in rest if not _are_alike(first, field))
+        return [first]  # A field that several lines share, such as a rack, is not a host.
+    unclear = next(field for field in rest if not _are_alike(first, field))
     raise BadValueError(
-        f"{describe(stranger)} could be another host, or a fact about {first}",
+        f"{describe(unclear)} could be another host, or a fact about {first}",
         'Write one host on each line, or add a first line that titles their column "host".',
     )
 
 
 def _has_distinct_fields(rows: Sequence[_Row]) -> bool:
+    """Return whether no field appears twice, leaving aside the first field of each row."""
     fields = [field for row in rows for field in row.fields[1:]]
     return len(set(fields)) == len(fields)
 
 
 def _is_other_name(host: str, field: str) -> bool:
-    """Whether the field is the host's address, or a name such as node01-ib or node01.cluster."""
+    """Return whether `field` is the address of `host`, or an alias such as node01-ib."""
     shorter, longer = sorted((host, field), key=len)
     is_alias = longer.startswith((f"{shorter}.", f"{shorter}-")) or host == field
     return is_alias or _is_address(host) != _is_address(field)
 
 
 def _are_alike(first: str, second: str) -> bool:
-    """Whether they differ only in their last part, as node01 and node02, or gpu-a and gpu-b, do."""
+    """Return whether two host names share a pattern, like node01 and node02 or gpu-a and gpu-b."""
 
-    def family(name: str) -> str:
+    def pattern_of(name: str) -> str:
         is_numbered = re.search(r"[\d\]]", name) and not _is_address(name)
         return re.sub(r"\[.*?\]|\d+" if is_numbered else r"(?<=[-.])[^-.]+$", "", name)
 
-    return family(first) == family(second)
+    return pattern_of(first) == pattern_of(second)
 
 
 def _is_address(field: str) -> bool:

@@ -1,14 +1,13 @@
-"""A suite: a topology with `variants` or a `matrix`, which stands for many topologies."""
+"""Loads a suite: a topology file whose `variants` or `matrix` expand into many topologies."""
 
-import functools
 import itertools
 import math
-import operator
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from orchestrator.spec.diagnostics import Diagnostic, InputError, Origin, suggest
 from orchestrator.spec.loading.checkpoint import inline_model_config
@@ -19,7 +18,7 @@ from orchestrator.spec.loading.topology import (
     merge_layers,
     read_with_parents,
 )
-from orchestrator.spec.schema.topology import SuiteKeys, Topology, VariantKeys
+from orchestrator.spec.schema.topology import MAX_NAME_LENGTH, SuiteKeys, Topology, VariantKeys
 from orchestrator.spec.schema.validation import Schema, validate
 from orchestrator.spec.secrets.environment import FromEnv, can_hide
 from orchestrator.spec.secrets.recognition import is_secret
@@ -27,13 +26,14 @@ from orchestrator.spec.yaml.node import YamlNode, nest_under
 from orchestrator.spec.yaml.reader import MAX_DEPTH
 
 MAX_ENTRIES = 512
-_LABEL_CHARACTERS = 40
-_Choice = tuple[str, YamlNode]  # its part of an entry's name, and its layer
+_MAX_LABEL_LENGTH = 40
 
 
 @dataclass(frozen=True)
 class Entry:
-    path: tuple[str, ...]  # its variant's name, then its value on each axis
+    """One of the topologies that a suite expands to."""
+
+    path: tuple[str, ...]  # The parts of its name: its variant, then its value on each matrix axis.
     topology: LayeredTopology
 
     @property
@@ -43,35 +43,45 @@ class Entry:
 
 @dataclass(frozen=True)
 class Suite:
-    """A plain topology loads as a suite of one entry, whose path is empty."""
+    """A list of topologies to run, called entries. A plain topology is a suite of one entry."""
 
     name: str
     description: str | None
     entries: list[Entry]
     interleave: bool = False
-    paths: Sequence[tuple[str, ...]] = ()  # of all its entries, also those that `narrowed` left out
+    paths: Sequence[tuple[str, ...]] = ()  # Every entry's path, including those `select` dropped.
 
     @property
     def is_plain(self) -> bool:
+        """Whether this is an ordinary topology, which has neither variants nor a matrix."""
         return not self.entries[0].path
 
     def select(self, wanted: str | None) -> "Suite":
-        """Keeps the entries whose name has each of these parts, or else has it between hyphens."""
+        """Return the suite with only the entries that `wanted`, the value of --entry, matches.
+
+        An entry matches if its name has every slash-separated part of `wanted`. If none does, an
+        entry matches if its name has `wanted` between hyphens or slashes. None keeps all entries.
+        """
         parts = set(wanted.split("/")) if wanted else set()
-        exact = [e for e in self.entries if parts <= set(e.name.split("/")) or e.name == wanted]
-        named = [] if self.is_plain else self.entries
-        if chosen := exact or [
-            e for e in named if f"-{wanted}-" in f"-{e.name}-".replace("/", "-")
-        ]:
-            return replace(self, entries=chosen)
-        known = dict.fromkeys(part for entry in self.entries for part in (*entry.path, entry.name))
-        remedy = "It is not a suite." if self.is_plain else suggest(str(wanted), known)
+        matches = [entry for entry in self.entries if parts <= set(entry.name.split("/"))]
+        if not matches and not self.is_plain:
+            matches = [
+                entry
+                for entry in self.entries
+                if f"-{wanted}-" in f"-{entry.name}-".replace("/", "-")
+            ]
+        if matches:
+            return replace(self, entries=matches)
+        if self.is_plain:
+            remedy = "It is not a suite."
+        else:
+            known = [name for entry in self.entries for name in (*entry.path, entry.name)]
+            remedy = suggest(str(wanted), known) or "`orch plan` lists them."
         message = f'{self.name} has no entry "{wanted}"'
-        raise InputError.of(
-            "bad-value", message, remedy or "`orch plan` lists them.", Origin("--entry")
-        )
+        raise InputError.of("bad-value", message, remedy, Origin("--entry"))
 
     def only(self) -> LayeredTopology:
+        """Return the suite's single topology, or raise InputError if the suite has several."""
         if len(self.entries) > 1:
             raise InputError.of(
                 "is-a-suite",
@@ -81,144 +91,211 @@ class Suite:
         return self.entries[0].topology
 
 
+class _Choice(NamedTuple):
+    """One value on an axis of a suite's matrix."""
+
+    label: str  # The value's part of an entry's name, such as decode.workers=2.
+    layer: YamlNode  # The value as a change to the topology.
+
+
+_Axes = dict[str, list[_Choice]]  # The values on each axis, by the dotted key that the axis sets.
+
+
 def load_suite(
-    name_or_path: str, overrides: Sequence[YamlNode] = (), source: FileCache | None = None
+    name_or_path: str, overrides: Sequence[YamlNode] = (), files: FileCache | None = None
 ) -> Suite:
-    path = find_topology_file(name_or_path, source := source or FileCache())
-    files, given = read_with_parents(path, source), YamlNode({}, str(path))
-    overrides = [inline_model_config(node, Path(), source) for node in overrides]
-    base, changes = ([_split(node, SuiteKeys)[1] for node in each] for each in (files, overrides))
-    for node in (*files, *overrides):
-        given = given.overlay(_split(node, SuiteKeys)[0])
-    keys = validate(SuiteKeys, given)
-    if not (keys.variants or keys.matrix):
-        topology = merge_layers(base, changes, path.stem)
+    """Load a suite or a plain topology, and apply the overrides to each topology in it."""
+    files = files or FileCache()
+    path = find_topology_file(name_or_path, files)
+    file_nodes = read_with_parents(path, files)
+    overrides = [inline_model_config(node, Path(), files) for node in overrides]
+
+    suite_node = YamlNode({}, str(path))
+    for node in (*file_nodes, *overrides):
+        suite_node = suite_node.overlay(node.only(*SuiteKeys.model_fields))
+    suite_keys = validate(SuiteKeys, suite_node)
+    base = [_without_keys_of(SuiteKeys, node) for node in file_nodes]
+    overrides = [_without_keys_of(SuiteKeys, node) for node in overrides]
+    if not (suite_keys.variants or suite_keys.matrix):
+        topology = merge_layers(base, overrides, path.stem)
         return Suite(topology.spec.name, topology.spec.description, [Entry((), topology)])
 
-    # A name that is given as an option is the suite's, and not that of every entry.
-    head = YamlNode({"name": YamlNode(path.stem[:100], str(path))}, str(path))
-    for node in (base[-1], *changes):
-        head = head.overlay(_only(node, "name", "description"))
-    about, changes = validate(Topology, head), [node.without("name") for node in changes]
-    entries = list(_entries(path, source, given, base, changes))
-    return Suite(about.name, about.description, entries, keys.interleave, [e.path for e in entries])
+    heading_node = YamlNode({"name": YamlNode(path.stem[:MAX_NAME_LENGTH], str(path))}, str(path))
+    for node in (base[-1], *overrides):
+        heading_node = heading_node.overlay(node.only("name", "description"))
+    heading = validate(Topology, heading_node)
+    # An override of `name` renames the suite, and not each of its entries.
+    overrides = [node.without("name") for node in overrides]
+    entries = _Expander(path, files, base, overrides).expand(suite_node)
+    paths = [entry.path for entry in entries]
+    return Suite(heading.name, heading.description, entries, suite_keys.interleave, paths)
 
 
-def _entries(
-    path: Path,
-    source: FileCache,
-    given: YamlNode,
-    base: Sequence[YamlNode],
-    changes: Sequence[YamlNode],
-) -> Iterator[Entry]:
-    variants = _items(given, "variants")
-    shared, axes = _axes(given), []
-    for own_axes in map(_axes, variants or [YamlNode({}, given.file)]):
-        axes.append(own_axes | {key: shared[key] for key in shared if key not in own_axes})
-    if (count := sum(math.prod(map(len, each.values())) for each in axes)) > MAX_ENTRIES:
-        message = f"has {count} entries, past the limit of {MAX_ENTRIES}"
-        raise InputError.of("input-too-large", message, "Split it.", Origin(given.file))
-    problems: list[Diagnostic] = []
-    taken: Counter[str] = Counter()
-    for variant, own_axes in itertools.zip_longest(variants, axes):
-        layers, head = list(base), []
-        try:
-            if variant:
-                own, rest = _split(variant, VariantKeys)
-                layers += _with_parents(path, source, _undotted(rest))
-                head = [_unique(validate(VariantKeys, own).name, layers, taken, own)]
-            warnings = list(_overridden(own_axes, changes))
-            read_axes = [
-                [(label, _with_parents(path, source, layer)) for label, layer in axis]
-                for axis in own_axes.values()
-            ]
-            for choices in itertools.product(*read_axes):
-                names = (*head, *(label for label, _ in choices))
-                where = variant or given
-                named = YamlNode(
-                    {"name": YamlNode("/".join(names)[-100:], where.file)}, where.file, where.line
-                )
-                read = [*layers, *(layer for _, chosen in choices for layer in chosen), named]
-                topology = merge_layers(read, changes, "")
-                yield Entry(names, replace(topology, problems=(*topology.problems, *warnings)))
-        except InputError as error:
-            problems += error.diagnostics
-    if problems:
-        raise InputError(*dict.fromkeys(problems))
+class _Expander:
+    """Builds a suite's topologies: one for each variant and each combination of matrix values.
+
+    `base` is the layers that all the topologies share. `overrides` go on top of each topology.
+    """
+
+    def __init__(
+        self, path: Path, files: FileCache, base: Sequence[YamlNode], overrides: Sequence[YamlNode]
+    ) -> None:
+        self._path = path
+        self._files = files
+        self._base = base
+        self._overrides = overrides
+        self._name_counts: Counter[str] = Counter()  # The variants' names so far, in lower case.
+
+    def expand(self, suite_node: YamlNode) -> list[Entry]:
+        """Return all entries of the suite. One InputError reports the mistakes of all variants."""
+        variants = _list_under(suite_node, "variants")
+        shared_axes = _read_axes(suite_node)
+        axes_by_variant = [_add_axes(_read_axes(variant), shared_axes) for variant in variants]
+        axes_by_variant = axes_by_variant or [shared_axes]
+        count = sum(math.prod(map(len, axes.values())) for axes in axes_by_variant)
+        if count > MAX_ENTRIES:
+            message = f"has {count} entries, past the limit of {MAX_ENTRIES}"
+            raise InputError.of("input-too-large", message, "Split it.", Origin(suite_node.file))
+        entries: list[Entry] = []
+        problems: list[Diagnostic] = []
+        for variant, axes in itertools.zip_longest(variants, axes_by_variant):
+            try:
+                entries += self._expand_variant(variant, axes, variant or suite_node)
+            except InputError as error:
+                problems += error.diagnostics
+        if problems:
+            raise InputError(*dict.fromkeys(problems))
+        return entries
+
+    def _expand_variant(
+        self, variant: YamlNode | None, axes: _Axes, source: YamlNode
+    ) -> Iterator[Entry]:
+        """Yield one entry for each combination of the axes' values.
+
+        `variant` is None in a suite that has only a matrix. Messages about an entry's name point
+        to `source`.
+        """
+        variant_layers = list(self._base)
+        variant_names = []
+        if variant:
+            changes = _nest_keys(_without_keys_of(VariantKeys, variant))
+            variant_layers += self._with_parents(changes)
+            variant_names.append(self._name_variant(variant, variant_layers))
+        warnings = list(_warn_of_overridden_axes(axes, self._overrides))
+        loaded_axes = [
+            [(choice.label, self._with_parents(choice.layer)) for choice in axis]
+            for axis in axes.values()
+        ]
+        for combination in itertools.product(*loaded_axes):
+            names = list(variant_names)
+            layers = list(variant_layers)
+            for label, choice_layers in combination:
+                names.append(label)
+                layers += choice_layers
+            name = YamlNode("/".join(names)[-MAX_NAME_LENGTH:], source.file)
+            layers.append(replace(source, value={"name": name}))
+            topology = merge_layers(layers, self._overrides, "")
+            yield Entry(tuple(names), replace(topology, problems=(*topology.problems, *warnings)))
+
+    def _with_parents(self, layer: YamlNode) -> list[YamlNode]:
+        """Return the files that a variant or a matrix value extends, followed by that layer."""
+        layers = read_with_parents(self._path, self._files, layer)
+        if any(parent.has(key) for parent in layers[:-1] for key in SuiteKeys.model_fields):
+            remedy = "An entry is one topology. Extend the file that the suite extends."
+            raise InputError.of("is-a-suite", "names a suite", remedy, layer.origin("extends"))
+        return layers
+
+    def _name_variant(self, variant: YamlNode, layers: Sequence[YamlNode]) -> str:
+        """Return a unique name for a variant: its `name` key, or else a name for its layout."""
+        counts = self._name_counts
+        name = validate(VariantKeys, variant.only(*VariantKeys.model_fields)).name
+        if name and counts[name.lower()]:
+            message = f'"{name}" is the name of an earlier variant'
+            origin = variant.origin("name")
+            raise InputError.of("duplicate-key", message, "Give each its own.", origin)
+        stem = name or _layout_name(merge_layers(layers, (), "variant").spec)
+        name = stem
+        while counts[name.lower()]:
+            counts[stem.lower()] += 1
+            name = f"{stem}-{counts[stem.lower()]}"
+        counts[name.lower()] = 1
+        return name
 
 
-def _with_parents(path: Path, source: FileCache, layer: YamlNode) -> list[YamlNode]:
-    *parents, _ = read = read_with_parents(path, source, layer)
-    if any(parent.has(key) for parent in parents for key in SuiteKeys.model_fields):
-        remedy = "An entry is one topology. Extend the file that the suite extends."
-        raise InputError.of("is-a-suite", "names a suite", remedy, layer.origin("extends"))
-    return read
+def _layout_name(spec: Topology) -> str:
+    """Name a topology after its workers, as in 1PxTP8-2DxDEP8."""
+    groups = {"P": spec.prefill, "D": spec.decode, "": spec.server}
+    shapes = [
+        f"{group.workers}{letter}x{group.parallel or ''}"
+        for letter, group in groups.items()
+        if group
+    ]
+    return "-".join(shapes) or "variant"
 
 
-def _overridden(axes: Iterable[str], changes: Sequence[YamlNode]) -> Iterator[Diagnostic]:
-    for key, change in itertools.product(axes, changes):
-        if change.has(*(path := key.split("."))) and not _is_map(change, path):
+def _warn_of_overridden_axes(
+    axes: Iterable[str], overrides: Sequence[YamlNode]
+) -> Iterator[Diagnostic]:
+    """Yield a warning for each override that sets a key which the suite's matrix also varies."""
+    for key, override in itertools.product(axes, overrides):
+        path = key.split(".")
+        setting = override.child(*path)
+        if setting and not isinstance(setting.value, dict):
             message = "replaces an axis of the matrix, so entries are named for values not in force"
             remedy = "To keep only some of that axis, use --entry."
-            yield Diagnostic("warning", "axis-overridden", message, remedy, change.origin(*path))
+            yield Diagnostic("warning", "axis-overridden", message, remedy, override.origin(*path))
 
 
-def _is_map(node: YamlNode, path: Sequence[str]) -> bool:
-    return isinstance(functools.reduce(operator.getitem, path, node.plain()), dict)
+def _read_axes(owner: YamlNode) -> _Axes:
+    """Return the axes under the `matrix` key of a suite or of one variant."""
+    keys = validate(VariantKeys, owner.only("matrix")).matrix
+    return {key: _read_axis(owner.entries["matrix"], key) for key in keys}
 
 
-def _unique(name: str, layers: Sequence[YamlNode], taken: Counter[str], where: YamlNode) -> str:
-    """Without a name of its own, a variant goes by its layout."""
-    if name and taken[name.lower()]:
-        message = f'"{name}" is the name of an earlier variant'
-        raise InputError.of("duplicate-key", message, "Give each its own.", where.origin("name"))
-    if not name:
-        spec = merge_layers(layers, (), "variant").spec
-        groups = {"P": spec.prefill, "D": spec.decode, "": spec.server}
-        shapes = (f"{g.workers}{role}x{g.parallel or ''}" for role, g in groups.items() if g)
-        name = "-".join(shapes) or "variant"
-    stem = name
-    while taken[name.lower()]:
-        taken[stem.lower()] += 1
-        name = f"{stem}-{taken[stem.lower()]}"
-    taken[name.lower()] = 1
-    return name
+def _add_axes(axes: _Axes, shared_axes: _Axes) -> _Axes:
+    """Return a variant's axes, followed by those of the suite that the variant does not replace."""
+    return axes | {key: axis for key, axis in shared_axes.items() if key not in axes}
 
 
-def _axes(owner: YamlNode) -> dict[str, list[_Choice]]:
-    keys = validate(VariantKeys, _only(owner, "matrix")).matrix
-    return {key: _axis(_fields(owner)["matrix"], key) for key in keys}
-
-
-def _axis(matrix: YamlNode, key: str) -> list[_Choice]:
-    values = _items(matrix, key)
+def _read_axis(matrix: YamlNode, key: str) -> list[_Choice]:
+    """Return the values that a matrix lists for `key`, numbered if they make no distinct labels."""
+    values = _list_under(matrix, key)
     if len({repr(value.plain()) for value in values}) < len(values):
         raise InputError.of("duplicate-key", "has a value twice", "Keep one.", matrix.origin(key))
     labels = [_label(key, value) for value in values]
     if not all(labels) or len({label.lower() for label in labels}) < len(labels):
         labels = [str(number + 1) for number in range(len(values))]
+    short_key = key.removeprefix("sweep.")
     return [
-        (f"{key.removeprefix('sweep.')}={label}", _undotted(replace(value, value={key: value})))
+        _Choice(f"{short_key}={label}", _nest_keys(replace(value, value={key: value})))
         for label, value in zip(labels, values, strict=True)
     ]
 
 
 def _label(key: str, value: YamlNode) -> str:
-    """Empty for what cannot name a folder, or might be a secret."""
+    """Return a short form of a matrix value for use in a folder's name.
+
+    Return "" if the value cannot be part of a folder's name, or might be a secret.
+    """
     text = "null" if value.value is None else value.value
     if not isinstance(text, str) or is_secret(key, text):
         return ""
     if isinstance(text, FromEnv) and can_hide([key]):
         return ""
-    is_plain = re.fullmatch(r"[\w.+,:/-]+", text, re.ASCII)
-    label = re.split("[:/]", text)[-1] if is_plain else ""  # an image goes by its tag
-    return "" if re.search(r"[A-Za-z0-9]{20}", label) else label[-_LABEL_CHARACTERS:]
+    if not re.fullmatch(r"[\w.+,:/-]+", text, re.ASCII):
+        return ""
+    label = re.split("[:/]", text)[-1]  # An image is labelled with its tag.
+    might_be_a_token = re.search(r"[A-Za-z0-9]{20}", label)
+    return "" if might_be_a_token else label[-_MAX_LABEL_LENGTH:]
 
 
-def _undotted(node: YamlNode) -> YamlNode:
-    """`decode.mtp: 1` stands for `decode: {mtp: 1}`."""
+def _nest_keys(node: YamlNode) -> YamlNode:
+    """Turn a variant's dotted keys into maps, so that `decode.mtp: 1` becomes `decode: {mtp: 1}`.
+
+    Raise InputError for a key such as `variants`, which only a whole suite may have.
+    """
     layer = YamlNode({}, node.file, node.line)
-    for key, value in _fields(node).items():
+    for key, value in node.entries.items():
         path = key.split(".")
         if not all(path) or len(path) > MAX_DEPTH or path[0] in SuiteKeys.model_fields:
             remedy = "Give a key of a topology, such as decode.workers."
@@ -227,21 +304,10 @@ def _undotted(node: YamlNode) -> YamlNode:
     return layer
 
 
-def _fields(node: YamlNode) -> dict[str, YamlNode]:
-    assert isinstance(node.value, dict)
-    return node.value
+def _list_under(node: YamlNode, key: str) -> list[YamlNode]:
+    child = node.child(key)
+    return child.value if child and isinstance(child.value, list) else []
 
 
-def _items(node: YamlNode, key: str) -> list[YamlNode]:
-    found = _fields(node).get(key)
-    return found.value if found and isinstance(found.value, list) else []
-
-
-def _only(node: YamlNode, *keys: str) -> YamlNode:
-    return replace(node, value={k: v for k, v in _fields(node).items() if k in keys})
-
-
-def _split(node: YamlNode, schema: type[Schema]) -> tuple[YamlNode, YamlNode]:
-    """The keys that the schema has, and the rest."""
-    others = _fields(node).keys() - schema.model_fields.keys()
-    return _only(node, *schema.model_fields), _only(node, *others)
+def _without_keys_of(schema: type[Schema], node: YamlNode) -> YamlNode:
+    return node.only(*(key for key in node.entries if key not in schema.model_fields))

@@ -14,7 +14,10 @@ MAX_WORKER_GPUS = 1024
 
 
 class Sizes(NamedTuple):
-    """`tp` and `dp` are attention's. The experts are divided among the GPUs of one stage."""
+    """A worker's tensor, data, pipeline and expert parallel sizes.
+
+    `tp` and `dp` apply to attention. `ep` divides the experts among the GPUs of one pipeline stage.
+    """
 
     tp: int = 1
     dp: int = 1
@@ -23,24 +26,33 @@ class Sizes(NamedTuple):
 
     @classmethod
     def of(cls, layout: Layout, gpus: int) -> Self:
+        """Return the sizes that a named layout, such as DEP, has on this many GPUs."""
         dp = gpus if layout.startswith("D") else 1
         return cls(gpus // dp, dp, 1, gpus if "E" in layout else 1)
 
     @property
     def stage_gpus(self) -> int:
+        """The number of GPUs in one pipeline stage."""
         return self.tp * self.dp
 
 
 @dataclass(frozen=True)
 class Parallel:
+    """The parsed value of a worker's `parallel` key: a layout such as DEP, and a count of GPUs."""
+
     layout: Layout
     gpus: int
-    mixed: Sizes | None = None  # set if no name such as DEP8 has these sizes
+    mixed: Sizes | None = None  # The exact sizes, if no name such as DEP8 describes them.
 
     @classmethod
     def of(cls, sizes: Sizes) -> Self:
-        layouts: list[list[Layout]] = [["TP", "TEP"], ["DTP", "DEP"]]
-        layout, gpus = layouts[sizes.dp > 1][sizes.ep > 1], sizes.stage_gpus * sizes.pp
+        """Return the value of `parallel` that has these sizes, under the nearest layout's name."""
+        layout: Layout
+        if sizes.dp > 1:
+            layout = "DEP" if sizes.ep > 1 else "DTP"
+        else:
+            layout = "TEP" if sizes.ep > 1 else "TP"
+        gpus = sizes.stage_gpus * sizes.pp
         return cls(layout, gpus, None if sizes == Sizes.of(layout, gpus) else sizes)
 
     @property
@@ -49,24 +61,27 @@ class Parallel:
 
     @property
     def written(self) -> str | dict[str, int]:
-        """The shortest value of `parallel` that means this."""
+        """The shortest way to write this in a topology, such as "DEP8" or {"tp": 8, "pp": 2}."""
         if not self.mixed:
             return f"{self.layout}{self.gpus}"
         return {name: size for name, size in self.mixed._asdict().items() if size > 1}
 
     @property
     def as_yaml(self) -> str:
+        """The value as YAML text on one line, such as `DEP8` or `{tp: 8, pp: 2}`."""
         return str(self.written).replace("'", "")
 
     def __str__(self) -> str:
-        if isinstance(written := self.written, str):
+        written = self.written
+        if isinstance(written, str):
             return written
         return "-".join(f"{name.upper()}{size}" for name, size in written.items())
 
 
 def parse_parallel(value: object) -> Parallel:
+    """Parse the key `parallel`, which holds a name such as "DEP8" or a map of sizes."""
     if isinstance(value, dict):
-        return _from_map(value)
+        return _parse_sizes(value)
     match = re.fullmatch(r"(TP|TEP|DEP|DTP)[ _-]?([0-9]{1,9})", str(value).strip().upper())
     if not match or not 1 <= int(match[2]) <= MAX_WORKER_GPUS:
         raise BadValueError(
@@ -77,12 +92,17 @@ def parse_parallel(value: object) -> Parallel:
     return Parallel(cast(Layout, match[1]), int(match[2]))
 
 
-def _from_map(given: dict[str, object]) -> Parallel:
-    for name in given:
+def _parse_sizes(written: dict[str, object]) -> Parallel:
+    for name in written:
         if name not in Sizes._fields:
             raise BadValueError(f"{describe(name)} is not a size", suggest(name, Sizes._fields))
-    sizes = {k: count_within(v, 1, MAX_WORKER_GPUS) for k, v in given.items() if v is not None}
-    if (parallel := Parallel.of(Sizes(**sizes))).gpus > MAX_WORKER_GPUS:
+    sizes = {
+        name: count_within(size, 1, MAX_WORKER_GPUS)
+        for name, size in written.items()
+        if size is not None
+    }
+    parallel = Parallel.of(Sizes(**sizes))
+    if parallel.gpus > MAX_WORKER_GPUS:
         message = f"tp x dp x pp is {parallel.gpus} GPUs, past the limit of {MAX_WORKER_GPUS}"
         raise BadValueError(message, "For more copies of the model, use workers.")
     return parallel

@@ -1,9 +1,9 @@
-"""The `env`, `flags` and `limits` maps, which may stand at several places in a topology."""
+"""The settings of a process: `env`, `flags`, `limits` and `config`, and their value types."""
 
 import json
 import re
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, cast
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator
 
@@ -14,27 +14,34 @@ from orchestrator.spec.yaml.node import Bare, Formula
 
 @dataclass(frozen=True)
 class ConfigValue:
-    """A value in an engine's config file. There null and false are values like any other."""
+    """A value for an engine's config file.
+
+    The wrapper keeps null and false as real values. For a flag, they would mean "leave it out".
+    """
 
     value: Any
 
 
-# As written: True is a bare flag, a tuple is several words, a dict is JSON, None removes.
+# This is a setting's value as the user wrote it. True is a flag with no value, a tuple is several
+# words, a dict is passed as JSON, and None removes a setting that an earlier layer made.
 WrittenValue = bool | int | str | tuple[str, ...] | dict[str, Any] | Formula | ConfigValue | None
 
 CombineDtype = Literal["auto", "bf16", "fp8", "fp8_direct_cast", "fp4"]
 DispatchDtype = Literal["auto", "bf16", "fp8", "fp4", "mxfp8"]
+
+CONFIG_FLAG = "config"  # The flag with which an engine reads further flags from a file.
 
 _BOOLEANS = {"true": True, "false": False}
 _JSON_NUMBER = re.compile(r"-?(0|[1-9]\d{0,30})(\.\d+)?([eE][+-]?\d\d?)?", re.ASCII)
 _SILENT_AUTO = 'SGLang would silently run as "auto".'
 
 
-def _json_value(value: object) -> Any:
+def _to_json(value: object) -> Any:
+    """Convert YAML data to JSON data, in which unquoted booleans and numbers get their types."""
     if isinstance(value, dict):
-        return {key: _json_value(child) for key, child in value.items()}
+        return {key: _to_json(child) for key, child in value.items()}
     if isinstance(value, list):
-        return [_json_value(child) for child in value]
+        return [_to_json(child) for child in value]
     if isinstance(value, Formula):
         raise BadValueError(
             "has an !expr inside a map or list", "Make the whole value one !expr instead."
@@ -46,16 +53,19 @@ def _json_value(value: object) -> Any:
     return None if value is None else str(value)
 
 
-def _json_map(value: dict[str, object]) -> WrittenValue:
-    if len(value) == 1 and None in value.values() and re.fullmatch(r"\w+", name := min(value)):
+def _to_json_map(value: dict[str, object]) -> WrittenValue:
+    """Convert a YAML map to JSON data, but refuse `{name}`, which is a template's placeholder."""
+    name = next(iter(value), "")
+    if value == {name: None} and re.fullmatch(r"\w+", name):
         raise BadValueError(
             f"{{{name}}} looks like a placeholder that was never expanded",
             f"Write the value itself. For JSON with a null, write the text '{{\"{name}\": null}}'.",
         )
-    return dict(_json_value(value))
+    return dict(_to_json(value))
 
 
-def _flag_value(value: object) -> WrittenValue:
+def _parse_flag_value(value: object) -> WrittenValue:
+    """Parse a flag's value. Unquoted true gives a flag with no value, and false removes it."""
     if isinstance(value, Bare) and value.lower() in _BOOLEANS:
         return _BOOLEANS[value.lower()] or None
     if isinstance(value, list):
@@ -63,13 +73,15 @@ def _flag_value(value: object) -> WrittenValue:
             raise BadValueError("is an empty list", "Write true for a bare flag, or null for none.")
         if None in value:
             raise BadValueError("has an empty item", 'Remove it, or write "null" in quotes.')
-        return tuple(str(x) if isinstance(x, str) else json.dumps(_json_value(x)) for x in value)
-    return _env_value(value)
+        return tuple(
+            str(item) if isinstance(item, str) else json.dumps(_to_json(item)) for item in value
+        )
+    return _parse_env_value(value)
 
 
-def _env_value(value: object) -> WrittenValue:
+def _parse_env_value(value: object) -> WrittenValue:
     if isinstance(value, dict):
-        return _json_map(value)
+        return _to_json_map(value)
     if isinstance(value, list):
         raise BadValueError(
             "is a list, but a variable holds one piece of text",
@@ -78,33 +90,36 @@ def _env_value(value: object) -> WrittenValue:
     return value if value is None or isinstance(value, Formula) else str(value)
 
 
-def _config_value(value: object) -> WrittenValue:
-    return value if isinstance(value, Formula) else ConfigValue(_json_value(value))
+def _parse_config_value(value: object) -> WrittenValue:
+    return value if isinstance(value, Formula) else ConfigValue(_to_json(value))
 
 
-def _model_config(value: object) -> dict[str, Any]:
+def _parse_model_config(value: object) -> dict[str, Any]:
     if not isinstance(value, dict):
         remedy = "Give the path of the model's config.json, or its keys as a map."
         raise BadValueError(f"{describe(value)} does not fit here", remedy)
-    return dict(_json_value(value))
+    return dict(_to_json(value))
 
 
-def _command(value: object) -> tuple[str | Formula, ...]:
+def _parse_command(value: object) -> tuple[str | Formula, ...]:
+    """Parse a command, which is a list of words or a single word with no spaces."""
     words = value if isinstance(value, list) else [value]
-    if not all(isinstance(word, str | Formula) for word in words) or (
-        isinstance(value, str) and " " in value
-    ):
+    is_unsplit = isinstance(value, str) and " " in value
+    if is_unsplit or not all(isinstance(word, str | Formula) for word in words):
         remedy = 'Write a list of its words, since no shell splits it: [numactl, -m, "0,1"].'
         raise BadValueError(f"{describe(value)} is not a command", remedy)
     return tuple(word if isinstance(word, Formula) else str(word) for word in words)
 
 
-def _script(value: object) -> object:
-    is_lines = isinstance(value, list) and all(isinstance(line, str) for line in value)
-    return "\n".join(cast(list[str], value)) if is_lines else value
+def _parse_script(value: object) -> object:
+    """Join a script that is written as a list of lines. Keep any other value."""
+    if isinstance(value, list) and all(isinstance(line, str) for line in value):
+        return "\n".join(value)
+    return value
 
 
-def _limit_value(value: object) -> WrittenValue:
+def _parse_limit(value: object) -> WrittenValue:
+    """Parse a limit such as max_running_requests. Text that is not a number is an expression."""
     if value is None or isinstance(value, Formula):
         return value
     if not isinstance(value, str):
@@ -121,7 +136,7 @@ Env = dict[
             r"[A-Za-z_]\w*", "a variable name", "Write NAME: value, with letters, digits and _."
         ),
     ],
-    Annotated[Any, parsed_by(_env_value, _Scalar | dict[str, Any])],
+    Annotated[Any, parsed_by(_parse_env_value, _Scalar | dict[str, Any])],
 ]
 Flags = dict[
     Annotated[
@@ -130,27 +145,32 @@ Flags = dict[
             r"(--)?[A-Za-z][\w.-]*", "a flag name", "Write name: value, without the leading dashes."
         ),
     ],
-    Annotated[Any, parsed_by(_flag_value, _Scalar | list[Any] | dict[str, Any])],
+    Annotated[Any, parsed_by(_parse_flag_value, _Scalar | list[Any] | dict[str, Any])],
 ]
-Limits = dict[str, Annotated[Any, parsed_by(_limit_value, int | str | None)]]
+Limits = dict[str, Annotated[Any, parsed_by(_parse_limit, int | str | None)]]
 Config = dict[
     Annotated[
         str, matching(r"[A-Za-z_]\w*", "a key", "Write it as the engine does, and nest with maps.")
     ],
-    Annotated[Any, parsed_by(_config_value, Any)],
+    Annotated[Any, parsed_by(_parse_config_value, Any)],
 ]
-ModelConfig = Annotated[Any, parsed_by(_model_config, str | dict[str, Any])]
-Command = Annotated[Any, parsed_by(_command, str | list[str])]
-Argv = Annotated[tuple[Text, ...], BeforeValidator(_command, str | list[str])]
-Script = Annotated[str, BeforeValidator(_script, str | list[str])]
+ModelConfig = Annotated[Any, parsed_by(_parse_model_config, str | dict[str, Any])]
+Command = Annotated[Any, parsed_by(_parse_command, str | list[str])]
+Argv = Annotated[tuple[Text, ...], BeforeValidator(_parse_command, str | list[str])]
+Script = Annotated[str, BeforeValidator(_parse_script, str | list[str])]
 
 
 class LaunchSettings(Schema):
+    """The environment variables and command-line flags of a process."""
+
     env: Env = {}
     flags: Flags = {}
 
 
 class WorkerSettings(LaunchSettings):
+    """The settings of an engine's workers, at the top of a topology, in a group or in a case."""
+
+    # Limits have the same names for every engine. orch turns them into flags or variables.
     limits: Limits = {}
     config: Config = {}
     combine_dtype: (
@@ -160,6 +180,3 @@ class WorkerSettings(LaunchSettings):
         Annotated[DispatchDtype, one_of(DispatchDtype, "a MoRI dispatch dtype", _SILENT_AUTO)]
         | None
     ) = None
-
-
-CONFIG_FLAG = "config"

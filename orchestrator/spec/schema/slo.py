@@ -1,25 +1,24 @@
-"""Limits on latency: for each request, as goodput has them, or for a statistic of a point."""
+"""Limits on latency: for each single request (goodput), or for a percentile of them (an SLO)."""
 
 import itertools
 import re
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Self, get_args
 
-from pydantic import BeforeValidator, Field, create_model, model_validator
+from pydantic import BeforeValidator, create_model, model_validator
 
 from orchestrator.spec.schema.validation import BadValueError, Schema
-from orchestrator.spec.schema.values import one_of
+from orchestrator.spec.schema.values import Positive, one_of
 
 Statistic = Literal["mean", "median", "p90", "p99", "p99.9"]
 Latency = Literal["ttft", "tpot", "e2el"]
 
-INTERACTIVITY = "interactivity"  # It is the tokens a second that one user gets, or 1000 / TPOT.
+INTERACTIVITY = "interactivity"  # The tokens a second that one user gets: 1000 / TPOT in ms.
 
-_Positive = Annotated[float, Field(gt=0)]
-_NAMES = (*get_args(Latency), INTERACTIVITY)
+_METRICS = (*get_args(Latency), INTERACTIVITY)
 
 
-def _pairs(value: object) -> object:
-    """InferenceX writes them as `ttft:200 tpot:50`."""
+def _parse_limits(value: object) -> object:
+    """Turn text in InferenceX's form, "ttft:200 tpot:50", into a map. Keep any other value."""
     if not isinstance(value, str):
         return value
     text = re.sub(r"\s*[:=]\s*", ":", value.lower())
@@ -35,28 +34,32 @@ def _pairs(value: object) -> object:
     return dict(pairs)
 
 
-FROM_TEXT = BeforeValidator(_pairs)
+LIMITS_FROM_TEXT = BeforeValidator(_parse_limits)
 
 
 class Goodput(Schema):
-    """In milliseconds."""
+    """The latencies, in milliseconds, that a request must stay within to count towards goodput."""
 
-    ttft: _Positive | None = None
-    tpot: _Positive | None = None
-    e2el: _Positive | None = None
+    ttft: Positive | None = None
+    tpot: Positive | None = None
+    e2el: Positive | None = None
 
 
 class SloLimit(NamedTuple):
+    """One condition of an SLO, such as a p99 TTFT within 2000 ms."""
+
     statistic: str
-    name: str
-    value: float
+    name: str  # The metric: ttft, tpot, e2el or interactivity.
+    value: float  # The most milliseconds for a latency, or the fewest tokens/s for interactivity.
 
     @property
     def latency(self) -> str:
+        """The latency that this limit bounds. A limit on interactivity bounds TPOT."""
         return "tpot" if self.name == INTERACTIVITY else self.name
 
     @property
     def ms(self) -> float:
+        """The highest latency that meets this limit, in milliseconds."""
         return 1000 / self.value if self.name == INTERACTIVITY else self.value
 
     def __str__(self) -> str:
@@ -65,44 +68,58 @@ class SloLimit(NamedTuple):
         return f"{self.statistic} {self.name.upper()} within {self.value:g} ms"
 
     def describe_result(self, ms: float | None) -> str:
-        """Says what a point had, in this limit's own unit."""
-        if self.name == INTERACTIVITY:
-            figure = f"{1000 / ms:.1f}" if ms else "not measured"
-            return f"{self.statistic} tokens/s a user is {figure}"
-        figure = f"{ms:,.{0 if ms >= 100 else 1}f} ms" if ms else "not measured"
-        return f"{self.statistic} {self.name.upper()} is {figure}"
+        """Describe a measured latency in this limit's unit, as in "p99 TTFT is 1,911 ms"."""
+        is_interactivity = self.name == INTERACTIVITY
+        if not ms:
+            figure = "not measured"
+        elif is_interactivity:
+            figure = f"{1000 / ms:.1f}"
+        else:
+            figure = f"{ms:,.0f} ms" if ms >= 100 else f"{ms:.1f} ms"
+        metric = "tokens/s a user" if is_interactivity else self.name.upper()
+        return f"{self.statistic} {metric} is {figure}"
 
 
+# This base class has a field for each pair of a statistic and a metric, such as p99_ttft. Type
+# checkers cannot follow a class that is built at run time.
 if TYPE_CHECKING:
-    _WithOwnStatistics = Goodput
+    _SloFields = Goodput
 else:
-    _keys = map("_".join, itertools.product(get_args(Statistic), _NAMES))
-    _fields: dict[str, Any] = dict.fromkeys(_keys, (_Positive | None, None))
-    _WithOwnStatistics = create_model("Limits", __base__=Goodput, **_fields)
+    _keys = map("_".join, itertools.product(get_args(Statistic), _METRICS))
+    _fields: dict[str, Any] = dict.fromkeys(_keys, (Positive | None, None))
+    _SloFields = create_model("SloFields", __base__=Goodput, **_fields)
 
 
-class Slo(_WithOwnStatistics):
-    """An SLO. A key such as `p99_ttft` names its own statistic, and the others take `at`."""
+class Slo(_SloFields):
+    """A service-level objective: the highest latencies in ms, or the lowest tokens/s for a user.
 
-    interactivity: _Positive | None = None
+    A key such as `p99_ttft` names its statistic. A key such as `ttft` uses the statistic in `at`.
+    """
+
+    interactivity: Positive | None = None
     at: Annotated[Statistic, one_of(Statistic, "a statistic")] = "p90"
 
     @model_validator(mode="after")
-    def _has_a_limit(self) -> Self:
+    def _require_a_limit(self) -> Self:
         if not self.limits:
             raise BadValueError("sets no limit", "Write it in ms, like ttft:2000,tpot:50.")
         return self
 
     @property
     def limits(self) -> list[SloLimit]:
-        given = ((key.rpartition("_"), value) for key, value in self if value and key != "at")
-        found = (SloLimit(own or self.at, name, value) for (own, _, name), value in given)
-        return sorted(found, key=lambda limit: _NAMES.index(limit.name))
+        """The conditions that this SLO sets, ordered by metric."""
+        limits = []
+        for key, value in self:
+            if value and key != "at":
+                statistic, _, metric = key.rpartition("_")
+                limits.append(SloLimit(statistic or self.at, metric, value))
+        return sorted(limits, key=lambda limit: _METRICS.index(limit.name))
 
     @property
     def for_each_request(self) -> Goodput:
-        """Where a latency has several limits, a single request is held to the widest."""
-        return Goodput(**{x.latency: x.ms for x in sorted(self.limits, key=lambda x: x.ms)})
+        """This SLO as limits on a single request. Of several on one latency, the loosest wins."""
+        loosest_last = sorted(self.limits, key=lambda limit: limit.ms)
+        return Goodput(**{limit.latency: limit.ms for limit in loosest_last})
 
     def __str__(self) -> str:
         return " and ".join(map(str, self.limits))

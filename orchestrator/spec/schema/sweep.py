@@ -1,4 +1,4 @@
-"""The parts of a topology that say how to measure it."""
+"""The sections of a topology that say how to measure it: `sweep`, `sized_for` and `eval`."""
 
 import enum
 import math
@@ -10,11 +10,12 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, WrapValidator, model_validator
 from pydantic.fields import FieldInfo
 
-from orchestrator.spec.schema.slo import FROM_TEXT, Goodput, Slo
+from orchestrator.spec.schema.slo import LIMITS_FROM_TEXT, Goodput, Slo
 from orchestrator.spec.schema.validation import BadValueError, Schema, describe
 from orchestrator.spec.schema.values import (
     MAX_CONCURRENCY,
     Concurrencies,
+    Positive,
     Seconds,
     Text,
     Words,
@@ -24,7 +25,7 @@ from orchestrator.spec.schema.values import (
 )
 from orchestrator.spec.secrets.environment import FromEnv
 
-AGENTX = "agentx"
+AGENTX = "agentx"  # This value of `trace` selects InferenceX's agentic traces instead of a file.
 MAX_TOKENS = 1 << 22
 MAX_REQUESTS = 1 << 21
 MAX_RATES = 256
@@ -33,12 +34,14 @@ Endpoint = Literal["completions", "chat"]
 PromptMethod = Literal["words", "inferencex"]
 
 _Tokens = Annotated[int, whole_number(1, MAX_TOKENS)]
-_Positive = Annotated[float, Field(gt=0)]
+_Rate = Annotated[float, Field(ge=0.001)]
 
 
 class Question(Schema):
+    """A question for checking a server's output. A reply with any listed answer is correct."""
+
     ask: Text
-    answer: Annotated[list[Text], Field(min_length=1), one_or_many(str)]  # any one of these
+    answer: Annotated[list[Text], Field(min_length=1), one_or_many(str)]
 
 
 QUESTIONS = {
@@ -51,26 +54,28 @@ QUESTIONS = {
 
 
 class Canary(Schema):
+    """A check that the server's text makes sense, made by asking questions with known answers."""
+
     enabled: bool = True
-    questions: Annotated[list[Question], Field(max_length=32)] = []  # empty for QUESTIONS
-    allowed_wrong: Annotated[int, whole_number(0, 32)] | None = None  # None for a fifth of them
+    questions: Annotated[list[Question], Field(max_length=32)] = []  # Empty means QUESTIONS.
+    allowed_wrong: Annotated[int, whole_number(0, 32)] | None = None  # None allows a fifth.
     max_tokens: _Tokens = 512
 
 
 class Expected(Schema):
-    """Published figures for one point."""
+    """Published figures for one concurrency and request size, which a measurement should reach."""
 
     concurrency: Annotated[int, whole_number(1, MAX_CONCURRENCY)]
     isl: _Tokens
     osl: _Tokens
-    total_token_throughput: _Positive | None = None
-    output_throughput: _Positive | None = None
-    median_tpot_ms: _Positive | None = None
-    median_ttft_ms: _Positive | None = None
+    total_token_throughput: Positive | None = None
+    output_throughput: Positive | None = None
+    median_tpot_ms: Positive | None = None
+    median_ttft_ms: Positive | None = None
     source: Text | None = None
 
     @model_validator(mode="after")
-    def _has_a_figure(self) -> Self:
+    def _require_a_speed(self) -> Self:
         if not (self.total_token_throughput or self.output_throughput or self.median_tpot_ms):
             remedy = "Give total_token_throughput, output_throughput or median_tpot_ms."
             raise BadValueError("states no speed", remedy)
@@ -78,25 +83,31 @@ class Expected(Schema):
 
 
 class Tag(enum.Flag):
-    """What a key of the sweep does. --resume, `compare` and the report all go by these tags."""
+    """A label on a key of `Sweep` that says what the key affects.
 
-    WORKLOAD = enum.auto()  # what is asked of the server. Points that differ cannot be compared
-    METHOD = enum.auto()  # how it is measured. `compare` lists a difference
-    CLIENT = enum.auto()  # where the load is made. `compare` lists it, and --resume may change it
-    JUDGING = enum.auto()  # how a point is judged
-    EXTENT = enum.auto()  # which points there are, and how long to try. --resume may change it
-    # The kinds of workload. A key with none of these tags applies to all.
+    --resume, `orch compare` and the report use these labels to decide which differences matter.
+    """
+
+    WORKLOAD = enum.auto()  # What the server is asked. Results that differ here are not comparable.
+    METHOD = enum.auto()  # How the measurement is made. `compare` lists a difference.
+    CLIENT = enum.auto()  # Where the client runs. `compare` lists it, and --resume may change it.
+    JUDGING = enum.auto()  # How a result is judged.
+    EXTENT = enum.auto()  # Which points to measure, and how long to try. --resume may change it.
+    # These are the kinds of workload. A key with none of these tags applies to every kind.
     RANDOM = enum.auto()
     DATASET = enum.auto()
     REPLAY = enum.auto()
 
 
-_OWN_LOAD = Tag.RANDOM | Tag.DATASET  # orch's own load generator sends these
-_KINDS = _OWN_LOAD | Tag.REPLAY
-_LENGTHS, _TRACE = Tag.WORKLOAD | Tag.RANDOM, Tag.WORKLOAD | Tag.REPLAY
-_REQUESTS, _SENDING = Tag.WORKLOAD | _OWN_LOAD, Tag.METHOD | _OWN_LOAD
-_Rate = Annotated[float, Field(ge=0.001)]
-_IN_WORDS = {
+_SENT_BY_ORCH = Tag.RANDOM | Tag.DATASET  # A replay is sent by aiperf instead.
+_ALL_KINDS = _SENT_BY_ORCH | Tag.REPLAY
+_PROMPTS = Tag.WORKLOAD | Tag.RANDOM
+_TRACE = Tag.WORKLOAD | Tag.REPLAY
+_REQUESTS = Tag.WORKLOAD | _SENT_BY_ORCH
+_SENDING = Tag.METHOD | _SENT_BY_ORCH
+
+# `Sweep.description` puts a key's value into its phrase.
+_PHRASES = {
     "shared_prefix": "{} shared",
     "prefix_groups": "{} prefixes",
     "timestamps": "in a closed loop",
@@ -106,8 +117,11 @@ _IN_WORDS = {
 }
 
 
-def _rates(value: object) -> object:
-    """One rate stays a number, as it is stored by earlier releases."""
+def _parse_rates(value: object) -> object:
+    """Parse request rates such as "10,30" into a list. A single rate stays a plain number.
+
+    Earlier releases stored a single rate as a number, and their runs must still match.
+    """
     words = re.findall(r"[^\s,;]+", value) if isinstance(value, str) else value
     if not isinstance(words, list):
         return value
@@ -116,37 +130,39 @@ def _rates(value: object) -> object:
     except (TypeError, ValueError):
         rates = []
     has_leading_zero = any(re.fullmatch(r"0\d*", str(word)) for word in words)
-    if (
-        has_leading_zero
-        or not 0 < len(rates) <= MAX_RATES
-        or not all(0.001 <= x < 1e9 for x in rates)
-    ):
+    are_in_range = all(0.001 <= rate < 1e9 for rate in rates)
+    if has_leading_zero or not are_in_range or not 0 < len(rates) <= MAX_RATES:
         remedy = "Give requests a second, with a point for decimals: 2.5, or 10,30 for two points."
         raise BadValueError(f"{describe(value)} is not a rate, or a list of them", remedy)
-    return rates if rates[1:] else rates[0]
+    return rates if len(rates) > 1 else rates[0]
 
 
-def _still_from_env(value: object, validate: Callable[[object], str]) -> str:
-    """A sweep may have no plan to say which of its words are secret, so the word itself says."""
+def _keep_from_env(value: object, validate: Callable[[object], str]) -> str:
+    """Validate a string, and keep its type if that is FromEnv, which marks the string as secret.
+
+    A sweep against a plain URL has no plan that could record which strings came from `!env`.
+    """
     text = validate(value)
     return value if isinstance(value, FromEnv) else text
 
 
 class Sweep(Schema):
-    isl: Annotated[_Tokens, _LENGTHS] = 1024
+    """A benchmark: the requests to send, and the concurrencies or rates at which to measure."""
+
+    isl: Annotated[_Tokens, _PROMPTS] = 1024
     osl: Annotated[_Tokens, _REQUESTS] = 1024
     concurrency: Annotated[Concurrencies, Tag.EXTENT] = []
-    range_ratio: Annotated[float, Field(ge=0, le=1), _LENGTHS] = 0.8
-    shared_prefix: Annotated[int, whole_number(0, MAX_TOKENS), _LENGTHS] = 0
-    prefix_groups: Annotated[int, whole_number(1, MAX_REQUESTS), _LENGTHS] = 1
+    range_ratio: Annotated[float, Field(ge=0, le=1), _PROMPTS] = 0.8
+    shared_prefix: Annotated[int, whole_number(0, MAX_TOKENS), _PROMPTS] = 0
+    prefix_groups: Annotated[int, whole_number(1, MAX_REQUESTS), _PROMPTS] = 1
     dataset: Annotated[Text | None, Tag.WORKLOAD | Tag.DATASET] = None
-    # Without it, a Mooncake trace is sent in a closed loop, as any other dataset is.
+    # If this is false, a Mooncake trace is sent in a closed loop, like any other dataset.
     timestamps: Annotated[bool, Tag.WORKLOAD | Tag.DATASET] = True
     turns: Annotated[int, whole_number(1, 1000), _REQUESTS] = 1
     think_time: Annotated[float, Field(ge=0, le=3600), _REQUESTS] = 0
     num_prompts: Annotated[Annotated[int, whole_number(1, MAX_REQUESTS)] | None, _REQUESTS] = None
     warmups: Annotated[Annotated[int, whole_number(0, MAX_REQUESTS)] | None, _SENDING] = None
-    # Without num_prompts and warmups, these many requests are sent for each stream.
+    # These two, times the concurrency, are the defaults of num_prompts and warmups.
     prompts_per_stream: Annotated[int, whole_number(1, 1000), _REQUESTS] = 10
     warmups_per_stream: Annotated[int, whole_number(0, 1000), _SENDING] = 2
     repeat: Annotated[int, whole_number(1, 1000), Tag.EXTENT] = 1
@@ -154,102 +170,122 @@ class Sweep(Schema):
     seed: Annotated[int, whole_number(0, (1 << 32) - 1), Tag.METHOD] = 0
     request_rate: Annotated[
         _Rate | list[_Rate] | None,
-        BeforeValidator(_rates, float | str | list[float] | None),
+        BeforeValidator(_parse_rates, float | str | list[float] | None),
         _REQUESTS,
     ] = None
     endpoint: Annotated[Endpoint, one_of(Endpoint, "an endpoint"), _REQUESTS] = "completions"
-    prompts: Annotated[PromptMethod, one_of(PromptMethod, "a prompt method"), _LENGTHS] = "words"
-    # Whether the prompts' text follows the seed, as their lengths do.
+    prompts: Annotated[PromptMethod, one_of(PromptMethod, "a prompt method"), _PROMPTS] = "words"
+    # If this is true, the seed decides the prompts' text as well as their lengths.
     reuse_prompts: Annotated[bool, _SENDING] = False
     tokenizer: Annotated[Text | None, Tag.METHOD] = None
-    # None until the compiler has seen whether there is MTP, which turns it on.
+    # If this is None, the compiler turns the chat template on when the workers use MTP.
     chat_template: Annotated[bool | None, Tag.METHOD] = None
-    goodput: Annotated[Annotated[Goodput, FROM_TEXT] | None, Tag.JUDGING] = None
-    find: Annotated[Annotated[Slo, FROM_TEXT] | None, Tag.EXTENT] = None
-    slo: Annotated[Annotated[Slo, FROM_TEXT] | None, Tag.EXTENT] = None
+    goodput: Annotated[Annotated[Goodput, LIMITS_FROM_TEXT] | None, Tag.JUDGING] = None
+    # The sweep searches for the highest concurrency that meets these limits.
+    find: Annotated[Annotated[Slo, LIMITS_FROM_TEXT] | None, Tag.EXTENT] = None
+    slo: Annotated[Annotated[Slo, LIMITS_FROM_TEXT] | None, Tag.EXTENT] = None
     tags: Annotated[Words, Tag.EXTENT] = []
-    trace: Annotated[Text | None, _TRACE] = None  # AGENTX, or a file
+    trace: Annotated[Text | None, _TRACE] = None  # AGENTX, or the path of a trace to replay.
     duration: Annotated[Seconds, _TRACE] = 3600
-    aiperf_args: Annotated[list[Annotated[Text, WrapValidator(_still_from_env)]], _TRACE] = []
-    # Without it each request connects anew, and its times include that.
+    aiperf_args: Annotated[list[Annotated[Text, WrapValidator(_keep_from_env)]], _TRACE] = []
+    # If this is false, each request opens a new connection, and its latencies include that.
     keep_alive: Annotated[bool, _SENDING] = True
     stall_timeout: Annotated[Seconds, Tag.EXTENT] = 300
     processes: Annotated[Annotated[int, whole_number(1, 256)] | None, Tag.CLIENT] = None
     client_host: Annotated[Text | None, Tag.CLIENT] = None
     canary: Annotated[Canary, Tag.JUDGING] = Canary()
     expected: Annotated[list[Expected], Tag.JUDGING] = []
+    # The sweep stops if the server is this many times slower than `expected`.
     shortfall: Annotated[float, Field(gt=1), Tag.JUDGING] = 2
 
     @property
     def kind(self) -> Tag:
-        return Tag.REPLAY if self.trace else Tag.DATASET if self.dataset else Tag.RANDOM
+        """The kind of workload: a replayed trace, a dataset, or random prompts."""
+        if self.trace:
+            return Tag.REPLAY
+        return Tag.DATASET if self.dataset else Tag.RANDOM
 
     @property
     def has_own_lengths(self) -> bool:
-        """Whether a file, and not `isl`, says how long the requests are."""
+        """Whether the requests' lengths come from a dataset or a trace, and not from `isl`."""
         return self.kind != Tag.RANDOM
 
     @property
     def rates(self) -> list[float]:
-        """It is empty unless there are several, each of which is a point."""
+        """The request rates to sweep over, or an empty list if there is only one rate or none."""
         return self.request_rate if isinstance(self.request_rate, list) else []
 
     @property
     def points(self) -> int:
+        """The number of measurements: one for each concurrency, request rate and repeat."""
         return len(self.concurrency) * max(len(self.rates), 1) * self.repeat
 
     def values_tagged(self, wanted: Tag) -> dict[str, Any]:
-        """The keys that have one of these tags and apply to this kind of workload, as JSON."""
-        tags = {key: _tags_of(field) for key, field in Sweep.model_fields.items()}
-        keys = {k for k, t in tags.items() if t & wanted and (self.kind in t or not t & _KINDS)}
+        """Return, as JSON data, the sweep's keys that have any of the `wanted` tags.
+
+        A key that does not apply to this kind of workload is left out, as `isl` is for a replay.
+        """
+        keys = set()
+        for key, field in Sweep.model_fields.items():
+            tags = _tags_of(field)
+            applies = self.kind in tags or not tags & _ALL_KINDS
+            if tags & wanted and applies:
+                keys.add(key)
         return self.model_dump(mode="json", include=keys)
 
     @property
     def workload(self) -> str:
-        """The workload in words, for a heading."""
+        """A few words about the workload for a heading, such as "1024 in, 1024 out"."""
         if self.trace:
             return f"replay of {self.trace} for {self.duration:g} s"
         return PurePath(self.dataset).name if self.dataset else f"{self.isl} in, {self.osl} out"
 
     @property
     def description(self) -> str:
-        """The workload, with each of its other keys that is not at its default."""
-        usual = Sweep().model_dump(mode="json")
-        said = ("isl", "osl", "trace", "duration", "num_prompts", "dataset")
-        keys = self.values_tagged(Tag.WORKLOAD) | ({"request_rate": None} if self.rates else {})
-        unusual = (
-            _IN_WORDS.get(key, f"{key} {{}}").format(f"{x:g}" if isinstance(x, float) else x)
-            for key, x in keys.items()
-            if key not in said and x != usual[key]
-        )
-        return ", ".join([self.workload, *unusual])
+        """The workload in words, followed by each workload setting that is not at its default."""
+        defaults = Sweep().model_dump(mode="json")
+        omitted = {"isl", "osl", "trace", "duration", "num_prompts", "dataset"}
+        if self.rates:
+            omitted.add("request_rate")
+        phrases = [self.workload]
+        for key, value in self.values_tagged(Tag.WORKLOAD).items():
+            if key not in omitted and value != defaults[key]:
+                text = f"{value:g}" if isinstance(value, float) else value
+                phrases.append(_PHRASES.get(key, f"{key} {{}}").format(text))
+        return ", ".join(phrases)
 
     def measured_count(self, concurrency: int) -> int:
-        return self.num_prompts or self._whole(self.prompts_per_stream) * concurrency
+        """Return how many requests to measure at this concurrency."""
+        return self.num_prompts or self._round_to_turns(self.prompts_per_stream) * concurrency
 
     def warmup_count(self, concurrency: int) -> int:
-        usual = self._whole(self.warmups_per_stream) * concurrency
-        return usual if self.warmups is None else self.warmups
+        """Return how many requests to send and discard before measuring at this concurrency."""
+        if self.warmups is not None:
+            return self.warmups
+        return self._round_to_turns(self.warmups_per_stream) * concurrency
 
-    def _whole(self, requests: int) -> int:
-        """Each stream has whole conversations, or some streams would stand idle at the end."""
+    def _round_to_turns(self, requests: int) -> int:
+        """Round one stream's number of requests up to a whole number of conversations.
+
+        Otherwise some streams would be idle at the end of the measurement.
+        """
         return math.ceil(requests / self.turns) * self.turns
 
 
 def _tags_of(field: FieldInfo) -> Tag:
-    (tags,) = (found for found in field.metadata if isinstance(found, Tag))
+    (tags,) = (annotation for annotation in field.metadata if isinstance(annotation, Tag))
     return tags
 
 
 class SizedFor(Schema):
-    """The least workload that limits are derived for, whatever the sweep asks."""
+    """A workload to size the servers' limits for, even if the sweep itself is smaller."""
 
     concurrency: Annotated[int, whole_number(1, MAX_CONCURRENCY)] | None = None
     isl: _Tokens | None = None
     osl: _Tokens | None = None
 
     def grown_to_fit(self, sweep: Sweep) -> Self:
-        """Returns these sizes, each increased to the sweep's own where that is larger."""
+        """Return these sizes, each raised to the sweep's value if the sweep's is larger."""
         return type(self)(
             concurrency=max([*sweep.concurrency, self.concurrency or 0]) or None,
             isl=max(sweep.isl, self.isl or 0),
@@ -258,8 +294,10 @@ class SizedFor(Schema):
 
 
 class Eval(Schema):
-    task: Text = "gsm8k"  # lm-eval's name for it, or the path of a task's YAML file
+    """A test of the model's accuracy with lm-eval, and the score that is needed to pass it."""
+
+    task: Text = "gsm8k"  # The name of an lm-eval task, or the path of a task's YAML file.
     threshold: Annotated[float, Field(ge=0, le=1)] | None = None
-    metric: Text | None = None
-    limit: Annotated[int, whole_number(1, MAX_REQUESTS)] | None = None
+    metric: Text | None = None  # The score that the threshold applies to.
+    limit: Annotated[int, whole_number(1, MAX_REQUESTS)] | None = None  # The most samples to use.
     max_tokens: _Tokens | None = None

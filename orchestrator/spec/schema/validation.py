@@ -1,4 +1,4 @@
-"""The base of every schema, and validation that reports by file, line and key."""
+"""Validates YAML against a pydantic model, and reports errors by file, line and key."""
 
 import types
 import typing
@@ -17,7 +17,10 @@ MAX_REPORTED = 50
 
 
 class Schema(BaseModel):
-    read_elsewhere: ClassVar[tuple[str, ...]] = ()  # keys that are taken out before it is checked
+    """The base of the models of users' files. A model is immutable and refuses unknown keys."""
+
+    # These keys are valid here, but are removed before validation. They are suggested for a typo.
+    read_elsewhere: ClassVar[tuple[str, ...]] = ()
 
     model_config = ConfigDict(
         extra="forbid",
@@ -30,13 +33,18 @@ class Schema(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _null_means_unset(cls, data: Any) -> Any:
+        """Drop each known key whose value is null, so that the key takes its default."""
         if not isinstance(data, dict):
             return data
-        return {k: v for k, v in data.items() if v is not None or k not in cls.model_fields}
+        return {
+            key: value
+            for key, value in data.items()
+            if value is not None or key not in cls.model_fields
+        }
 
 
 class BadValueError(ValueError):
-    """Raised by a validator that knows the remedy."""
+    """A field validator's error, which also tells the user how to correct the value."""
 
     def __init__(self, message: str, remedy: str) -> None:
         super().__init__(message)
@@ -47,11 +55,14 @@ SchemaT = TypeVar("SchemaT", bound=Schema)
 
 
 class Fault(NamedTuple):
+    """A validation error, with the keys and list indexes that lead to the invalid value."""
+
     path: tuple[str | int, ...]
     diagnostic: Diagnostic
 
 
 def validate(schema: type[SchemaT], node: YamlNode) -> SchemaT:
+    """Return the node as an instance of `schema`, or raise InputError with its mistakes."""
     try:
         return schema.model_validate(node.plain())
     except ValidationError:
@@ -59,6 +70,7 @@ def validate(schema: type[SchemaT], node: YamlNode) -> SchemaT:
 
 
 def find_faults(schema: type[Schema], node: YamlNode) -> list[Fault]:
+    """Return the errors that validating the node against `schema` gives, up to MAX_REPORTED."""
     try:
         schema.model_validate(node.plain())
     except ValidationError as failure:
@@ -67,7 +79,7 @@ def find_faults(schema: type[Schema], node: YamlNode) -> list[Fault]:
 
 
 def describe(value: object) -> str:
-    """A value as an error message names it."""
+    """Return a short phrase for a value in an error message, with any secret in it hidden."""
     if isinstance(value, FromEnv):
         return f"the value of {describe_variables(value.values)}"
     if isinstance(value, str):
@@ -90,24 +102,31 @@ _EXPECTED = {
 
 
 def _diagnose(schema: type[Schema], node: YamlNode, error: ErrorDetails) -> Fault:
+    """Turn one of pydantic's errors into a message for the user, with a place and a remedy."""
     path = [step for step in error["loc"] if step != "[key]"]
-    code, given = "bad-value", describe(error["input"])
+    code = "bad-value"
+    message = f"{describe(error['input'])} does not fit here"
     cause = error.get("ctx", {}).get("error")
     if error["type"] == "extra_forbidden":
-        code, message = "unknown-key", "is not a known key"
+        code = "unknown-key"
+        message = "is not a known key"
         remedy = _unknown_key_remedy(schema, path)
     elif error["type"] == "missing":
-        code, message, remedy = "missing-key", "is missing", f'Add "{path[-1]}".'
+        code = "missing-key"
+        message = "is missing"
+        remedy = f'Add "{path[-1]}".'
     elif isinstance(cause, BadValueError):
-        message, remedy = str(cause), cause.remedy
+        message = str(cause)
+        remedy = cause.remedy
     elif expected := _EXPECTED.get(error["type"]):
-        message, remedy = f"{given} does not fit here", f"Give {expected}."
+        remedy = f"Give {expected}."
     else:
-        message, remedy = f"{given} does not fit here", error["msg"].replace("Input", "It") + "."
+        remedy = error["msg"].replace("Input", "It") + "."
     return Fault(tuple(path), Diagnostic("error", code, message, remedy, node.origin(*path)))
 
 
 def _unknown_key_remedy(schema: type[Schema], path: list[str | int]) -> str:
+    """Return advice for the unknown key that `path` ends in: its right section or spelling."""
     key = str(path[-1])
     if "\N{NO-BREAK SPACE}" in key:
         return "It has a no-break space, as web pages have. Retype the line's spaces."
@@ -122,6 +141,7 @@ def _unknown_key_remedy(schema: type[Schema], path: list[str | int]) -> str:
 
 
 def _schemas_in(annotation: Any) -> Iterator[type[Schema]]:
+    """Yield the models that a type annotation mentions, as `list[Case] | None` mentions Case."""
     if typing.get_origin(annotation) in (list, dict, types.UnionType, typing.Union, Annotated):
         for argument in typing.get_args(annotation):
             yield from _schemas_in(argument)

@@ -1,4 +1,4 @@
-"""Field types that take values the way people write them: `8k`, `128x256`, `dep8`."""
+"""Field types that accept values the way people write them, such as `8k`, `128x256` or `90m`."""
 
 import re
 from collections.abc import Callable
@@ -14,21 +14,25 @@ Layout = Literal["TP", "TEP", "DEP", "DTP"]
 Mode = Literal["throughput", "accuracy", "serving"]
 
 ROLES: tuple[Role, ...] = get_args(Role)
-UNKNOWN_VERSION = "unknown"  # the version of an image that does not tell its own
+UNKNOWN_VERSION = "unknown"  # Users write this for an image whose version they cannot tell.
 MAX_CONCURRENCY = 1 << 17
 
 _COUNT = re.compile(r"([+-]?\d{1,15}(?:_\d{3})*)(?:\.0*)?\s*(k?)", re.IGNORECASE | re.ASCII)
 
 
 def parse_count(value: object) -> int | None:
-    """The whole number that `value` spells, where `k` is 1024, or None."""
+    """Parse a whole number such as "512" or "8k", where k is 1024. Return None on failure."""
     match = _COUNT.fullmatch(str(value).strip()) if isinstance(value, str | int) else None
-    return int(match[1]) * (1024 if match[2] else 1) if match else None
+    if not match:
+        return None
+    return int(match[1]) * (1024 if match[2] else 1)
 
 
 def count_within(value: object, lowest: int, highest: int) -> int:
+    """Parse a whole number, and raise BadValueError unless it is from `lowest` to `highest`."""
     remedy = f"Give a whole number from {lowest} to {highest}, with no separators."
-    if (number := parse_count(value)) is None:
+    number = parse_count(value)
+    if number is None:
         raise BadValueError(f"{describe(value)} is not a whole number", remedy)
     if not lowest <= number <= highest:
         raise BadValueError(f"{number} is out of range", remedy)
@@ -36,10 +40,12 @@ def count_within(value: object, lowest: int, highest: int) -> int:
 
 
 def whole_number(lowest: int, highest: int) -> BeforeValidator:
+    """Return a field validator for a whole number in this range, which may be written as "8k"."""
     return BeforeValidator(lambda value: count_within(value, lowest, highest), int | str)
 
 
-def _concurrencies(value: object) -> list[int]:
+def _parse_concurrencies(value: object) -> list[int]:
+    """Parse concurrencies such as "128,256", "128x256" or a list of numbers, dropping repeats."""
     items = value if isinstance(value, list) else [value]
     words: list[object] = []
     for item in items:
@@ -55,28 +61,33 @@ def _concurrencies(value: object) -> list[int]:
 
 
 def parse_duration(value: object) -> float:
-    """Gives the seconds in `90m`, `1.5h` or `1h30m`. A bare number is seconds."""
-    text, units = str(value).lower().replace(" ", ""), {"d": 86400, "h": 3600, "m": 60}
+    """Return the seconds in a time such as "90m", "1.5h" or "1h30m". A bare number is seconds."""
+    text = str(value).lower().replace(" ", "")
+    unit_seconds = {"d": 86400, "h": 3600, "m": 60}
     part = r"(\d{1,9}(?:\.\d{1,9})?)(d|h|min|m|s|$)"
     parts = re.findall(part, text) if re.fullmatch(f"(?:{part})+", text, re.ASCII) else []
-    if not (seconds := sum(float(number) * units.get(unit[:1], 1) for number, unit in parts)):
+    seconds = sum(float(number) * unit_seconds.get(unit[:1], 1) for number, unit in parts)
+    if not seconds:
         raise BadValueError(f"{describe(value)} is not a time", "Write it like 4h, 90m or 600s.")
     return seconds
 
 
 def one_or_many(item: Any) -> BeforeValidator:
-    """Lets one item stand for a list of one."""
+    """Return a validator for a list field that also accepts a single value of the type `item`."""
     return BeforeValidator(
         lambda value: value if isinstance(value, list) else [value], item | list[item]
     )
 
 
-def _words(value: object) -> object:
+def _split_words(value: object) -> object:
     return re.findall(r"[^\s,]+", value) if isinstance(value, str) else value
 
 
 def one_of(choices: Any, what: str, danger: str = "") -> BeforeValidator:
-    """Accepts a member of the Literal `choices` in any case, and suggests one otherwise."""
+    """Return a field validator that accepts the members of the Literal `choices`, ignoring case.
+
+    Its error says that the value is not `what`, adds the sentence `danger`, and suggests a member.
+    """
     known = {choice.lower(): choice for choice in get_args(choices)}
 
     def choose(value: object) -> object:
@@ -89,6 +100,8 @@ def one_of(choices: Any, what: str, danger: str = "") -> BeforeValidator:
 
 
 def matching(pattern: str, what: str, remedy: str) -> BeforeValidator:
+    """Return a validator for text that matches `pattern`. `what` names such text in errors."""
+
     def check(value: object) -> object:
         if isinstance(value, str) and re.fullmatch(pattern, value, re.ASCII):
             return value
@@ -98,11 +111,15 @@ def matching(pattern: str, what: str, remedy: str) -> BeforeValidator:
 
 
 def parsed_by(parse: Callable[[Any], Any], written_as: Any = str) -> PlainValidator:
+    """Return a field validator that only calls `parse`.
+
+    `written_as` is the type that users write, which goes into the JSON Schema for editors.
+    """
     return PlainValidator(parse, json_schema_input_type=written_as)
 
 
 def version_key(version: str) -> tuple[int, ...]:
-    """The numbers that order a release: 0.5.12.post1 gives (0, 5, 12), and 1.0 gives (1, 0, 0)."""
+    """Return a version's sort key, such as (0, 5, 12) for 0.5.12.post1, or (1, 0, 0) for 1."""
     release = re.match(r"v?([\d.]*)", version)
     numbers = [int(part) for part in release[1].split(".") if part] if release else []
     return tuple(numbers + [0] * (3 - len(numbers)))
@@ -118,9 +135,12 @@ AbsolutePath = Annotated[
     matching(r"/[^\x00-\x1f]*", "an absolute path", "Start it with /; ~ and $ are not expanded."),
 ]
 Port = Annotated[int, whole_number(1, 65535)]
+Positive = Annotated[float, Field(gt=0)]
 Seconds = Annotated[float, Field(gt=0, le=7 * 86400)]
-Words = Annotated[list[Text], BeforeValidator(_words, str | list[str])]
-Concurrencies = Annotated[list[int], BeforeValidator(_concurrencies, int | str | list[int | str])]
+Words = Annotated[list[Text], BeforeValidator(_split_words, str | list[str])]
+Concurrencies = Annotated[
+    list[int], BeforeValidator(_parse_concurrencies, int | str | list[int | str])
+]
 Version = Annotated[
     str,
     matching(

@@ -1,4 +1,4 @@
-"""Text that `!env` has read from the environment, which is secret whatever it looks like."""
+"""Text that the YAML tag `!env` read from the environment. All such text is treated as secret."""
 
 import os
 import re
@@ -7,63 +7,71 @@ from typing import Self
 
 _REFERENCE = re.compile(r"\$\$\{|\$\{([^{}]+)\}")
 
-# These keys hold what is handed to a server, and orch can keep their values out of sight.
-_HIDING_KEYS = {
+# orch only passes the values of these keys on to a server, so it never has to show them.
+_HIDEABLE_KEYS = {
     "env", "flags", "config", "worker_env", "setup", "wrapper", "command", "container_args",
     "aiperf_args", "description",
 }  # fmt: skip
-_MODEL_NAME = re.compile(r"(--)?served[-_]model[-_]name")
+_SERVED_MODEL_NAME = re.compile(r"(--)?served[-_]model[-_]name")
 
 
 class FromEnv(str):
-    """The filled-in text, which remembers how it was written."""
+    """A string that was filled in from environment variables, and remembers which ones."""
 
-    template: str  # with ${NAME} for each variable
-    values: dict[str, str]  # by variable
+    template: str  # The text as it was written, with ${NAME} for each variable.
+    values: dict[str, str]  # The value of each variable.
 
     @classmethod
     def read(cls, written: str, *, is_expression: bool = False) -> Self:
-        """Reads one variable's name, or text with ${NAME} in it. KeyError names an unset one."""
-        template = _template_of(written, is_expression)
+        """Fill in `written` from the environment, and raise KeyError for a variable that is unset.
+
+        `written` is one variable's name, or text with ${NAME} references. In an expression, the
+        values are escaped so that they can stand inside a string literal.
+        """
+        template = _as_template(written, is_expression)
         names = variables_in(written, is_expression=is_expression)
-        values = {name: _value_of(name) for name in names}
-        escape = _in_a_literal if is_expression else str
+        values = {name: _read_variable(name) for name in names}
+        escape = _escape_for_literal if is_expression else str
         text = cls(fill_template(template, lambda name: escape(values[name])))
-        text.template, text.values = template, values
+        text.template = template
+        text.values = values
         return text
 
 
 def variables_in(written: str, *, is_expression: bool) -> list[str]:
-    """Return the names of the variables that a tagged value reads."""
-    return [name for name in _REFERENCE.findall(_template_of(written, is_expression)) if name]
+    """Return the names of the environment variables that the text after an `!env` tag reads."""
+    return [name for name in _REFERENCE.findall(_as_template(written, is_expression)) if name]
 
 
-def _template_of(written: str, is_expression: bool) -> str:
+def _as_template(written: str, is_expression: bool) -> str:
+    """Turn a bare variable name into "${NAME}". Any other text is a template already."""
     return written if "${" in written or is_expression else f"${{{written}}}"
 
 
-def _value_of(name: str) -> str:
+def _read_variable(name: str) -> str:
+    """Return an environment variable's value, with any bytes that are not UTF-8 replaced."""
     return os.fsencode(os.environ[name]).decode(errors="replace")
 
 
-def _in_a_literal(value: str) -> str:
+def _escape_for_literal(value: str) -> str:
     return re.sub(r"""(["'\\])""", r"\\\1", value)
 
 
 def fill_template(template: str, value_of: Callable[[str], str]) -> str:
-    """Replaces each ${NAME}. A template has $${ where the text itself has ${."""
+    """Replace each ${NAME} in the template with `value_of(NAME)`, and each $${ with a plain ${."""
     return _REFERENCE.sub(lambda match: value_of(match[1]) if match[1] else "${", template)
 
 
 def can_hide(path: Sequence[str | int]) -> bool:
-    """Whether orch can hide the value at this path of a topology, a suite or a cluster file.
+    """Return whether orch can keep the value at this key of a topology or cluster file secret.
 
-    It cannot hide what results are filed under, or what it must tell SSH, SLURM or a container
-    runtime: names, models, images, hosts, paths and sizes.
+    orch cannot hide the values that results are filed under, or that it must tell SSH, SLURM or a
+    container runtime: names, models, images, hosts, paths and sizes.
     """
     keys = [key for step in path for key in str(step).split(".")]
-    return not _HIDING_KEYS.isdisjoint(keys) and not any(map(_MODEL_NAME.fullmatch, keys))
+    return not _HIDEABLE_KEYS.isdisjoint(keys) and not any(map(_SERVED_MODEL_NAME.fullmatch, keys))
 
 
 def describe_variables(values: Mapping[str, str]) -> str:
+    """Name the variables for a message, as in "$USER and $TOKEN", without their values."""
     return " and ".join(f"${name}" for name in values)

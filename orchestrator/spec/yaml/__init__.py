@@ -1,1 +1,1 @@
-"""Reads and writes YAML, and remembers the file and line of each value."""
+"""Reads and writes YAML as trees of `YamlNode`, which remember the file and line of each value."""

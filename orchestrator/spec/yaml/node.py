@@ -1,4 +1,4 @@
-"""A tree of values in which each one remembers where it was written."""
+"""The parsed form of a YAML file: a tree whose values remember their file and line."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from orchestrator.spec.secrets.environment import FromEnv
 
 
 class Bare(str):
-    """An unquoted scalar, still as it was spelt.
+    """A YAML scalar that was written without quotes, and has not been given a type yet.
 
-    The schema decides its type, so `off`, `010` and `8:00:00` stay text where text is wanted.
+    The schema decides the type, so `off`, `010` and `8:00:00` stay text where text is wanted.
     """
 
     __slots__ = ()
@@ -21,19 +21,22 @@ class Bare(str):
 
 @dataclass(frozen=True)
 class Formula:
-    """An expression, to be evaluated by the compiler."""
+    """An expression from a topology, such as `!expr concurrency * 2`, which is evaluated later."""
 
     text: str
-    from_env: FromEnv | None = None  # the same text, if `!env_expr` gave it
+    from_env: FromEnv | None = None  # The same text with its variables, if the tag was `!env_expr`.
 
 
 @dataclass(frozen=True)
 class YamlNode:
+    """A YAML scalar, list or map, with the file and line where it was written."""
+
     value: str | Formula | list[YamlNode] | dict[str, YamlNode] | None
     file: str
     line: int | None = None
 
     def plain(self) -> Any:
+        """Return the tree as ordinary dicts, lists and scalars, without source positions."""
         if isinstance(self.value, dict):
             return {key: child.plain() for key, child in self.value.items()}
         if isinstance(self.value, list):
@@ -41,7 +44,7 @@ class YamlNode:
         return self.value
 
     def literal(self) -> Any:
-        """Gives its plain data as it was typed: expressions as text, and `!env` as its template."""
+        """Return the tree like `plain`, but with expressions as text and `!env` not filled in."""
         if isinstance(self.value, dict):
             return {key: child.literal() for key, child in self.value.items()}
         if isinstance(self.value, list):
@@ -49,14 +52,20 @@ class YamlNode:
         return self.text.template if isinstance(self.text, FromEnv) else self.text
 
     @property
+    def entries(self) -> dict[str, YamlNode]:
+        """The keys and values of this node, which must be a map."""
+        assert isinstance(self.value, dict)
+        return self.value
+
+    @property
     def text(self) -> str | None:
-        """The text of a scalar or an expression."""
+        """The text of a scalar or an expression, or None for a map, a list or null."""
         if isinstance(self.value, Formula):
             return self.value.from_env or self.value.text
         return self.value if isinstance(self.value, str) else None
 
     def texts(self, *path: str | int) -> Iterator[tuple[tuple[str | int, ...], str]]:
-        """Gives the text of each scalar and expression below it, with the path that leads there."""
+        """Yield the key path and the text of each scalar and expression in the tree."""
         if isinstance(self.value, dict):
             for key, child in self.value.items():
                 yield from child.texts(*path, key)
@@ -67,29 +76,38 @@ class YamlNode:
             yield path, self.text
 
     def child(self, *path: str) -> YamlNode | None:
+        """Return the node that these nested keys lead to, or None if there is none."""
         return self._along(path)[-1] if self.has(*path) else None
 
     def has(self, *path: str | int) -> bool:
+        """Return whether these nested keys and list indexes lead to a node."""
         return len(self._along(path)) > len(path)
 
     def origin(self, *path: str | int) -> Origin:
-        """Where the value at `path` was written or, if it is absent, its nearest parent."""
+        """Return where the value at `path` was written, or its nearest parent if it is absent."""
         node = self._along(path)[-1]
         return Origin(node.file, node.line, ".".join(map(str, path)))
 
+    def only(self, *keys: str) -> YamlNode:
+        """Return a copy of this map without any keys but these."""
+        kept = {key: child for key, child in self.entries.items() if key in keys}
+        return YamlNode(kept, self.file, self.line)
+
     def without(self, first: str | int, *rest: str | int) -> YamlNode:
+        """Return a copy of the tree without the key that this path of keys and indexes ends in."""
         value = self.value
         if isinstance(value, list) and isinstance(first, int) and rest:
             value = [*value[:first], value[first].without(*rest), *value[first + 1 :]]
-        elif isinstance(value, dict) and first in value:
-            value = {
-                k: v.without(*rest) if k == first else v
-                for k, v in value.items()
-                if rest or k != first
-            }
+        elif isinstance(value, dict) and isinstance(first, str) and first in value:
+            value = dict(value)
+            if rest:
+                value[first] = value[first].without(*rest)
+            else:
+                del value[first]
         return YamlNode(value, self.file, self.line)
 
     def _along(self, path: tuple[str | int, ...]) -> list[YamlNode]:
+        """Return this node and each node along `path`, for as far as the path exists."""
         trail = [self]
         for step in path:
             value = trail[-1].value
@@ -102,7 +120,10 @@ class YamlNode:
         return trail
 
     def overlay(self, later: YamlNode) -> YamlNode:
-        """Maps merge key by key; anything else is replaced."""
+        """Return this tree with `later` merged on top.
+
+        Two maps merge key by key. In any other case, the value of `later` replaces this one.
+        """
         if not (isinstance(self.value, dict) and isinstance(later.value, dict)):
             return later
         merged = dict(self.value)
@@ -112,6 +133,7 @@ class YamlNode:
 
 
 def nest_under(path: Sequence[str], node: YamlNode) -> YamlNode:
+    """Wrap `node` in one map for each key, so that ["a", "b"] gives {a: {b: node}}."""
     for key in reversed(path):
         node = YamlNode({key: node}, node.file, node.line)
     return node

@@ -1,4 +1,8 @@
-"""Turns nodes into JSON and back, with each secret left in an environment variable."""
+"""Stores YAML nodes as JSON and reads them back, without storing their secrets.
+
+A queued job or a resumed run reads the user's files from this form. Each secret is replaced by the
+name of an environment variable, which must be set when the nodes are read back.
+"""
 
 import os
 from collections.abc import Iterable
@@ -10,67 +14,87 @@ from orchestrator.spec.secrets.marks import EnvValue, Marker, as_template, resto
 from orchestrator.spec.secrets.recognition import distinctive_secrets, is_secret
 from orchestrator.spec.yaml.node import Bare, Formula, YamlNode
 
-# The first character of a frozen scalar says what kind it is.
-_TEXT, _BARE, _FORMULA, _FROM_ENV, _FORMULA_FROM_ENV = "'", "=", "!", "$", "%"
+# The first character of a stored scalar says what kind of scalar it is.
+_TEXT = "'"
+_BARE = "="
+_FORMULA = "!"
+_FROM_ENV = "$"
+_FORMULA_FROM_ENV = "%"
 
-_Path = tuple[str | int, ...]
+_KeyPath = tuple[str | int, ...]
 
 
 class NodeSerializer:
-    """Turns nodes into JSON. It takes them all at first, since one may quote another's secret."""
+    """Turns YAML nodes into JSON data in which variables stand for the secrets.
+
+    The constructor takes all the nodes that will be serialized, because one node may repeat a
+    secret that can only be recognised in another.
+    """
 
     def __init__(self, nodes: Iterable[YamlNode]) -> None:
         self._marker = _EnvironmentMarker()
-        self._read: dict[str, str] = {}
+        self._env_values: dict[str, str] = {}  # The variables that `!env` read.
         for node in nodes:
-            self.frozen(node)
+            self.serialize(node)
         self._marker = _EnvironmentMarker(distinctive_secrets(self._marker.credentials))
 
     @property
     def env(self) -> dict[str, str]:
-        """What must be in the environment when the nodes are thawed."""
-        return self._read | self._marker.secrets
+        """The environment variables that must be set for the nodes to be deserialized."""
+        return self._env_values | self._marker.secrets
 
-    def frozen(self, node: YamlNode) -> dict[str, Any]:
-        marked = self._marker.in_data("", self._texts(node, ()))
-        return {"file": node.file, "tree": _tree(node, marked, ())}
+    def serialize(self, node: YamlNode) -> dict[str, Any]:
+        marked = self._marker.in_data("", self._mark_env_values(node, ()))
+        return {"file": node.file, "tree": _encode_tree(node, marked, ())}
 
-    def _texts(self, node: YamlNode, path: _Path) -> Any:
-        """Gives the node's plain data, with a mark for each variable that `!env` read."""
+    def _mark_env_values(self, node: YamlNode, path: _KeyPath) -> Any:
+        """Return the node as plain data, with a placeholder for each variable that `!env` read."""
         value = node.value
         if isinstance(value, dict):
-            return {key: self._texts(child, (*path, key)) for key, child in value.items()}
+            return {key: self._mark_env_values(child, (*path, key)) for key, child in value.items()}
         if isinstance(value, list):
-            return [self._texts(child, (*path, index)) for index, child in enumerate(value)]
+            return [
+                self._mark_env_values(child, (*path, index)) for index, child in enumerate(value)
+            ]
         text = node.text
         if isinstance(text, FromEnv) and can_hide(path):
-            self._read |= text.values
+            self._env_values |= text.values
             return Marker().in_template(EnvValue.of(text))
         return None if text is None else str(text)
 
 
 class _EnvironmentMarker(Marker):
-    """Prefers a variable that holds the secret already, and takes none that holds another value."""
+    """A Marker that prefers an environment variable which already holds the secret.
+
+    The marker never chooses a variable that has another value in the environment.
+    """
 
     def __init__(self, copied: Iterable[str] = ()) -> None:
         super().__init__(os.environ, copied)
 
     def mark(self, secret: str, wanted: str) -> str:
-        holding = [name for name, value in os.environ.items() if value == secret]
-        # Any variable may hold a plain word by chance.
-        fitting = [
-            name for name in holding if distinctive_secrets([secret]) or is_secret(name, secret)
-        ]
-        return super().mark(secret, fitting[0] if fitting and wanted not in holding else wanted)
+        holders = [name for name, value in os.environ.items() if value == secret]
+        if wanted in holders:
+            return super().mark(secret, wanted)
+        # An unrelated variable may hold an ordinary word by chance, so its name must also fit.
+        related = (
+            name for name in holders if distinctive_secrets([secret]) or is_secret(name, secret)
+        )
+        return super().mark(secret, next(related, wanted))
 
 
-def _tree(node: YamlNode, marked: Any, path: _Path) -> list[Any]:
+def _encode_tree(node: YamlNode, marked: Any, path: _KeyPath) -> list[Any]:
+    """Encode a node as [value, line]. `marked` is its plain data, with the secrets replaced."""
     value: Any = node.value
     if isinstance(value, dict):
-        pairs = zip(value.items(), marked.items(), strict=True)
-        value = {key: _tree(child, own, (*path, name)) for (name, child), (key, own) in pairs}
+        value = {
+            marked_key: _encode_tree(child, marked[marked_key], (*path, key))
+            for (key, child), marked_key in zip(value.items(), marked, strict=True)
+        }
     elif isinstance(value, list):
-        value = [_tree(child, marked[n], (*path, n)) for n, child in enumerate(value)]
+        value = [
+            _encode_tree(child, marked[index], (*path, index)) for index, child in enumerate(value)
+        ]
     elif isinstance(value, Formula) and value.from_env and can_hide(path):
         value = _FORMULA_FROM_ENV + as_template(marked)
     elif isinstance(value, FromEnv) and can_hide(path):
@@ -80,21 +104,23 @@ def _tree(node: YamlNode, marked: Any, path: _Path) -> list[Any]:
     return [value, node.line]
 
 
-def deserialize_node(frozen: dict[str, Any]) -> YamlNode:
-    return _node(frozen["tree"], frozen["file"])
+def deserialize_node(document: dict[str, Any]) -> YamlNode:
+    """Rebuild a node that NodeSerializer stored, and read its secrets from the environment."""
+    return _decode_tree(document["tree"], document["file"])
 
 
-def _node(tree: list[Any], file: str) -> YamlNode:
+def _decode_tree(tree: list[Any], file: str) -> YamlNode:
     value, line = tree
     try:
         if isinstance(value, dict):
             value = {
-                restore_secrets(key, os.environ): _node(child, file) for key, child in value.items()
+                restore_secrets(key, os.environ): _decode_tree(child, file)
+                for key, child in value.items()
             }
         elif isinstance(value, list):
-            value = [_node(child, file) for child in value]
+            value = [_decode_tree(child, file) for child in value]
         elif value is not None:
-            value = _scalar(value[0], value[1:])
+            value = _decode_scalar(value[0], value[1:])
     except KeyError as error:
         name = error.args[0]
         remedy = (
@@ -106,9 +132,13 @@ def _node(tree: list[Any], file: str) -> YamlNode:
     return YamlNode(value, file, line)
 
 
-def _scalar(kind: str, marked: str) -> str | Formula:
-    if kind in (_FROM_ENV, _FORMULA_FROM_ENV):
-        text = FromEnv.read(marked, is_expression=kind == _FORMULA_FROM_ENV)
-        return text if kind == _FROM_ENV else Formula(str(text), text)
-    plain = restore_secrets(marked, os.environ)
-    return Formula(plain) if kind == _FORMULA else Bare(plain) if kind == _BARE else plain
+def _decode_scalar(kind: str, stored: str) -> str | Formula:
+    if kind == _FROM_ENV:
+        return FromEnv.read(stored)
+    if kind == _FORMULA_FROM_ENV:
+        expression = FromEnv.read(stored, is_expression=True)
+        return Formula(str(expression), expression)
+    text = restore_secrets(stored, os.environ)
+    if kind == _FORMULA:
+        return Formula(text)
+    return Bare(text) if kind == _BARE else text
