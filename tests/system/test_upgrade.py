@@ -23,6 +23,10 @@ def earlier(request, orch):
         pytest.skip(f"needs commit {request.param}")
     (source := orch.folder / "release").mkdir()
     subprocess.run(["tar", "x"], input=archive.stdout, cwd=source, check=True)
+    # A simulated engine ignores PYTHONPATH, so that release has to start the installed simulator.
+    for module in source.glob("orchestrator/**/*.py"):
+        text = module.read_text()
+        module.write_text(text.replace('"orchestrator.simulator"', '"orchestrator.node.simulator"'))
     orch.write_cluster()
     old = copy.copy(orch)
     old.env = orch.env | {"PYTHONPATH": f"{source}:{IDLE_MACHINE}"}
