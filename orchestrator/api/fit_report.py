@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple, Unpack
 
 from orchestrator.api.arguments import AnyPath, InputKeywords, OnEvent, inputs_from
-from orchestrator.campaign.suite.schedule import merged_findings
+from orchestrator.campaign.suite.schedule import merge_diagnostics
 from orchestrator.compiler.fit_report import GroupFit, fit_report
 from orchestrator.node.agent.checkpoints import CONFIG, QUANTIZATION
 from orchestrator.progress.reporter import Reporter
@@ -43,7 +43,7 @@ def fit(
             layered = replace(layered, checkpoint=find(layered.spec.model))
         found, findings[entry.name] = fit_report(layered, cluster, entry.name or None)
         groups += found
-    return FitReport(groups, merged_findings(suite, findings))
+    return FitReport(groups, merge_diagnostics(suite, findings))
 
 
 def _from_hub(model: str, reporter: Reporter) -> Checkpoint | None:

@@ -15,10 +15,10 @@ from orchestrator.api.arguments import (
 )
 from orchestrator.campaign import job
 from orchestrator.campaign.request import RunRequest
-from orchestrator.campaign.suite.run import refuse_other_entries, refuse_unfit_entries
-from orchestrator.campaign.suite.schedule import schedule
-from orchestrator.campaign.tuning.layouts import layouts_of
-from orchestrator.campaign.tuning.wording import intent_of
+from orchestrator.campaign.suite.run import check_entries, require_same_entries
+from orchestrator.campaign.suite.schedule import schedule_suite
+from orchestrator.campaign.tuning.account import describe_search
+from orchestrator.campaign.tuning.topologies import compile_for_tuning
 from orchestrator.progress.reporter import Reporter
 from orchestrator.progress.tasks import CancelToken
 from orchestrator.results.store.files import translate_write_errors, write_file
@@ -67,22 +67,22 @@ def submit(
     _refuse_mixed(tune=tune, of_tune=bool(gpus or budget or varies), of_run=eval or keep)
     reporter, inputs = Reporter(on_event), inputs_from(topology, **keywords)
     request = RunRequest(inputs, resume=resume, mode_rule="real-answers" if tune else "as-written")
-    suite, cluster = request.resuming(as_path(out)).load_suite()
+    suite, cluster = request.with_stored(as_path(out)).load_suite()
     cluster = cluster.for_a_new_job(keep_hosts=bool(inputs.hosts))
     specs = [entry.topology.spec for entry in suite.entries]
     pins = list(dict.fromkeys(host for spec in specs for host in spec.pinned_hosts))
     unnamed = [f"node-{n}" for n in range(nodes - len(pins))] if nodes else []
     offered = cluster.spec.hosts[:nodes] or (pins + unnamed if nodes else [])
     if tune:
-        layouts = layouts_of(suite, cluster.on(offered), gpus, strict=strict, here=False)
-        reporter.report(layouts.remarks)
+        layouts = compile_for_tuning(suite, cluster.on(offered), gpus, strict=strict, here=False)
+        reporter.report(layouts.warnings)
         seconds = seconds_in(budget, "--budget")
-        reporter.say(intent_of(suite.name, layouts.sweep.description, layouts.space, seconds))
+        reporter.say(describe_search(layouts, seconds))
         needed = nodes or layouts.hosts_needed(cluster)
         hosts = (offered or [*pins, *(f"node-{n}" for n in range(needed))])[:needed]
     else:
-        planned = schedule(suite, cluster.on(offered), strict=strict, simulated=sim)
-        refuse_unfit_entries(planned, simulated=sim, here=False)
+        planned = schedule_suite(suite, cluster.on(offered), strict=strict, simulated=sim)
+        check_entries(planned, simulated=sim, here=False)
         reporter.report(planned.diagnostics)
         used = planned.hosts
         # Lanes start at fixed places, so the job needs every node up to the last that is used.
@@ -105,7 +105,7 @@ def submit(
     arguments += [f"--entry={inputs.entry}"] if inputs.entry else []
     arguments += options
     arguments += [f"--{name}" for name, is_on in switches.items() if is_on]
-    arguments += [f"--gpus={layouts.space.gpus}"] if tune else []
+    arguments += [f"--gpus={layouts.space.max_gpus}"] if tune else []
     arguments += [f"--budget={seconds:.0f}s"] if (seconds := seconds_in(budget, "--budget")) else []
 
     def job_in(folder: Path) -> Job:
@@ -131,7 +131,7 @@ def submit(
         "submit", resume=resume
     ) as folder:
         if not tune:
-            refuse_other_entries(planned, folder)
+            require_same_entries(planned, folder)
         if not resume:
             job.refuse_queued(folder.path)
     queued = job_in(folder.path)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Unpack
 
 from orchestrator.api.arguments import AnyPath, InputKeywords, inputs_from
 from orchestrator.api.scripts import emit_scripts
-from orchestrator.campaign.suite.schedule import Schedule, schedule
+from orchestrator.campaign.suite.schedule import Schedule, schedule_suite
 from orchestrator.compiler import compile_plan, draft_plan
 from orchestrator.compiler.differences import plan_differences
 from orchestrator.compiler.explain import Explanation, explain
@@ -92,11 +92,11 @@ def preview(
     suite, cluster = _as_rehearsed(*inputs.load_suite(), simulated=sim)
     has_hosts = bool(cluster.spec.hosts)
     if not suite.is_plain and not emit and not (inputs.entry and len(suite.entries) == 1):
-        from orchestrator.campaign.suite.run import refuse_unfit_entries  # a slow import
+        from orchestrator.campaign.suite.run import check_entries  # a slow import
 
-        planned = schedule(suite, cluster, strict=strict, simulated=sim)
+        planned = schedule_suite(suite, cluster, strict=strict, simulated=sim)
         if any(step.plan.sweep.concurrency for step in planned.steps):  # --conc may come later.
-            refuse_unfit_entries(planned, simulated=sim, here=False)
+            check_entries(planned, simulated=sim, here=False)
         return Preview(suite.name, planned, has_hosts, [])
     compiled = compile_plan(suite.only(), cluster, strict=strict, simulated=sim)
     scripts = emit_scripts(compiled, cluster.spec, emit) if emit else []
@@ -148,7 +148,7 @@ def _as_rehearsed(
     )
 
     suite = suite if cluster.spec.hosts else suite_without_pinned_hosts(suite)
-    planned = schedule(suite, cluster, simulated=True)
+    planned = schedule_suite(suite, cluster, simulated=True)
     for step in planned.steps:
         check_faults(step.plan)
     if cluster.spec.hosts:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from orchestrator.adapters.engines import ENGINES
-from orchestrator.campaign.suite.schedule import schedule
+from orchestrator.campaign.suite.schedule import schedule_suite
 from orchestrator.importers import inferencex, rocm, srtctl
 from orchestrator.importers.pool import in_processes
 from orchestrator.importers.source import Imported
@@ -105,7 +105,7 @@ def _faults(written: tuple[Path, Cluster | None]) -> list[Diagnostic]:
     path, assumed = written
     cluster = ClusterFile(assumed or Cluster(), YamlNode({}, "the default cluster"))
     try:
-        found: Sequence[Diagnostic] = schedule(load_suite(str(path)), cluster).diagnostics
+        found: Sequence[Diagnostic] = schedule_suite(load_suite(str(path)), cluster).diagnostics
     except InputError as error:
         found = error.diagnostics
     return [each for each in found if each.level == "error" or (assumed and each.level != "note")]

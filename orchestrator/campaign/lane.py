@@ -1,8 +1,8 @@
-"""A deployment that lasts as long as one `orch run`, and carries one plan after another."""
+"""A lane: one deployment that a campaign owns, and changes from one trial to the next."""
 
 import os
 import shlex
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 
@@ -11,6 +11,7 @@ from orchestrator.bench.checks import check_sweep
 from orchestrator.bench.record import update_recorded_sweep
 from orchestrator.bench.sweep import PointChooser, missing_points, run_sweep
 from orchestrator.campaign.request import RunRequest
+from orchestrator.campaign.strategy import Trial
 from orchestrator.compiler.differences import plan_differences
 from orchestrator.deploy.changes.takeover import refuse_adoption
 from orchestrator.deploy.lifecycle import bring_up, remarks_on
@@ -24,189 +25,193 @@ from orchestrator.results.store.run_folder import RunFolder
 from orchestrator.spec.diagnostics import Diagnostic, OrchError, RunError
 from orchestrator.spec.loading.cluster import ClusterFile
 from orchestrator.spec.loading.overrides import option_override
-from orchestrator.spec.loading.topology import LayeredTopology
 from orchestrator.spec.plan import Plan
 from orchestrator.spec.schema.cluster import Cluster
-from orchestrator.spec.schema.sweep import Sweep
 
-FOR_ACCURACY = option_override("--eval", "mode", "accuracy")
+ACCURACY_MODE = option_override("--eval", "mode", "accuracy")
 
 
-class LaneRunner:
-    """Owns the deployment of this name, from entering `owning` until leaving it."""
+def has_passed_eval(folder: RunFolder) -> bool:
+    accuracy = folder.read_accuracy()
+    return bool(accuracy and accuracy.passed)
 
-    def __init__(
-        self,
-        controller: Controller,
-        name: str,
-        site: Cluster,
-        request: RunRequest,
-        *,
-        is_of_a_suite: bool = False,
-    ) -> None:
-        self._is_of_a_suite = is_of_a_suite  # whose schedule has placed every entry
-        self.name, self.reporter = name, controller.reporter
-        self._controller, self._store, self._request = controller, controller.store, request
+
+def needs_eval(trial: Trial, folder: RunFolder) -> bool:
+    """Return whether the trial asks for an accuracy evaluation, and has not yet passed one."""
+    return trial.with_eval and not has_passed_eval(folder)
+
+
+def needs_points(trial: Trial, folder: RunFolder) -> bool:
+    """Return whether the trial has points to measure that its folder does not yet hold."""
+    if trial.is_guided:
+        return True
+    missing = missing_points(trial.topology.spec.sweep, folder)
+    return any(not trial.repeats or slot.repeat <= trial.repeats for slot in missing)
+
+
+class Lane:
+    """One named deployment, on which a campaign runs trials one after another.
+
+    Workers that the next trial can use stay loaded between trials.
+    """
+
+    def __init__(self, controller: Controller, name: str, site: Cluster, request: RunRequest):
+        self.name = name
+        self.reporter = controller.reporter
+        self.model_loads = 0  # how many workers this lane has started
+        self._controller = controller
+        self._store = controller.store
+        self._request = request
         self._key = key_of(name, site)
-        self._folder: RunFolder | None = None  # of the latest run that was not refused
-        self._remarked: set[tuple[str, str]] = set()  # Entries often share a warning.
         self._starter = Starter()
-        self._has_failed = False
-        self.loads = 0  # the workers that `explore` has started
+        self._folder: RunFolder | None = None  # of the latest trial that passed its checks
+        self._has_failed = False  # whether the latest trial failed
+        self._reported: set[tuple[str, str]] = set()  # the code and message of each warning
 
     @contextmanager
-    def owning(self, run_folder: RunFolder) -> Iterator[None]:
-        """Hold this lane's name for the run in that folder, and stop its deployment at the end."""
+    def claim(self, campaign_folder: RunFolder) -> Iterator[None]:
+        """Hold this lane's name for a campaign, and stop the lane's deployment at the end."""
         with self._store.lock(self._key, "run"), self._store.load_lock(self._key, "run"):
-            # A run that was killed has left its workers loaded, for the one that resumes it.
+            # A run that was killed has left its workers loaded, for the run that resumes it.
             if running := self._store.get(self._key):
-                refuse_adoption(running, run_folder, resume=self._request.resume)
-            self._starter = Starter(run_folder=os.path.realpath(run_folder.path))
+                refuse_adoption(running, campaign_folder, resume=self._request.resume)
+            self._starter = Starter(run_folder=os.path.realpath(campaign_folder.path))
             was_refused = False
             try:
                 yield
             except OrchError:
+                # A mistake in the options of --resume must not cost the workers that it adopted.
                 was_refused = not self._folder
                 raise
             finally:
-                self.finish(keep=was_refused)
+                if was_refused or self.is_kept:
+                    self._report_left_up()
+                else:
+                    self.stop()
 
     @property
     def is_kept(self) -> bool:
-        """Whether --keep leaves it up after a failure, for the user to look at."""
+        """Whether a trial has failed here, and --keep leaves the servers up for the user to see."""
         return self._has_failed and self._request.launch.keep
 
     @property
     def plan(self) -> Plan | None:
         """The plan of this lane's running deployment, or None if nothing is running."""
-        return record.plan if (record := self._store.get(self._key)) else None
-
-    def is_on(self, hosts: Collection[str]) -> bool:
-        return bool((plan := self.plan) and set(plan.hosts).intersection(hosts))
-
-    def has_work(self, sweep: Sweep, folder: RunFolder) -> bool:
-        return self.needs_eval(folder) or bool(missing_points(sweep, folder))
+        record = self._store.get(self._key)
+        return record.plan if record else None
 
     def run(
-        self,
-        topology: LayeredTopology,
-        cluster: ClusterFile,
-        folder: RunFolder,
-        passes: int | None = None,
-        on_accepted: Callable[[], None] = lambda: None,
+        self, trial: Trial, cluster: ClusterFile, folder: RunFolder, chooser: PointChooser | None
     ) -> None:
-        """Measures the missing points of the first `passes` repeats, and stops no server."""
+        """Launch a trial, measure what its folder lacks, and leave its servers running.
+
+        A `chooser` picks the points in place of the topology's sweep. Nothing is launched if the
+        folder is complete, and no point is measured if the accuracy evaluation fails.
+        """
         try:
-            with self._prepared(topology, cluster) as live:
-                sweep = live.plan.sweep
-                sweep = sweep.model_copy(update={"repeat": passes or sweep.repeat})
-                check_sweep(live, sweep, folder)
-                if self._request.with_eval:
-                    lm_eval_command(live.plan.eval)
+            with self._prepare(trial, cluster) as live:
+                check_sweep(live, live.plan.sweep, folder)
+                if trial.with_eval:
+                    lm_eval_command(live.plan.eval)  # This raises if lm-eval cannot be run.
                 self._folder = folder
-                on_accepted()
-                if self.needs_eval(folder):
-                    self._evaluate(live, topology, cluster, folder)
-                if not self.needs_eval(folder) and missing_points(sweep, folder):
-                    folder.begin_new_logs()
-                    self._remark(remarks_on(live.plan))
-                    bring_up(live, self._request.launch, folder.logs)
-                    run_sweep(live, sweep, folder, self.reporter)
+                if trial.is_whole_run:
+                    # Only these checks show that the request fits the folder's earlier points.
+                    self._request.save(folder)
+                if needs_eval(trial, folder):
+                    self._evaluate(trial, cluster, live, folder)
+                if needs_points(trial, folder) and not needs_eval(trial, folder):
+                    self._sweep(trial, live, folder, chooser)
         except RunError:
             self._has_failed = True
             raise
         self._has_failed = folder.has_failed
 
-    def explore(
-        self,
-        topology: LayeredTopology,
-        cluster: ClusterFile,
-        folder: RunFolder,
-        guide: PointChooser,
-    ) -> None:
-        """Measures what the guide asks for, until it asks no more or a worker is lost."""
-        with self._prepared(topology, cluster) as live:
-            check_sweep(live, live.plan.sweep, folder)
-            self._folder, loaded = folder, self._workers_up()
-            folder.begin_new_logs()
-            self._remark(remarks_on(live.plan))
-            bring_up(live, self._request.launch, folder.logs)
-            self.loads += len(self._workers_up() - loaded)
-            try:
-                run_sweep(live, live.plan.sweep, folder, self.reporter, chooser=guide)
-            finally:
-                if measured := sorted({point.max_concurrency for point in folder.read_points()}):
-                    update_recorded_sweep(
-                        live, live.plan.sweep.model_copy(update={"concurrency": measured}), folder
-                    )
-
-    def _workers_up(self) -> set[str]:
-        record = self._store.get(self._key)
-        return {record.instance(w.leader).id for w in record.plan.workers} if record else set()
-
-    def finish(self, *, keep: bool = False) -> None:
-        """Takes it down, unless it is to be kept."""
+    def stop(self) -> None:
+        """Take this lane's deployment down, if it has one. Ctrl-C does not interrupt this."""
         with self.reporter.uninterrupted() as reporter:
-            if not (footprint := stored_footprint(self._store.path(self._key))):
+            footprint = stored_footprint(self._store.path(self._key))
+            if not footprint:
                 return
             logs = self._folder.logs if self._folder else self._store.logs(self._key)
-            if keep or self.is_kept:
-                message = f"{self._key} is still up" + (
-                    f"; logs are in {logs}" if self._folder else ""
-                )
-                remedy = (
-                    f"--resume --out {shlex.quote(self._starter.run_folder)} carries on with its "
-                    "workers, and `orch down` stops them."
-                )
-                reporter.report([Diagnostic("note", "left-up", message, remedy)])
-                return
             with reporter.steps() as show:
                 show(Progress(f"taking {self.name} down"))
                 stopped = take_down(self._controller, footprint, logs)
             reporter.report([*stopped.deaths, *stopped.unsaved])
 
-    def needs_eval(self, folder: RunFolder) -> bool:
-        accuracy = folder.read_accuracy()
-        return self._request.with_eval and not (accuracy and accuracy.passed)
+    def _prepare(
+        self, trial: Trial, cluster: ClusterFile
+    ) -> AbstractContextManager[LiveDeployment]:
+        return prepare_deployment(
+            self._controller,
+            trial.topology,
+            cluster,
+            simulated=self._request.simulated,
+            strict=self._request.strict,
+            alias=self.name,
+            starter=self._starter,
+            as_if_alone=bool(trial.placement),
+        )
 
     def _evaluate(
-        self,
-        planned: LiveDeployment,
-        topology: LayeredTopology,
-        cluster: ClusterFile,
-        folder: RunFolder,
+        self, trial: Trial, cluster: ClusterFile, to_sweep: LiveDeployment, folder: RunFolder
     ) -> None:
-        """Launches the topology in accuracy mode, and files the score under the planned launch."""
-        plan = planned.plan
+        """Launch the trial in accuracy mode, and store the score as that of the launch to sweep."""
+        plan = to_sweep.plan
         folder.begin_new_logs("logs-accuracy")
-        with self._prepared(topology.with_override(FOR_ACCURACY), cluster) as live:
-            self._remark(live.plan.diagnostics)
-            bring_up(live, self._request.launch, folder.logs)
+        for_accuracy = replace(trial, topology=trial.topology.with_override(ACCURACY_MODE))
+        with self._prepare(for_accuracy, cluster) as live:
+            self._launch(live, folder, live.plan.diagnostics)
             try:
                 peak = max(plan.sweep.concurrency)
-                accuracy = evaluate(live, plan.eval, peak, folder, recorded_as=planned)
+                accuracy = evaluate(live, plan.eval, peak, folder, recorded_as=to_sweep)
             finally:
                 self.reporter.report(save_logs(live, folder.logs))
         folder.write_accuracy(replace(accuracy, differences=plan_differences(live.plan, plan)))
 
-    def _remark(self, diagnostics: Sequence[Diagnostic]) -> None:
-        """Report those that this lane has not yet reported with the same code and message."""
-        for remark in diagnostics:
-            if (remark.code, remark.message) not in self._remarked:
-                self._remarked.add((remark.code, remark.message))
-                self.reporter.report([remark])
+    def _sweep(
+        self, trial: Trial, live: LiveDeployment, folder: RunFolder, chooser: PointChooser | None
+    ) -> None:
+        folder.begin_new_logs()
+        self._launch(live, folder, remarks_on(live.plan))
+        sweep = live.plan.sweep
+        sweep = sweep.model_copy(update={"repeat": trial.repeats or sweep.repeat})
+        try:
+            run_sweep(live, sweep, folder, self.reporter, chooser=chooser)
+        finally:
+            # Record the concurrencies that were chosen, so that the folder reads as a whole sweep.
+            if chooser and (points := folder.read_points()):
+                chosen = sorted({point.max_concurrency for point in points})
+                update_recorded_sweep(
+                    live, sweep.model_copy(update={"concurrency": chosen}), folder
+                )
 
-    def _prepared(
-        self, topology: LayeredTopology, cluster: ClusterFile
-    ) -> AbstractContextManager[LiveDeployment]:
-        simulated, strict = self._request.simulated, self._request.strict
-        return prepare_deployment(
-            self._controller,
-            topology,
-            cluster,
-            simulated=simulated,
-            strict=strict,
-            alias=self.name,
-            starter=self._starter,
-            as_if_alone=self._is_of_a_suite,
+    def _launch(
+        self, live: LiveDeployment, folder: RunFolder, warnings: Sequence[Diagnostic]
+    ) -> None:
+        """Bring the deployment up, after reporting the warnings that no earlier trial has had."""
+        for warning in warnings:
+            if (warning.code, warning.message) not in self._reported:
+                self._reported.add((warning.code, warning.message))
+                self.reporter.report([warning])
+        loaded_before = self._worker_ids()
+        bring_up(live, self._request.launch, folder.logs)
+        self.model_loads += len(self._worker_ids() - loaded_before)
+
+    def _worker_ids(self) -> set[str]:
+        """Return an id for each running worker. A worker gets a new id when it is restarted."""
+        record = self._store.get(self._key)
+        if not record:
+            return set()
+        return {record.instance(worker.leader).id for worker in record.plan.workers}
+
+    def _report_left_up(self) -> None:
+        if not stored_footprint(self._store.path(self._key)):
+            return
+        message = f"{self._key} is still up"
+        if self._folder:
+            message += f"; logs are in {self._folder.logs}"
+        remedy = (
+            f"--resume --out {shlex.quote(self._starter.run_folder)} carries on with its "
+            "workers, and `orch down` stops them."
         )
+        self.reporter.report([Diagnostic("note", "left-up", message, remedy)])

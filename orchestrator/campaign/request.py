@@ -14,14 +14,16 @@ from orchestrator.spec.loading.overrides import option_override
 from orchestrator.spec.loading.suite import Entry, Suite
 
 # How a request's topologies get their mode:
-# - "as-written" leaves it to them, as `run` does.
+# - "as-written" leaves it to the topologies, as `run` does.
 # - "real-answers" is for `tune`. It takes throughput mode only from an option, never from a file.
-# - "throughput-unless-stated" is what a request of an earlier release meant.
+# - "throughput-unless-stated" is what a request stored by an earlier release meant.
 ModeRule = Literal["as-written", "real-answers", "throughput-unless-stated"]
 
 
 @dataclass(frozen=True)
-class _Stored:
+class _StoredRequest:
+    """The contents of request.json: the parts of a request that --resume takes over."""
+
     inputs: dict[str, Any]
     simulated: bool = False
     with_eval: bool = False
@@ -31,21 +33,23 @@ class _Stored:
 
 @dataclass(frozen=True)
 class RunRequest:
+    """The files and the options that `orch run` or `orch tune` was given."""
+
     inputs: Inputs
     simulated: bool = False
     with_eval: bool = False
-    gpus: int | None = None  # the most that a search may use
+    gpus: int | None = None  # the most that one layout of a search may use
     strict: bool = False
     resume: bool = False
     launch: LaunchOptions = field(default_factory=LaunchOptions)
     mode_rule: ModeRule = "as-written"
 
     def load_suite(self) -> tuple[Suite, ClusterFile]:
-        """Load the topologies, each in the mode in which this request runs it."""
+        """Load the cluster and the topologies, each in the mode in which this request runs it."""
         suite, cluster = self.inputs.load_suite()
-        return replace(suite, entries=list(map(self._in_its_mode, suite.entries))), cluster
+        return replace(suite, entries=list(map(self._apply_mode_rule, suite.entries))), cluster
 
-    def _in_its_mode(self, entry: Entry) -> Entry:
+    def _apply_mode_rule(self, entry: Entry) -> Entry:
         topology, stated = entry.topology, entry.topology.spec.mode
         is_from_an_option = stated and topology.node.origin("mode").file.startswith("--")
         if self.mode_rule == "real-answers" and stated != "accuracy" and not is_from_an_option:
@@ -56,57 +60,61 @@ class RunRequest:
             return entry
         return replace(entry, topology=topology.with_override(change))
 
-    def resuming(self, out: Path | None) -> Self:
-        """Keep the mode rule of the request in `out`, for a run that names its topology again."""
-        if not (self.resume and out and RunFolder(out).request.exists()):
-            return self
-        return replace(self, mode_rule=_read(RunFolder(out)).mode_rule)
+    def with_stored(self, out: Path | None, *, names_cluster: bool = False) -> Self:
+        """Return this request, completed by the one that it resumes in the folder `out`.
 
-    def save(self, folder: RunFolder) -> None:
-        """A request for one entry never replaces that of the whole suite."""
-        if self.inputs.entry and folder.request.exists() and not folder.read_tuning():
-            return
-        inputs = self.inputs.serialize()[0]
-        stored = _Stored(inputs, self.simulated, self.with_eval, self.gpus, self.mode_rule)
-        write_document(folder.request, stored)
-
-    def continuing(self, out: Path | None, *, has_own_cluster: bool) -> Self:
-        """Gives the request that is stored in `out`, with what this one changes."""
-        earlier = self.load(out if self.resume else None)
-        base = earlier.inputs.on_cluster(self.inputs.cluster) if has_own_cluster else earlier.inputs
+        If this request names a topology, only the stored mode rule is taken over. Otherwise the
+        stored request is the base, and this one's options change it. `names_cluster` says whether
+        this request's cluster file was asked for, and so replaces the stored cluster.
+        """
+        if self.inputs.topology:
+            if not (self.resume and out and RunFolder(out).request.exists()):
+                return self
+            return replace(self, mode_rule=_read_stored(RunFolder(out)).mode_rule)
+        stored = self.load(out if self.resume else None)
+        base = stored.inputs.on_cluster(self.inputs.cluster) if names_cluster else stored.inputs
         return replace(
             self,
             inputs=base.changed_by(self.inputs),
-            simulated=self.simulated or earlier.simulated,
-            with_eval=self.with_eval or earlier.with_eval,
-            gpus=self.gpus or earlier.gpus,
-            mode_rule=earlier.mode_rule,
+            simulated=self.simulated or stored.simulated,
+            with_eval=self.with_eval or stored.with_eval,
+            gpus=self.gpus or stored.gpus,
+            mode_rule=stored.mode_rule,
         )
+
+    def save(self, folder: RunFolder) -> None:
+        """Write request.json, unless a request for one entry would replace a whole suite's."""
+        if self.inputs.entry and folder.request.exists() and not folder.read_tuning():
+            return
+        inputs, _ = self.inputs.serialize()
+        stored = _StoredRequest(inputs, self.simulated, self.with_eval, self.gpus, self.mode_rule)
+        write_document(folder.request, stored)
 
     @classmethod
     def load(cls, out: Path | None) -> Self:
-        """Reads request.json, or else builds the request from topology.yaml and cluster.yaml."""
-        folder = RunFolder(out or Path())
-        if out and folder.request.exists():
-            stored = _read(folder)
+        """Read a folder's request.json, or else build a request from its topology and cluster."""
+        if not out:
+            raise _nothing_to_run("no topology is given")
+        folder = RunFolder(out)
+        if folder.request.exists():
+            stored = _read_stored(folder)
+            inputs = Inputs.deserialize(stored.inputs)
             return cls(
-                Inputs.deserialize(stored.inputs),
-                stored.simulated,
-                stored.with_eval,
-                stored.gpus,
-                mode_rule=stored.mode_rule,
+                inputs, stored.simulated, stored.with_eval, stored.gpus, mode_rule=stored.mode_rule
             )
-        if not (out and folder.has_run and folder.topology.exists()):
-            message = f"{out} does not say what to resume" if out else "no topology is given"
-            remedy = "Name a topology, or give --resume with the --out of an earlier run."
-            raise InputError.of(
-                "no-such-topology", message, remedy, Origin("--out") if out else None
-            )
-        inputs = Inputs(str(folder.topology), cluster=folder.cluster)
+        if not (folder.has_run and folder.topology.exists()):
+            raise _nothing_to_run(f"{out} does not say what to resume", Origin("--out"))
         run = folder.read_run()
-        was_rehearsal = run.simulated and not (run.plan and run.plan.is_mock)
-        return cls(inputs, was_rehearsal, bool(folder.read_accuracy()))
+        # A run on Dynamo's mockers is marked as simulated too, but it did not use --sim.
+        used_sim = run.simulated and not (run.plan and run.plan.is_mock)
+        inputs = Inputs(str(folder.topology), cluster=folder.cluster)
+        return cls(inputs, simulated=used_sim, with_eval=bool(folder.read_accuracy()))
 
 
-def _read(folder: RunFolder) -> _Stored:
-    return read_document(folder.request, _Stored, "Name a new folder.")
+def _read_stored(folder: RunFolder) -> _StoredRequest:
+    return read_document(folder.request, _StoredRequest, "Name a new folder.")
+
+
+def _nothing_to_run(message: str, origin: Origin | None = None) -> InputError:
+    remedy = "Name a topology, or give --resume with the --out of an earlier run."
+    return InputError.of("no-such-topology", message, remedy, origin)

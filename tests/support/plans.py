@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator.campaign.suite.schedule import schedule
+from orchestrator.campaign.suite.schedule import schedule_suite
 from orchestrator.compiler import compile_plan
 from orchestrator.spec.diagnostics import InputError
 from orchestrator.spec.loading.cluster import ClusterFile
@@ -32,7 +32,7 @@ def plan_of(*overrides, topology=HEADLINE, loaded=None, facts=NO_FACTS, **cluste
 def schedule_of(suite, *overrides, **cluster):
     node = read_text(json.dumps(cluster), "cluster.yaml")
     loaded = load_suite(str(suite), [parse_override(text) for text in overrides])
-    return schedule(loaded, ClusterFile(validate(Cluster, node), node))
+    return schedule_suite(loaded, ClusterFile(validate(Cluster, node), node))
 
 
 def shipped_plans(**cluster):

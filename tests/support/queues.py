@@ -9,9 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from orchestrator.campaign.tuning.choice import Chooser
-from orchestrator.campaign.tuning.climb import Climb
-from orchestrator.campaign.tuning.space import Trial, best_throughput
+from orchestrator.campaign.tuning.strategy import TuneStrategy
 from tests.support.runs import point_with
 
 STATISTICS = {"median": 50, "p90": 90, "p99": 99, "p99.9": 99.9}
@@ -28,10 +26,10 @@ class Speeds:
     room: float = math.inf
 
 
-def _served(speeds, candidate, slot):
+def _served(speeds, layout, slot):
     """Gives each request's latencies, the time for them all, and how many waited for room."""
-    chance, streams = random.Random(repr((candidate.workers, slot))), slot.concurrency
-    prefills, decodes = candidate.workers
+    chance, streams = random.Random(repr((layout.counts, slot))), slot.concurrency
+    prefills, decodes = layout.counts
     free_at, running, waiting = [0.0] * prefills, [0] * decodes, [deque() for _ in range(decodes)]
     turn, events, done = itertools.count(), [], []
 
@@ -68,8 +66,8 @@ def _served(speeds, candidate, slot):
     return done, now, held
 
 
-def simulate(speeds, candidate, slot):
-    (done, now, held), figures = _served(speeds, candidate, slot), {}
+def simulate(speeds, layout, slot):
+    (done, now, held), figures = _served(speeds, layout, slot), {}
     for name, seconds in zip(("ttft", "tpot", "e2el"), np.array(done).T * 1000, strict=True):
         figures[f"mean_{name}_ms"] = float(seconds.mean())
         figures |= {
@@ -77,7 +75,7 @@ def simulate(speeds, candidate, slot):
         }
     rate = len(done) / now
     stage, cause = (
-        ("prefill" if rate * speeds.prefill > 0.8 * candidate.workers[0] else "decode"),
+        ("prefill" if rate * speeds.prefill > 0.8 * layout.counts[0] else "decode"),
         "compute",
     )
     if held > len(done) / 2:
@@ -88,20 +86,18 @@ def simulate(speeds, candidate, slot):
         repeat=slot.repeat,
         request_throughput=rate,
         total_token_throughput=rate * REQUEST_TOKENS,
-        gpus={shape.role: shape.gpus * count for shape, count in candidate.roles},
+        gpus={shape.role: shape.gpus * count for shape, count in layout.roles},
         bottleneck={"stage": stage, "cause": cause, "evidence": ""},
     )
 
 
 def tuned(space, speeds_of):
-    """Runs a whole search, and gives its trials."""
-    trials = {}
-    while proposals := Chooser(space, list(trials.values())).proposals():
-        candidate, start, *_ = proposals[0]
-        trial = trials.pop(candidate, Trial(candidate))
-        rival = best_throughput(list(trials.values()), space.slo)
-        while slot := Climb(space, trial).next_slot(start, rival):
-            point = simulate(speeds_of(candidate.family), candidate, slot)
-            trial = Trial(candidate, [*trial.points, point])
-        trials[candidate] = trial
-    return list(trials.values())
+    """Run a whole search on one lane, as the runner would, and return each layout's results."""
+    strategy = TuneStrategy(space, topology_of=lambda layout, concurrency: layout)
+    while trials := strategy.next_round():
+        trial = trials[0]
+        layout = trial.topology
+        strategy.begin(trial)
+        while slot := strategy.next_slot(trial):
+            strategy.record_point(trial, simulate(speeds_of(layout.shape), layout, slot))
+    return strategy.results

@@ -1,55 +1,66 @@
-"""Orders deployments so that the fewest workers are started.
+"""Orders deployments so that the fewest workers have to load the model.
 
-Each step starts the workers that the last one lacked. Every worker that starts also stops, so the
-starts are half of all changes on a round trip from and to an empty cluster. That is a symmetric
-travelling-salesman problem, for which local search is near enough.
+Each deployment starts the workers that the one before it lacked. Every worker that starts also
+stops, so the starts are half of all the changes on a round trip from an empty cluster and back.
+That is a symmetric travelling-salesman problem, for which local search is good enough.
+
+Here a deployment is a bit mask, with one bit for each of its workers.
 """
 
-from collections.abc import Hashable, Iterable, Sequence
+import itertools
+from collections.abc import Hashable, Sequence
 
-_SEARCH_BUDGET = 200_000  # starting points times pairs, which bounds the time
+# The number of starting points times the number of pairs stays below this, which bounds the time.
+_SEARCH_BUDGET = 200_000
 
 
-def best_order(needs: Sequence[frozenset[Hashable]]) -> list[int]:
-    """Indexes into `needs`. Equal needs stay together, and ties keep the given order."""
+def best_order(deployments: Sequence[frozenset[Hashable]]) -> list[int]:
+    """Return the indexes of the deployments, in an order that starts few workers.
+
+    Each deployment is the set of its workers. Equal deployments stay together, and the given order
+    is kept unless another is better.
+    """
     bits: dict[Hashable, int] = {}
-    by_mask: dict[int, list[int]] = {}
-    for index, workers in enumerate(needs):
+    indexes_by_mask: dict[int, list[int]] = {}
+    for index, workers in enumerate(deployments):
         mask = sum(1 << bits.setdefault(worker, len(bits)) for worker in workers)
-        by_mask.setdefault(mask, []).append(index)
-    masks = list(by_mask)
+        indexes_by_mask.setdefault(mask, []).append(index)
+    masks = list(indexes_by_mask)
     firsts = masks[: max(_SEARCH_BUDGET // len(masks) ** 2, 1)]
-    tours = [masks, *(_improved(_nearest_first(masks, first)) for first in firsts)]
-    return [index for mask in min(tours, key=_starts) for index in by_mask[mask]]
+    orders = [masks, *(_improve(_greedy_order(masks, first)) for first in firsts)]
+    return [index for mask in min(orders, key=_count_starts) for index in indexes_by_mask[mask]]
 
 
-def _starts(tour: Sequence[int]) -> int:
-    return sum((new & ~old).bit_count() for old, new in zip([0, *tour], tour, strict=False))
+def _count_starts(order: Sequence[int]) -> int:
+    return sum((new & ~old).bit_count() for old, new in itertools.pairwise([0, *order]))
 
 
-def _apart(a: int, b: int) -> int:
-    return (a ^ b).bit_count()
+def _distance(one: int, other: int) -> int:
+    """Return how many workers start or stop between two deployments."""
+    return (one ^ other).bit_count()
 
 
-def _nearest_first(masks: Iterable[int], first: int) -> list[int]:
-    tour, rest = [first], [mask for mask in masks if mask != first]
+def _greedy_order(masks: Sequence[int], first: int) -> list[int]:
+    """Begin with `first`, and then always take the deployment that is nearest to the last."""
+    order = [first]
+    rest = [mask for mask in masks if mask != first]
     while rest:
-        tour.append(min(rest, key=lambda mask: _apart(mask, tour[-1])))
-        rest.remove(tour[-1])
-    return tour
+        nearest = min(rest, key=lambda mask: _distance(mask, order[-1]))
+        order.append(nearest)
+        rest.remove(nearest)
+    return order
 
 
-def _improved(tour: list[int]) -> list[int]:
-    """2-opt: reverses any stretch whose ends then fit their neighbours better."""
-    trip, has_improved = [0, *tour, 0], True
+def _improve(order: Sequence[int]) -> list[int]:
+    """Apply 2-opt: reverse any stretch of the order whose ends then fit their neighbours better."""
+    trip = [0, *order, 0]
+    has_improved = True
     while has_improved:
         has_improved = False
-        for start in range(1, len(trip) - 2):
-            for end in range(start + 1, len(trip) - 1):
-                before, first, last, after = trip[start - 1], trip[start], trip[end], trip[end + 1]
-                if _apart(before, last) + _apart(first, after) < _apart(before, first) + _apart(
-                    last, after
-                ):
-                    trip[start : end + 1] = trip[end : start - 1 : -1]
-                    has_improved = True
+        for start, end in itertools.combinations(range(1, len(trip) - 1), 2):
+            before, first, last, after = trip[start - 1], trip[start], trip[end], trip[end + 1]
+            as_it_is = _distance(before, first) + _distance(last, after)
+            if _distance(before, last) + _distance(first, after) < as_it_is:
+                trip[start : end + 1] = reversed(trip[start : end + 1])
+                has_improved = True
     return trip[1:-1]

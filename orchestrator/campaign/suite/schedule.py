@@ -1,7 +1,7 @@
-"""Compiles every entry of a suite, and decides where and in which order they run.
+"""Compiles every entry of a suite, and decides on which hosts and in which order they run.
 
 An entry is compiled as if it were alone on its lane's hosts. So reuse is only a matter of order: a
-worker stays when the next entry has the very same command on the same host.
+worker stays loaded when the next entry has the same launch on the same host.
 """
 
 import functools
@@ -19,9 +19,12 @@ from orchestrator.spec.loading.suite import Entry, Suite
 from orchestrator.spec.loading.topology import LayeredTopology
 from orchestrator.spec.plan import Plan
 
-POINTS_TO_A_LOAD = 3  # roughly, in time; it only balances the lanes
+# One launch takes roughly as long as this many points. The figure only balances the lanes.
+POINTS_PER_LAUNCH = 3
 
-Needs = frozenset[Hashable]
+# The workers of a plan. Two items are equal if one loaded worker can serve as both.
+Workers = frozenset[Hashable]
+Compile = Callable[[LayeredTopology, ClusterFile], Plan]
 
 
 @dataclass(frozen=True)
@@ -30,13 +33,13 @@ class Step:
 
     entry: Entry
     plan: Plan
-    loads: int  # how many of its workers are not left from the step before
-    passes: int | None = None  # if interleaved, how many repeats are done after this step
+    loads: int = 0  # how many of its workers must load the model, as the step before lacked them
+    passes: int | None = None  # If entries are interleaved, this many repeats are done after it.
 
 
 @dataclass(frozen=True)
-class Lane:
-    """Hosts on which entries run one after another."""
+class LaneSchedule:
+    """Some of the cluster's hosts, and the entries that run on them one after another."""
 
     cluster: ClusterFile
     steps: list[Step]
@@ -44,8 +47,13 @@ class Lane:
 
 @dataclass(frozen=True)
 class Schedule:
-    # The lanes of a stage run side by side. The first keeps its workers for the next stage.
-    stages: list[list[Lane]]
+    """When and where each entry of a suite runs.
+
+    The stages run one after another, and the lanes of a stage run side by side. Only the first lane
+    keeps its workers loaded for the next stage.
+    """
+
+    stages: list[list[LaneSchedule]]
     diagnostics: list[Diagnostic]
 
     @property
@@ -53,125 +61,167 @@ class Schedule:
         return [step for stage in self.stages for lane in stage for step in lane.steps]
 
     @property
-    def loads(self) -> int:
-        return sum(step.loads for step in self.steps)
-
-    def loads_with(self, launches: Callable[[Lane, Step], Iterable[Plan]]) -> int:
-        """Count the model loads if each step launches these plans in turn, and not just its own."""
-        loads = 0
-        kept: Needs = frozenset()  # what the first lane has loaded as a stage begins
-        for stage in self.stages:
-            for lane in stage:
-                loaded = kept if lane is stage[0] else frozenset()
-                for step in lane.steps:
-                    for needs in map(_needs, launches(lane, step)):
-                        loads += len(needs - loaded)
-                        loaded = needs
-                if lane is stage[0]:
-                    kept = loaded
-        return loads
-
-    @property
     def hosts(self) -> list[str]:
+        """The hosts that any step uses."""
         return list(dict.fromkeys(host for step in self.steps for host in step.plan.hosts))
 
+    @property
+    def loads(self) -> int:
+        """How many times a worker loads the model, if every step launches its plan once."""
+        return sum(step.loads for step in self.steps)
 
-def schedule(
+    def count_loads(self, launches: Callable[[LaneSchedule, Step], Iterable[Plan]]) -> int:
+        """Count the model loads if each step launches the plans that `launches` gives for it."""
+        loads = 0
+        loaded_in_first_lane: Workers = frozenset()
+        for stage in self.stages:
+            for lane in stage:
+                loaded = loaded_in_first_lane if lane is stage[0] else frozenset()
+                for plan in (plan for step in lane.steps for plan in launches(lane, step)):
+                    workers = _workers_of(plan)
+                    loads += len(workers - loaded)
+                    loaded = workers
+                if lane is stage[0]:
+                    loaded_in_first_lane = loaded
+        return loads
+
+
+def schedule_suite(
     suite: Suite, cluster: ClusterFile, *, strict: bool = False, simulated: bool = False
 ) -> Schedule:
-    """Raises InputError with the faults of every entry."""
-    compiled = functools.partial(compile_plan, strict=strict, simulated=simulated)
-    steps, diagnostics = _compiled(suite, lambda topology: compiled(topology, cluster))
-    if suite.interleave:
-        return Schedule([[Lane(cluster, _counted(_interleaved(steps)))]], diagnostics)
+    """Compile and schedule a suite, or raise one InputError with the faults of every entry.
 
-    def lanes_for(step: Step) -> int:
+    A stage has the entries that fit on the hosts equally many times. Narrow entries run first.
+    """
+    compile_on = functools.partial(compile_plan, strict=strict, simulated=simulated)
+    steps, diagnostics = _compile_entries(suite, cluster, compile_on)
+    if suite.interleave:
+        return Schedule([[LaneSchedule(cluster, _with_loads(_interleave(steps)))]], diagnostics)
+
+    def copies_that_fit(step: Step) -> int:
         if step.entry.topology.spec.pinned_hosts:
             return 1
         return max(len(cluster.spec.hosts) // len(step.plan.hosts), 1)
 
-    stages: list[list[Lane]] = []
-    for count, found in itertools.groupby(sorted(steps, key=lanes_for, reverse=True), lanes_for):
-        alike = _ordered(list(found))
-        width, lanes = max(len(step.plan.hosts) for step in alike), []
-        for number, share in enumerate(_shares(alike, count)):
-            if number:
-                own = cluster.on(cluster.spec.hosts[number * width : (number + 1) * width])
-                moved = [replace(v, plan=compiled(v.entry.topology, own)) for v in share]
-                lanes.append(Lane(own, _counted(moved)))
-            else:
-                loaded = _needs(stages[-1][0].steps[-1].plan) if stages else frozenset()
-                lanes.append(Lane(cluster, _counted(share, loaded)))
+    stages: list[list[LaneSchedule]] = []
+    loaded: Workers = frozenset()
+    steps.sort(key=copies_that_fit, reverse=True)
+    for lane_count, stage_steps in itertools.groupby(steps, copies_that_fit):
+        lanes = _schedule_stage(list(stage_steps), lane_count, cluster, loaded, compile_on)
         stages.append(lanes)
+        loaded = _workers_of(lanes[0].steps[-1].plan)
     return Schedule(stages, diagnostics)
 
 
-def _compiled(
-    suite: Suite, compiled: Callable[[LayeredTopology], Plan]
+def _compile_entries(
+    suite: Suite, cluster: ClusterFile, compile_on: Compile
 ) -> tuple[list[Step], list[Diagnostic]]:
+    """Return a step for each entry and the entries' warnings, or raise with all their errors."""
     steps: list[Step] = []
-    findings: dict[str, Sequence[Diagnostic]] = {}
+    by_entry: dict[str, Sequence[Diagnostic]] = {}
     for entry in suite.entries:
         try:
-            steps.append(Step(entry, compiled(entry.topology), 0))
-            findings[entry.name] = steps[-1].plan.diagnostics
+            plan = compile_on(entry.topology, cluster)
         except InputError as error:
-            findings[entry.name] = error.diagnostics
-    diagnostics = merged_findings(suite, findings)
+            by_entry[entry.name] = error.diagnostics
+        else:
+            by_entry[entry.name] = plan.diagnostics
+            steps.append(Step(entry, plan))
+    diagnostics = merge_diagnostics(suite, by_entry)
     if len(steps) < len(suite.entries):
-        raise InputError(*sorted(diagnostics, key=lambda found: found.level != "error"))
+        raise InputError(*sorted(diagnostics, key=lambda diagnostic: diagnostic.level != "error"))
     return steps, diagnostics
 
 
-def merged_findings(suite: Suite, by_entry: Mapping[str, Sequence[Diagnostic]]) -> list[Diagnostic]:
-    alike: dict[object, tuple[Diagnostic, list[str]]] = {}
-    for name, found in by_entry.items():
-        for diagnostic in found:
-            # A rule warns once, though its numbers differ from entry to entry.
-            kind = (diagnostic.level, diagnostic.code, re.sub(r"[\d,]+", "", diagnostic.message))
-            is_own = diagnostic.level == "error" or suite.is_plain
-            alike.setdefault(diagnostic if is_own else kind, (diagnostic, []))[1].append(name)
+def merge_diagnostics(
+    suite: Suite, by_entry: Mapping[str, Sequence[Diagnostic]]
+) -> list[Diagnostic]:
+    """Return each of the entries' diagnostics once, with the names of the entries that have it."""
+    groups: dict[object, tuple[Diagnostic, list[str]]] = {}
+    for name, diagnostics in by_entry.items():
+        for diagnostic in diagnostics:
+            key: object = diagnostic
+            if diagnostic.level != "error" and not suite.is_plain:
+                # A rule warns once, although its numbers differ from entry to entry.
+                key = (diagnostic.level, diagnostic.code, re.sub(r"[\d,]+", "", diagnostic.message))
+            _, names = groups.setdefault(key, (diagnostic, []))
+            if name not in names:
+                names.append(name)
     return [
-        found if suite.is_plain else in_entries(found, list(dict.fromkeys(names)))
-        for found, names in alike.values()
+        diagnostic if suite.is_plain else name_entries(diagnostic, names)
+        for diagnostic, names in groups.values()
     ]
 
 
-def in_entries(diagnostic: Diagnostic, names: Sequence[str]) -> Diagnostic:
+def name_entries(diagnostic: Diagnostic, names: Sequence[str]) -> Diagnostic:
+    """Return the diagnostic with "(in NAME and N more)" added to its message."""
     more = f" and {len(names) - 1} more" if len(names) > 1 else ""
     return replace(diagnostic, message=f"{diagnostic.message} (in {names[0]}{more})")
 
 
-def _needs(plan: Plan) -> Needs:
-    return NormalForm(plan).worker_keys()
+def _schedule_stage(
+    steps: Sequence[Step],
+    lane_count: int,
+    cluster: ClusterFile,
+    loaded: Workers,
+    compile_on: Compile,
+) -> list[LaneSchedule]:
+    """Share the steps among at most `lane_count` lanes. The first lane starts with `loaded`."""
+    first, *others = _split_by_time(_order_for_reuse(steps), lane_count)
+    lanes = [LaneSchedule(cluster, _with_loads(first, loaded))]
+    width = max(len(step.plan.hosts) for step in steps)
+    for number, share in enumerate(others, 1):
+        hosts = cluster.on(cluster.spec.hosts[number * width : (number + 1) * width])
+        moved = [replace(step, plan=compile_on(step.entry.topology, hosts)) for step in share]
+        lanes.append(LaneSchedule(hosts, _with_loads(moved)))
+    return lanes
 
 
-def _ordered(steps: Sequence[Step]) -> list[Step]:
-    return [steps[index] for index in best_order([_needs(step.plan) for step in steps])]
+def _split_by_time(steps: Sequence[Step], lane_count: int) -> list[list[Step]]:
+    """Cut the steps into at most `lane_count` stretches that take about equally long.
+
+    Neighbouring steps that have the same workers stay together.
+    """
+    by_workers = itertools.groupby(steps, lambda step: _workers_of(step.plan))
+    launches = [list(launch) for _, launch in by_workers]
+    if len(launches) <= lane_count:
+        return launches
+    costs = [
+        POINTS_PER_LAUNCH + sum(step.plan.sweep.points for step in launch) for launch in launches
+    ]
+    stretches: dict[int, list[Step]] = {}
+    for launch, cost, end in zip(launches, costs, itertools.accumulate(costs), strict=True):
+        middle = end - cost / 2
+        stretches.setdefault(int(middle * lane_count / sum(costs)), []).extend(launch)
+    return list(stretches.values())
 
 
-def _interleaved(steps: Sequence[Step]) -> Iterator[Step]:
-    """A B, B A, A B: a steady drift favours neither, with half the loads of A B, A B, A B."""
-    order = _ordered(steps)
+def _interleave(steps: Sequence[Step]) -> Iterator[Step]:
+    """Yield a step for each repeat of each entry, in the order A B, B A, A B.
+
+    A steady drift then favours neither entry, with half the model loads of A B, A B, A B.
+    """
+    order = _order_for_reuse(steps)
     for passes in range(1, max(step.plan.sweep.repeat for step in steps) + 1):
-        yield from (replace(v, passes=passes) for v in order if v.plan.sweep.repeat >= passes)
+        for step in order:
+            if step.plan.sweep.repeat >= passes:
+                yield replace(step, passes=passes)
         order.reverse()
 
 
-def _counted(steps: Iterable[Step], loaded: Needs = frozenset()) -> list[Step]:
+def _order_for_reuse(steps: Sequence[Step]) -> list[Step]:
+    return [steps[index] for index in best_order([_workers_of(step.plan) for step in steps])]
+
+
+def _with_loads(steps: Iterable[Step], loaded: Workers = frozenset()) -> list[Step]:
+    """Return the steps with their `loads` filled in, for a lane that starts with `loaded`."""
     counted = []
     for step in steps:
-        counted.append(replace(step, loads=len((needs := _needs(step.plan)) - loaded)))
-        loaded = needs
+        workers = _workers_of(step.plan)
+        counted.append(replace(step, loads=len(workers - loaded)))
+        loaded = workers
     return counted
 
 
-def _shares(steps: Sequence[Step], lanes: int) -> list[list[Step]]:
-    """Stretches of the order that take about equally long. Equal launches are never parted."""
-    runs = [list(run) for _, run in itertools.groupby(steps, lambda step: _needs(step.plan))]
-    costs = [POINTS_TO_A_LOAD + sum(v.plan.sweep.points for v in run) for run in runs]
-    shares: dict[int, list[Step]] = {}
-    for run, cost, end in zip(runs, costs, itertools.accumulate(costs), strict=True):
-        by_time = int((end - cost / 2) * lanes / sum(costs))
-        shares.setdefault(len(shares) if lanes >= len(runs) else by_time, []).extend(run)
-    return list(shares.values())
+def _workers_of(plan: Plan) -> Workers:
+    return NormalForm(plan).worker_keys()

@@ -1,4 +1,4 @@
-"""What one worker of a shape can do, from all the points in which such a worker served."""
+"""Estimates what one worker can do, from all the points in which that kind of worker served."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -7,135 +7,170 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from orchestrator.campaign.tuning.space import Shape, Trial
+from orchestrator.campaign.tuning.space import LayoutResult, WorkerShape
 from orchestrator.results import Point
 
-STANDING_QUEUE = 3  # A median TTFT of so many times the lowest shows one.
+# A median TTFT of this many times the single-request TTFT shows a standing queue.
+STANDING_QUEUE = 3
+# The share of the KV cache that a decode worker can fill in practice.
 USABLE_CACHE = 0.95
-_APART = 1.3  # Batches that are nearer than this would turn noise into a slope.
-_OUT_OF_ROOM = ("kv-full", "request-limit", "queue")
+# Batch sizes within this factor are averaged, since they would turn noise into a slope.
+_SIMILAR_BATCHES = 1.3
+# These bottlenecks of decode mean that a worker admits no larger batch.
+_FULL_BATCH_CAUSES = ("kv-full", "request-limit", "queue")
 
 
-class Served(NamedTuple):
-    """A point, as one worker of a role saw it. Times are in seconds."""
+class WorkerSample(NamedTuple):
+    """A measured point, as one of a role's workers saw it."""
 
     point: Point
-    workers: int
+    workers: int  # how many workers of that role shared the traffic
 
     @property
     def rate(self) -> float:
+        """The requests a second that one worker served."""
         return (self.point.request_throughput or 0) / self.workers
 
     @property
-    def ttft(self) -> float:
+    def ttft_seconds(self) -> float:
         return (self.point.mean_ttft_ms or 0) / 1000
 
     @property
-    def generating(self) -> float:
-        return max((self.point.mean_e2el_ms or 0) / 1000 - self.ttft, 1e-6)
+    def decode_seconds(self) -> float:
+        """The mean time from a request's first token to its last."""
+        return max((self.point.mean_e2el_ms or 0) / 1000 - self.ttft_seconds, 1e-6)
 
     @property
     def batch(self) -> float:
-        """The mean number of requests in decode, by Little's law."""
-        return self.rate * self.generating
+        """The mean number of requests in one decode worker, by Little's law."""
+        return self.rate * self.decode_seconds
 
     @property
-    def is_out_of_room(self) -> bool:
-        found = self.point.bottleneck
-        return bool(found and found.stage == "decode" and found.cause in _OUT_OF_ROOM)
+    def is_batch_full(self) -> bool:
+        """Whether decode could admit no more requests, for lack of KV cache or by its limit."""
+        bottleneck = self.point.bottleneck
+        if not bottleneck:
+            return False
+        return bottleneck.stage == "decode" and bottleneck.cause in _FULL_BATCH_CAUSES
 
 
-def served_by(shape: Shape, trials: Sequence[Trial]) -> list[Served]:
-    return [
-        Served(point, workers)
-        for trial in trials
-        for own, workers in trial.candidate.roles
-        if own.identity == shape.identity
-        for point in trial.points
-        if point.verdict != "invalid" and point.request_throughput and point.mean_ttft_ms
-    ]
+def samples_of(worker: WorkerShape, results: Sequence[LayoutResult]) -> list[WorkerSample]:
+    """Return the usable points of every layout that had this kind of worker."""
+    samples: list[WorkerSample] = []
+    for result in results:
+        for other, count in result.layout.roles:
+            if other.identity == worker.identity:
+                samples += [WorkerSample(point, count) for point in result.points]
+    return [sample for sample in samples if _is_usable(sample.point)]
+
+
+def _is_usable(point: Point) -> bool:
+    return point.verdict != "invalid" and bool(point.request_throughput and point.mean_ttft_ms)
 
 
 @dataclass(frozen=True)
 class PrefillCapacity:
-    seconds: float  # of a worker, for one request
-    alone: float  # the TTFT with no queue
+    """How fast one prefill worker is."""
+
+    service_seconds: float  # how long one request occupies the worker
+    idle_ttft_seconds: float  # the TTFT when there is no queue
 
     @classmethod
-    def of(cls, shape: Shape, served: Sequence[Served]) -> Self:
-        solos = (each.point.solo.ttft_ms / 1000 for each in served if each.point.solo)
-        alone = min(*solos, *(each.ttft for each in served), math.inf)
-        if saturated := [each for each in served if _waits_for_prefill(each, alone)]:
-            rate = max(each.rate for each in (*saturated, *served))
-            return cls(0.98 / rate, alone)
-        bounds = [bound for each in served for bound in _bounds(each, shape)]
-        return cls(min(alone / shape.ranks, *bounds), alone)
+    def estimate(cls, worker: WorkerShape, samples: Sequence[WorkerSample]) -> Self:
+        """Use the worker's rate under a queue or, if it never had one, the tightest upper bound."""
+        baselines = [sample.point.solo.ttft_ms / 1000 for sample in samples if sample.point.solo]
+        idle_ttft = min([*baselines, *(sample.ttft_seconds for sample in samples)])
+        if any(_waits_for_prefill(sample.point, idle_ttft) for sample in samples):
+            return cls(0.98 / max(sample.rate for sample in samples), idle_ttft)
+        bounds = [bound for sample in samples for bound in _service_time_bounds(sample, worker)]
+        return cls(min(idle_ttft / worker.ranks, *bounds), idle_ttft)
 
 
-def _waits_for_prefill(served: Served, alone: float) -> bool:
-    """Where the servers' own figures share the blame out, prefill may have much more to give."""
-    point, found = served.point, served.point.bottleneck
-    is_queued = (point.median_ttft_ms or 0) / 1000 > STANDING_QUEUE * alone
-    is_unexplained = not found or (found.stage == "unknown" and found.cause != "balanced")
-    return is_queued and (is_unexplained or bool(found and found.stage in ("prefill", "transfer")))
+def _waits_for_prefill(point: Point, idle_ttft_seconds: float) -> bool:
+    """Return whether a point had a standing queue for which prefill is to blame.
+
+    If the servers' own metrics share the blame between the stages, prefill may have much more to
+    give, so that queue does not count.
+    """
+    if (point.median_ttft_ms or 0) / 1000 <= STANDING_QUEUE * idle_ttft_seconds:
+        return False
+    if not point.bottleneck:
+        return True
+    if point.bottleneck.stage == "unknown":
+        return point.bottleneck.cause != "balanced"
+    return point.bottleneck.stage in ("prefill", "transfer")
 
 
-def _bounds(served: Served, shape: Shape) -> Iterator[float]:
-    """A request takes no more of a worker than any of these, though it was never saturated."""
-    point = served.point
-    yield 0.9 / served.rate
-    if timed := point.ttft_stages_ms.get("prefill"):
-        yield timed / 1000 / shape.ranks
-    if slowest := point.p99_9_ttft_ms:  # A point begins with all its streams at once.
-        yield slowest / 1000 * served.workers / point.max_concurrency
+def _service_time_bounds(sample: WorkerSample, worker: WorkerShape) -> Iterator[float]:
+    """Yield upper bounds on the seconds for which one request occupies an unsaturated worker."""
+    point = sample.point
+    yield 0.9 / sample.rate
+    if timed_ms := point.ttft_stages_ms.get("prefill"):
+        yield timed_ms / 1000 / worker.ranks
+    if slowest_ms := point.p99_9_ttft_ms:
+        # A point begins with all its streams at once, and the slowest request waits for them all.
+        yield slowest_ms / 1000 * sample.workers / point.max_concurrency
 
 
 @dataclass(frozen=True)
 class DecodeCapacity:
-    batches: Sequence[float]
-    seconds: Sequence[float]  # that an answer takes, at each of those
-    room: float  # the largest batch that a worker admits
+    """How one decode worker slows down as its batch grows, and how large the batch can be."""
+
+    batches: Sequence[float]  # the batch sizes that were measured, in rising order
+    seconds: Sequence[float]  # how long an answer takes at each of those batch sizes
+    max_batch: float
 
     @classmethod
-    def of(cls, shape: Shape, served: Sequence[Served]) -> Self:
+    def estimate(cls, worker: WorkerShape, samples: Sequence[WorkerSample]) -> Self:
+        # A mean batch of less than one is still a batch of one, whenever there is any request.
+        measured = [(max(sample.batch, 1), sample.decode_seconds) for sample in samples]
         clusters: list[list[tuple[float, float]]] = []
-        # A mean batch of less than one is still a batch of one, whenever there is any.
-        for pair in sorted(((max(x.batch, 1), x.generating) for x in served), reverse=True):
-            if not clusters or pair[0] * _APART < clusters[-1][0][0]:
+        for batch, seconds in sorted(measured, reverse=True):
+            if not clusters or batch * _SIMILAR_BATCHES < clusters[-1][0][0]:
                 clusters.append([])
-            clusters[-1].append(pair)
-        curve = [np.mean(near, axis=0) for near in clusters]
-        if curve[-1][0] > _APART and (alone := _generating_alone(served)):
-            curve.append((1, min(alone, curve[-1][1])))
-        batches, seconds = ([float(pair[n]) for pair in reversed(curve)] for n in (0, 1))
-        return cls(batches, seconds, _room(shape, served))
+            clusters[-1].append((batch, seconds))
+        curve = [np.mean(cluster, axis=0) for cluster in reversed(clusters)]
+        batches = [float(batch) for batch, _ in curve]
+        times = [float(seconds) for _, seconds in curve]
 
-    def generating(self, batch: float) -> float:
-        """Beyond what was measured, it goes on with the slope of the upper half."""
-        top, slowest = self.batches[-1], self.seconds[-1]
-        if batch <= top or len(self.batches) < 2:
+        single_request = _single_request_seconds(samples)
+        if single_request and batches[0] > _SIMILAR_BATCHES:
+            batches.insert(0, 1)
+            times.insert(0, min(single_request, times[0]))
+        return cls(batches, times, _max_batch(worker, samples))
+
+    def seconds_at(self, batch: float) -> float:
+        """Return how long an answer takes at this batch size.
+
+        Beyond the largest measured batch, the time rises with the slope of the curve's upper half.
+        """
+        largest, slowest = self.batches[-1], self.seconds[-1]
+        if batch <= largest or len(self.batches) < 2:
             return float(np.interp(batch, self.batches, self.seconds))
-        lower = max(top / 2, self.batches[0])
-        slope = (slowest - self.generating(lower)) / (top - lower)
-        return slowest + max(slope, 0) * (batch - top)
+        halfway = max(largest / 2, self.batches[0])
+        slope = (slowest - self.seconds_at(halfway)) / (largest - halfway)
+        return slowest + max(slope, 0) * (batch - largest)
 
 
-def _generating_alone(served: Sequence[Served]) -> float | None:
-    found = (
-        each.generating * solo.tpot_ms / each.point.mean_tpot_ms
-        for each in served
-        if (solo := each.point.solo) and solo.tpot_ms and each.point.mean_tpot_ms
-    )
-    return min(found, default=None)
+def _single_request_seconds(samples: Sequence[WorkerSample]) -> float | None:
+    """Return how long an answer takes on an idle worker, or None if no baseline shows that."""
+    estimates = []
+    for sample in samples:
+        baseline, loaded_tpot_ms = sample.point.solo, sample.point.mean_tpot_ms
+        if baseline and baseline.tpot_ms and loaded_tpot_ms:
+            estimates.append(sample.decode_seconds * baseline.tpot_ms / loaded_tpot_ms)
+    return min(estimates, default=None)
 
 
-def _room(shape: Shape, served: Sequence[Served]) -> float:
-    fullest = max(served, key=lambda each: each.batch)
-    if any(each.is_out_of_room for each in served):
-        return fullest.batch
-    by_cache = (
-        load.running / each.workers * USABLE_CACHE / load.kv_usage
-        for each in served
-        if (load := each.point.roles.get("decode")) and load.running and load.kv_usage
-    )
-    return max(min(max(by_cache, default=math.inf), shape.request_limit), fullest.batch)
+def _max_batch(worker: WorkerShape, samples: Sequence[WorkerSample]) -> float:
+    """Return the largest batch that a decode worker admits, by its KV cache and request limit."""
+    largest_seen = max(sample.batch for sample in samples)
+    if any(sample.is_batch_full for sample in samples):
+        return largest_seen
+    by_cache = []
+    for sample in samples:
+        decode = sample.point.roles.get("decode")
+        if decode and decode.running and decode.kv_usage:
+            by_cache.append(decode.running / sample.workers * USABLE_CACHE / decode.kv_usage)
+    allowed = min(max(by_cache, default=math.inf), worker.request_limit)
+    return max(allowed, largest_seen)

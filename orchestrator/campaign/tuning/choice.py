@@ -1,146 +1,245 @@
-"""Chooses the next trials: first what has never been measured, then what may beat the best."""
+"""Chooses the next layouts: first what has never been measured, then what may beat the best."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from orchestrator.campaign.tuning.climb import Climb
-from orchestrator.campaign.tuning.effects import Effects
-from orchestrator.campaign.tuning.prediction import Prediction, Predictor
-from orchestrator.campaign.tuning.space import Candidate, Family, Space, Trial, best_throughput
+import numpy as np
 
-WORTH_A_LOAD = 1.03  # times the best throughput so far
-AS_GOOD = 0.985  # Of layouts that are predicted to be this near, the smallest is tried.
-# The model gets the benefit of the doubt where it has least to go on. Of a role that has never
-# been the limit, it knows only the least that a worker can do.
-TOWARD_THE_BOTTLENECK, NEW_PAIRING = 1.15, 1.1
-MOST_FAILED_TRIALS = 2  # of a family
+from orchestrator.campaign.tuning.concurrency import ConcurrencySearch
+from orchestrator.campaign.tuning.prediction import Prediction, Predictor
+from orchestrator.campaign.tuning.space import (
+    Layout,
+    LayoutResult,
+    LayoutShape,
+    SearchSpace,
+    best_throughput,
+    leader_of,
+)
+
+# A layout is worth its model loads if it may reach this many times the best throughput so far.
+WORTH_A_LAUNCH = 1.03
+# Of the layouts that reach this share of the best prediction, the smallest is tried.
+AS_GOOD = 0.985
+# Predictions are raised by these factors where the model has least to go on. Of a role that has
+# never been the bottleneck, it knows only the least that a worker can do.
+OPTIMISM_AT_THE_BOTTLENECK = 1.15
+OPTIMISM_FOR_A_NEW_PAIR = 1.1
+# A layout shape is given up once this many of its layouts have failed.
+MAX_FAILED_LAYOUTS = 2
 
 
 class Proposal(NamedTuple):
-    candidate: Candidate
-    start: int  # the first concurrency
-    why: str
-    predicted: float | None = None  # tokens a second for each GPU
+    """A layout that the search wants to measure."""
+
+    layout: Layout
+    start_concurrency: int
+    why: str  # shown to the user
+    predicted: float | None = None  # tokens a second per GPU
 
 
-class Chooser:
-    def __init__(self, space: Space, trials: Sequence[Trial]) -> None:
-        self._space, self._trials = space, trials
-        self._predictor = Predictor(space, trials)
-        self._best = best_throughput(trials, space.slo)
+class LayoutChooser:
+    """Decides which layouts to measure next, given the results so far."""
+
+    def __init__(self, space: SearchSpace, results: Sequence[LayoutResult]) -> None:
+        self._space = space
+        self._results = results
+        self._predictor = Predictor(space, results)
+        self._effects = _SettingEffects(space.shapes)
+        self._best = best_throughput(results, space.slo)
 
     def proposals(self) -> list[Proposal]:
-        """The most useful is first. Each is of another family, so any may run side by side."""
-        found: dict[Family, Proposal] = {}
-        for proposal in (*self._unfinished(), *self._unknown(), *self._promising()):
-            found.setdefault(proposal.candidate.family, proposal)
-        return list(found.values())
+        """Return the layouts worth measuring, most useful first, or [] if the search is over.
+
+        Each has a different shape, so that any of them may run side by side.
+        """
+        by_shape: dict[LayoutShape, Proposal] = {}
+        for proposal in (*self._unfinished(), *self._unexplored(), *self._promising()):
+            by_shape.setdefault(proposal.layout.shape, proposal)
+        return list(by_shape.values())
 
     @cached_property
     def untried(self) -> list[Prediction]:
-        """The layouts that have not been measured and can be predicted, with the best first."""
-        tried = {trial.candidate for trial in self._trials}
-        found = (each for own in self._predictions.values() for each in own)
-        return sorted((x for x in found if x.candidate not in tried), key=lambda x: -x.throughput)
-
-    @cached_property
-    def _predictions(self) -> dict[Family, list[Prediction]]:
-        return {family: self._predictor.predictions(family) for family in self._open}
-
-    @cached_property
-    def _open(self) -> list[Family]:
-        """The families that have not been given up, for failing or for missing the SLO."""
-
-        def is_open(own: list[Trial]) -> bool:
-            has_met = any(trial.best(self._space.slo) for trial in own)
-            return not own or (has_met and sum(x.has_failed for x in own) < MOST_FAILED_TRIALS)
-
-        return [family for family in self._space.families if is_open(self._trials_of(family))]
-
-    def _trials_of(self, family: Family) -> list[Trial]:
-        return [trial for trial in self._trials if trial.candidate.family == family]
+        """The predictions for the layouts that have not been tried, with the best first."""
+        tried = {result.layout for result in self._results}
+        untried = [
+            prediction
+            for predictions in self._predictions.values()
+            for prediction in predictions
+            if prediction.layout not in tried
+        ]
+        return sorted(untried, key=lambda prediction: -prediction.throughput)
 
     def _unfinished(self) -> Iterator[Proposal]:
-        for trial in self._trials:
-            rival = best_throughput([x for x in self._trials if x is not trial], self._space.slo)
-            start = self._start_of(trial.candidate)
-            if Climb(self._space, trial).next_slot(start, rival):
-                yield Proposal(trial.candidate, start, "it has more points to measure")
+        """Propose the layouts that were begun and still lack points, as after an interruption."""
+        for result in self._results:
+            others = [other for other in self._results if other is not result]
+            rival = best_throughput(others, self._space.slo)
+            start = self._start_concurrency(result.layout)
+            if ConcurrencySearch(self._space, result).next_slot(start, rival):
+                yield Proposal(result.layout, start, "it has more points to measure")
 
-    def _start_of(self, candidate: Candidate) -> int:
-        own = self._predictions.get(candidate.family, ())
-        return next(
-            (x.concurrency for x in own if x.candidate == candidate), candidate.family.start
-        )
+    def _start_concurrency(self, layout: Layout) -> int:
+        for prediction in self._predictions.get(layout.shape, ()):
+            if prediction.layout == layout:
+                return prediction.concurrency
+        return layout.shape.start_concurrency
 
-    def _unknown(self) -> Iterator[Proposal]:
-        """Gives the fewest families whose smallest layouts show each shape and each setting."""
-        known = [x for x in self._open if self._scores.get(x) or self._is_under_way(x)]
-        seen = {shape.identity for family in known for shape in family.shapes}
-        left = [x for x in self._open if x not in known and not self._predictor.knows(x)]
-        while left := [x for x in left if not self._effects.follows_from(x, known)]:
-            family = max(left, key=lambda x: sum(s.identity not in seen for s in x.shapes))
-            yield _smallest(family, "its shapes or flags have not been measured")
-            seen.update(shape.identity for shape in family.shapes)
-            known += [x for x in left if all(shape.identity in seen for shape in x.shapes)]
+    def _unexplored(self) -> Iterator[Proposal]:
+        """Propose as few layouts as will show every kind of worker and every setting once."""
+        covered = [
+            shape
+            for shape in self._open_shapes
+            if shape in self._scores or self._has_working_layout(shape)
+        ]
+        seen = {worker.identity for shape in covered for worker in shape.workers}
 
-    def _is_under_way(self, family: Family) -> bool:
-        return any(not trial.has_failed for trial in self._trials_of(family))
+        def count_unseen(shape: LayoutShape) -> int:
+            return sum(worker.identity not in seen for worker in shape.workers)
+
+        remaining = [
+            shape
+            for shape in self._open_shapes
+            if shape not in covered and not self._predictor.knows_workers_of(shape)
+        ]
+        while True:
+            remaining = [shape for shape in remaining if not self._effects.follows(shape, covered)]
+            if not remaining:
+                return
+            chosen = max(remaining, key=count_unseen)
+            yield _propose_smallest(chosen, "its shapes or flags have not been measured")
+            seen.update(worker.identity for worker in chosen.workers)
+            covered += [shape for shape in remaining if not count_unseen(shape)]
+
+    def _has_working_layout(self, shape: LayoutShape) -> bool:
+        return any(not result.has_failed for result in self._results_of(shape))
 
     def _promising(self) -> list[Proposal]:
-        found: list[tuple[float, Proposal]] = []
-        for family in self._open:
-            own = [each for each in self.untried if each.candidate.family == family]
-            hopes = {each: each.throughput * self._doubt(each.candidate) for each in own}
-            if worthy := [x for x in own if hopes[x] > WORTH_A_LOAD * self._best]:
-                near = (x for x in worthy if x.throughput >= AS_GOOD * worthy[0].throughput)
-                candidate, throughput, start = chosen = min(near, key=lambda x: x.candidate.gpus)
-                why = f"it is predicted to give {throughput:,.0f} tokens/s a GPU"
-                found.append((hopes[chosen], Proposal(candidate, start, why, throughput)))
-            elif self._trials_of(family):
-                continue
-            elif self._predictor.knows(family):
-                if not self._best and self._predictor.may_meet_slo(family):
-                    found.append((0, _smallest(family, "its shapes have met their limits apart")))
-            else:
-                estimate = self._effects.estimate(family, self._scores)
-                if estimate > WORTH_A_LOAD * self._best:
-                    why = "it combines settings that did well apart"
-                    found.append((estimate, _smallest(family, why)))
-        return [proposal for _, proposal in sorted(found, key=lambda pair: -pair[0])]
+        """Propose the layouts that may beat the best so far, with the most promising first."""
+        hopes = []
+        for shape in self._open_shapes:
+            if hope := self._best_predicted(shape) or self._worth_a_first_try(shape):
+                hopes.append(hope)
+        return [proposal for _, proposal in sorted(hopes, key=lambda hope: -hope[0])]
 
-    def _doubt(self, candidate: Candidate) -> float:
-        """The best layout's bottleneck is followed, until a trial has gone too far that way."""
-        slo, own = self._space.slo, self._trials_of(candidate.family)
-        if not own:
-            return NEW_PAIRING
-        leader = max(own, key=lambda trial: best_throughput([trial], slo))
-        found = best.bottleneck if (best := leader.best(slo)) else None
-        way = {"prefill": 1, "decode": -1}.get(found.stage, 0) if found else 0
-
-        def is_beyond(other: Candidate) -> bool:
-            return (other.ratio - leader.candidate.ratio) * way > 0
-
-        is_new_ground = is_beyond(candidate) and not any(is_beyond(x.candidate) for x in own)
-        return TOWARD_THE_BOTTLENECK if is_new_ground else 1
-
-    @cached_property
-    def _scores(self) -> dict[Family, float]:
-        """The most that each family is known or predicted to give, where that is anything."""
-        found = {
-            family: max(
-                [best_throughput(self._trials_of(family), self._space.slo)]
-                + [each.throughput for each in predictions]
-            )
-            for family, predictions in self._predictions.items()
+    def _best_predicted(self, shape: LayoutShape) -> tuple[float, Proposal] | None:
+        """Return the throughput hoped for, and a proposal, if a layout is predicted to win."""
+        hoped_for = {
+            prediction: prediction.throughput * self._optimism(prediction.layout)
+            for prediction in self.untried
+            if prediction.layout.shape == shape
         }
-        return {family: score for family, score in found.items() if score}
+        worthy = [
+            prediction
+            for prediction, throughput in hoped_for.items()
+            if throughput > WORTH_A_LAUNCH * self._best
+        ]
+        if not worthy:
+            return None
+        as_good = (other for other in worthy if other.throughput >= AS_GOOD * worthy[0].throughput)
+        chosen = min(as_good, key=lambda prediction: prediction.layout.gpus)
+        why = f"it is predicted to give {chosen.throughput:,.0f} tokens/s a GPU"
+        return hoped_for[chosen], Proposal(
+            chosen.layout, chosen.concurrency, why, chosen.throughput
+        )
+
+    def _worth_a_first_try(self, shape: LayoutShape) -> tuple[float, Proposal] | None:
+        """Return the throughput hoped for, and a proposal, if an untried shape may yet win."""
+        if self._results_of(shape):
+            return None
+        if self._predictor.knows_workers_of(shape):
+            if self._best or not self._predictor.may_meet_slo(shape):
+                return None
+            return 0, _propose_smallest(shape, "its shapes have met their limits apart")
+        estimate = self._effects.estimate(shape, self._scores)
+        if estimate <= WORTH_A_LAUNCH * self._best:
+            return None
+        return estimate, _propose_smallest(shape, "it combines settings that did well apart")
+
+    def _optimism(self, layout: Layout) -> float:
+        """Return the factor by which a layout's prediction is raised before it is judged.
+
+        A layout gets the benefit of the doubt if it adds workers where the best layout of its shape
+        has its bottleneck, unless some layout has already been tried in that direction.
+        """
+        same_shape = self._results_of(layout.shape)
+        if not same_shape:
+            return OPTIMISM_FOR_A_NEW_PAIR
+        leader = leader_of(same_shape, self._space.slo)
+        best = leader.best(self._space.slo) if leader else None
+        if not (leader and best and best.bottleneck):
+            return 1
+        direction = {"prefill": 1, "decode": -1}.get(best.bottleneck.stage, 0)
+
+        def relieves_bottleneck(other: Layout) -> bool:
+            return (other.log_ratio - leader.layout.log_ratio) * direction > 0
+
+        was_tried = any(relieves_bottleneck(result.layout) for result in same_shape)
+        return OPTIMISM_AT_THE_BOTTLENECK if relieves_bottleneck(layout) and not was_tried else 1
+
+    def _results_of(self, shape: LayoutShape) -> list[LayoutResult]:
+        return [result for result in self._results if result.layout.shape == shape]
 
     @cached_property
-    def _effects(self) -> Effects:
-        return Effects(self._space.families)
+    def _open_shapes(self) -> list[LayoutShape]:
+        """The shapes that have not been given up, for failing or for missing the SLO."""
+
+        def is_open(results: list[LayoutResult]) -> bool:
+            has_met_slo = any(result.best(self._space.slo) for result in results)
+            failures = sum(result.has_failed for result in results)
+            return not results or (has_met_slo and failures < MAX_FAILED_LAYOUTS)
+
+        return [shape for shape in self._space.shapes if is_open(self._results_of(shape))]
+
+    @cached_property
+    def _predictions(self) -> dict[LayoutShape, list[Prediction]]:
+        return {shape: self._predictor.predict(shape) for shape in self._open_shapes}
+
+    @cached_property
+    def _scores(self) -> dict[LayoutShape, float]:
+        """The most throughput that each shape is measured or predicted to have, if above 0."""
+        scores = {}
+        for shape, predictions in self._predictions.items():
+            measured = best_throughput(self._results_of(shape), self._space.slo)
+            score = max([measured, *(prediction.throughput for prediction in predictions)])
+            if score:
+                scores[shape] = score
+        return scores
 
 
-def _smallest(family: Family, why: str) -> Proposal:
-    return Proposal(Candidate(family, (1,) * len(family.shapes)), family.start, why)
+def _propose_smallest(shape: LayoutShape, why: str) -> Proposal:
+    """Propose the layout of this shape that has one worker in each role."""
+    return Proposal(Layout(shape, (1,) * len(shape.workers)), shape.start_concurrency, why)
+
+
+class _SettingEffects:
+    """Estimates a layout shape from other shapes that have its settings in other combinations.
+
+    It assumes that each value of each varied setting multiplies the throughput by a factor of its
+    own. So three flags with three values each need seven launches, and not twenty-seven.
+    """
+
+    def __init__(self, shapes: Sequence[LayoutShape]) -> None:
+        values = dict.fromkeys(value for shape in shapes for value in shape.entry)
+        self._vectors = {
+            shape: [1, *(value in shape.entry for value in values)] for shape in shapes
+        }
+
+    def follows(self, shape: LayoutShape, known: Sequence[LayoutShape]) -> bool:
+        """Return whether the throughput of `shape` can be estimated from the known shapes."""
+        return self._weights(shape, known) is not None
+
+    def estimate(self, shape: LayoutShape, throughputs: Mapping[LayoutShape, float]) -> float:
+        """Return the shape's estimated throughput, or 0 if it does not follow from the others."""
+        weights = self._weights(shape, list(throughputs))
+        return 0 if weights is None else math.exp(weights @ np.log(list(throughputs.values())))
+
+    def _weights(self, shape: LayoutShape, known: Sequence[LayoutShape]) -> np.ndarray | None:
+        """Write the shape's settings as a weighted sum of the known shapes', or return None."""
+        if not known:
+            return None
+        columns = np.array([self._vectors[other] for other in known], float).T
+        wanted = self._vectors[shape]
+        weights: np.ndarray = np.linalg.lstsq(columns, wanted)[0]
+        return weights if np.allclose(columns @ weights, wanted) else None

@@ -1,8 +1,8 @@
-"""Predicts a layout's best throughput within the SLO, from the capacities of its shapes.
+"""Predicts a layout's best throughput within the SLO, from the capacities of its workers.
 
-The streams form a closed loop. Prefill is a queue with a fixed service time, and an answer takes
-longer as decode's batch grows. So simple a model can only rank layouts: its figures are scaled to
-the nearest trial, and none of them can win.
+The model is a closed loop of request streams. Prefill is a queue with a fixed service time, and an
+answer takes longer as decode's batch grows. So simple a model can only rank layouts: its figures
+are scaled to the nearest measured layout, and a prediction never wins the search.
 """
 
 import math
@@ -10,159 +10,201 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from orchestrator.campaign.tuning.capacity import DecodeCapacity, PrefillCapacity, Served, served_by
-from orchestrator.campaign.tuning.climb import Climb
-from orchestrator.campaign.tuning.space import Candidate, Family, Space, Trial
+from orchestrator.campaign.tuning.capacity import (
+    DecodeCapacity,
+    PrefillCapacity,
+    WorkerSample,
+    samples_of,
+)
+from orchestrator.campaign.tuning.concurrency import ConcurrencySearch
+from orchestrator.campaign.tuning.space import Layout, LayoutResult, LayoutShape, SearchSpace
 from orchestrator.results.load_level import LoadLevel
 from orchestrator.spec.schema.slo import SloLimit
 from orchestrator.spec.schema.values import MAX_CONCURRENCY
 
-BUSY_STREAMS = 0.9  # over a point, whose last requests finish with few others
-MOST_BATCH_GROWTH = 8  # times the largest that was measured
+# The mean share of a point's streams that are busy. Its last requests finish with few others.
+BUSY_STREAMS = 0.9
+# The model extrapolates to at most this many times the largest batch that was measured.
+MAX_BATCH_GROWTH = 8
 _QUANTILES = {"median": 0.5, "p90": 0.9, "p99": 0.99, "p99.9": 0.999}
 
 
 class Prediction(NamedTuple):
-    candidate: Candidate
-    throughput: float  # tokens a second for each GPU
-    concurrency: int
+    layout: Layout
+    throughput: float  # tokens a second per GPU
+    concurrency: int  # at which the layout should reach that throughput
 
 
-class _State(NamedTuple):
-    """A layout with a steady batch in each decode worker. Times are in seconds."""
+class _SteadyState(NamedTuple):
+    """How a layout behaves with a constant batch in each decode worker."""
 
-    rate: float
-    streams: float
-    wait: float  # the mean, for prefill
-    rush: float  # what prefill needs for all the streams, which begin at once
-    generating: float
+    rate: float  # requests a second
+    streams: float  # the number of busy streams that this rate takes
+    wait_seconds: float  # the mean wait for prefill
+    burst_seconds: float  # what prefill needs for the initial burst, when all streams begin at once
+    decode_seconds: float
 
 
 @dataclass(frozen=True)
-class _Loop:
-    space: Space
-    candidate: Candidate
+class _ClosedLoop:
+    """The model of one layout that has prefill and decode workers."""
+
+    space: SearchSpace
+    layout: Layout
     prefill: PrefillCapacity
     decode: DecodeCapacity
 
-    def at(self, batch: float) -> _State:
-        (prefills, decodes), service = self.candidate.workers, self.prefill.seconds
-        rate = decodes * batch / (generating := self.decode.generating(batch))
-        busy = rate * service / prefills
-        wait = service * busy / (2 * (1 - busy)) if busy < 1 else math.inf
-        streams = rate * (self.prefill.alone + wait + generating + self.space.pause)
-        return _State(rate, streams, wait, streams * service / prefills, generating)
+    def state_at(self, batch: float) -> _SteadyState:
+        prefills, decodes = self.layout.counts
+        service = self.prefill.service_seconds
+        decode_seconds = self.decode.seconds_at(batch)
+        rate = decodes * batch / decode_seconds
+        utilization = rate * service / prefills
+        wait = service * utilization / (2 * (1 - utilization)) if utilization < 1 else math.inf
+        cycle = self.prefill.idle_ttft_seconds + wait + decode_seconds + self.space.think_seconds
+        streams = rate * cycle
+        return _SteadyState(rate, streams, wait, streams * service / prefills, decode_seconds)
 
-    def latency(self, state: _State, limit: SloLimit) -> float:
-        """TTFT is in seconds. The others are right only up to a factor."""
+    def latency(self, state: _SteadyState, limit: SloLimit) -> float:
+        """Return the modelled latency that an SLO limit is about.
+
+        A TTFT is in seconds. The other latencies are right only up to a constant factor.
+        """
         if limit.latency == "tpot":
-            return state.generating
-        rounds = self.space.per_stream
-        mean = self.prefill.alone + state.wait + state.rush / (2 * rounds)
+            return state.decode_seconds
+        idle_ttft, requests = self.prefill.idle_ttft_seconds, self.space.requests_per_stream
+        mean_ttft = idle_ttft + state.wait_seconds + state.burst_seconds / (2 * requests)
         if limit.latency == "e2el":
-            return mean + state.generating
-        if not (quantile := _QUANTILES.get(limit.statistic)):
-            return mean
-        in_the_rush = (1 - (1 - quantile) * rounds) * state.rush
-        steady = min(-math.log(1 - quantile) * state.wait, state.rush)
-        return self.prefill.alone + max(in_the_rush, steady)
+            return mean_ttft + state.decode_seconds
+        if limit.statistic == "mean":
+            return mean_ttft
+        tail = 1 - _QUANTILES[limit.statistic]
+        wait_in_burst = (1 - tail * requests) * state.burst_seconds
+        steady_wait = min(-math.log(tail) * state.wait_seconds, state.burst_seconds)
+        return idle_ttft + max(wait_in_burst, steady_wait)
 
-    def bounds(self, best: LoadLevel) -> dict[SloLimit, float]:
-        """Turns each limit into one on `latency`, by a point of this layout that meets them."""
-        state = self.at(Served(best.repeats[0], self.candidate.workers[-1]).batch)
-        found = {}
+    def calibrate(self, best: LoadLevel) -> dict[SloLimit, float]:
+        """Convert each SLO limit into a bound on `latency`, using a level that meets the SLO."""
+        state = self.state_at(WorkerSample(best.repeats[0], self.layout.counts[-1]).batch)
+        bounds = {}
         for limit in self.space.slo.limits if self.space.slo else ():
-            modelled, measured = self.latency(state, limit), best.latency(limit) or limit.ms
-            is_absolute = limit.latency == "ttft"
-            scaled = modelled * limit.ms / measured
-            found[limit] = max(limit.ms / 1000, modelled) if is_absolute else scaled
-        return found
+            modelled = self.latency(state, limit)
+            if limit.latency == "ttft":
+                bounds[limit] = max(limit.ms / 1000, modelled)
+            else:
+                bounds[limit] = modelled * limit.ms / (best.latency(limit) or limit.ms)
+        return bounds
 
-    def highest(self, bounds: dict[SloLimit, float]) -> _State:
-        """Its streams are those just short of that, since the last per cent takes a long queue."""
-        most_streams = min(self.candidate.family.ceiling, MAX_CONCURRENCY) * BUSY_STREAMS
-        low, high = 0.0, min(self.decode.room, self.decode.batches[-1] * MOST_BATCH_GROWTH)
+    def busiest_state(self, bounds: dict[SloLimit, float]) -> _SteadyState:
+        """Return the state with the highest rate whose latencies stay within the bounds.
+
+        Its `streams` are taken just short of that rate, since the last per cent needs a long queue.
+        """
+        max_streams = min(self.layout.shape.max_concurrency, MAX_CONCURRENCY) * BUSY_STREAMS
+        low, high = 0.0, min(self.decode.max_batch, self.decode.batches[-1] * MAX_BATCH_GROWTH)
         for _ in range(20):
-            state = self.at(middle := (low + high) / 2)
-            is_within = state.streams <= most_streams and all(
-                self.latency(state, limit) <= bound for limit, bound in bounds.items()
-            )
-            low, high = (middle, high) if is_within else (low, middle)
-        return self.at(low)._replace(streams=self.at(0.97 * low).streams / 0.97)
+            batch = (low + high) / 2
+            state = self.state_at(batch)
+            is_fast_enough = all(self.latency(state, limit) <= bounds[limit] for limit in bounds)
+            if state.streams <= max_streams and is_fast_enough:
+                low = batch
+            else:
+                high = batch
+        return self.state_at(low)._replace(streams=self.state_at(0.97 * low).streams / 0.97)
 
 
 class _Anchor(NamedTuple):
-    """A trial, as the model sees it."""
+    """A measured layout, against which the model is calibrated."""
 
-    candidate: Candidate
+    layout: Layout
     bounds: dict[SloLimit, float]
-    scale: float  # tokens a second that it has, for each request a second that the model gives it
+    tokens_per_request: float  # its measured tokens a second, over its modelled requests a second
 
 
 class Predictor:
-    def __init__(self, space: Space, trials: Sequence[Trial]) -> None:
-        self._space, self._trials = space, trials
-        self._anchors = list(filter(None, map(self._anchor, trials)))
+    """Predicts the throughput of any layout whose kinds of worker have all been measured."""
 
-    def knows(self, family: Family) -> bool:
-        return all(served_by(shape, self._trials) for shape in family.shapes)
+    def __init__(self, space: SearchSpace, results: Sequence[LayoutResult]) -> None:
+        self._space = space
+        self._results = results
+        self._anchors = list(filter(None, map(self._anchor_at, results)))
 
-    def may_meet_slo(self, family: Family) -> bool:
-        """Whether the shape that each limit depends on has kept within it, with any partner."""
-        owners = {"ttft": family.shapes[0], "tpot": family.shapes[-1]}
-        return all(
-            any(
-                (LoadLevel([each.point]).latency(limit) or math.inf) <= limit.ms
-                for each in served_by(owners[limit.latency], self._trials)
-            )
-            for limit in (self._space.slo.limits if self._space.slo else ())
-            if limit.latency in owners
-        )
+    def knows_workers_of(self, shape: LayoutShape) -> bool:
+        """Return whether each of the shape's kinds of worker has served in some measured layout."""
+        return all(samples_of(worker, self._results) for worker in shape.workers)
 
-    def predictions(self, family: Family) -> list[Prediction]:
-        """There are none until each of its shapes has been measured, in any family."""
-        if not (self._anchors and (capacities := self._capacities(family))):
+    def may_meet_slo(self, shape: LayoutShape) -> bool:
+        """Return whether the shape's prefill has ever met the TTFT limits, and its decode TPOT's.
+
+        The two may have done so in different layouts, with other partners.
+        """
+        responsible = {"ttft": shape.workers[0], "tpot": shape.workers[-1]}
+        for limit in self._space.slo.limits if self._space.slo else ():
+            if limit.latency in responsible:
+                samples = samples_of(responsible[limit.latency], self._results)
+                latencies = (LoadLevel([sample.point]).latency(limit) for sample in samples)
+                if min(filter(None, latencies), default=math.inf) > limit.ms:
+                    return False
+        return True
+
+    def predict(self, shape: LayoutShape) -> list[Prediction]:
+        """Predict every layout of a shape, or none if too little has been measured for that."""
+        capacities = self._capacities(shape)
+        if not (self._anchors and capacities):
             return []
-        found = []
-        for candidate in self._space.candidates(family):
-            loop = _Loop(self._space, candidate, *capacities)
-            scaled = ((loop.highest(x.bounds), x.scale) for x in self._neighbours(candidate))
-            state, scale = max(scaled, key=lambda pair: pair[0].rate * pair[1])
-            streams = max(round(state.streams / BUSY_STREAMS), 1)
-            found.append(Prediction(candidate, state.rate * scale / candidate.gpus, streams))
-        return found
+        predictions = []
+        for layout in self._space.layouts(shape):
+            loop = _ClosedLoop(self._space, layout, *capacities)
+            estimates = (_predict_from(anchor, loop) for anchor in self._anchors_near(layout))
+            predictions.append(max(estimates, key=lambda prediction: prediction.throughput))
+        return predictions
 
-    def _neighbours(self, candidate: Candidate) -> list[_Anchor]:
-        """Gives the nearest trial, and any like it that is nearest on the other side."""
-        nearest, *rest = sorted(self._anchors, key=lambda x: _distance(x.candidate, candidate))
-        own, side = nearest.candidate, nearest.candidate.ratio - candidate.ratio
-        alike = (x for x in rest if x.candidate.family == own.family)
-        return [
-            nearest,
-            *[x for x in alike if (x.candidate.ratio - candidate.ratio) * side < 0][:1],
-        ]
+    def _anchors_near(self, layout: Layout) -> list[_Anchor]:
+        """Return the nearest anchor, and the next of that shape on the other side of the layout.
 
-    def _capacities(self, family: Family) -> tuple[PrefillCapacity, DecodeCapacity] | None:
-        if len(family.shapes) < 2 or not self.knows(family):
+        The sides are those of the ratio of prefill workers to decode workers.
+        """
+        nearest, *others = sorted(
+            self._anchors, key=lambda anchor: _distance(anchor.layout, layout)
+        )
+        side = nearest.layout.log_ratio - layout.log_ratio
+        for other in others:
+            is_opposite = (other.layout.log_ratio - layout.log_ratio) * side < 0
+            if is_opposite and other.layout.shape == nearest.layout.shape:
+                return [nearest, other]
+        return [nearest]
+
+    def _capacities(self, shape: LayoutShape) -> tuple[PrefillCapacity, DecodeCapacity] | None:
+        """Estimate both workers. Return None for an aggregated server or an unmeasured worker."""
+        if len(shape.workers) < 2 or not self.knows_workers_of(shape):
             return None
-        prefill, decode = family.shapes
+        prefill, decode = shape.workers
         return (
-            PrefillCapacity.of(prefill, served_by(prefill, self._trials)),
-            DecodeCapacity.of(decode, served_by(decode, self._trials)),
+            PrefillCapacity.estimate(prefill, samples_of(prefill, self._results)),
+            DecodeCapacity.estimate(decode, samples_of(decode, self._results)),
         )
 
-    def _anchor(self, trial: Trial) -> _Anchor | None:
-        candidate, best = trial.candidate, trial.best(self._space.slo)
-        if not (best and (capacities := self._capacities(candidate.family))):
+    def _anchor_at(self, result: LayoutResult) -> _Anchor | None:
+        """Calibrate the model on a layout, or return None if it missed the SLO or has no model."""
+        best = result.best(self._space.slo)
+        capacities = self._capacities(result.layout.shape)
+        if not (best and capacities):
             return None
-        loop = _Loop(self._space, candidate, *capacities)
-        rate = loop.highest(bounds := loop.bounds(best)).rate
-        reach = Climb(self._space, trial).reach * candidate.gpus
-        return _Anchor(candidate, bounds, reach / rate) if rate else None
+        loop = _ClosedLoop(self._space, result.layout, *capacities)
+        bounds = loop.calibrate(best)
+        modelled_rate = loop.busiest_state(bounds).rate
+        tokens = ConcurrencySearch(self._space, result).peak_throughput * result.layout.gpus
+        return _Anchor(result.layout, bounds, tokens / modelled_rate) if modelled_rate else None
 
 
-def _distance(one: Candidate, other: Candidate) -> tuple[bool, bool, float]:
-    """Decode's shape matters most, and then prefill's."""
-    pairs = zip(one.family.shapes, other.family.shapes, strict=True)
-    prefill, decode = (a.identity != b.identity for a, b in pairs)
-    return decode, prefill, abs(one.ratio - other.ratio)
+def _predict_from(anchor: _Anchor, loop: _ClosedLoop) -> Prediction:
+    state = loop.busiest_state(anchor.bounds)
+    throughput = state.rate * anchor.tokens_per_request / loop.layout.gpus
+    return Prediction(loop.layout, throughput, max(round(state.streams / BUSY_STREAMS), 1))
+
+
+def _distance(one: Layout, other: Layout) -> tuple[bool, bool, float]:
+    """Return a sort key for how unlike two layouts are: by decode, then prefill, then ratio."""
+    pairs = zip(one.shape.workers, other.shape.workers, strict=True)
+    prefill_differs, decode_differs = (a.identity != b.identity for a, b in pairs)
+    return decode_differs, prefill_differs, abs(one.log_ratio - other.log_ratio)

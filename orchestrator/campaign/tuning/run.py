@@ -1,202 +1,197 @@
-"""Runs a search in rounds. Each has the most useful trials that the hosts can hold at once."""
+"""Does `orch tune`: chooses the hosts, gives the strategy to the runner, and writes the answer."""
 
-import functools
-import os
-import time
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Self
 
 from orchestrator.bench.record import require_same_sweep, require_same_topology
-from orchestrator.campaign.lane import LaneRunner
-from orchestrator.campaign.lanes import Lanes
 from orchestrator.campaign.request import RunRequest
-from orchestrator.campaign.tuning.choice import Chooser, Proposal
-from orchestrator.campaign.tuning.history import History, TrialGuide
-from orchestrator.campaign.tuning.holes import missing_trials
-from orchestrator.campaign.tuning.layouts import Layouts, changed
-from orchestrator.campaign.tuning.space import ATTEMPTS, Candidate, Space
-from orchestrator.campaign.tuning.wording import account_of
-from orchestrator.compiler import compile_plan, draft_plan
-from orchestrator.compiler.flatten import flatten
+from orchestrator.campaign.runner import Ending, Runner
+from orchestrator.campaign.tuning.account import account_of, missing_trials
+from orchestrator.campaign.tuning.outcome import Tuning
+from orchestrator.campaign.tuning.space import Layout, SearchSpace
+from orchestrator.campaign.tuning.strategy import TuneStrategy
+from orchestrator.campaign.tuning.topologies import TunableSuite, compile_for_tuning
 from orchestrator.deploy.live import Controller
-from orchestrator.progress.tasks import Cancelled, CancelToken
-from orchestrator.results.load_level import LoadLevel
-from orchestrator.results.schema.records import Setback
+from orchestrator.deploy.prepare import with_hosts
+from orchestrator.deploy.simulation import check_faults, suite_without_pinned_hosts
+from orchestrator.deploy.starting.free_hosts import free_hosts_first
+from orchestrator.results import Point, SuiteRecord
+from orchestrator.results.schema.records import TrialRecord, TuneRecord
 from orchestrator.results.store.run_folder import RunFolder
-from orchestrator.spec.diagnostics import InputError, OrchError
+from orchestrator.spec.diagnostics import InputError
 from orchestrator.spec.loading.cluster import ClusterFile
-from orchestrator.spec.loading.suite import Suite
-from orchestrator.spec.plan import Group, Plan
 
-_INTERRUPTED = "The search was interrupted."
-# After these errors a trial's own workers are at fault. After any other it may be the cluster.
-_WORKER_FAULTS = ("process-exited", "startup-timeout", "differs-from-plan")
-
-
-class _Placed(NamedTuple):
-    proposal: Proposal
-    runner: LaneRunner
-    hosts: list[str]
+# The sentence that says why a search stopped early. The key None stands for an exception.
+_CUT_SHORT = {
+    Ending.FINISHED: "",
+    Ending.OUT_OF_TIME: "The budget of time ran out.",
+    Ending.TOO_LITTLE_TIME: "The budget of time has no room for another trial.",
+    None: "The search was interrupted.",
+}
 
 
+@dataclass(frozen=True)
 class TuneRun:
-    def __init__(
-        self,
-        controller: Controller,
-        suite: Suite,
-        layouts: Layouts,
-        asked: Space,
-        request: RunRequest,
-        folder: RunFolder,
-    ) -> None:
-        """`layouts` are for the hosts that are free, and `asked` is the space with every host."""
-        self._controller, self._reporter = controller, controller.reporter
-        self._name, self._layouts, self._space = suite.name, layouts, layouts.space
-        self._request, self._folder = request, folder
-        self._history = History(suite.name, layouts.space, asked, folder)
-        # Without --gpus, the user has asked only for the best on whatever hosts are free.
-        self._asked = asked if request.gpus else layouts.space
-        self._hindered: set[Candidate] = set()  # the trials that met a fault of the cluster
-        self._quickest: float = 0  # of the rounds that have measured something, in seconds
-        self._refuse_other_trials()
+    """A search that has been checked and has its hosts, and is ready to run."""
 
-    def run(self, cluster: ClusterFile, budget: float | None) -> None:
-        """However it ends, the folder says what is best so far."""
-        deadline = time.monotonic() + budget if budget else None
-        cancel = CancelToken(self._reporter.cancel, deadline)
-        timed = replace(self._controller, reporter=replace(self._reporter, cancel=cancel))
-        lanes = Lanes(
-            timed,
-            self._name,
-            self._lanes_on(cluster),
-            cluster.spec,
-            self._request,
-            is_of_a_suite=False,
+    controller: Controller
+    request: RunRequest
+    cluster: ClusterFile  # with only the hosts that are free
+    tunable: TunableSuite  # compiled for those hosts
+    full_space: SearchSpace  # what could be searched if every host were free
+
+    @classmethod
+    def prepare(cls, controller: Controller, request: RunRequest, *, dry_run: bool) -> Self:
+        """Load and check the request's topologies, and find the hosts. A dry run asks no host."""
+        suite, cluster = request.load_suite()
+        if request.simulated and not cluster.spec.hosts:
+            suite = suite_without_pinned_hosts(suite)
+        gpus, strict = request.gpus, request.strict
+        tunable = compile_for_tuning(suite, cluster, gpus, strict=strict, here=not dry_run)
+        full_space = tunable.space
+        free = cluster if dry_run else _free_hosts(controller, request, tunable, cluster)
+        if free != cluster:
+            tunable = compile_for_tuning(suite, free, gpus, strict=strict, here=True)
+        if request.simulated:
+            for plan in tunable.plans.values():
+                check_faults(plan)
+        if not dry_run:
+            needed = tunable.hosts_needed(free)
+            free = with_hosts(controller, free, suite.name, needed, simulated=request.simulated)
+        return cls(controller, request, free, tunable, full_space)
+
+    @property
+    def name(self) -> str:
+        return self.tunable.suite.name
+
+    def run(self, folder: RunFolder, budget_seconds: float | None) -> None:
+        """Run or resume the search. However it ends, the folder says what is best so far."""
+        strategy = TuneStrategy(
+            self.tunable.space, self.tunable.topology_of, list(self._earlier_trials(folder))
         )
-        with lanes.owning(self._folder):
-            self._history.save()
-            self._history.adopt_slo()
-            self._request.save(self._folder)
-            ending = _INTERRUPTED
+        self._require_same_trials(strategy, folder)
+        with Runner(
+            self.controller,
+            self.request,
+            self.name,
+            self.cluster,
+            folder,
+            strategy,
+            lane_count=self._count_lanes(),
+            budget_seconds=budget_seconds,
+            save=lambda: self._save(strategy, folder),
+        ) as runner:
+            self._save(strategy, folder)
+            self._record_slo(strategy, folder)
+            self.request.save(folder)
+            ending = None
             try:
-                ending = self._search(lanes, cluster, deadline)
-            except Cancelled:
-                self._reporter.cancel.raise_if_cancelled()
-                ending = "The budget of time ran out."
+                ending = runner.run()
             finally:
-                self._conclude(ending, cluster)
+                self._conclude(strategy, folder, ending)
 
-    def _search(self, lanes: Lanes, cluster: ClusterFile, deadline: float | None) -> str:
-        while proposals := Chooser(self._space, self._history.trials).proposals():
-            began, points = time.monotonic(), self._points()
-            if deadline and began + self._quickest > deadline:
-                return "The budget of time has no room for another trial."
-            placed = list(self._placed(proposals, lanes.runners, cluster))
-            lanes.make_room({each.runner: each.hosts for each in placed})
-            jobs = [functools.partial(self._try, each, cluster.on(each.hosts)) for each in placed]
-            lanes.side_by_side(jobs)
-            if self._points() > points:
-                self._quickest = min(filter(None, (self._quickest, time.monotonic() - began)))
-        return ""
-
-    def _points(self) -> int:
-        return sum(len(trial.points) for trial in self._history.trials)
-
-    def _lanes_on(self, cluster: ClusterFile) -> int:
-        if any(topology.spec.pinned_hosts for topology in self._layouts.topologies.values()):
+    def _count_lanes(self) -> int:
+        """Return how many trials could ever run at once, each of a different layout shape."""
+        if any(topology.spec.pinned_hosts for topology in self.tunable.topologies.values()):
             return 1
-        narrowest = min(len(plan.hosts) for plan in self._layouts.plans.values())
-        return min(len(cluster.spec.hosts) // narrowest, len(self._space.families))
+        narrowest = min(len(plan.hosts) for plan in self.tunable.plans.values())
+        return min(len(self.cluster.spec.hosts) // narrowest, len(self.tunable.space.shapes))
 
-    def _placed(
-        self, proposals: Sequence[Proposal], runners: Sequence[LaneRunner], cluster: ClusterFile
-    ) -> Iterator[_Placed]:
-        """The first always runs. If it is too large for the hosts, its launch says so."""
-        loaded = {runner: runner.plan for runner in runners[: self._lanes_on(cluster)]}
-        occupied = {host for plan in loaded.values() if plan for host in plan.hosts}
-        free = sorted(cluster.spec.hosts, key=occupied.__contains__)
-        for proposal in proposals:
-            topology = self._layouts.topology_of(proposal.candidate, proposal.start)
-            alone = None if topology.spec.pinned_hosts else draft_plan(topology, cluster.on([]))
-            if alone and len(alone.hosts) <= len(free) and loaded:
-                runner = max(loaded, key=lambda each: _shared_workers(alone, loaded[each]))
-                used = draft_plan(topology, cluster.on(free), loaded=loaded.pop(runner)).hosts
-                yield _Placed(proposal, runner, [host for host in free if host in used])
-                free = [host for host in free if host not in used]
-            elif proposal is proposals[0]:
-                yield _Placed(proposal, runners[0], cluster.spec.hosts)
-                return
+    def _earlier_trials(
+        self, folder: RunFolder
+    ) -> Iterator[tuple[Layout, TrialRecord, list[Point]]]:
+        """Yield the trials that the folder holds, or raise if another run or search made it."""
+        stored = folder.read_tuning()
+        if not stored and (folder.has_run or folder.read_suite()):
+            message = f"{folder.path} holds another kind of run"
+            raise InputError.of("other-run", message, "Name a new folder.")
+        # An earlier trial may have had more free hosts than there are now.
+        space = self.full_space
+        layouts = {layout.name: layout for shape in space.shapes for layout in space.layouts(shape)}
+        for record in stored.trials if stored else ():
+            if record.name not in layouts:
+                message = f"{folder.path} holds another search, which tried {record.name}"
+                remedy = "Repeat its options, or name a new folder."
+                raise InputError.of("other-run", message, remedy)
+            layout = layouts[record.name]
+            yield layout, record, folder.entry(layout.path).read_points()
 
-    def _try(self, placed: _Placed, cluster: ClusterFile) -> None:
-        (candidate, start, why, _), runner = placed.proposal, placed.runner
-        number, guide = (
-            self._history.begin(placed.proposal),
-            TrialGuide(self._history, placed.proposal),
-        )
-        runner.reporter.say(f"Trial {number}: {candidate.name} on {candidate.gpus} GPUs, as {why}")
-        topology = self._layouts.topology_of(candidate, min(start, candidate.family.ceiling))
-        while guide.next_slot():
-            setbacks, loads = list[Setback](), runner.loads
-            try:
-                with self._history.folder_of(candidate).claim("run", resume=True) as folder:
-                    runner.explore(topology, cluster, folder, guide)
-            except OrchError as error:
-                runner.reporter.report(error.diagnostics)
-                errors = (each for each in error.diagnostics if each.level == "error")
-                cause, is_input = next(errors, error.diagnostics[0]), isinstance(error, InputError)
-                if cause.code == "too-few-hosts" or not (is_input or cause.code in _WORKER_FAULTS):
-                    self._hindered.add(candidate)
-                tries = ATTEMPTS if is_input else 1  # Wrong input would only be wrong again.
-                setbacks = [Setback(None, str(cause))] * tries
-            finally:
-                self._history.add(candidate, *setbacks, loads=runner.loads - loads)
-
-    def _refuse_other_trials(self) -> None:
-        cluster = self._request.inputs.load_cluster().on([])
-        for trial in (trial for trial in self._history.trials if trial.points):
-            family, folder = trial.candidate.family, self._history.folder_of(trial.candidate)
-            require_same_sweep(folder, self._layouts.plans[family].sweep)
-            earlier = folder.read_run().plan
+    def _require_same_trials(self, strategy: TuneStrategy, folder: RunFolder) -> None:
+        """Raise InputError if the folder's points were measured with other settings."""
+        cluster = self.request.inputs.load_cluster().on([])
+        for layout in (result.layout for result in strategy.results if result.points):
+            trial_folder = folder.entry(layout.path)
+            require_same_sweep(trial_folder, self.tunable.plans[layout.shape].sweep)
+            # The workers' limits may follow the concurrency, so use the one they were sized for.
+            earlier = trial_folder.read_run().plan
             sized_for = earlier.sized_for if earlier else None
-            topology = self._layouts.topology_of(trial.candidate, sized_for or family.start)
-            require_same_topology(folder, topology, cluster)
+            topology = self.tunable.topology_of(layout, sized_for or layout.shape.start_concurrency)
+            require_same_topology(trial_folder, topology, cluster)
 
-    def _conclude(self, ending: str, cluster: ClusterFile) -> None:
-        trials, slo = self._history.trials, self._space.slo
-        account = account_of(self._space, trials, self._layouts.dropped, ending)
-        within = [(best, trial.candidate) for trial in trials if (best := trial.best(slo))]
-        if not within and self._folder.best.exists():
-            account.append(f"{self._folder.best.name} was removed, as it misses this SLO.")
-        missing = missing_trials(self._asked, self._space.room, trials, self._hindered)
+    def _record_slo(self, strategy: TuneStrategy, folder: RunFolder) -> None:
+        """Write this search's SLO into each earlier trial, since --resume may have changed it."""
+        for result in strategy.results:
+            trial_folder = folder.entry(result.layout.path)
+            if trial_folder.has_run:
+                run = trial_folder.read_run()
+                sweep = run.sweep.model_copy(update={"slo": self.tunable.space.slo})
+                trial_folder.write_run(replace(run, sweep=sweep))
+
+    def _save(
+        self,
+        strategy: TuneStrategy,
+        folder: RunFolder,
+        account: Sequence[str] = (),
+        missing: dict[str, str] | None = None,
+    ) -> None:
+        """Write tune.json, and a suite.json that lets other commands read the trials as a suite."""
+        results = strategy.results
+        entries = [list(result.layout.path) for result in results]
+        failures = {
+            result.layout.name: result.setbacks[-1].why for result in results if result.has_failed
+        }
+        folder.write_tuning(TuneRecord(strategy.trial_records, list(account), missing or {}))
+        folder.write_suite(SuiteRecord(self.name, entries, failures))
+
+    def _conclude(self, strategy: TuneStrategy, folder: RunFolder, ending: Ending | None) -> None:
+        """Write best.yaml and the closing account. `ending` is None after an exception."""
+        space, results = self.tunable.space, strategy.results
+        best_yaml = self._best_yaml(strategy, folder)
+        account = account_of(space, results, self.tunable.dropped, _CUT_SHORT[ending])
+        if not best_yaml and folder.best.exists():
+            account.append(f"{folder.best.name} was removed, as it misses this SLO.")
+        # Without --gpus, the user has asked only for the best on whatever hosts are free.
+        asked = self.full_space if self.request.gpus else space
+        missing = missing_trials(asked, space.host_gpus, results, strategy.failed_by_cluster)
         for name, why in missing.items():
             reason = why.partition("\n")[0].rstrip(".")
             account.append(f"{name} is missing, and could change the answer: {reason}.")
-        self._history.save(account, missing)
-        winner = max(within, key=lambda pair: pair[0].throughput, default=None)
-        self._folder.write_best(winner and self._as_topology(*winner, cluster))
-        if winner and ending == _INTERRUPTED:
-            self._reporter.say(f"The best so far is in {self._folder.best}")
+        self._save(strategy, folder, account, missing)
+        folder.write_best(best_yaml)
+        if best_yaml and ending is None:
+            self.controller.reporter.say(f"The best so far is in {folder.best}")
 
-    def _as_topology(self, load: LoadLevel, candidate: Candidate, cluster: ClusterFile) -> str:
-        """It works from any folder."""
-        topology = self._layouts.topology_of(candidate, load.concurrency)
-        label = " in a simulation" * load.repeats[0].simulated
-        about = f"{candidate.name}, which had {load.throughput:,.0f} tokens/s a GPU{label}"
-        own = {
-            "name": self._name,
-            "description": f"The best of a search: {about}.",
-            "sweep.tags": [],  # Otherwise each later sweep would become the tag's baseline.
-        }
-        if dataset := topology.spec.sweep.dataset:
-            own["sweep.dataset"] = os.path.abspath(os.path.expanduser(dataset))
-        topology = changed(topology, own)
-        return flatten(compile_plan(topology, cluster.on([])), topology, keep_secrets=False)
+    def _best_yaml(self, strategy: TuneStrategy, folder: RunFolder) -> str | None:
+        """Return the topology of the ranking's winner, or None if nothing meets the SLO."""
+        winner = Tuning.read(folder.path).winner
+        for result in strategy.results:
+            if winner and winner.run.folder == folder.entry(result.layout.path).path:
+                return self.tunable.winner_as_yaml(result.layout, winner.level, self.cluster)
+        return None
 
 
-def _shared_workers(plan: Plan, loaded: Plan | None) -> int:
-    def values(group: Group) -> object:
-        return group.role, group.parallel, {key: each.value for key, each in group.active.items()}
-
-    pairs = zip(plan.groups, loaded.groups if loaded else (), strict=False)
-    return sum(min(a.workers, b.workers) for a, b in pairs if values(a) == values(b))
+def _free_hosts(
+    controller: Controller, request: RunRequest, tunable: TunableSuite, cluster: ClusterFile
+) -> ClusterFile:
+    """Return the cluster without its busy and unreachable hosts, if enough hosts remain."""
+    plans, topologies = tunable.plans.values(), tunable.topologies.values()
+    return free_hosts_first(
+        controller,
+        cluster,
+        tunable.suite.name,
+        needed=max(len(plan.hosts) for plan in plans),
+        pinned=[host for topology in topologies for host in topology.spec.pinned_hosts],
+        wanted=len(cluster.spec.hosts),  # A trial prefers idle hosts, so it may take any of them.
+        hardware=not request.simulated and any(plan.uses_gpus for plan in plans),
+    )

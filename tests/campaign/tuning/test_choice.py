@@ -6,17 +6,17 @@ from dataclasses import replace
 
 import pytest
 
-from orchestrator.campaign.tuning.choice import Chooser
-from orchestrator.campaign.tuning.climb import Climb
+from orchestrator.campaign.tuning.account import account_of
+from orchestrator.campaign.tuning.choice import LayoutChooser
+from orchestrator.campaign.tuning.concurrency import ConcurrencySearch
 from orchestrator.campaign.tuning.space import (
-    Candidate,
-    Family,
-    Shape,
-    Space,
-    Trial,
+    Layout,
+    LayoutResult,
+    LayoutShape,
+    SearchSpace,
+    WorkerShape,
     best_throughput,
 )
-from orchestrator.campaign.tuning.wording import account_of
 from orchestrator.results.load_level import LoadLevel
 from orchestrator.results.schema.point import Slot
 from orchestrator.results.schema.records import Setback
@@ -26,25 +26,28 @@ from tests.support.runs import point_with
 
 
 def family(*entry, prefill="p", decode="d", ceiling=10_000):
-    return Family(
-        entry, (Shape("prefill", prefill, 1, 1), Shape("decode", decode, 1, 1)), 4, ceiling
+    return LayoutShape(
+        entry,
+        (WorkerShape("prefill", prefill, 1, 1), WorkerShape("decode", decode, 1, 1)),
+        4,
+        ceiling,
     )
 
 
 def space_of(*families, slo="ttft:1500,tpot:17", gpus=6):
-    return Space(families or [family()], gpus, math.inf, Sweep(slo=slo).slo)
+    return SearchSpace(families or [family()], gpus, math.inf, Sweep(slo=slo).slo)
 
 
 def winner(trials, space):
-    return max(trials, key=lambda trial: best_throughput([trial], space.slo)).candidate
+    return max(trials, key=lambda trial: best_throughput([trial], space.slo)).layout
 
 
 def best_of_grid(speeds, space):
     found = [0]
     for workers in itertools.product(range(1, 6), repeat=2):
-        if sum(workers) <= space.gpus:
-            candidate, streams = Candidate(space.families[0], workers), 4
-            while (load := LoadLevel([simulate(speeds, candidate, Slot(streams, 0, 1))])).meets(
+        if sum(workers) <= space.max_gpus:
+            layout, streams = Layout(space.shapes[0], workers), 4
+            while (load := LoadLevel([simulate(speeds, layout, Slot(streams, 0, 1))])).meets(
                 space.slo
             ):
                 found.append(load.throughput)
@@ -65,7 +68,7 @@ def best_of_grid(speeds, space):
 def test_it_matches_a_grid_from_a_third_of_its_layouts(speeds, ratio):
     trials = tuned(space := space_of(), lambda _: speeds)
     assert best_throughput(trials, space.slo) > 0.95 * best_of_grid(speeds, space)
-    assert winner(trials, space).ratio == pytest.approx(math.log(ratio[0] / ratio[1]), abs=0.5)
+    assert winner(trials, space).log_ratio == pytest.approx(math.log(ratio[0] / ratio[1]), abs=0.5)
     assert len(trials) <= 5
 
 
@@ -73,10 +76,10 @@ def test_each_shape_is_measured_once_and_the_best_pair_is_predicted():
     prefills, steps = {"quick": 0.05, "slow": 0.2}, {"lagging": 0.015, "brisk": 0.008}
     pairs = itertools.product(prefills, steps)
     space = space_of(*(family(p, d, prefill=p, decode=d) for p, d in pairs))
-    first = [each.candidate.name for each in Chooser(space, []).proposals()]
+    first = [each.layout.name for each in LayoutChooser(space, []).proposals()]
     assert first == ["quick/lagging/1P1D", "slow/brisk/1P1D"]
     trials = tuned(space, lambda x: Speeds(prefills[x.entry[0]], steps[x.entry[1]], 0.0004))
-    assert winner(trials, space).family.entry == ("quick", "brisk")
+    assert winner(trials, space).shape.entry == ("quick", "brisk")
     assert len(trials) <= 5
 
 
@@ -84,14 +87,14 @@ def test_flags_are_tried_one_at_a_time_and_then_the_best_together():
     axes = [[f"{name}={value}" for value in range(3)] for name in "abc"]
     families = [family(*entry, decode=entry) for entry in itertools.product(*axes)]
     space = space_of(*families, gpus=2, slo="tpot:20")
-    assert len(Chooser(space, []).proposals()) == 7
+    assert len(LayoutChooser(space, []).proposals()) == 7
 
     def speeds(of):
         good = len({"a=1", "b=2", "c=1"}.intersection(of.entry))
         return Speeds(0.005, 0.01, 0.002 * 0.7**good)
 
     trials = tuned(space, speeds)
-    assert winner(trials, space).family.entry == ("a=1", "b=2", "c=1")
+    assert winner(trials, space).shape.entry == ("a=1", "b=2", "c=1")
     assert len(trials) <= 9
 
 
@@ -104,13 +107,13 @@ def test_with_no_slo_it_stops_where_the_throughput_is_flat():
     space = space_of(slo=None, gpus=2)
     (trial,) = tuned(space, lambda _: Speeds(0.1, 0.01, 0))
     assert best_throughput([trial], None) == pytest.approx(5000, rel=0.05)
-    assert trial.loads[-1].concurrency <= 128
+    assert trial.levels[-1].concurrency <= 128
 
 
 def test_it_says_when_only_the_ceiling_held_the_winner():
     space = space_of(family(ceiling=6))
     trials = tuned(space, lambda _: Speeds(0.01, 0.01, 0))
-    assert [load.concurrency for trial in trials for load in trial.loads] == [2, 4, 6]
+    assert [load.concurrency for trial in trials for load in trial.levels] == [2, 4, 6]
     assert "still gained at concurrency 6" in " ".join(account_of(space, trials, {}, ""))
 
 
@@ -120,39 +123,39 @@ def test_an_invalid_point_is_tried_again_and_then_counts_as_too_high():
         point_with(max_concurrency=4, total_token_throughput=400),
         point_with(max_concurrency=16, total_token_throughput=9999, verdict="invalid"),
     ]
-    once = Trial(Candidate(family(), (1, 1)), points, [crash])
-    assert Climb(space, once).next_slot(4, 0) == Slot(16, 0, 1)
+    once = LayoutResult(Layout(family(), (1, 1)), points, [crash])
+    assert ConcurrencySearch(space, once).next_slot(4, 0) == Slot(16, 0, 1)
     twice = replace(once, setbacks=[crash, crash])
-    assert 4 < Climb(space, twice).next_slot(4, 0).concurrency < 16
+    assert 4 < ConcurrencySearch(space, twice).next_slot(4, 0).concurrency < 16
     assert best_throughput([twice], None) == 400
 
 
 def test_a_launch_that_fails_twice_gives_up_its_family_alone():
     bad, good = family("bad", decode="bad"), family("good", decode="good")
-    failed = Trial(Candidate(bad, (1, 1)), [], [Setback(None, "out of memory")] * 2)
-    proposals = Chooser(space_of(bad, good), [failed]).proposals()
-    assert [each.candidate.name for each in proposals] == ["good/1P1D"]
+    failed = LayoutResult(Layout(bad, (1, 1)), [], [Setback(None, "out of memory")] * 2)
+    proposals = LayoutChooser(space_of(bad, good), [failed]).proposals()
+    assert [each.layout.name for each in proposals] == ["good/1P1D"]
 
 
 def test_answers_that_take_no_time_do_not_hide_what_prefill_would_gain():
     trials = tuned(space := space_of(slo=None), lambda _: Speeds(0.25, 0.00001, 0))
-    assert winner(trials, space).workers == (5, 1)
+    assert winner(trials, space).counts == (5, 1)
 
 
 def test_shapes_that_each_missed_the_slo_with_another_partner_are_tried_together():
     prefills, steps = {"slow": 0.6, "quick": 0.05}, {"lagging": 0.03, "brisk": 0.008}
     pairs = itertools.product(prefills, steps)
     space = space_of(*(family(p, d, prefill=p, decode=d) for p, d in pairs), slo="ttft:500,tpot:17")
-    apart = [x for x in space.families if x.entry in (("slow", "brisk"), ("quick", "lagging"))]
+    apart = [x for x in space.shapes if x.entry in (("slow", "brisk"), ("quick", "lagging"))]
 
     def speeds(of):
         return Speeds(prefills[of.entry[0]], steps[of.entry[1]], 0.0002)
 
-    trials = [trial for each in apart for trial in tuned(replace(space, families=[each]), speeds)]
-    assert [x.candidate.name for x in Chooser(space, trials).proposals()] == ["quick/brisk/1P1D"]
+    trials = [trial for each in apart for trial in tuned(replace(space, shapes=[each]), speeds)]
+    assert [x.layout.name for x in LayoutChooser(space, trials).proposals()] == ["quick/brisk/1P1D"]
 
 
 def test_a_repeat_that_was_removed_is_measured_again():
-    space, only = space_of(slo=None), Candidate(family(ceiling=1), (1, 1))
+    space, only = space_of(slo=None), Layout(family(ceiling=1), (1, 1))
     second = point_with(max_concurrency=1, repeat=2, total_token_throughput=9)
-    assert Climb(space, Trial(only, [second])).next_slot(1, 0) == Slot(1, 0, 1)
+    assert ConcurrencySearch(space, LayoutResult(only, [second])).next_slot(1, 0) == Slot(1, 0, 1)

@@ -1,0 +1,70 @@
+"""Shares the lanes and the hosts among the trials of one round. It contacts no host."""
+
+from collections.abc import Sequence
+
+from orchestrator.campaign.strategy import Placement, Trial
+from orchestrator.compiler import draft_plan
+from orchestrator.spec.loading.cluster import ClusterFile
+from orchestrator.spec.plan import Group, Plan
+
+PlacedTrial = tuple[Trial, Placement]
+
+
+def place_trials(
+    trials: Sequence[Trial], running: Sequence[Plan | None], cluster: ClusterFile
+) -> list[PlacedTrial]:
+    """Return the trials that run in this round, each with its lane and its hosts.
+
+    `running` has the plan that each lane has loaded, or None for an empty lane. A trial that the
+    strategy has placed keeps its place. Each other trial gets the free lane that already has the
+    most of its workers, or is left out if no lane or too few hosts are free. At least one trial
+    always runs: if it is too large for the cluster, its launch says so.
+    """
+    placed = [(trial, trial.placement) for trial in trials if trial.placement]
+    for trial in trials:
+        if trial.placement:
+            continue
+        placement = _find_place(trial, [taken for _, taken in placed], running, cluster)
+        if placement:
+            placed.append((trial, placement))
+        elif not placed:
+            return [(trial, Placement(0, cluster, cluster.spec.hosts))]
+    return placed
+
+
+def _find_place(
+    trial: Trial, taken: Sequence[Placement], running: Sequence[Plan | None], cluster: ClusterFile
+) -> Placement | None:
+    """Return a free lane and a share of the hosts, or None if the trial cannot share them."""
+    taken_lanes = {placement.lane for placement in taken}
+    free_lanes = [lane for lane in range(len(running)) if lane not in taken_lanes]
+    if len(running) == 1 or not free_lanes or trial.topology.spec.pinned_hosts:
+        return None
+    taken_hosts = {host for placement in taken for host in placement.used_hosts}
+    free_hosts = [host for host in cluster.spec.hosts if host not in taken_hosts]
+    wanted = draft_plan(trial.topology, cluster.on([]))
+    if len(wanted.hosts) > len(free_hosts):
+        return None
+
+    # Idle hosts come first, so that other lanes keep their workers if that is possible.
+    loaded_hosts = {host for plan in running if plan for host in plan.hosts}
+    free_hosts.sort(key=lambda host: host in loaded_hosts)
+    lane = max(free_lanes, key=lambda lane: _reusable_workers(wanted, running[lane]))
+    plan = draft_plan(trial.topology, cluster.on(free_hosts), loaded=running[lane])
+    used_hosts = [host for host in free_hosts if host in plan.hosts]
+    return Placement(lane, cluster.on(used_hosts), used_hosts)
+
+
+def _reusable_workers(wanted: Plan, running: Plan | None) -> int:
+    """Count the running workers that have the role and the settings of a wanted worker."""
+    if not running:
+        return 0
+    return sum(
+        min(new.workers, old.workers)
+        for new, old in zip(wanted.groups, running.groups, strict=False)
+        if _settings_of(new) == _settings_of(old)
+    )
+
+
+def _settings_of(group: Group) -> object:
+    return group.role, group.parallel, {key: setting.value for key, setting in group.active.items()}

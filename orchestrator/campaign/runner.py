@@ -1,0 +1,257 @@
+"""The loop of every campaign: ask the strategy for trials, run them on lanes, and report back."""
+
+import enum
+import math
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import FIRST_EXCEPTION, wait
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from orchestrator.campaign.lane import Lane, needs_eval, needs_points
+from orchestrator.campaign.placement import PlacedTrial, place_trials
+from orchestrator.campaign.request import RunRequest
+from orchestrator.campaign.strategy import Failure, Outcome, Strategy, Trial
+from orchestrator.deploy.live import Controller
+from orchestrator.deploy.records import key_of, lane_name
+from orchestrator.deploy.selection import readable_footprints
+from orchestrator.progress.tasks import Cancelled, CancelToken, TaskGroup
+from orchestrator.results import Point
+from orchestrator.results.schema.point import Slot
+from orchestrator.results.store.run_folder import RunFolder
+from orchestrator.spec.diagnostics import OrchError
+from orchestrator.spec.loading.cluster import ClusterFile
+
+# After Ctrl-C or a bug in one lane, the other lanes get this long to stop before the teardown.
+UNWIND_SECONDS = 30
+
+
+class Ending(enum.Enum):
+    """Why a campaign ended."""
+
+    FINISHED = enum.auto()  # The strategy had no more trials.
+    OUT_OF_TIME = enum.auto()  # The budget ran out during a round.
+    TOO_LITTLE_TIME = enum.auto()  # The rest of the budget was shorter than any round so far.
+
+
+class Runner:
+    """Runs a strategy's trials on lanes, which are deployments that work side by side.
+
+    Use it as a context manager. Entering claims the lanes' names, and leaving takes their
+    deployments down, except for one that --keep leaves up after a failure.
+    """
+
+    def __init__(
+        self,
+        controller: Controller,
+        request: RunRequest,
+        name: str,
+        cluster: ClusterFile,
+        folder: RunFolder,
+        strategy: Strategy,
+        *,
+        lane_count: int = 1,
+        budget_seconds: float | None = None,
+        save: Callable[[], None] = lambda: None,
+    ) -> None:
+        """Set up the lanes of the campaign `name`, whose results go into `folder`.
+
+        `save` writes the strategy's record to the folder. It is called after each change to it.
+        """
+        self._reporter = controller.reporter
+        self._cluster = cluster
+        self._folder = folder
+        self._strategy = _SharedStrategy(strategy, save)
+        self._lane_count = lane_count
+        self._deadline = time.monotonic() + budget_seconds if budget_seconds else math.inf
+        self._cancel = CancelToken(self._reporter.cancel, self._deadline)
+        self._claims = ExitStack()
+
+        names = [lane_name(name, number + 1) for number in range(lane_count)]
+        # A killed run may have left more lanes than this run needs. Those are stopped too.
+        footprints, _ = readable_footprints(controller)
+        names += [left.name for left in footprints if left.family == key_of(name, cluster.spec)]
+        self._lanes = []
+        for number, lane in enumerate(dict.fromkeys(names), 1):
+            label = number if lane_count > 1 else None
+            reporter = replace(self._reporter, cancel=self._cancel, lane=label)
+            self._lanes.append(
+                Lane(replace(controller, reporter=reporter), lane, cluster.spec, request)
+            )
+
+    def __enter__(self) -> Self:
+        with ExitStack() as claims:
+            for lane in self._lanes:
+                claims.enter_context(lane.claim(self._folder))
+            self._claims = claims.pop_all()
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self._claims.__exit__(*exception)
+
+    def run(self) -> Ending:
+        """Run rounds of trials until the strategy has no more, or the budget of time is spent.
+
+        A trial's failure is reported and passed to the strategy, and the other trials go on. Only
+        the failure of a plain run's one trial is raised.
+        """
+        durations: list[float] = []  # of the rounds that measured a point, in seconds
+        try:
+            while trials := self._strategy.next_round():
+                began = time.monotonic()
+                if began + min(durations, default=0) > self._deadline:
+                    return Ending.TOO_LITTLE_TIME
+                points_before = self._count_points(trials)
+                self._run_round(trials)
+                if self._count_points(trials) > points_before:
+                    durations.append(time.monotonic() - began)
+        except Cancelled:
+            self._reporter.cancel.raise_if_cancelled()
+            if time.monotonic() < self._deadline:
+                raise
+            return Ending.OUT_OF_TIME
+        return Ending.FINISHED
+
+    def _run_round(self, trials: Sequence[Trial]) -> None:
+        if kept := next((lane for lane in self._lanes if lane.is_kept), None):
+            for trial in trials:
+                self._skip(trial, kept)
+            return
+        running = [lane.plan for lane in self._lanes[: self._lane_count]]
+        queues: dict[Lane, list[PlacedTrial]] = {}
+        needed_hosts: dict[Lane, set[str]] = {}
+        for trial, placement in place_trials(trials, running, self._cluster):
+            lane = self._lanes[placement.lane]
+            queues.setdefault(lane, []).append((trial, placement))
+            if self._has_work(trial):
+                needed_hosts.setdefault(lane, set()).update(placement.used_hosts)
+
+        self._make_room(needed_hosts)
+        self._run_side_by_side(queues)
+        for lane in needed_hosts:
+            last_trial, _ = queues[lane][-1]
+            if last_trial.frees_hosts and not lane.is_kept:
+                lane.stop()
+
+    def _make_room(self, needed_hosts: Mapping[Lane, set[str]]) -> None:
+        """Stop each lane that is running on a host which another lane needs in this round."""
+        for lane in self._lanes:
+            of_others = (hosts for other, hosts in needed_hosts.items() if other is not lane)
+            wanted = set().union(*of_others)
+            if wanted and lane.plan and wanted.intersection(lane.plan.hosts):
+                lane.stop()
+
+    def _run_side_by_side(self, queues: Mapping[Lane, Sequence[PlacedTrial]]) -> None:
+        if len(queues) == 1:
+            # One lane runs in this thread, where Ctrl-C reaches it directly.
+            self._run_queue(*next(iter(queues.items())))
+            return
+        with TaskGroup() as tasks:
+            running = [tasks.start(self._run_queue, lane, queue) for lane, queue in queues.items()]
+            try:
+                wait(running, return_when=FIRST_EXCEPTION)
+                tasks.check()
+            except BaseException:
+                self._cancel.cancel()
+                with self._reporter.uninterrupted():
+                    wait(running, UNWIND_SECONDS)
+                raise
+
+    def _run_queue(self, lane: Lane, queue: Sequence[PlacedTrial]) -> None:
+        for trial, placement in queue:
+            if lane.is_kept:
+                self._skip(trial, lane)
+                continue
+            self._cancel.raise_if_cancelled()
+            if announcement := self._strategy.begin(trial):
+                lane.reporter.say(announcement)
+            self._launch(lane, trial, placement.cluster)
+            while not lane.is_kept and self._strategy.next_slot(trial):
+                self._launch(lane, trial, placement.cluster)
+
+    def _launch(self, lane: Lane, trial: Trial, cluster: ClusterFile) -> None:
+        """Run a trial on a lane once, and tell the strategy the outcome however it ends."""
+        folder = self._folder.entry(trial.path)
+        chooser = _Guide(self._strategy, trial) if trial.is_guided else None
+        if trial.is_whole_run:
+            lane.run(trial, cluster, folder, chooser)  # The command has claimed this folder.
+            return
+        loads_before = lane.model_loads
+        failure = None
+        try:
+            with folder.claim("run", resume=True):
+                lane.run(trial, cluster, folder, chooser)
+        except OrchError as error:
+            lane.reporter.report(error.diagnostics)
+            failure = Failure.from_error(error)
+        finally:
+            loads = lane.model_loads - loads_before
+            outcome = Outcome(folder.read_points(), folder.read_accuracy(), loads, failure)
+            self._strategy.record_outcome(trial, outcome)
+
+    def _skip(self, trial: Trial, kept: Lane) -> None:
+        """Fail a trial without running it, because --keep is holding a lane's hosts."""
+        if self._has_work(trial):
+            folder = self._folder.entry(trial.path)
+            failure = Failure(
+                f"it did not run, since --keep left {kept.name} up", is_permanent=True
+            )
+            self._strategy.begin(trial)
+            outcome = Outcome(folder.read_points(), folder.read_accuracy(), failure=failure)
+            self._strategy.record_outcome(trial, outcome)
+
+    def _count_points(self, trials: Sequence[Trial]) -> int:
+        return sum(len(self._folder.entry(trial.path).read_points()) for trial in trials)
+
+    def _has_work(self, trial: Trial) -> bool:
+        folder = self._folder.entry(trial.path)
+        return needs_eval(trial, folder) or needs_points(trial, folder)
+
+
+class _SharedStrategy(Strategy):
+    """Lets threads share a strategy, one call at a time, and saves it after each change."""
+
+    def __init__(self, strategy: Strategy, save: Callable[[], None]) -> None:
+        self._strategy = strategy
+        self._save = save
+        self._lock = threading.Lock()
+
+    def next_round(self) -> Sequence[Trial]:
+        with self._lock:
+            return self._strategy.next_round()
+
+    def next_slot(self, trial: Trial) -> Slot | None:
+        with self._lock:
+            return self._strategy.next_slot(trial)
+
+    def begin(self, trial: Trial) -> str | None:
+        with self._lock:
+            announcement = self._strategy.begin(trial)
+            self._save()
+            return announcement
+
+    def record_point(self, trial: Trial, point: Point) -> None:
+        with self._lock:
+            self._strategy.record_point(trial, point)
+            self._save()
+
+    def record_outcome(self, trial: Trial, outcome: Outcome) -> None:
+        with self._lock:
+            self._strategy.record_outcome(trial, outcome)
+            self._save()
+
+
+@dataclass(frozen=True)
+class _Guide:
+    """The PointChooser of a guided trial, which passes the sweep's questions to the strategy."""
+
+    strategy: Strategy
+    trial: Trial
+
+    def next_slot(self) -> Slot | None:
+        return self.strategy.next_slot(self.trial)
+
+    def measured(self, point: Point) -> None:
+        self.strategy.record_point(self.trial, point)

@@ -1,0 +1,134 @@
+"""What `orch tune` tells the user: first what it will try, and at the end what it left out."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from datetime import timedelta
+
+from orchestrator.campaign.tuning.choice import LayoutChooser
+from orchestrator.campaign.tuning.concurrency import ConcurrencySearch
+from orchestrator.campaign.tuning.space import Layout, LayoutResult, SearchSpace, leader_of
+from orchestrator.campaign.tuning.topologies import TunableSuite
+from orchestrator.spec.schema.values import MAX_CONCURRENCY
+
+NAMED_PREDICTIONS = 4
+
+
+def describe_search(tunable: TunableSuite, budget: float | None, *, is_new: bool = True) -> str:
+    """Return the lines that announce a search. A new search also names its first layouts."""
+    space = tunable.space
+    layouts = f"{_count_layouts(space)} on at most {space.max_gpus} GPUs"
+    if len(space.shapes) > 1:
+        layouts += f", in {len(space.shapes)} combinations of shapes and flags"
+    lines = [
+        f"Tuning {tunable.suite.name} on {tunable.sweep.description}",
+        f"SLO: {space.slo or 'none, so it looks for the most throughput'}.",
+        f"Layouts: {layouts}.",
+        f"Concurrency: {_describe_concurrencies(space)}.",
+    ]
+    if budget:
+        lines.append(f"Budget: {timedelta(seconds=round(budget))}.")
+    if is_new:
+        first = ", ".join(proposal.layout.name for proposal in LayoutChooser(space, []).proposals())
+        lines.append(f"First it measures {first}, and then any that it predicts to be better.")
+    return "\n  ".join(lines)
+
+
+def _describe_concurrencies(space: SearchSpace) -> str:
+    start = min(shape.start_concurrency for shape in space.shapes)
+    cap = min(shape.max_concurrency for shape in space.shapes)
+    how_far = "as far as that gains" if cap == MAX_CONCURRENCY else f"up to {cap}"
+    if any(shape.max_concurrency > cap for shape in space.shapes):
+        how_far += " where limits are derived from it"
+    return f"from {min(start, cap)}, {how_far}"
+
+
+def _count_layouts(space: SearchSpace) -> int:
+    return sum(len(list(space.layouts(shape))) for shape in space.shapes)
+
+
+def account_of(
+    space: SearchSpace, results: Sequence[LayoutResult], dropped: Mapping[str, str], cut_short: str
+) -> list[str]:
+    """Return sentences that say how much was measured, and what could still change the answer.
+
+    `dropped` says why each entry that cannot work was left out. `cut_short` is a sentence on why
+    the search stopped early, or "" if it finished.
+    """
+    chooser = LayoutChooser(space, results)
+    measured = sum(bool(result.points) for result in results)
+    account = [f"It measured {measured} of {_count_layouts(space)} layouts."]
+    if cut_short and (proposals := chooser.proposals()):
+        account.append(f"{cut_short} --resume goes on with {proposals[0].layout.name}.")
+    predicted = [
+        f"{prediction.layout.name} {prediction.throughput:,.0f}"
+        for prediction in chooser.untried[:NAMED_PREDICTIONS]
+        if prediction.throughput
+    ]
+    if predicted:
+        account.append(f"Predicted and not measured, in tokens/s a GPU: {', '.join(predicted)}.")
+    account += [f"{name} was dropped: {why}." for name, why in dropped.items()]
+
+    levels = [level for result in results for level in result.levels]
+    if leader := leader_of(results, space.slo):
+        account += _caveats_on(leader, space)
+    elif not cut_short and any(level.is_valid and level.concurrency == 1 for level in levels):
+        account.append(
+            "A lone request misses the SLO, and more workers would not make it faster. "
+            "Try other shapes with --vary, or --resume with a looser --slo."
+        )
+    return account
+
+
+def _caveats_on(leader: LayoutResult, space: SearchSpace) -> Iterator[str]:
+    """Yield a sentence for each thing, other than its workers, that held the best layout back."""
+    if ConcurrencySearch(space, leader).is_capped:
+        options = "--conc and --num-prompts" if space.has_fixed_request_count else "--conc"
+        yield (
+            f"{leader.layout.name} still gained at concurrency "
+            f"{leader.layout.shape.max_concurrency}, the highest that was allowed. "
+            f"With a higher {options}, the answer may differ."
+        )
+    best = leader.best(space.slo)
+    if best and best.bottleneck and best.bottleneck.stage in ("client", "router"):
+        yield f"At the best point {best.bottleneck.headline}, so the workers may have more to give."
+
+
+def missing_trials(
+    space: SearchSpace,
+    free_gpus: float,
+    results: Sequence[LayoutResult],
+    failed_by_cluster: Collection[Layout],
+) -> dict[str, str]:
+    """Return why each layout that could change the answer was not measured, by the layout's name.
+
+    `space` is what the user asked to search, and `free_gpus` counts the GPUs of the hosts that were
+    free. `failed_by_cluster` are the layouts that met a fault such as an unreachable host. A layout
+    that cannot run at all, such as one that runs out of memory, is not missing: it has lost.
+    """
+    working_shapes = {result.layout.shape for result in results if result.has_valid_level}
+    unlucky = {
+        result.layout: result.setbacks[-1].why
+        for result in results
+        if result.has_failed
+        and (result.layout in failed_by_cluster or result.layout.shape in working_shapes)
+    }
+    # Ask what the search would try next if the unlucky layouts had not failed.
+    without_bad_luck = []
+    for result in results:
+        if result.layout not in unlucky:
+            without_bad_luck.append(result)
+        elif result.has_valid_level:
+            invalid_points = [setback for setback in result.setbacks if setback.concurrency]
+            without_bad_luck.append(replace(result, setbacks=invalid_points))
+
+    missing = {}
+    for proposal in LayoutChooser(space, without_bad_luck).proposals():
+        layout = proposal.layout
+        same_shape = [other for other in unlucky if other.shape == layout.shape]
+        if layout in unlucky:
+            missing[layout.name] = unlucky[layout]
+        elif layout.reserved_gpus > free_gpus:
+            missing[layout.name] = "too few hosts were free and reachable"
+        elif same_shape:
+            missing[same_shape[0].name] = unlucky[same_shape[0]]
+    return missing
