@@ -15,10 +15,10 @@ from orchestrator.api.history import (
 from orchestrator.progress.reporter import Reporter
 from orchestrator.results import ranking
 from orchestrator.results.comparison.baseline import (
-    faults_of,
     gate_baseline,
-    last_sound_run,
-    without_baseline,
+    judge_without_baseline,
+    last_passing_run,
+    why_not_a_baseline,
 )
 from orchestrator.results.comparison.compare import ComparisonOutcome
 from orchestrator.results.comparison.compare import compare as compare_results
@@ -99,7 +99,7 @@ def report(
     path = as_path(out) or (paths[0] if not paths[1:] and paths[0].is_dir() else Path())
     if not out or path.is_dir() or not path.suffix:
         path = RunFolder(path).report
-    page = render_report(paths, Criteria.checked(metrics, band, noise), _limits(slo))
+    page = render_report(paths, Criteria.from_options(metrics, band, noise), _limits(slo))
     refuse_to_replace([path])
     write_file(path, page.encode(errors="replace"))
     return path
@@ -144,7 +144,7 @@ def compare(
     With `gate`, a name's last run is judged against the last run that passed the gate, and not
     against the run before it.
     """
-    criteria = Criteria.checked(metrics, band, noise)
+    criteria = Criteria.from_options(metrics, band, noise)
     if not b and not is_name_or_tag(a):
         a, b = _variants_of(Path(a))
     new = _results_of(b or a, criteria)
@@ -156,9 +156,11 @@ def compare(
     if gate and is_one_of_them:
         baseline = gate_baseline(past, new, criteria)
     else:
-        baseline = last_sound_run(str(a), past, new)
+        baseline = last_passing_run(str(a), past, new)
     outcome = (
-        compare_results(baseline, new, criteria) if baseline else without_baseline(new, criteria)
+        compare_results(baseline, new, criteria)
+        if baseline
+        else judge_without_baseline(new, criteria)
     )
     has_own_evaluations = any(not results.points for results in past if results.has_accuracy)
     if has_own_evaluations and not new.has_accuracy and criteria.includes_accuracy:
@@ -172,13 +174,13 @@ def accept(run: AnyPath, *, metrics: Sequence[str] = ()) -> Path:
 
     `run` is a folder, or a name or tag that stands for its last run.
     """
-    results = _results_of(run, Criteria.checked(metrics, None, None))
+    results = _results_of(run, Criteria.from_options(metrics, None, None))
     folder = RunFolder(results.folder)
     if not results.is_measurement or not (folder.has_run or results.is_suite):
         message = f"{results.folder} is not the folder of one sweep, evaluation or suite"
         raise InputError.of("not-a-run", message, "`orch runs` lists them.")
     if not results.passed:
-        message = f"{results.folder} cannot be a baseline. {' '.join(faults_of(results))}"
+        message = f"{results.folder} cannot be a baseline. {' '.join(why_not_a_baseline(results))}"
         raise InputError.of("not-a-run", message, "Finish it with --resume, or accept another.")
     folder.accept()
     return results.folder

@@ -1,4 +1,4 @@
-"""A run's points in InferenceX's formats, and as a table for spreadsheets."""
+"""Exports runs as InferenceX's raw and aggregated JSON results, and as a CSV table."""
 
 import csv
 import io
@@ -8,10 +8,9 @@ from typing import Any
 
 import msgspec
 
-from orchestrator.results import Point
 from orchestrator.results.load_level import LoadLevel
 from orchestrator.results.runs import Run
-from orchestrator.results.schema.point import ENERGY
+from orchestrator.results.schema.point import ENERGY, Point
 from orchestrator.spec.filesystem import safe_file_name
 from orchestrator.spec.plan import Group, Plan
 
@@ -29,13 +28,15 @@ _RAW_KEYS = (
 )  # fmt: skip
 _POWER_SCHEMA = 2
 _INFERENCEX_NAMES = {"trtllm": "trt"}
-_OWN_KEYS = ("simulated", "verdict", "reasons", "failed")
+# orch adds these keys to InferenceX's formats.
+_ORCH_KEYS = ("simulated", "verdict", "reasons", "failed")
 _COLUMNS = (
     "model_id", "simulated", "verdict", "isl", "osl", "max_concurrency", "repeat", "num_prompts",
     "completed", "failed", "duration", "request_throughput", "output_throughput",
     "total_token_throughput", *_STATISTICS,
 )  # fmt: skip
-_OCCASIONAL_COLUMNS = (
+# These columns are written only for the points that have them.
+_OPTIONAL_COLUMNS = (
     "trace", "canonical", "p90_interactivity", "peak_streaming", "offered_rate", "achieved_rate",
     "sustained", "request_rate", "dataset", "cache_hit_asked",
     "cache_hit_achieved", *ENERGY,
@@ -43,13 +44,20 @@ _OCCASIONAL_COLUMNS = (
 
 
 def raw_result(point: Point) -> dict[str, Any]:
-    """InferenceX's scripts divide by every latency, so one that was not measured is left out."""
-    document, absent = point.as_json(), _unmeasured(point)
-    return {key: document[key] for key in (*_RAW_KEYS, *_OWN_KEYS) if key not in absent}
+    """Return the point in the format that InferenceX's benchmark client writes.
+
+    A latency that was not measured is left out, because InferenceX's scripts divide by each one.
+    """
+    document = point.as_json()
+    absent = _unmeasured(point)
+    return {key: document[key] for key in (*_RAW_KEYS, *_ORCH_KEYS) if key not in absent}
 
 
 def _unmeasured(point: Point) -> set[str]:
-    """The statistics that the point lacks, and all those of a latency that has no mean."""
+    """Return the keys of the latency statistics that the point did not measure.
+
+    If a latency has no usable mean, then all of its statistics count as not measured.
+    """
     document = point.as_json()
     return {
         key
@@ -59,8 +67,12 @@ def _unmeasured(point: Point) -> set[str]:
 
 
 def aggregated_result(point: Point, plan: Plan) -> dict[str, Any]:
-    """What InferenceX's process_result.py makes of the raw result. Labels come from the plan."""
-    document, is_disaggregated = point.as_json(), len(plan.groups) > 1
+    """Return the point in InferenceX's aggregated format, which its process_result.py writes.
+
+    That format adds the deployment's labels and layout, and gives its latencies in seconds.
+    """
+    document = point.as_json()
+    is_disaggregated = len(plan.groups) > 1
     result = {
         "hw": "simulated" if point.simulated else plan.labels.hardware,
         "conc": point.max_concurrency,
@@ -79,23 +91,28 @@ def aggregated_result(point: Point, plan: Plan) -> dict[str, Any]:
     for group in plan.groups:
         result |= _layout(group)
     result |= point.per_gpu
-    for key in sorted({*_STATISTICS} - _unmeasured(point), key=_STATISTICS.index):
-        name, ms = key.removesuffix("_ms"), document[key]
+    unmeasured = _unmeasured(point)
+    for key in _STATISTICS:
+        if key in unmeasured:
+            continue
+        name = key.removesuffix("_ms")
+        ms = document[key]
         result[name] = ms / 1000
         if "tpot" in name:
             result[name.replace("tpot", "intvty")] = 1000 / ms if ms else None
     result |= {"power_metric_schema_version": _POWER_SCHEMA, "power_valid": point.power_valid}
-    return result | {key: document[key] for key in (*ENERGY, *_OWN_KEYS) if key in document}
+    return result | {key: document[key] for key in (*ENERGY, *_ORCH_KEYS) if key in document}
 
 
 def _framework(plan: Plan) -> str:
     engine = _INFERENCEX_NAMES.get(plan.engine, plan.engine)
     if plan.frontend == "dynamo":
         return f"dynamo-{engine}"
-    return engine + ("-disagg" if len(plan.groups) > 1 else "")
+    return f"{engine}-disagg" if len(plan.groups) > 1 else engine
 
 
 def _layout(group: Group) -> dict[str, Any]:
+    """Return one role's number of workers and parallel sizes, under InferenceX's keys."""
     dp, ep = group.sizes
     sizes = {
         "tp": group.gpus // group.shape.pp,
@@ -107,19 +124,24 @@ def _layout(group: Group) -> dict[str, Any]:
     }
     if group.role == "server":
         return sizes | ({"num_workers": group.workers} if group.workers > 1 else {})
-    own = {
+    prefixed = {
         f"{group.role}_{key}": value
         for key, value in (sizes | {"num_workers": group.workers}).items()
     }
-    return own | {f"num_{group.role}_gpu": group.workers * group.gpus}
+    return prefixed | {f"num_{group.role}_gpu": group.workers * group.gpus}
 
 
 def is_exportable(point: Point) -> bool:
-    """InferenceX has another format for replays, and none for datasets."""
+    """Return whether the point can be exported in InferenceX's formats.
+
+    An invalid point cannot. Nor can a replay, for which InferenceX has another format, or a point
+    on a dataset, for which it has none.
+    """
     return point.verdict != "invalid" and not (point.trace or point.dataset)
 
 
 def exported_files(runs: Sequence[Run]) -> dict[str, bytes]:
+    """Return the contents of every file that `orch export` writes for these runs, by file name."""
     files = {"points.csv": _as_csv(runs)}
     for run in runs:
         for point in filter(is_exportable, _points_of(run)):
@@ -132,7 +154,11 @@ def exported_files(runs: Sequence[Run]) -> dict[str, bytes]:
 
 
 def _points_of(run: Run) -> list[Point]:
-    return [msgspec.structs.replace(p, model_id=p.model_id or run.record.model) for p in run.points]
+    """Return the run's points, with the run's model filled in wherever a point names none."""
+    return [
+        msgspec.structs.replace(point, model_id=point.model_id or run.record.model)
+        for point in run.points
+    ]
 
 
 def _accuracy_of(run: Run) -> dict[str, object]:
@@ -159,14 +185,15 @@ def _csv_rows(run: Run) -> Iterator[dict[str, object]]:
 
 
 def _csv_cells(point: Point, run: Run) -> dict[str, object]:
-    document, slo = point.as_json(), run.record.sweep.slo
+    document = point.as_json()
+    slo = run.record.sweep.slo
     return (
         {key: document[key] for key in _COLUMNS}
         | dict.fromkeys(_unmeasured(point))
         | point.per_gpu
-        | {key: document[key] for key in _OCCASIONAL_COLUMNS if key in document}
+        | {key: document[key] for key in _OPTIONAL_COLUMNS if key in document}
         | {"reasons": "; ".join(point.reasons)}
-        | _observed(point)
+        | _bottleneck_cells(point)
         | {"request_goodput": point.request_goodput}
         | {f"goodput_{name}_limit_ms": ms for name, ms in point.goodput_limits_ms.items()}
         | ({"meets_slo": LoadLevel([point]).meets(slo)} if slo else {})
@@ -176,19 +203,23 @@ def _csv_cells(point: Point, run: Run) -> dict[str, object]:
 
 def _as_csv(runs: Sequence[Run]) -> bytes:
     rows = [row for run in runs for row in _csv_rows(run)]
-    writer = csv.DictWriter(text := io.StringIO(), list(dict.fromkeys(k for r in rows for k in r)))
+    columns = dict.fromkeys(column for row in rows for column in row)
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(columns))
     writer.writeheader()
-    writer.writerows({key: _as_text(cell) for key, cell in row.items()} for row in rows)
-    return text.getvalue().encode("utf-8-sig")  # without the mark, Excel reads a legacy encoding
+    writer.writerows({key: _escape_formula(cell) for key, cell in row.items()} for row in rows)
+    # Without a byte order mark, Excel would read the file in a legacy encoding.
+    return text.getvalue().encode("utf-8-sig")
 
 
-def _observed(point: Point) -> dict[str, object]:
-    found = point.bottleneck
-    named = {"bottleneck": found.stage, "bottleneck_cause": found.cause} if found else {}
-    return {**named, **{f"ttft_{stage}_ms": ms for stage, ms in point.ttft_stages_ms.items()}}
+def _bottleneck_cells(point: Point) -> dict[str, object]:
+    cells: dict[str, object] = {}
+    if point.bottleneck:
+        cells = {"bottleneck": point.bottleneck.stage, "bottleneck_cause": point.bottleneck.cause}
+    return cells | {f"ttft_{stage}_ms": ms for stage, ms in point.ttft_stages_ms.items()}
 
 
-def _as_text(cell: object) -> object:
-    """A spreadsheet would run a cell that starts like a formula."""
+def _escape_formula(cell: object) -> object:
+    """Put an apostrophe before text that a spreadsheet would otherwise run as a formula."""
     is_formula = isinstance(cell, str) and cell.lstrip()[:1] in tuple("=+-@")
     return f"'{cell}" if is_formula else cell

@@ -1,4 +1,4 @@
-"""Past runs: a line for each, and the one that a name or a tag stands for."""
+"""Summarises past runs for `orch runs`, and finds the run that a name or a tag refers to."""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -15,7 +15,11 @@ from orchestrator.spec.diagnostics import InputError, suggest
 
 @dataclass(frozen=True)
 class PastRun:
-    """Its figures are those of its best point within its SLO. They are None if it has none."""
+    """One row of `orch runs`, which summarises a run.
+
+    The concurrency and the throughputs are those of the run's best load level within its SLO. They
+    are None if no load level met the SLO.
+    """
 
     name: str
     date: datetime
@@ -26,43 +30,59 @@ class PastRun:
     concurrency: int | None
     tput_per_gpu: float | None
     total_token_throughput: float | None
-    verdict: str  # that of its worst point, or "failed" or "unfinished"
+    verdict: str  # The verdict of the run's worst point, or "failed" or "unfinished".
     simulated: bool
 
     @classmethod
     def of(cls, run: Run, within: Results) -> Self:
-        sweep, groups = run.record.sweep, run.plan.groups if run.plan else ()
+        """Summarise a run. `within` is the results that it belongs to, such as its suite."""
+        sweep = run.record.sweep
+        groups = run.plan.groups if run.plan else ()
+        layout = ", ".join(f"{group.role} {group.workers} x {group.label}" for group in groups)
         standing = Standing.of(run.name, run, sweep.slo) if run.points else None
         best = standing.level if standing and standing.meets_slo else None
-        verdict = worst_verdict(point.verdict for point in run.points)
-        unless_passed = "failed" if run.has_failed else "unfinished"
+
+        def best_figure(key: str) -> float | None:
+            return best.mean(lambda point: point.figure(key)) if best else None
+
         return cls(
             name=f"{within.name}/{run.name}" if within.is_suite else run.name,
             date=date_of(run),
             out=run.folder,
             tags=list(sweep.tags),
-            layout=", ".join(f"{g.role} {g.workers} x {g.label}" for g in groups) or None,
+            layout=layout or None,
             workload=sweep.description,
             concurrency=best.concurrency if best else None,
-            tput_per_gpu=best.mean(lambda point: point.figure("tput_per_gpu")) if best else None,
-            total_token_throughput=best.mean(lambda x: x.total_token_throughput) if best else None,
-            verdict=verdict if run.passed or verdict == "invalid" else unless_passed,
+            tput_per_gpu=best_figure("tput_per_gpu"),
+            total_token_throughput=best_figure("total_token_throughput"),
+            verdict=_overall_verdict(run),
             simulated=run.simulated,
         )
 
 
+def _overall_verdict(run: Run) -> str:
+    verdict = worst_verdict(point.verdict for point in run.points)
+    if run.passed or verdict == "invalid":
+        return verdict
+    return "failed" if run.has_failed else "unfinished"
+
+
 def date_of(run: Run) -> datetime:
+    """Return when the run's first point began or, if it has none, when run.json was written."""
     written = os.path.getmtime(run.folder / "run.json")
     return (run.began or datetime.fromtimestamp(written).astimezone()).replace(microsecond=0)
 
 
 def started_at(results: Results) -> float:
-    """Return when the first of the results was measured, in Unix time."""
+    """Return the Unix time at which the earliest of these runs began."""
     return min((run.began or date_of(run)).timestamp() for run in results.runs)
 
 
 def find_by_name_or_tag(word: str, past: Iterable[Results]) -> list[Results]:
-    """Return the results with this name, or else with this tag, from the oldest to the newest."""
+    """Return the results whose name is `word`, or else those with that tag, the oldest first.
+
+    Raise InputError if there are none.
+    """
     dated = sorted(past, key=started_at)
     named = [results for results in dated if results.name == word]
     tagged = [results for results in dated if word in results.tags]
@@ -75,15 +95,18 @@ def find_by_name_or_tag(word: str, past: Iterable[Results]) -> list[Results]:
 
 
 def measurements_among(past: Iterable[Results]) -> list[Results]:
-    """Leave out the profiles and the searches, which share their topology's name."""
+    """Return the results that are not from `orch profile` or `orch tune`.
+
+    Those commands name their results after the topology too, but are not what its name should mean.
+    """
     return [results for results in past if results.is_measurement]
 
 
 def newest_results(past: Sequence[Results], *, for_accuracy: bool) -> Results:
-    """Return the newest results that a name stands for.
+    """Return the newest of these results, which are given with the oldest first.
 
-    A rehearsal never hides a real run. An `orch eval`, which has a folder of its own, never hides
-    a sweep, unless accuracy is all that is wanted.
+    Real results are preferred to newer simulated ones. A sweep is preferred to a newer `orch eval`,
+    or with `for_accuracy`, results that have an accuracy score are preferred.
     """
 
     def is_wanted(results: Results) -> bool:

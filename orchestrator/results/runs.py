@@ -1,4 +1,4 @@
-"""The runs in a folder, read back."""
+"""Reads whole runs back from a results folder, and says whether they passed."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -7,7 +7,8 @@ from datetime import datetime
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from orchestrator.results import Accuracy, Point, RunRecord
+from orchestrator.results.schema.point import Point
+from orchestrator.results.schema.records import Accuracy, RunRecord
 from orchestrator.results.search import LoadSearch, missing_slots, search_concurrency
 from orchestrator.results.store.run_folder import RunFolder
 from orchestrator.results.verdict import PROFILED
@@ -17,17 +18,17 @@ from orchestrator.spec.schema.sweep import Tag
 
 
 class Section(NamedTuple):
-    """Runs share a ranking, charts and a Pareto front if all of this is equal."""
+    """The model and the workload of a run. Runs are ranked and charted together if these match."""
 
     simulated: bool
     model: str
     isl: int
     osl: int
-    has_gpus: bool
+    has_gpus: bool  # The number of GPUs is known, so throughput can be given per GPU.
     is_replay: bool
     has_rates: bool
-    workload: str  # in words
-    digest: str  # of a dataset or a trace, as two files may have one name
+    workload: str  # A description in words.
+    digest: str  # The digest of a dataset or a trace, since two files may have the same name.
 
     @property
     def title(self) -> str:
@@ -36,15 +37,15 @@ class Section(NamedTuple):
 
 @dataclass(frozen=True)
 class Run:
-    """One sweep of one deployment."""
+    """The results of one sweep of one deployment: its points, and any accuracy score."""
 
     folder: Path
-    entry: str  # its path below the folder that was named; empty for that folder itself
+    entry: str  # The run's path below the folder that the user named, or "" for that folder.
     record: RunRecord
     points: list[Point]
     accuracy: Accuracy | None
-    axes: dict[str, str] = field(default_factory=dict)  # its variant and its place in the matrix
-    tool: str = ""  # that measured it, unless orch did
+    axes: dict[str, str] = field(default_factory=dict)  # Its variant and matrix values in a suite.
+    tool: str = ""  # The other benchmark tool that measured the run, or "" if orch did.
 
     @property
     def name(self) -> str:
@@ -61,70 +62,73 @@ class Run:
     @property
     def section(self) -> Section:
         sweep = self.record.sweep
-        keys = sweep.values_tagged(Tag.WORKLOAD)
-        isl, osl = keys.get("isl", 0), keys.get("osl", 0) * (not sweep.dataset)
+        workload = sweep.values_tagged(Tag.WORKLOAD)
+        digests = (point.dataset_digest or point.trace_digest or "" for point in self.points)
         return Section(
             simulated=self.simulated,
             model=self.model,
-            isl=isl,
-            osl=osl,
+            isl=workload.get("isl", 0),
+            osl=0 if sweep.dataset else workload.get("osl", 0),
             has_gpus=bool(self.plan) or any(point.gpus for point in self.points),
             is_replay=bool(sweep.trace),
             has_rates=bool(sweep.rates),
             workload=sweep.description,
-            digest=next((p.dataset_digest or p.trace_digest or "" for p in self.points), ""),
+            digest=next(digests, ""),
         )
 
     @property
     def model(self) -> str:
-        """A checkpoint goes by its last name, since two sites keep it in different folders."""
+        """The model's name without its owner or folder, which differ from one site to another."""
         path = PurePosixPath(self.plan.model.name if self.plan else self.record.model)
-        folder = path.parents[1] if path.parent.name == "snapshots" else path  # in the hub's cache
+        # Hugging Face's cache keeps a model in models--OWNER--NAME/snapshots/REVISION.
+        folder = path.parents[1] if path.parent.name == "snapshots" else path
         return folder.name.rpartition("--")[2]
 
     @property
     def began(self) -> datetime | None:
-        """When its first point was measured, in this machine's time zone."""
+        """The local time at which the run's first point began, or None if that is not known."""
         times = (point.benchmark_start_time_unix for point in self.points)
         first = min(filter(None, times), default=None)
         return datetime.fromtimestamp(first).astimezone() if first else None
 
     @property
     def search(self) -> LoadSearch | None:
+        """The state of the run's `--find` search, or None if it has no such search or no points."""
         sweep = self.record.sweep
-        return (
-            search_concurrency(sweep.find, sweep.concurrency, self.points)
-            if sweep.find and self.points
-            else None
-        )
+        if not (sweep.find and self.points):
+            return None
+        return search_concurrency(sweep.find, sweep.concurrency, self.points)
 
     @property
     def found(self) -> int | None:
-        """The highest concurrency that met the limits of `find`."""
+        """The highest concurrency that met the latency limits of `--find`, or None if none did."""
         return self.search.highest_met if self.search else None
 
     @property
     def has_failed(self) -> bool:
-        """Whether a point is invalid, or an accuracy gate or a search has failed."""
+        """Whether a point is invalid, accuracy is too low, or `--find` found no concurrency."""
         is_invalid = any(point.verdict == "invalid" for point in self.points)
         is_inaccurate = self.accuracy and not self.accuracy.passed
         return bool(is_invalid or is_inaccurate or (self.search and not self.found))
 
     @property
     def passed(self) -> bool:
-        """Whether it finished, and nothing failed."""
-        is_finished = self.is_only_an_evaluation or not missing_slots(
-            self.record.sweep, self.points
-        )
-        return is_finished and not self.has_failed
+        """Whether the run measured all that it was asked to, and nothing in it failed."""
+        if self.has_failed:
+            return False
+        return self.is_only_an_evaluation or not missing_slots(self.record.sweep, self.points)
 
     @property
     def is_only_an_evaluation(self) -> bool:
-        """Whether `orch eval` made it. `orch run --eval` also has no points if it stops early."""
-        return bool(self.accuracy) and not self.points and not RunFolder(self.folder).is_of_run
+        """Whether `orch eval` made this run, so that it is meant to have a score and no points."""
+        # A run of `orch run --eval` also has a score and no points, if it stopped early.
+        return (
+            bool(self.accuracy) and not self.points and not RunFolder(self.folder).is_from_orch_run
+        )
 
     @property
     def is_profile(self) -> bool:
+        """Whether `orch profile` made this run, so that its figures are not a measurement."""
         # Older releases marked only the profile's point, and not its record.
         was_profiled = any(PROFILED in point.reason_codes for point in self.points)
         return self.record.is_profile or was_profiled
@@ -135,13 +139,13 @@ class Run:
 
 @dataclass(frozen=True)
 class Results:
-    """All that is in a folder: one run, a suite's, or any others below it."""
+    """All the runs in one folder: a single run, the runs of a suite, or any runs below it."""
 
     folder: Path
     name: str
     is_suite: bool
-    runs: list[Run]  # a suite's are in the order of its file
-    failures: dict[str, str]  # why each of a suite's entries failed
+    runs: list[Run]  # A suite's runs are in the order of the suite's file.
+    failures: dict[str, str]  # For each entry of a suite that failed, the reason.
 
     @property
     def points(self) -> list[Point]:
@@ -161,12 +165,16 @@ class Results:
 
     @property
     def is_measurement(self) -> bool:
-        """Whether it is a sweep, an evaluation or a suite, and not a profile or a search."""
+        """Whether these results are from a sweep, an evaluation or a suite.
+
+        The results of `orch profile` and of `orch tune` are not.
+        """
         is_profile = any(run.is_profile for run in self.runs)
-        return not is_profile and not RunFolder(self.folder).is_in_search
+        return not is_profile and not RunFolder(self.folder).is_from_orch_tune
 
     @property
     def passed(self) -> bool:
+        """Whether every expected run is there, has finished, and has had no failure."""
         suite = RunFolder(self.folder).read_suite()
         have_all_run = len(self.runs) >= (len(suite.entries) if suite else 1)
         return have_all_run and not self.failures and all(run.passed for run in self.runs)
@@ -176,44 +184,57 @@ class Results:
 
     @property
     def report(self) -> Path | None:
-        return path if (path := RunFolder(self.folder).report).exists() else None
+        """The path of the folder's HTML report, or None if it has none."""
+        path = RunFolder(self.folder).report
+        return path if path.exists() else None
 
     @property
     def variants(self) -> list[Path]:
-        """The folders of a suite's two variants, if it has two and both have run."""
+        """The folders of a suite's two variants, or [] unless it has two and both have runs."""
         sides = sides_to_compare([self.folder])
         return sides if all(RunFolder(side).runs() for side in sides) else []
 
 
 def read_run(folder: RunFolder, entry: str = "") -> Run:
+    """Read one run from its folder. `entry` is the folder's path within its suite, if any."""
     return Run(folder.path, entry, folder.read_run(), folder.read_points(), folder.read_accuracy())
 
 
 def read_results(path: Path) -> Results:
-    """Reads every run in or below the folder. Unlike `require_results`, it allows none."""
+    """Read every run in or below a folder. A folder with no runs is not an error."""
     root = RunFolder(path)
     suite = root.read_suite()
     entries = {root.entry(entry).path: entry for entry in (suite.entries if suite else ())}
     order = {folder: number for number, folder in enumerate(entries)}
-    runs = [
-        replace(
-            read_run(folder, "/".join(folder.path.relative_to(path).parts)),
-            axes=_axes_in(entries.get(folder.path, ())),
-        )
-        for folder in sorted(root.runs(), key=lambda folder: order.get(folder.path, len(order)))
-    ]
-    name = suite.name if suite else runs[0].name if root.has_run else str(path)
+    runs = []
+    for folder in sorted(root.runs(), key=lambda folder: order.get(folder.path, len(order))):
+        run = read_run(folder, "/".join(folder.path.relative_to(path).parts))
+        runs.append(replace(run, axes=_axes_in(entries.get(folder.path, ()))))
+    if suite:
+        name = suite.name
+    elif root.has_run:
+        name = runs[0].name
+    else:
+        name = str(path)
     return Results(path, name, bool(suite), runs, _failures_in(path))
 
 
 def _axes_in(entry: Sequence[str]) -> dict[str, str]:
-    parts = (part.partition("=") for part in entry)
-    pairs = [(key, value) if equals else ("variant", key) for key, equals, value in parts]
-    return dict(pairs)
+    """Turn an entry's name, such as ["a", "tp=8"], into {"variant": "a", "tp": "8"}."""
+    axes = {}
+    for part in entry:
+        key, equals, value = part.partition("=")
+        if equals:
+            axes[key] = value
+        else:
+            axes["variant"] = part
+    return axes
 
 
 def require_results(path: Path) -> Results:
-    if (results := read_results(path)).runs:
+    """Read every run in or below a folder, and raise InputError if there is none."""
+    results = read_results(path)
+    if results.runs:
         return results
     for entry, why in results.failures.items():
         raise InputError.of("not-a-run", f"{path} has no results, since {entry} failed", why)
@@ -222,19 +243,31 @@ def require_results(path: Path) -> Results:
 
 
 def _failures_in(path: Path) -> dict[str, str]:
-    """The path may be a suite's folder, or that of one variant."""
+    """Return why each failed entry of a suite failed, by the entry's name.
+
+    `path` is the suite's folder, or else one variant's folder, to get only that variant's entries.
+    """
     real = path.resolve()
     for suite in map(RunFolder, (real, real.parent)):
         if record := suite.read_suite():
-            inside = (e for e in record.entries if suite.entry(e).path.is_relative_to(real))
-            return {x: record.failures[x] for x in map("/".join, inside) if x in record.failures}
+            names = [
+                "/".join(entry)
+                for entry in record.entries
+                if suite.entry(entry).path.is_relative_to(real)
+            ]
+            return {name: record.failures[name] for name in names if name in record.failures}
     return {}
 
 
 def sides_to_compare(paths: Sequence[Path]) -> list[Path]:
-    """Gives the two that were named, or the two variants of one suite, or else nothing."""
+    """Return the two folders that the user's paths ask to compare, or [] if they name no such pair.
+
+    Two paths are the pair themselves. One path names a pair if it is a suite with two variants.
+    """
+    if len(paths) == 2:
+        return list(paths)
     if len(paths) != 1:
-        return list(paths) if len(paths) == 2 else []
+        return []
     folder = RunFolder(paths[0])
     suite = folder.read_suite()
     variants = dict.fromkeys(entry[0] for entry in (suite.entries if suite else ()))
@@ -242,12 +275,16 @@ def sides_to_compare(paths: Sequence[Path]) -> list[Path]:
 
 
 def distinct_runs(runs: Iterable[Run]) -> list[Run]:
-    """A run may have been named twice, alone and in its suite. One file may have many."""
-    found = {(run.folder.resolve(), run.tool and (run.name, run.section)): run for run in runs}
-    return list(found.values())
+    """Return the runs without duplicates, as when the user names both a run and its suite."""
+    by_identity = {}
+    for run in runs:
+        # One file of another tool may hold many runs, so its path alone does not identify a run.
+        within_file = (run.name, run.section) if run.tool else None
+        by_identity[run.folder.resolve(), within_file] = run
+    return list(by_identity.values())
 
 
 def labels_of(runs: Sequence[Run]) -> list[str]:
-    """A run goes by its name, or by its folder if another has that name."""
+    """Return a label for each run: its name, or its folder if another run has the same name."""
     counts = Counter(run.name for run in runs)
     return [run.name if run.tool or counts[run.name] == 1 else str(run.folder) for run in runs]

@@ -1,6 +1,5 @@
-"""Chooses which of a name's past runs a new run is compared with."""
+"""Chooses the past run that a new run is compared with, which is called its baseline."""
 
-import contextlib
 from collections.abc import Sequence
 
 from orchestrator.results.comparison.compare import (
@@ -11,61 +10,70 @@ from orchestrator.results.comparison.compare import (
 )
 from orchestrator.results.comparison.criteria import Criteria
 from orchestrator.results.comparison.gate import INCOMPLETE, Gate
-from orchestrator.results.comparison.matching import Sides
+from orchestrator.results.comparison.matching import PointKey, Sides
 from orchestrator.results.comparison.rows import REPEATS_FOR_NOISE
 from orchestrator.results.runs import Results
 from orchestrator.results.store.run_folder import RunFolder
 from orchestrator.spec.diagnostics import InputError
 
 
-def last_sound_run(word: str, past: Sequence[Results], new: Results) -> Results:
-    """Return the last other run that finished with no failure.
+def last_passing_run(word: str, past: Sequence[Results], new: Results) -> Results:
+    """Return the newest run in `past`, other than `new`, that finished with no failure.
 
-    A run that has the new run's name and all of its points is preferred. `past` is oldest first.
+    `past` has the runs whose name or tag is `word`, the oldest first. A run is preferred if it has
+    the same name as `new`, and then if it measured all of the same points. Raise InputError if no
+    run qualifies.
     """
-    shares_the_word = any(_is_same(results, new) for results in past)
+    # If `word` also matches the new run, it may be a tag that runs of other topologies share.
+    must_share_name = any(_is_same(results, new) for results in past)
     candidates = [
         results
         for results in reversed(past)
-        if _is_sound_for(results, new) and (results.name == new.name or not shares_the_word)
+        if _can_be_baseline(results, new) and (results.name == new.name or not must_share_name)
     ]
     if not candidates:
         message = f'no other run of "{word}" has passed, so {new.folder} has no baseline'
         raise InputError.of("not-a-run", message, "`orch runs` lists them.")
-    wanted = _places_in(new)
-    return max(candidates, key=lambda run: (run.name == new.name, wanted <= _places_in(run)))
+    wanted = _point_keys(new)
+    return max(candidates, key=lambda run: (run.name == new.name, wanted <= _point_keys(run)))
 
 
 def gate_baseline(past: Sequence[Results], new: Results, criteria: Criteria) -> Results | None:
-    """Return the last run before `new` that passed the gate, or None if `new` is the first.
+    """Return the last run before `new` that passed the regression gate.
 
-    The gate is replayed over the past runs, from the one that the user accepted last or else from
-    the first. So the answer does not depend on whether `orch compare` ran on each of those nights.
-    `past` is oldest first, and includes `new`.
+    Return None if `new` is the first run of its kind, or is the run that the user accepted last.
+
+    The gate is applied again to each past run in turn, starting from the one that the user
+    accepted last, or else from the first. So the answer does not depend on whether `orch compare`
+    was called after each of those runs. `past` has the oldest run first, and includes `new`.
     """
     position = next(index for index, results in enumerate(past) if _is_same(results, new))
     earlier = [
         results
         for results in past[:position]
-        if results.name == new.name and _is_sound_for(results, new) and _are_alike(results, new)
+        if results.name == new.name
+        and _can_be_baseline(results, new)
+        and _are_comparable(results, new)
     ]
-    nights = [*earlier, new]
-    accepted_at = [RunFolder(results.folder).accepted_at or 0 for results in nights]
+    accepted_at = [RunFolder(results.folder).accepted_at or 0 for results in (*earlier, new)]
     start = accepted_at.index(max(accepted_at))
-    if nights[start] is new:
+    if start == len(earlier):
         return None
     baseline = earlier[start]
-    for night in earlier[start + 1 :]:
-        if not _are_alike(baseline, night) or compare(baseline, night, criteria).passes_gate:
-            baseline = night
+    for later in earlier[start + 1 :]:
+        if not _are_comparable(baseline, later) or compare(baseline, later, criteria).passes_gate:
+            baseline = later
     return baseline
 
 
-def without_baseline(new: Results, criteria: Criteria) -> ComparisonOutcome:
-    """Return the gate's outcome for a first or an accepted run, which becomes the baseline."""
+def judge_without_baseline(new: Results, criteria: Criteria) -> ComparisonOutcome:
+    """Return the gate's outcome for a run that has no earlier run to be compared with.
+
+    The run passes, and becomes the baseline, if it finished with no failure.
+    """
     notes = []
     if not new.passed:
-        gate = Gate(False, INCOMPLETE, faults_of(new))
+        gate = Gate(False, INCOMPLETE, why_not_a_baseline(new))
     elif RunFolder(new.folder).accepted_at:
         gate = Gate(True, f"The gate passes. {new.folder} was accepted as the baseline.")
     else:
@@ -85,8 +93,8 @@ def without_baseline(new: Results, criteria: Criteria) -> ComparisonOutcome:
     )
 
 
-def faults_of(results: Results) -> list[str]:
-    """Say why a run that has not passed cannot be a baseline."""
+def why_not_a_baseline(results: Results) -> list[str]:
+    """Return a sentence for each thing that went wrong in a run that failed or did not finish."""
     faults = list(failures_of(results))
     for run in results.runs:
         invalid = [point for point in run.points if point.verdict == "invalid"]
@@ -101,19 +109,23 @@ def _is_same(a: Results, b: Results) -> bool:
     return a.folder.resolve() == b.folder.resolve()
 
 
-def _is_sound_for(candidate: Results, new: Results) -> bool:
-    """Whether the candidate passed, is simulated only if `new` is, and shares no run with it."""
-    own_folders = {run.folder.resolve() for run in new.runs}
-    is_another = own_folders.isdisjoint(run.folder.resolve() for run in candidate.runs)
+def _can_be_baseline(candidate: Results, new: Results) -> bool:
+    """Return whether `candidate` finished with no failure, and shares no run folder with `new`.
+
+    The two must also be both simulated or both real.
+    """
+    new_folders = {run.folder.resolve() for run in new.runs}
+    is_another = new_folders.isdisjoint(run.folder.resolve() for run in candidate.runs)
     return candidate.passed and candidate.simulated == new.simulated and is_another
 
 
-def _are_alike(a: Results, b: Results) -> bool:
-    with contextlib.suppress(InputError):
+def _are_comparable(a: Results, b: Results) -> bool:
+    try:
         Sides(a, b).require_comparable()
-        return True
-    return False
+    except InputError:
+        return False
+    return True
 
 
-def _places_in(results: Results) -> set[tuple[float, ...]]:
-    return {(p.isl, p.osl, p.max_concurrency, p.slot.rate) for p in results.points}
+def _point_keys(results: Results) -> set[PointKey]:
+    return {PointKey.of(point) for point in results.points}

@@ -1,10 +1,10 @@
 """Compares B with A, point by point and metric by metric."""
 
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from orchestrator.results.comparison import delayed_ack
 from orchestrator.results.comparison.criteria import (
     ACCURACY,
     PER_GPU,
@@ -19,8 +19,13 @@ from orchestrator.results.comparison.matching import (
     Match,
     Repeat,
     Sides,
-    listed,
+    list_points,
     setting_differences,
+)
+from orchestrator.results.comparison.methods import (
+    DELAYED_ACK_WARNING,
+    has_delayed_ack,
+    other_tool_notes,
 )
 from orchestrator.results.comparison.rows import (
     Comparison,
@@ -29,8 +34,8 @@ from orchestrator.results.comparison.rows import (
     evidence_of_accuracy,
     evidence_of_point,
 )
-from orchestrator.results.comparison.server_changes import Move, moves
-from orchestrator.results.other_tools import align_workloads, method_notes
+from orchestrator.results.comparison.server_changes import ServerChange, find_server_changes
+from orchestrator.results.other_tools import align_workloads
 from orchestrator.results.runs import Results, Run
 from orchestrator.spec.plan.difference import Difference
 
@@ -39,7 +44,7 @@ from orchestrator.spec.plan.difference import Difference
 class ComparisonOutcome:
     """The outcome of `orch compare`. Its fields are the keys of its JSON."""
 
-    a: str | None  # None if B has no baseline to be compared with
+    a: str | None  # A's folder, or None if B has no baseline to be compared with.
     b: str
     simulated: bool
     band: float
@@ -47,10 +52,10 @@ class ComparisonOutcome:
     comparisons: list[Comparison] = field(default_factory=list)
     differences: list[Difference] = field(default_factory=list)
     is_same_topology: bool = False  # orch started both sides, and no setting differs.
-    refused: list[str] = field(default_factory=list)  # a sentence for each invalid point
-    shortfalls: list[str] = field(default_factory=list)  # what B failed at, or lacks
+    refused: list[str] = field(default_factory=list)  # A sentence for each invalid point.
+    shortfalls: list[str] = field(default_factory=list)  # What B failed at, or did not measure.
     notes: list[str] = field(default_factory=list)
-    moved: list[Move] = field(default_factory=list)  # what differs in the servers' own metrics
+    moved: list[ServerChange] = field(default_factory=list)  # Changes in the servers' own metrics.
     confidence: float = CONFIDENCE
 
     @property
@@ -59,7 +64,10 @@ class ComparisonOutcome:
 
 
 def compare(a: Results, b: Results, criteria: Criteria) -> ComparisonOutcome:
-    """Judge B against A. Raise InputError if the two did not measure the same thing."""
+    """Compare the results `b` with the baseline `a`, and decide whether `b` passes the gate.
+
+    Raise InputError if the two did not measure the same thing.
+    """
     sides = Sides(*align_workloads([a, b]))
     sides.require_comparable()
     run_pairs = _run_pairs(sides)
@@ -72,8 +80,9 @@ def compare(a: Results, b: Results, criteria: Criteria) -> ComparisonOutcome:
 
     rows: list[Evidence] = []
     refused: list[str] = []
-    for match in sides.matches if criteria.includes_points else ():
-        if refusal := _refusal(match, sides):
+    matches = sides.matches if criteria.includes_points else []
+    for match in matches:
+        if refusal := _why_not_comparable(match, sides):
             refused.append(refusal)
             continue
         is_same_topology = (match.a[0].run.entry, match.b[0].run.entry) in unchanged
@@ -87,7 +96,9 @@ def compare(a: Results, b: Results, criteria: Criteria) -> ComparisonOutcome:
 
     shortfalls = [*_missing_in_b(sides, criteria), *failures_of(b), *_other_invalid_points(sides)]
     compared = {row.metric for row in rows}
-    absent = [f"no point has a figure for {m}" for m in criteria.metrics if m not in compared]
+    absent = [
+        f"no point has a figure for {name}" for name in criteria.metrics if name not in compared
+    ]
     failures = [as_sentence(text) for text in (*refused, *shortfalls, *absent)]
     return ComparisonOutcome(
         a=str(a.folder),
@@ -96,17 +107,17 @@ def compare(a: Results, b: Results, criteria: Criteria) -> ComparisonOutcome:
         band=criteria.general_band,
         gate=judge_gate(rows, criteria, failures),
         comparisons=[comparison_of(row, criteria.band_of(row.metric)) for row in rows],
-        differences=list(dict.fromkeys(d for listing in differences.values() for d in listing)),
+        differences=list(dict.fromkeys(itertools.chain.from_iterable(differences.values()))),
         is_same_topology=unchanged == run_pairs.keys(),
         refused=refused,
         shortfalls=shortfalls,
         notes=[*absent, *_notes(sides)],
-        moved=[move for match in sides.matches for move in _moves_at(match)],
+        moved=[change for match in sides.matches for change in find_server_changes(match)],
     )
 
 
 def failures_of(side: Results) -> Iterator[str]:
-    """Name the side's suite entries that failed, and its scores that missed their threshold."""
+    """Yield a message for each failed entry of a suite, and each missed accuracy threshold."""
     for entry, why in side.failures.items():
         yield f"{entry} failed: {why.splitlines()[0]}"
     for run in side.runs:
@@ -115,13 +126,13 @@ def failures_of(side: Results) -> Iterator[str]:
 
 
 def as_sentence(text: str) -> str:
-    """Add a full stop, and a capital unless the text starts with a name or a path."""
+    """Add a full stop to a message, and a capital unless it may start with a name or a path."""
     opening = re.sub(r"^(a|at|no|only|some|the|these) ", lambda word: word[0].capitalize(), text)
     return opening.removesuffix(".") + "."
 
 
 def _run_pairs(sides: Sides) -> dict[tuple[str, str], tuple[Run, Run]]:
-    """Return each pair of runs that is compared, by the two runs' entries."""
+    """Return each pair of a run of A and a run of B that is compared, by the runs' subfolders."""
     pairs = [(match.a[0].run, match.b[0].run) for match in sides.matches]
     evaluated_a, evaluated_b = sides.evaluated_runs(sides.a), sides.evaluated_runs(sides.b)
     pairs += [
@@ -130,16 +141,17 @@ def _run_pairs(sides: Sides) -> dict[tuple[str, str], tuple[Run, Run]]:
     return {(a.entry, b.entry): (a, b) for a, b in pairs}
 
 
-def _refusal(match: Match, sides: Sides) -> str | None:
-    """Say why the place cannot be compared, if one of its repeats is invalid."""
+def _why_not_comparable(match: Match, sides: Sides) -> str | None:
+    """Return a message about a matched point's first invalid repeat, or None if it has none."""
     for side, repeats in ((sides.a, match.a), (sides.b, match.b)):
         for _, point in repeats:
             if point.verdict == "invalid":
-                return f"{match.place} is invalid in {side.folder}: {''.join(point.reasons[:1])}"
+                return f"{match.key} is invalid in {side.folder}: {''.join(point.reasons[:1])}"
     return None
 
 
 def _metrics_at(match: Match, criteria: Criteria) -> list[str]:
+    """Return the metrics to compare at one point: those that the user named, or the usual ones."""
     if criteria.metrics:
         return [metric for metric in criteria.metrics if metric != ACCURACY]
     point_a, point_b = match.a[0].point, match.b[0].point
@@ -165,7 +177,7 @@ def _accuracy_rows(sides: Sides) -> Iterator[Evidence]:
 
 
 def _missing_in_b(sides: Sides, criteria: Criteria) -> Iterator[str]:
-    """Name what A measured and B did not."""
+    """Yield a message for the points, figures and accuracy scores that A has and B lacks."""
     folder = sides.b.folder
     if criteria.includes_accuracy:
         missing = sides.evaluated_runs(sides.a).keys() - sides.evaluated_runs(sides.b).keys()
@@ -173,14 +185,17 @@ def _missing_in_b(sides: Sides, criteria: Criteria) -> Iterator[str]:
             yield f"{folder / entry} lacks an accuracy score on {task} ({metric})"
     if not criteria.includes_points:
         return
-    unmeasured = [match.place for match in sides.matches if _has_lost_a_figure(match, criteria)]
+    unmeasured = [match.key for match in sides.matches if _has_lost_a_figure(match, criteria)]
     if unmeasured:
-        yield f"{folder} has a figure unmeasured, or a rate unsustained, for {listed(unmeasured)}"
-    if missing_places := sorted(sides.points_a.keys() - sides.points_b.keys()):
-        yield f"{folder} lacks {listed(missing_places)}"
+        points = list_points(unmeasured)
+        yield f"{folder} has a figure unmeasured, or a rate unsustained, for {points}"
+    if missing_keys := sorted(sides.points_a.keys() - sides.points_b.keys()):
+        yield f"{folder} lacks {list_points(missing_keys)}"
 
 
 def _has_lost_a_figure(match: Match, criteria: Criteria) -> bool:
+    """Return whether B failed to measure a figure, or to sustain a rate, where A succeeded."""
+
     def is_complete(repeats: Sequence[Repeat]) -> bool:
         return all(point.sustained and not point.unmeasured for _, point in repeats)
 
@@ -196,18 +211,18 @@ def _has_lost_a_figure(match: Match, criteria: Criteria) -> bool:
 
 
 def _other_invalid_points(sides: Sides) -> Iterator[str]:
-    """Name B's invalid points at the places that A did not measure."""
-    for place in sorted(sides.points_b.keys() - sides.points_a.keys()):
-        invalid = [point for _, point in sides.points_b[place] if point.verdict == "invalid"]
+    """Yield a message for each invalid point of B that has no counterpart in A."""
+    for key in sorted(sides.points_b.keys() - sides.points_a.keys()):
+        invalid = [point for _, point in sides.points_b[key] if point.verdict == "invalid"]
         if invalid:
-            yield f"{place} is invalid in {sides.b.folder}: {''.join(invalid[0].reasons[:1])}"
+            yield f"{key} is invalid in {sides.b.folder}: {''.join(invalid[0].reasons[:1])}"
 
 
 def _notes(sides: Sides) -> Iterator[str]:
-    """Say what a reader should know before trusting the verdicts."""
+    """Yield the caveats of a comparison, such as unverified points or a different method."""
     if only_in_b := sorted(sides.points_b.keys() - sides.points_a.keys()):
-        yield f"only {sides.b.folder} has {listed(only_in_b)}"
-    yield from dict.fromkeys(method_notes([(match.a[0], match.b[0]) for match in sides.matches]))
+        yield f"only {sides.b.folder} has {list_points(only_in_b)}"
+    yield from dict.fromkeys(other_tool_notes(sides.matches))
 
     points = [repeat.point for match in sides.matches for repeat in match.both]
     doubts = [why for point in points if point.verdict == "unverified" for why in point.reasons]
@@ -216,18 +231,14 @@ def _notes(sides: Sides) -> Iterator[str]:
         yield f"some points are unverified: {doubt}"
 
     replays = [point for point in points if point.trace]
-    for metric, definition in replays[0].definitions.items() if replays else ():
-        yield f"the metric {metric} is {definition}"
+    if replays:
+        for metric, definition in replays[0].definitions.items():
+            yield f"the metric {metric} is {definition}"
     if not all(point.canonical for point in replays):
         yield "these replays are non-canonical"
 
     repeats_a = [repeat for match in sides.matches for repeat in match.a]
     repeats_b = [repeat for match in sides.matches for repeat in match.b]
     for side, repeats in ((sides.a, repeats_a), (sides.b, repeats_b)):
-        if any(delayed_ack.affects(run.record, point) for run, point in repeats):
-            yield f"the run {side.folder} {delayed_ack.WARNING}"
-
-
-def _moves_at(match: Match) -> Iterator[Move]:
-    points_a, points_b = ([repeat.point for repeat in side] for side in (match.a, match.b))
-    return moves(str(match.place), points_a, points_b)
+        if any(has_delayed_ack(run.record, point) for run, point in repeats):
+            yield f"the run {side.folder} {DELAYED_ACK_WARNING}"

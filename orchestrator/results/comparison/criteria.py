@@ -1,4 +1,4 @@
-"""Which metrics are compared, and how large a change in each must be to matter."""
+"""Says which metrics are compared, and how large a change in each must be to matter."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ from orchestrator.spec.diagnostics import InputError, Origin, suggest
 ACCURACY = "accuracy"
 PER_GPU = "tput_per_gpu"
 INTERACTIVITY = "p90_interactivity"
-RATES = (*THROUGHPUTS, PER_GPU, INTERACTIVITY)
+RATES = (*THROUGHPUTS, PER_GPU, INTERACTIVITY)  # For these, a higher value is better.
 METRICS = (*RATES, *LATENCIES, *ENERGY, ACCURACY)
 
 USUAL_METRICS = (
@@ -36,15 +36,16 @@ STEADY_METRICS = (*RATES, *ENERGY, ACCURACY, "mean_tpot_ms", "median_tpot_ms")
 
 DEFAULT_BAND = 0.03
 
-# A fraction for every metric, or one for each metric by its name. The name "" stands for any.
+# One fraction for all metrics, or fractions by metric, where the key "" covers all the others.
 PerMetric = float | Mapping[str, float] | None
 
 
 class GateLimits(NamedTuple):
-    """The losses in one metric that fail the gate, as fractions."""
+    """The sizes of loss in one metric that fail the regression gate, as fractions."""
 
     proven: float  # A loss of this size fails the gate if its interval excludes zero.
-    possible: float | None  # The interval must rule this loss out. With None, doubt is allowed.
+    # The gate also fails if the interval allows a larger loss than this. None turns that rule off.
+    possible: float | None
 
 
 # With these limits, equal servers pass at the noise of real nightly runs. A tighter `possible`
@@ -57,25 +58,25 @@ _TAIL_LIMITS = GateLimits(proven=1.00, possible=None)
 
 @dataclass(frozen=True)
 class Criteria:
-    """The user's --metric, --band and --noise."""
+    """What the user asked of a comparison, with the options --metric, --band and --noise."""
 
-    metrics: Sequence[str] = ()
+    metrics: Sequence[str] = ()  # If this is empty, the usual metrics are compared.
+    # The next two are by metric, and their key "" covers every metric that is not named.
     bands: Mapping[str, float] = field(default_factory=dict)
     noise: Mapping[str, float] = field(default_factory=dict)
 
     @classmethod
-    def checked(cls, metrics: str | Sequence[str], band: PerMetric, noise: PerMetric) -> Self:
+    def from_options(cls, metrics: str | Sequence[str], band: PerMetric, noise: PerMetric) -> Self:
         """Build the criteria, and raise InputError for an unknown metric or a bad fraction."""
         names = [metrics] if isinstance(metrics, str) else list(dict.fromkeys(metrics))
         criteria = cls(names, _by_metric(band), _by_metric(noise))
         options = {"--metric": names, "--band": criteria.bands, "--noise": criteria.noise}
-        for option, named in options.items():
-            for name in named:
+        for option, option_metrics in options.items():
+            for name in option_metrics:
                 if name and name not in METRICS:
                     message = f'"{name}" is not a metric'
-                    raise InputError.of(
-                        "bad-value", message, suggest(name, METRICS), Origin(option)
-                    )
+                    remedy = suggest(name, METRICS)
+                    raise InputError.of("bad-value", message, remedy, Origin(option))
         fractions = [*criteria.bands.values(), *criteria.noise.values()]
         if not all(0 <= fraction < 1 for fraction in fractions):
             message = "a band or a noise must be at least 0 and below 1"
@@ -88,18 +89,21 @@ class Criteria:
 
     @property
     def includes_points(self) -> bool:
+        """Whether any metric of speed is compared, and not accuracy alone."""
         return list(self.metrics) != [ACCURACY]
 
     @property
     def general_band(self) -> float:
+        """The largest change that counts as the same, for a metric with no band of its own."""
         return self.bands.get("", DEFAULT_BAND)
 
     def band_of(self, metric: str) -> float:
-        """Return the largest change in the metric that counts as the same."""
-        given = self._given_band(metric)
-        return DEFAULT_BAND if given is None else given
+        """Return the largest relative change in the metric for which B counts as the same as A."""
+        band = self._users_band(metric)
+        return DEFAULT_BAND if band is None else band
 
     def noise_of(self, metric: str) -> float | None:
+        """Return the relative standard deviation that --noise gave for the metric, or None."""
         return self.noise.get(metric, self.noise.get(""))
 
     def gate_limits_of(self, metric: str) -> GateLimits | None:
@@ -108,7 +112,7 @@ class Criteria:
         if metric in ENERGY and not is_named:
             return None
         must_rule_out = is_named or metric in STEADY_METRICS
-        band = self._given_band(metric)
+        band = self._users_band(metric)
         if band is not None:
             return GateLimits(proven=band, possible=band if must_rule_out else None)
         if metric == ACCURACY:
@@ -117,7 +121,7 @@ class Criteria:
             return _STEADY_LIMITS
         return _MEDIAN_TTFT_LIMITS if metric == "median_ttft_ms" else _TAIL_LIMITS
 
-    def _given_band(self, metric: str) -> float | None:
+    def _users_band(self, metric: str) -> float | None:
         if metric == ACCURACY:
             # Somebody who widens the band for a noisy cluster does not mean to allow wrong answers.
             return self.bands.get(ACCURACY)
@@ -125,7 +129,7 @@ class Criteria:
 
 
 def ratio_beyond_noise(metric: str) -> float:
-    """Return a factor by which two measurements of one healthy server do not differ.
+    """Return a factor so large that noise never makes two values of this metric differ by it.
 
     Between healthy nights on ROCm/ATOM's public dashboard, the largest factor is 1.2 for
     throughput and TPOT, and 4.6 for TTFT.
@@ -133,7 +137,7 @@ def ratio_beyond_noise(metric: str) -> float:
     return 2 if metric in STEADY_METRICS else 10
 
 
-def _by_metric(given: PerMetric) -> Mapping[str, float]:
-    if given is None:
+def _by_metric(fractions: PerMetric) -> Mapping[str, float]:
+    if fractions is None:
         return {}
-    return given if isinstance(given, Mapping) else {"": given}
+    return fractions if isinstance(fractions, Mapping) else {"": fractions}

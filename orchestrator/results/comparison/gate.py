@@ -1,11 +1,11 @@
-"""Decides whether B passes the regression gate, and says why not."""
+"""Decides whether B passes the regression gate against A, and says why if it does not."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 from orchestrator.results.comparison.criteria import Criteria, GateLimits
-from orchestrator.results.comparison.estimates import CONFIDENCE, change_of, fewest_more
+from orchestrator.results.comparison.estimates import CONFIDENCE, change_of, measurements_needed
 from orchestrator.results.comparison.rows import (
     REPEATS_FOR_NOISE,
     Evidence,
@@ -24,22 +24,27 @@ _Status = Literal["passed", "regressed", "in doubt"]
 
 @dataclass(frozen=True)
 class Gate:
+    """The outcome of the regression gate."""
+
     passed: bool
-    summary: str  # the outcome in a sentence
-    reasons: list[str] = field(default_factory=list)  # why it did not pass, a sentence for each
+    summary: str  # The outcome, in one sentence.
+    reasons: list[str] = field(default_factory=list)  # A sentence for each cause of the failure.
     advice: str = ""
 
 
 @dataclass(frozen=True)
 class _Check:
-    """One row's evidence, set against the losses that the gate allows in its metric."""
+    """The gate's test of one metric at one point: the evidence, and the losses that are allowed."""
 
     evidence: Evidence
     limits: GateLimits
     confidence: float
 
     def status(self, more: int = 0) -> _Status:
-        """Judge the row, or as it would stand after `more` measurements of each side."""
+        """Decide whether this metric has passed, has regressed, or is still in doubt.
+
+        With `more`, predict the status after that many further measurements of each side.
+        """
         evidence, limits = self.evidence, self.limits
         undecided: _Status = "passed" if limits.possible is None else "in doubt"
         if evidence.is_distorted:
@@ -58,6 +63,7 @@ class _Check:
         return undecided
 
     def _loss(self, change: float) -> float:
+        """Turn a relative change into a loss, which is positive if B is worse than A."""
         # Rounding keeps a loss of exactly 5% from falling on either side of a limit of 5%.
         return round(-change if self.evidence.higher_is_better else change, 9)
 
@@ -71,6 +77,7 @@ class _Check:
 
     @property
     def doubt_text(self) -> str:
+        """Sentences that say why this metric is in doubt, and what would decide it."""
         evidence = self.evidence
         opening = (
             f"{evidence.label}: {evidence.metric} is in doubt. "
@@ -81,13 +88,13 @@ class _Check:
         if evidence.task and not evidence.estimate.covers:
             return f"{opening}, and a score has no standard error. Evaluate that side again."
         if not evidence.estimate.covers:
-            more_text = evidence.more_text(REPEATS_FOR_NOISE - min(evidence.repeats))
+            more_text = evidence.describe_more(REPEATS_FOR_NOISE - min(evidence.repeats))
             return (
                 f"{opening}, and one repeat shows no noise. Measure {more_text}, or give --noise."
             )
-        more = fewest_more(lambda more: self.status(more) != "in doubt")
+        more = measurements_needed(lambda more: self.status(more) != "in doubt")
         if more:
-            advice = f"With {evidence.more_text(more)} a side, the gate could decide."
+            advice = f"With {evidence.describe_more(more)} a side, the gate could decide."
         else:
             advice = f"It is too noisy for that limit, which --band {evidence.metric}=N% changes."
         limit = percent_text(self.limits.possible or 0)
@@ -95,8 +102,12 @@ class _Check:
 
 
 def judge_gate(rows: Sequence[Evidence], criteria: Criteria, failures: Sequence[str]) -> Gate:
-    """Pass only if no metric has regressed, none is in doubt, and there are no `failures`."""
-    checks = _checks(rows, criteria)
+    """Decide whether B passes: no metric may have regressed, and none may be in doubt.
+
+    `failures` has a sentence for each problem apart from the figures, such as an invalid point.
+    Any such problem fails the gate.
+    """
+    checks = _build_checks(rows, criteria)
     regressed = [check for check in checks if check.status() == "regressed"]
     in_doubt = [check for check in checks if check.status() == "in doubt"]
     reasons = [
@@ -104,7 +115,7 @@ def judge_gate(rows: Sequence[Evidence], criteria: Criteria, failures: Sequence[
         *(check.regression_text for check in regressed),
         *(check.doubt_text for check in in_doubt),
     ]
-    is_confirmed = not all(check.evidence.may_be_noise_between_launches for check in regressed)
+    is_confirmed = any(not check.evidence.may_be_noise_between_launches for check in regressed)
     if failures:
         return Gate(False, INCOMPLETE, reasons)
     if is_confirmed:
@@ -116,25 +127,34 @@ def judge_gate(rows: Sequence[Evidence], criteria: Criteria, failures: Sequence[
     if in_doubt:
         summary = "The gate fails, because a regression is not ruled out."
         return Gate(False, summary, reasons, _ADVICE_FOR_DOUBT)
+    return _pass_if_anything_was_proven(checks)
 
-    metrics_by_limit: dict[float, dict[str, None]] = {}
+
+def _pass_if_anything_was_proven(checks: Sequence[_Check]) -> Gate:
+    """Return a passed gate that names the losses which the checks have ruled out.
+
+    Return a failed gate if none of the checks had to rule out a loss, since that proves nothing.
+    """
+    metrics_by_limit: dict[float, list[str]] = {}
     for check in checks:
         if check.limits.possible is not None:
-            metrics_by_limit.setdefault(check.limits.possible, {})[check.evidence.metric] = None
+            metrics_by_limit.setdefault(check.limits.possible, []).append(check.evidence.metric)
     if not metrics_by_limit:
         reason = "No metric that the gate relies on was measured on both sides."
         return Gate(False, "The gate fails, because it has nothing to judge.", [reason])
     ruled_out = "; and ".join(
-        f"over {percent_text(limit)} in {', '.join(metrics)}"
+        f"over {percent_text(limit)} in {', '.join(dict.fromkeys(metrics))}"
         for limit, metrics in metrics_by_limit.items()
     )
     return Gate(True, f"The gate passes. The intervals rule out a loss of {ruled_out}.")
 
 
-def _checks(rows: Sequence[Evidence], criteria: Criteria) -> list[_Check]:
+def _build_checks(rows: Sequence[Evidence], criteria: Criteria) -> list[_Check]:
+    """Return a check for each row whose metric the gate looks at."""
     limited = [(row, criteria.gate_limits_of(row.metric)) for row in rows]
-    # Any one of the noisy rows could fail the gate by chance, so they share one risk (Bonferroni).
-    # The other rows need no such care: each must pass, so their number cannot cause a false pass.
+    # A noisy row, such as a tail latency, fails only on a proven loss. Any one of them could show
+    # that by chance, so together they get one 5% risk (Bonferroni's correction). The other rows
+    # need no correction: each must rule a loss out, so their number cannot cause a false pass.
     noisy_rows = sum(1 for _, limits in limited if limits and limits.possible is None)
     shared_confidence = 1 - (1 - CONFIDENCE) / max(noisy_rows, 1)
     return [

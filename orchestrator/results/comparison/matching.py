@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from orchestrator.compiler.differences import launch_differences, observing_section
-from orchestrator.results import Point
 from orchestrator.results.runs import Results, Run
-from orchestrator.results.schema.point import Slot
+from orchestrator.results.schema.point import Point, Slot
 from orchestrator.spec.diagnostics import InputError
 from orchestrator.spec.plan.difference import Difference, Sections, section_differences
 from orchestrator.spec.schema.sweep import Tag
@@ -16,30 +15,36 @@ from orchestrator.spec.schema.sweep import Tag
 _MOST_LISTED = 4
 
 
-class Place(NamedTuple):
-    """What a point of A and a point of B must share to be compared."""
+class PointKey(NamedTuple):
+    """The lengths and the load level that points of A and of B must share to be compared."""
 
-    entry: str  # The suite's entry. It is empty unless a side has several deployments.
+    entry: str  # The run's subfolder in its suite. It is "" unless a side has several deployments.
     isl: int
     osl: int
     concurrency: int
     request_rate: float = 0  # It is 0 unless the sweep has several rates.
 
+    @classmethod
+    def of(cls, point: Point, entry: str = "") -> Self:
+        return cls(entry, point.isl, point.osl, point.max_concurrency, point.slot.rate)
+
     def __str__(self) -> str:
         workload = f"{self.isl}/{self.osl}" if self.isl else "own data"
-        load = Slot(self.concurrency, self.request_rate, repeat=1).load_level
-        return f"{self.entry} {workload} at {load}".strip()
+        level = Slot(self.concurrency, self.request_rate, repeat=1).load_level
+        return f"{self.entry} {workload} at {level}".strip()
 
 
 class Repeat(NamedTuple):
+    """One measurement of a point, with the run that it belongs to."""
+
     run: Run
     point: Point
 
 
 class Match(NamedTuple):
-    """The repeats that each side has at one place."""
+    """A's and B's measurements of the same workload at the same load level."""
 
-    place: Place
+    key: PointKey
     a: list[Repeat]
     b: list[Repeat]
 
@@ -50,37 +55,38 @@ class Match(NamedTuple):
 
 @dataclass(frozen=True)
 class Sides:
-    """A and B, with their points and their evaluated runs filed so that they can be matched."""
+    """The two sets of results that are compared, with their points grouped for pairing."""
 
     a: Results
     b: Results
 
     @cached_property
     def by_entry(self) -> bool:
-        """Whether a side has several deployments, which must then be matched by their folders."""
+        """Whether runs must be paired by subfolder, because a side has several deployments."""
         for side in (self.a, self.b):
-            by_place = _points_by_place(side, by_entry=False).values()
-            groups = [[repeat.run for repeat in repeats] for repeats in by_place]
+            by_key = _points_by_key(side, by_entry=False).values()
+            groups = [[repeat.run for repeat in repeats] for repeats in by_key]
             groups.append([run for run in side.runs if run.accuracy and not run.points])
             if any(_has_several_deployments(runs) for runs in groups if runs):
                 return True
         return False
 
     @cached_property
-    def points_a(self) -> dict[Place, list[Repeat]]:
-        return _points_by_place(self.a, self.by_entry)
+    def points_a(self) -> dict[PointKey, list[Repeat]]:
+        return _points_by_key(self.a, self.by_entry)
 
     @cached_property
-    def points_b(self) -> dict[Place, list[Repeat]]:
-        return _points_by_place(self.b, self.by_entry)
+    def points_b(self) -> dict[PointKey, list[Repeat]]:
+        return _points_by_key(self.b, self.by_entry)
 
     @cached_property
     def matches(self) -> list[Match]:
+        """The measurements of each workload and load level that both sides have."""
         shared = sorted(self.points_a.keys() & self.points_b.keys())
-        return [Match(place, self.points_a[place], self.points_b[place]) for place in shared]
+        return [Match(key, self.points_a[key], self.points_b[key]) for key in shared]
 
     def evaluated_runs(self, side: Results) -> dict[tuple[str, str, str], list[Run]]:
-        """Group the side's runs that have a score by entry, task and lm-eval's metric."""
+        """Return a side's runs that have an accuracy score, by (entry, task, lm-eval metric)."""
         runs: dict[tuple[str, str, str], list[Run]] = {}
         for run in side.runs:
             if run.accuracy:
@@ -89,7 +95,7 @@ class Sides:
         return runs
 
     def require_comparable(self) -> None:
-        """Raise InputError unless the sides measured the same thing in at least one place."""
+        """Raise InputError if A and B have nothing in common, or measured different workloads."""
         runs = [*self.a.runs, *self.b.runs]
         if len({run.simulated for run in runs if run.points or run.accuracy}) > 1:
             message = "simulated and real points cannot be compared"
@@ -101,8 +107,9 @@ class Sides:
         if self.matches or (shared_tasks and has_only_scores):
             return
         message = (
-            f"they have no point in common: {self.a.folder} has {listed(list(self.points_a))}; "
-            f"{self.b.folder} has {listed(list(self.points_b))}"
+            "they have no point in common: "
+            f"{self.a.folder} has {list_points(list(self.points_a))}; "
+            f"{self.b.folder} has {list_points(list(self.points_b))}"
         )
         remedy = "Name two runs with the same lengths and concurrencies."
         if self.by_entry and any(run.tool for run in runs):
@@ -110,38 +117,41 @@ class Sides:
         raise InputError.of("unlike-runs", message, remedy)
 
 
-def listed(places: Sequence[Place]) -> str:
-    """Name the first few places, and count the rest."""
-    text = ", ".join(str(place) for place in places[:_MOST_LISTED]) or "none"
-    others = len(places) - _MOST_LISTED
+def list_points(keys: Sequence[PointKey]) -> str:
+    """Name the first few of these points for a message, and say how many more there are."""
+    text = ", ".join(str(key) for key in keys[:_MOST_LISTED]) or "none"
+    others = len(keys) - _MOST_LISTED
     return f"{text} and {others} more" if others > 0 else text
 
 
 def setting_differences(a: Run, b: Run) -> list[Difference]:
-    """List what differs between two runs' servers, and in how they were measured."""
+    """List the settings in which two runs differ: those of the servers, then those of the sweep."""
     return [*_server_differences(a, b), *_method_differences(a, b)]
 
 
-def _points_by_place(side: Results, by_entry: bool) -> dict[Place, list[Repeat]]:
-    by_place: dict[Place, list[Repeat]] = {}
+def _points_by_key(side: Results, by_entry: bool) -> dict[PointKey, list[Repeat]]:
+    by_key: dict[PointKey, list[Repeat]] = {}
     for run in side.runs:
         entry = run.entry if by_entry else ""
         for point in run.points:
-            place = Place(entry, point.isl, point.osl, point.max_concurrency, point.slot.rate)
-            repeats = by_place.setdefault(place, [])
+            repeats = by_key.setdefault(PointKey.of(point, entry), [])
             is_a_copy = any(point == earlier.point for earlier in repeats)
             if not is_a_copy:
                 repeats.append(Repeat(run, point))
-    return by_place
+    return by_key
 
 
 def _has_several_deployments(runs: Sequence[Run]) -> bool:
+    """Return whether these runs measured different servers, and so are not mere repeats."""
     first, *others = {run.entry: run for run in runs}.values()
     return any(other.tool or _server_differences(first, other) for other in others)
 
 
 def _server_differences(a: Run, b: Run) -> list[Difference]:
-    """Compare the launches, or the addresses of servers that orch did not start."""
+    """List what differs between two runs' servers.
+
+    Servers that orch did not start have no plan, so their URLs and models are compared instead.
+    """
 
     def facts(run: Run) -> Sections:
         if a.tool or b.tool:
@@ -158,6 +168,8 @@ def _server_differences(a: Run, b: Run) -> list[Difference]:
 
 
 def _method_differences(a: Run, b: Run) -> list[Difference]:
+    """List what differs in how two runs were measured, such as their warm-ups."""
+
     def facts(run: Run) -> Sections:
         keys = run.record.sweep.values_tagged(Tag.METHOD | Tag.CLIENT)
         del keys["chat_template"]
@@ -173,13 +185,18 @@ def _require_same_workload(match: Match) -> None:
     for key in workloads[0] if workloads else ():
         values = dict.fromkeys(str(workload.get(key)) for workload in workloads)
         if len(values) > 1:
-            message = f"the workloads differ: for {match.place}, {key} is {' and '.join(values)}"
+            message = f"the workloads differ: for {match.key}, {key} is {' and '.join(values)}"
             raise InputError.of("unlike-runs", message, "Measure both with the same sweep.")
 
 
 def _workload_of(repeat: Repeat) -> dict[str, object]:
-    """Describe the workload as it was sent: a file by its digest, a default count by its value."""
-    point, workload = repeat.point, repeat.run.record.sweep.values_tagged(Tag.WORKLOAD)
+    """Return the settings that define the requests which a point really sent.
+
+    A dataset or a trace is identified by the digest of its contents, not by its path. The number
+    of requests is the point's own, since the sweep may have left it to a default.
+    """
+    point = repeat.point
+    workload = repeat.run.record.sweep.values_tagged(Tag.WORKLOAD)
     if point.trace:
         return workload | {"trace": None, "trace_digest": point.trace_digest}
     if point.dataset:

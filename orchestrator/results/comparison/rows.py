@@ -1,12 +1,10 @@
-"""Gives one metric at one place its verdict: better, worse, the same or inconclusive."""
+"""Builds the rows of a comparison. A row is one metric at one point, with its verdict."""
 
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from orchestrator.results import Accuracy, Point
-from orchestrator.results.comparison import delayed_ack
 from orchestrator.results.comparison.criteria import (
     ACCURACY,
     INTERACTIVITY,
@@ -21,90 +19,105 @@ from orchestrator.results.comparison.estimates import (
     RatioEstimate,
     ScoreEstimate,
     change_of,
-    fewest_more,
+    measurements_needed,
 )
-from orchestrator.results.comparison.matching import Match, Place, Repeat
-from orchestrator.results.other_tools import have_unlike_lengths
-from orchestrator.results.verdict import NOTED_CLUMPED_FRACTION
+from orchestrator.results.comparison.matching import Match, PointKey, Repeat
+from orchestrator.results.comparison.methods import (
+    has_delayed_ack,
+    have_different_lengths,
+    have_different_tpot_methods,
+    remove_delayed_ack,
+)
+from orchestrator.results.schema.records import Accuracy
 
-Verdict = Literal["better", "worse", "same", "inconclusive"]
+ChangeVerdict = Literal["better", "worse", "same", "inconclusive"]
 
-REPEATS_FOR_NOISE = 3
+REPEATS_FOR_NOISE = 3  # The number of repeats that is advised for a side that has only one.
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """One row of a comparison. Its fields are the keys of `orch compare --json`."""
+    """One row of a comparison. Its fields are the keys of a row in `orch compare --json`."""
 
     entry: str
     isl: int
     osl: int
     concurrency: int
     request_rate: float
-    task: str | None  # lm-eval's task, if the metric is accuracy
+    task: str | None  # lm-eval's task, if the metric is accuracy.
     metric: str
-    a: float  # the geometric mean, or the score
+    a: float  # The geometric mean of A's measurements, or A's accuracy score.
     b: float
-    repeats: tuple[int, int]
+    repeats: tuple[int, int]  # A's count and B's count.
     launches: tuple[int, int]
-    change: float
-    low: float | None
+    change: float  # The relative change from A to B.
+    low: float | None  # The ends of the change's confidence interval, if it has one.
     high: float | None
     interval_covers: Coverage | None
-    band: float
-    verdict: Verdict
-    more_repeats: int | None  # of each side, to settle the verdict. None if none would do.
-    to_settle: str
+    band: float  # The largest change that counts as "same".
+    verdict: ChangeVerdict
+    # The further repeats of each side that would settle the verdict. None if no number would.
+    more_repeats: int | None
+    to_settle: str  # What the user can do about an inconclusive verdict.
 
     @property
     def label(self) -> str:
-        """The point or the task that this row is about."""
-        if self.task:
-            return f"{self.entry} {self.task}".strip()
-        return str(Place(self.entry, self.isl, self.osl, self.concurrency, self.request_rate))
+        """The name of the point or the accuracy task that this row is about."""
+        key = PointKey(self.entry, self.isl, self.osl, self.concurrency, self.request_rate)
+        return _row_label(key, self.task)
 
 
 @dataclass(frozen=True)
 class Evidence:
-    """What was measured for one row. Both the verdict and the gate are decided from it."""
+    """A's and B's measurements of one metric at one point, for its verdict and for the gate."""
 
-    place: Place
+    key: PointKey
     metric: str
     estimate: Estimate
     higher_is_better: bool
     repeats: tuple[int, int]
     launches: tuple[int, int]
-    task: str | None = None
-    samples: int | None = None
+    task: str | None = None  # lm-eval's task, if the metric is accuracy.
+    samples: int | None = None  # The fewest questions that either side was evaluated on.
     is_same_topology: bool = False  # orch started both sides, and no setting differs.
-    is_distorted: bool = False  # How the sides were measured could explain the change.
+    is_distorted: bool = (
+        False  # A difference in how the sides were measured may explain the change.
+    )
 
     @property
     def label(self) -> str:
-        return f"{self.place.entry} {self.task}".strip() if self.task else str(self.place)
+        """The name of the point or the accuracy task that this row is about."""
+        return _row_label(self.key, self.task)
 
     @property
     def is_beyond_any_noise(self) -> bool:
+        """Whether A and B are so far apart that the change is certain even without an interval."""
         if self.estimate.covers == "samples":
-            return False  # A few samples can differ by any factor, as their interval shows.
+            return (
+                False  # Scores on a few samples can differ by any factor, as their interval shows.
+            )
         return self.estimate.least_ratio >= ratio_beyond_noise(self.metric)
 
     @property
     def may_be_noise_between_launches(self) -> bool:
-        """Whether nothing explains a change, and the interval leaves that noise out."""
-        is_of_one_launch = self.estimate.covers == "repeats"
-        return self.is_same_topology and is_of_one_launch and not self.is_beyond_any_noise
+        """Whether the change could be only the usual difference between two launches of a topology.
+
+        That is possible if no setting differs and each side was launched once, because the
+        interval then shows only how repeats vary within a launch.
+        """
+        has_one_launch_each = self.estimate.covers == "repeats"
+        return self.is_same_topology and has_one_launch_each and not self.is_beyond_any_noise
 
     @property
     def is_a_gain(self) -> bool:
         return (change_of(self.estimate) > 0) == self.higher_is_better
 
-    def more_text(self, more: int) -> str:
-        """Say what `more` further measurements of each side are, such as "2 more launches"."""
+    def describe_more(self, more: int) -> str:
+        """Put a number of further measurements into words, such as "2 more launches"."""
+        if self.task and self.samples:
+            return f"about {self.samples * (1 + more):,} samples"
         if self.task:
-            return (
-                f"about {self.samples * (1 + more):,} samples" if self.samples else "more samples"
-            )
+            return "more samples"
         if self.estimate.covers == "launches":
             return "1 more launch" if more == 1 else f"{more} more launches"
         return "1 more repeat" if more == 1 else f"{more} more repeats"
@@ -113,7 +126,7 @@ class Evidence:
 def evidence_of_point(
     match: Match, metric: str, criteria: Criteria, *, is_same_topology: bool
 ) -> Evidence:
-    """Gather one metric's evidence at a place where every repeat has measured that metric."""
+    """Gather A's and B's values of one metric at one point. Every repeat must have that metric."""
 
     def measured(repeat: Repeat) -> float:
         figure = repeat.point.figure(metric)
@@ -121,35 +134,41 @@ def evidence_of_point(
         return figure
 
     def without_delayed_ack(repeat: Repeat) -> float:
-        return delayed_ack.removed(repeat.run.record, repeat.point, metric, measured(repeat))
+        return remove_delayed_ack(repeat.run.record, repeat.point, metric, measured(repeat))
 
-    def estimate_of(figure: Callable[[Repeat], float]) -> RatioEstimate:
-        a, b = (_by_launch(side, figure) for side in (match.a, match.b))
-        return RatioEstimate(a, b, criteria.noise_of(metric))
-
+    noise = criteria.noise_of(metric)
+    a, b = _by_launch(match.a, measured), _by_launch(match.b, measured)
     evidence = Evidence(
-        match.place,
+        match.key,
         metric,
-        estimate_of(measured),
+        RatioEstimate(a, b, noise),
         higher_is_better=metric in RATES,
         repeats=(len(match.a), len(match.b)),
-        launches=(len(_by_launch(match.a, measured)), len(_by_launch(match.b, measured))),
+        launches=(len(a), len(b)),
         is_same_topology=is_same_topology,
     )
-    is_distorted = any(repeat.run.tool for repeat in match.both) and have_unlike_lengths(
-        match.a[0].point, match.b[0].point
-    )
-    if "tpot" in metric or metric == INTERACTIVITY:
-        is_distorted = is_distorted or _have_unlike_tpot([point for _, point in match.both])
-    if len({delayed_ack.affects(run.record, point) for run, point in match.both}) > 1:
-        unbiased = replace(evidence, estimate=estimate_of(without_delayed_ack))
+
+    def does_delayed_ack_decide() -> bool:
+        are_biased = [has_delayed_ack(run.record, point) for run, point in match.both]
+        if all(are_biased) or not any(are_biased):
+            return False
+        corrected_a = _by_launch(match.a, without_delayed_ack)
+        corrected_b = _by_launch(match.b, without_delayed_ack)
+        corrected = replace(evidence, estimate=RatioEstimate(corrected_a, corrected_b, noise))
         band = criteria.band_of(metric)
-        is_distorted = is_distorted or verdict_of(unbiased, band) != verdict_of(evidence, band)
+        return verdict_of(corrected, band) != verdict_of(evidence, band)
+
+    depends_on_tpot = "tpot" in metric or metric == INTERACTIVITY
+    is_distorted = (
+        have_different_lengths(match)
+        or (depends_on_tpot and have_different_tpot_methods([point for _, point in match.both]))
+        or does_delayed_ack_decide()
+    )
     return replace(evidence, is_distorted=is_distorted)
 
 
 def evidence_of_accuracy(entry: str, a: Sequence[Accuracy], b: Sequence[Accuracy]) -> Evidence:
-    """Gather the evidence of two sides' scores on one task."""
+    """Gather A's and B's accuracy scores on one lm-eval task. `entry` names the suite's entry."""
 
     def stderr_of(side: Sequence[Accuracy]) -> float | None:
         # Evaluations of one task ask the same questions, so repeating one does not lower its error.
@@ -158,7 +177,7 @@ def evidence_of_accuracy(entry: str, a: Sequence[Accuracy], b: Sequence[Accuracy
 
     score_a, score_b = (statistics.fmean(accuracy.score for accuracy in side) for side in (a, b))
     return Evidence(
-        Place(entry, isl=0, osl=0, concurrency=b[0].concurrency),
+        PointKey(entry, isl=0, osl=0, concurrency=b[0].concurrency),
         ACCURACY,
         ScoreEstimate(score_a, score_b, stderr_of(a), stderr_of(b)),
         higher_is_better=b[0].higher_is_better,
@@ -169,39 +188,48 @@ def evidence_of_accuracy(entry: str, a: Sequence[Accuracy], b: Sequence[Accuracy
     )
 
 
-def verdict_of(evidence: Evidence, band: float, more: int = 0) -> Verdict:
-    """Judge the figures alone, or as they would stand after `more` measurements of each side."""
-    direction: Verdict = "better" if evidence.is_a_gain else "worse"
-    if evidence.is_beyond_any_noise and abs(change_of(evidence.estimate)) > band:
+def verdict_of(evidence: Evidence, band: float, more: int = 0) -> ChangeVerdict:
+    """Decide from the figures alone whether B is better than A, worse, the same, or inconclusive.
+
+    `band` is the largest relative change that counts as the same. With `more`, predict the verdict
+    after that many further measurements of each side.
+    """
+    direction: ChangeVerdict = "better" if evidence.is_a_gain else "worse"
+    is_outside_band = abs(change_of(evidence.estimate)) > band
+    if evidence.is_beyond_any_noise and is_outside_band:
         return direction
     interval = evidence.estimate.interval(more=more)
     if not interval:
         return "inconclusive"
     if -band <= interval.low and interval.high <= band:
         return "same"
-    if interval.low <= 0 <= interval.high or abs(change_of(evidence.estimate)) <= band:
+    if interval.low <= 0 <= interval.high or not is_outside_band:
         return "inconclusive"
     return direction
 
 
 def comparison_of(evidence: Evidence, band: float) -> Comparison:
-    """Give the evidence its verdict, and say what would settle an inconclusive one."""
-    estimate, verdict = evidence.estimate, verdict_of(evidence, band)
+    """Turn evidence into a row with its verdict, and say what would settle an inconclusive one."""
+    estimate = evidence.estimate
     interval = estimate.interval()
+    verdict = verdict_of(evidence, band)
     more: int | None = 0
     to_settle = ""
     if evidence.is_distorted:
-        verdict, to_settle = "inconclusive", "measure again"
+        verdict = "inconclusive"
+        to_settle = "measure again"
     elif verdict in ("better", "worse") and evidence.may_be_noise_between_launches:
-        verdict, more, to_settle = "inconclusive", None, "more launches"
+        verdict = "inconclusive"
+        more = None
+        to_settle = "more launches"
     elif verdict == "inconclusive" and interval:
-        more = fewest_more(lambda more: verdict_of(evidence, band, more) != "inconclusive")
-        to_settle = evidence.more_text(more) if more else "a wider --band"
+        more = measurements_needed(lambda more: verdict_of(evidence, band, more) != "inconclusive")
+        to_settle = evidence.describe_more(more) if more else "a wider --band"
     elif verdict == "inconclusive":
         more = None if evidence.task else REPEATS_FOR_NOISE - min(evidence.repeats)
-        to_settle = evidence.more_text(more) if more else "evaluate again"
+        to_settle = evidence.describe_more(more) if more else "evaluate again"
     return Comparison(
-        **evidence.place._asdict(),
+        **evidence.key._asdict(),
         task=evidence.task,
         metric=evidence.metric,
         a=estimate.a,
@@ -220,7 +248,7 @@ def comparison_of(evidence: Evidence, band: float) -> Comparison:
 
 
 def figure_text(value: float | None) -> str:
-    """Write a figure with four digits or more, and "-" if it was not measured."""
+    """Format a figure with at least four significant digits, or as "-" if it was not measured."""
     if value is None:
         return "-"
     return f"{value:.0f}" if value >= 1000 else f"{value:.4g}"
@@ -230,25 +258,15 @@ def percent_text(fraction: float) -> str:
     return f"{fraction * 100:g}%"
 
 
-def _have_unlike_tpot(points: Sequence[Point]) -> bool:
-    """Whether only some of the points left out of TPOT the tokens that came with the first chunk.
-
-    Other tools and older releases count those tokens, which makes their TPOT too low.
-    """
-    counts_them = any(point.bundled is None for point in points)
-    has_many = any(
-        point.bundled + (point.held or 0) > NOTED_CLUMPED_FRACTION * point.completed
-        for point in points
-        if point.bundled is not None
-    )
-    return counts_them and has_many
+def _row_label(key: PointKey, task: str | None) -> str:
+    return f"{key.entry} {task}".strip() if task else str(key)
 
 
 def _by_launch(repeats: Sequence[Repeat], figure: Callable[[Repeat], float]) -> Launches:
-    """Group the figures by launch.
+    """Return one figure of each repeat, grouped by the launch of the servers that produced it.
 
-    Each run folder counts as a launch, since a `--url` or an older point does not say more. A
-    folder has several if its workers were restarted, as in an interleaved suite.
+    Each run folder counts as at least one launch, because a `--url` point or an older point does
+    not record its launch. A folder has several if its workers were restarted between its points.
     """
     launches: dict[tuple[str, str], list[float]] = {}
     for repeat in repeats:

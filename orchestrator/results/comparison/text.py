@@ -22,6 +22,8 @@ _COVERAGE = {
 
 
 class TextTable(NamedTuple):
+    """A table whose cells are plain text, ready to be drawn in any format."""
+
     title: str
     headers: Sequence[str]
     rows: Sequence[Sequence[str]]
@@ -29,21 +31,24 @@ class TextTable(NamedTuple):
 
 def tables_of(outcome: ComparisonOutcome) -> list[TextTable]:
     """Return the comparison's tables, leaving out those that are empty."""
-    settings = [(d.role, d.name, d.a or "not set", d.b or "not set") for d in outcome.differences]
+    settings = [
+        (setting.role, setting.name, setting.a or "not set", setting.b or "not set")
+        for setting in outcome.differences
+    ]
     interval = f"{percent_text(outcome.confidence)} interval"
-    own_bands = {c.metric: c.band for c in outcome.comparisons if c.band != outcome.band}
+    own_bands = {row.metric: row.band for row in outcome.comparisons if row.band != outcome.band}
     exceptions = "".join(f"; {metric}: {percent_text(band)}" for metric, band in own_bands.items())
     tables = [
         TextTable("Settings that differ", ("role", "name", "A", "B"), settings),
         TextTable(
             f"B against A, where the same means within {percent_text(outcome.band)}{exceptions}",
             ("point", "metric", "A", "B", "change", interval, "verdict", "to settle it"),
-            [_row(comparison) for comparison in outcome.comparisons],
+            [_cells_of(row) for row in outcome.comparisons],
         ),
         TextTable(
             "What moved in the servers",
             ("point", "what", "A", "B"),
-            [astuple(move) for move in outcome.moved],
+            [astuple(change) for change in outcome.moved],
         ),
         *_winner_maps(outcome),
     ]
@@ -51,7 +56,7 @@ def tables_of(outcome: ComparisonOutcome) -> list[TextTable]:
 
 
 def closing_notes(outcome: ComparisonOutcome) -> list[str]:
-    """Return the sentences that follow the tables."""
+    """Return the sentences to print after a comparison's tables: its problems and its caveats."""
     sentences = [f"Refused: {text}" for text in outcome.refused]
     sentences += [f"B falls short: {text}" for text in outcome.shortfalls]
     sentences += [as_sentence(note) for note in outcome.notes]
@@ -61,33 +66,35 @@ def closing_notes(outcome: ComparisonOutcome) -> list[str]:
 
 
 def as_markdown(outcome: ComparisonOutcome, *, with_gate: bool) -> str:
+    """Return the comparison as Markdown. With `with_gate`, the gate's outcome comes first."""
     blocks = []
     if with_gate:
-        blocks.append(f"**{_escaped(outcome.gate.summary)}**")
-        blocks.append("\n".join(f"- {_escaped(reason)}" for reason in outcome.gate.reasons))
-        blocks.append(_escaped(outcome.gate.advice))
+        blocks.append(f"**{_escape(outcome.gate.summary)}**")
+        blocks.append("\n".join(f"- {_escape(reason)}" for reason in outcome.gate.reasons))
+        blocks.append(_escape(outcome.gate.advice))
     if outcome.a:
-        blocks.append(f"**A**: {_escaped(outcome.a)}  \n**B**: {_escaped(outcome.b)}")
+        blocks.append(f"**A**: {_escape(outcome.a)}  \n**B**: {_escape(outcome.b)}")
     if outcome.simulated:
         blocks.append(f"> **{SIMULATED}**")
     for title, headers, rows in tables_of(outcome):
         lines = [_table_line(headers), "|---" * len(headers) + "|", *map(_table_line, rows)]
-        blocks += [f"#### {_escaped(title)}", "\n".join(lines)]
-    blocks += [_escaped(remark) for remark in closing_notes(outcome)]
+        blocks += [f"#### {_escape(title)}", "\n".join(lines)]
+    blocks += [_escape(note) for note in closing_notes(outcome)]
     return "\n\n".join(block for block in blocks if block) + "\n"
 
 
 def _about_settings(outcome: ComparisonOutcome) -> Iterator[str]:
+    """Yield a sentence for the case that no setting is known to differ between A and B."""
     if outcome.differences:
         return
     if not outcome.is_same_topology:
         yield "The servers were not started by orch, so it cannot tell what differs between them."
-    elif any(c.verdict in ("better", "worse") for c in outcome.comparisons):
+    elif any(row.verdict in ("better", "worse") for row in outcome.comparisons):
         yield (
             "No setting differs, so the topology did not cause this change. Look at the hosts, at "
             "other load on them, and at software that changed under the same name."
         )
-    elif any(c.to_settle == "more launches" for c in outcome.comparisons):
+    elif any(row.to_settle == "more launches" for row in outcome.comparisons):
         yield (
             "No setting differs, so the topology did not cause this change. It may be the noise "
             "between launches. To tell, put several runs of each side in a folder, and compare "
@@ -97,23 +104,28 @@ def _about_settings(outcome: ComparisonOutcome) -> Iterator[str]:
         yield "No setting differs."
 
 
-def _about_noise(comparisons: Sequence[Comparison]) -> Iterator[str]:
-    for coverage in dict.fromkeys(comparison.interval_covers for comparison in comparisons):
+def _about_noise(rows: Sequence[Comparison]) -> Iterator[str]:
+    """Yield sentences that say which noise the rows' confidence intervals allow for."""
+    for coverage in dict.fromkeys(row.interval_covers for row in rows):
         if coverage:
             yield _COVERAGE[coverage]
-    without_interval = [c for c in comparisons if not c.interval_covers and not c.task]
-    if any(c.verdict != "inconclusive" for c in without_interval):
+    without_interval = [row for row in rows if not row.interval_covers and not row.task]
+    if any(row.verdict != "inconclusive" for row in without_interval):
         yield "One repeat shows no noise, so only a change far beyond any noise has a verdict."
     elif without_interval:
         yield "One repeat shows no noise, so it gets no verdict. Use --repeat, or --noise."
 
 
 def _winner_maps(outcome: ComparisonOutcome) -> Iterator[TextTable]:
-    """Show which side wins at each input length and concurrency, if there are several lengths."""
+    """Yield a table for each metric, which shows the winner at each input length and concurrency.
+
+    A comparison with only one input length gets no such table.
+    """
     maps: dict[tuple[str, str, int], dict[tuple[int, int], Comparison]] = {}
-    for c in outcome.comparisons:
-        if not c.request_rate:
-            maps.setdefault((c.entry, c.metric, c.osl), {})[c.isl, c.concurrency] = c
+    for row in outcome.comparisons:
+        if not row.request_rate:
+            cells = maps.setdefault((row.entry, row.metric, row.osl), {})
+            cells[row.isl, row.concurrency] = row
     for (entry, metric, osl), cells in maps.items():
         lengths = sorted({isl for isl, _ in cells})
         concurrencies = sorted({concurrency for _, concurrency in cells})
@@ -131,20 +143,21 @@ def _winner(comparison: Comparison | None) -> str:
     return f"{_WINNERS[comparison.verdict]} ({comparison.change:+.1%})" if comparison else ""
 
 
-def _row(c: Comparison) -> tuple[str, ...]:
+def _cells_of(row: Comparison) -> tuple[str, ...]:
     interval = ""
-    if c.low is not None and c.high is not None:
-        is_unbounded = c.high > 10 * max(c.change, 1)
-        interval = f"{c.low:+.1%} to " + ("far more" if is_unbounded else f"{c.high:+.1%}")
-    figures = (figure_text(c.a), figure_text(c.b), f"{c.change:+.1%}", interval)
-    return (c.label, c.metric, *figures, c.verdict, c.to_settle)
+    if row.low is not None and row.high is not None:
+        is_unbounded = row.high > 10 * max(row.change, 1)
+        high = "far more" if is_unbounded else f"{row.high:+.1%}"
+        interval = f"{row.low:+.1%} to {high}"
+    figures = (figure_text(row.a), figure_text(row.b), f"{row.change:+.1%}", interval)
+    return (row.label, row.metric, *figures, row.verdict, row.to_settle)
 
 
 def _table_line(cells: Iterable[str]) -> str:
-    return f"| {' | '.join(map(_escaped, cells))} |"
+    return f"| {' | '.join(map(_escape, cells))} |"
 
 
-def _escaped(text: str) -> str:
-    """Escape text so that Markdown shows no markup or HTML, and mentions no user or issue."""
+def _escape(text: str) -> str:
+    """Escape text so that Markdown shows it literally, and GitHub links no @user or #issue."""
     escaped = re.sub(r"[\\`*\[\]<>|&~$]|(?<!\w)_|_(?!\w)", r"\\\g<0>", " ".join(text.split()))
     return re.sub("[@#]", r"\g<0>&#8203;", escaped)

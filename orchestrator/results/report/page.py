@@ -10,9 +10,10 @@ from typing import Any
 from plotly.offline import get_plotlyjs
 
 from orchestrator.results import Point, RunRecord
-from orchestrator.results.comparison import delayed_ack, text
+from orchestrator.results.comparison import text
 from orchestrator.results.comparison.compare import compare
 from orchestrator.results.comparison.criteria import Criteria
+from orchestrator.results.comparison.methods import DELAYED_ACK_WARNING, has_delayed_ack
 from orchestrator.results.comparison.rows import figure_text
 from orchestrator.results.other_tools import TOOLS, align_workloads, read_any_results
 from orchestrator.results.ranking import rank
@@ -78,8 +79,8 @@ def render_report(folders: Sequence[Path], criteria: Criteria, slo: Slo | None =
         runs=list(zip(names, colours, runs, strict=True)),
         comparison=_comparison(folders, criteria),
         definitions=REPLAY_DEFINITIONS,
-        delayed_ack=delayed_ack.WARNING,
-        has_delayed_ack=lambda run: any(delayed_ack.affects(run.record, p) for p in run.points),
+        delayed_ack=DELAYED_ACK_WARNING,
+        has_delayed_ack=lambda run: any(has_delayed_ack(run.record, p) for p in run.points),
         plotly=get_plotlyjs(),
         figure=figure_text,
         process_text=process_text,

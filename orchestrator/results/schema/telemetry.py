@@ -1,11 +1,13 @@
-"""What was seen of the servers during a point, and what that says of its bottleneck."""
+"""The parts of a point that come from the servers' metrics, such as its bottleneck."""
 
 from typing import Literal
 
 from msgspec import Struct
 
+# "server" is a worker that does both prefill and decode. "none" means that nothing is saturated.
 Stage = Literal["none", "prefill", "transfer", "decode", "server", "router", "client", "unknown"]
 
+# How each stage is named in a sentence.
 STAGE_NAMES = {
     "prefill": "prefill",
     "transfer": "the KV transfer",
@@ -14,7 +16,7 @@ STAGE_NAMES = {
     "router": "the front end",
     "client": "the client",
 }
-# The stages of TTFT, in the order that a request passes them.
+# The stages of TTFT and their labels, in the order that a request passes through them.
 TTFT_STAGES = {
     "admission": "wait for room in decode",
     "prefill_queue": "wait for prefill",
@@ -26,42 +28,50 @@ TTFT_STAGES = {
 
 
 class Bottleneck(Struct, frozen=True):
+    """The stage that limited a point, with the evidence for that and advice on what to change."""
+
     stage: Stage
-    cause: str
+    cause: str  # A code, such as "kv-full". docs/observing.md lists them all.
     evidence: str
     advice: str = ""
-    # The share of a request's time that each suspect costs it, where that could be worked out.
+    # For each stage, the share of a request's time that the stage adds, where that is known.
     shares: dict[str, float] = {}
 
     @property
     def headline(self) -> str:
-        others = {"none": "nothing is saturated", "unknown": "the limit is not known"}
-        return others.get(self.stage) or f"{STAGE_NAMES[self.stage]} is the limit"
+        """The conclusion in a few words, such as "decode is the limit"."""
+        if self.stage == "none":
+            return "nothing is saturated"
+        if self.stage == "unknown":
+            return "the limit is not known"
+        return f"{STAGE_NAMES[self.stage]} is the limit"
 
 
 class Finding(Struct, frozen=True):
-    """Something beside the bottleneck that deserves a look."""
+    """Something in the servers' metrics that deserves a look, such as a throttled GPU."""
 
     code: str
     text: str
 
 
 class RoleMetrics(Struct, frozen=True, omit_defaults=True):
-    """Counts of requests are means over the point, summed over the role's workers."""
+    """What the workers of one role, such as decode, reported during a point."""
 
+    # The numbers of requests are means over time, summed over the role's workers.
     running: float | None = None
     waiting: float | None = None
-    kv_usage: float | None = None  # the mean, from 0 to 1, of the fullest rank
-    cache_hits: float | None = None  # the prompt tokens that its prefix cache served
-    retractions: float | None = None
-    accept_length: float | None = None
-    busiest_share: float | None = None  # the busiest rank's load, over the mean of them all
+    kv_usage: float | None = None  # The fullest rank's mean usage of its KV cache, from 0 to 1.
+    cache_hits: float | None = None  # The prompt tokens that the prefix cache served.
+    retractions: float | None = None  # How often a running request was evicted.
+    accept_length: float | None = None  # The tokens that a step yields under speculative decoding.
+    busiest_share: float | None = None  # The busiest rank's requests, divided by the ranks' mean.
 
 
 class SingleRequestBaseline(Struct, frozen=True):
-    """The times of one more request, which had the deployment to itself."""
+    """The latencies of one extra request that was sent after a point, to an idle deployment."""
 
-    start: float  # These two are by the `time` of the series.
+    # These two are Unix times, by the same clock as the point's samples of the servers.
+    start: float
     end: float
     e2el_ms: float
     ttft_ms: float

@@ -1,4 +1,7 @@
-"""JSON documents that are either whole or absent, whenever the writer is killed."""
+"""Reads and writes files so that each is either whole or absent, even if the writer is killed.
+
+A "document" is a JSON object whose key "format" holds the version of orch's file format.
+"""
 
 import contextlib
 import errno
@@ -18,11 +21,11 @@ T = TypeVar("T")
 
 
 class CannotWriteError(RunError):
-    """The disk is full or read-only, or the path is wrong."""
+    """A file could not be written, because the disk is full or read-only, or the path is wrong."""
 
 
 class DamagedFileError(RunError):
-    """A document is missing, cut short, or not of the expected shape."""
+    """A JSON file of orch's is missing, cut short, or not of the expected shape."""
 
 
 class _Header(msgspec.Struct):
@@ -30,51 +33,64 @@ class _Header(msgspec.Struct):
 
 
 def encode_document(content: Any, indent: int = 1) -> bytes:
-    document = {"format": FORMAT, **msgspec.to_builtins(content, enc_hook=_from_schema)}
+    """Encode a dataclass, a struct or a dict as JSON, with the version of the format added.
+
+    An `indent` of -1 gives one compact line.
+    """
+    document = {"format": FORMAT, **msgspec.to_builtins(content, enc_hook=_encode_model)}
     return msgspec.json.format(msgspec.json.encode(document), indent=indent) + b"\n"
 
 
 def write_document(path: Path, content: Any) -> None:
+    """Write a dataclass, a struct or a dict to a JSON file, atomically."""
     write_file(path, encode_document(content))
 
 
-def _from_schema(value: BaseModel) -> Any:
-    return value.model_dump(mode="json")
-
-
-def _to_schema(kind: type[BaseModel], value: Any) -> BaseModel:
-    return kind.model_validate(value, extra="ignore")  # a newer release may have added keys
-
-
 def read_document(path: Path, kind: type[T], remedy: str) -> T:
+    """Read a JSON file that orch wrote, and return it as an instance of `kind`.
+
+    If the file cannot be read, raise DamagedFileError with `remedy` as its advice to the user.
+    """
     try:
-        raw = path.read_bytes()
-        if (found := msgspec.json.decode(raw, type=_Header).format) > FORMAT:
-            message = f"{path} has format {found}, and this orch reads up to {FORMAT}"
+        data = path.read_bytes()
+        version = msgspec.json.decode(data, type=_Header).format
+        if version > FORMAT:
+            message = f"{path} has format {version}, and this orch reads up to {FORMAT}"
             raise RunError.of("newer-format", message, "Upgrade orch.")
-        return msgspec.json.decode(raw, type=kind, dec_hook=_to_schema)
+        return msgspec.json.decode(data, type=kind, dec_hook=_decode_model)
     except (OSError, msgspec.DecodeError, UnicodeError, RecursionError) as error:
         message = f"{path} cannot be read: {error}"
         raise DamagedFileError.of("damaged-file", message, remedy) from None
 
 
+def _encode_model(model: BaseModel) -> Any:
+    return model.model_dump(mode="json")
+
+
+def _decode_model(kind: type[BaseModel], value: Any) -> BaseModel:
+    return kind.model_validate(value, extra="ignore")  # A newer release may have added keys.
+
+
 def write_file(path: Path, data: bytes | Iterable[bytes], mode: int = 0o666) -> None:
-    scratch = path.with_name(f".{os.urandom(8).hex()}.tmp")
+    """Create or replace a file atomically, and create its folder if that is missing."""
+    temporary = path.with_name(f".{os.urandom(8).hex()}.tmp")
     with translate_write_errors(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            with open(os.open(scratch, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+            descriptor = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+            with open(descriptor, "wb") as file:
                 file.writelines([data] if isinstance(data, bytes) else data)
                 file.flush()
                 os.fsync(file.fileno())
-            scratch.replace(path)
+            temporary.replace(path)
         finally:
             with contextlib.suppress(OSError):
-                scratch.unlink()
+                temporary.unlink()
 
 
 @contextlib.contextmanager
 def translate_write_errors(path: Path) -> Iterator[None]:
+    """Turn an OSError in the `with` block into a CannotWriteError that names `path`."""
     try:
         yield
     except OSError as error:

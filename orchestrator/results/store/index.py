@@ -1,4 +1,4 @@
-"""Remembers where results were written, so that they can be found from any folder."""
+"""Keeps an index of results folders in orch's home, so that runs can be found from any folder."""
 
 import contextlib
 import hashlib
@@ -14,34 +14,39 @@ from orchestrator.spec.diagnostics import RunError
 
 @dataclass(frozen=True)
 class IndexEntry:
-    """A note that a command began to write to a folder. Older notes have only the folder."""
+    """A record that a command began to write results to a folder.
+
+    An entry of an earlier release has only the folder.
+    """
 
     folder: str
-    name: str = ""  # of the topology, the suite or the model
+    name: str = ""  # The name of the topology, the suite or the model.
     command: str = ""
     time: float = 0
 
 
 def add_to_index(home: Path, folder: Path, name: str = "", command: str = "") -> None:
-    """Note a results folder in the home. A home that cannot be written to does not stop a run."""
-    real = str(folder.resolve())
-    digest = hashlib.sha256(os.fsencode(real)).hexdigest()[:24]
+    """Add a results folder to the index in orch's home. Do nothing if that cannot be written."""
+    entry = IndexEntry(str(folder.resolve()), name, command, time.time())
+    digest = hashlib.sha256(os.fsencode(entry.folder)).hexdigest()[:24]
     with contextlib.suppress(RunError, UnicodeError):
-        write_document(
-            home / "runs" / f"{digest}.json", IndexEntry(real, name, command, time.time())
-        )
+        write_document(home / "runs" / f"{digest}.json", entry)
 
 
 def read_index(home: Path) -> list[IndexEntry]:
-    """Return the notes of the folders that still exist."""
-    starts = []
+    """Return the index's entries for the results folders that still exist."""
+    entries = []
     for path in (home / "runs").glob("*.json"):
         with contextlib.suppress(RunError):
-            starts.append(read_document(path, IndexEntry, ""))
-    return [start for start in starts if os.path.isdir(start.folder)]
+            entries.append(read_document(path, IndexEntry, ""))
+    return [entry for entry in entries if os.path.isdir(entry.folder)]
 
 
 def known_folders(home: Path) -> list[Path]:
-    """Return the noted folders, and those in ./results, which another home may have written."""
+    """Return every results folder that is in the index or in ./results.
+
+    A folder in ./results is not in this index if it was copied there, or written with another home.
+    """
     nearby = [path.resolve() for path in RESULTS.glob("[!.]*") if os.path.isdir(path)]
-    return list(dict.fromkeys([*nearby, *(Path(start.folder) for start in read_index(home))]))
+    indexed = [Path(entry.folder) for entry in read_index(home)]
+    return list(dict.fromkeys([*nearby, *indexed]))

@@ -1,4 +1,9 @@
-"""A lock made of a folder and an owner record, because homes are on NFS."""
+"""A lock between orch commands that also works on NFS, where home folders often are.
+
+The lock is a folder with one file, which records its owner. A command fills a private folder and
+renames that to the lock's path, which succeeds only if the path is free or is an empty folder. So
+a held lock always names its owner, and deleting that one file releases the lock.
+"""
 
 import contextlib
 import errno
@@ -29,27 +34,27 @@ ABANDONED_SECONDS = 120
 
 
 class LockedError(RunError):
-    """Another command that is still alive holds the lock."""
+    """The lock is held by another command, which is still running."""
 
 
 @contextlib.contextmanager
 def hold_lock(
     path: Path, purpose: str, what: str = "this deployment", *, is_optional: bool = False
 ) -> Iterator[None]:
-    """Raises LockedError at once if a living process holds the lock.
+    """Hold the lock at `path` during the `with` block. Raise LockedError at once if it is taken.
 
-    With `is_optional`, a disk that is full or read-only does not stop the caller.
+    A lock whose owner has died is taken over. `purpose` is the orch command, such as "up", and
+    `what` names the thing that is locked. Both are shown to any command that is refused. With
+    `is_optional`, the block runs without the lock if the disk is full or read-only.
     """
     token = secrets.token_hex(8)
-    # The folder is filled and then renamed, which succeeds only onto nothing or an empty folder.
-    # So a held lock always names its owner, and removing that one record releases it.
     claim = path.with_name(f".{token}.claim")
     owner = {
         "purpose": purpose,
         "user": user_name(),
         "host": socket.gethostname(),
         "pid": os.getpid(),
-        "born": _born(os.getpid()),
+        "born": _start_time(os.getpid()),
         "since": time.strftime("%Y-%m-%d %H:%M:%S"),
     }
     released = threading.Event()
@@ -57,15 +62,17 @@ def hold_lock(
         try:
             write_document(claim / token, owner)
             with translate_write_errors(path):
-                while not _renamed(claim, path):
-                    # The file server's clock, which also stamps the owner's heartbeat.
+                while not _try_to_take(claim, path):
+                    # This time is by the file server's clock, as the owner's heartbeat is.
                     _clear_if_abandoned(path, what, now=claim.stat().st_mtime)
         except CannotWriteError:
             if not is_optional:
                 raise
             with contextlib.suppress(OSError):
                 _clear_if_abandoned(path, what, now=time.time())
-        threading.Thread(target=_beat, args=[path / token, released], daemon=True).start()
+        threading.Thread(
+            target=_send_heartbeats, args=[path / token, released], daemon=True
+        ).start()
         yield
     finally:
         released.set()
@@ -76,20 +83,24 @@ def hold_lock(
 
 
 def lock_purpose(path: Path) -> str | None:
-    """The purpose of the command that took the lock and has not released it."""
+    """Return the orch command, such as "up", that holds the lock at `path`, or None if none does.
+
+    The command may have died without releasing the lock.
+    """
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         for record in path.iterdir():
             return str(json.loads(record.read_text())["purpose"])
     return None
 
 
-def _beat(record: Path, released: threading.Event) -> None:
+def _send_heartbeats(record: Path, released: threading.Event) -> None:
     while not released.wait(HEARTBEAT_SECONDS):
         with contextlib.suppress(OSError):
             os.utime(record)
 
 
-def _renamed(claim: Path, path: Path) -> bool:
+def _try_to_take(claim: Path, path: Path) -> bool:
+    """Rename the prepared folder `claim` to the lock's path. Return False if the lock is held."""
     try:
         claim.rename(path)
     except OSError as error:
@@ -100,28 +111,39 @@ def _renamed(claim: Path, path: Path) -> bool:
 
 
 def _clear_if_abandoned(path: Path, what: str, now: float) -> None:
+    """Release the lock if its owner is gone. Raise LockedError if its owner is still running."""
     with contextlib.suppress(FileNotFoundError):
         for record in path.iterdir():
             with contextlib.suppress(ValueError, KeyError, TypeError):
-                _refuse_if_held(json.loads(record.read_text()), what, now - record.stat().st_mtime)
+                owner = json.loads(record.read_text())
+                if _is_alive(owner, silent_seconds=now - record.stat().st_mtime):
+                    raise _locked_error(owner, what)
             record.unlink()
 
 
-def _refuse_if_held(owner: dict[str, Any], what: str, silent_seconds: float) -> None:
-    is_here = owner["host"] == socket.gethostname()
-    if _born(owner["pid"]) != owner["born"] if is_here else silent_seconds > ABANDONED_SECONDS:
-        return
-    lapse = f" If it is gone, its lock lapses within {ABANDONED_SECONDS} s."
-    raise LockedError.of(
+def _is_alive(owner: dict[str, Any], silent_seconds: float) -> bool:
+    if owner["host"] == socket.gethostname():
+        return bool(_start_time(owner["pid"]) == owner["born"])
+    return silent_seconds <= ABANDONED_SECONDS
+
+
+def _locked_error(owner: dict[str, Any], what: str) -> LockedError:
+    remedy = "Wait for it, or stop it."
+    if owner["host"] != socket.gethostname():
+        remedy += f" If it is gone, its lock lapses within {ABANDONED_SECONDS} s."
+    return LockedError.of(
         "locked",
         f"`orch {owner['purpose']}` has been at work on {what} since {owner['since']} "
         f"(pid {owner['pid']}, {owner['user']}@{owner['host']})",
-        "Wait for it, or stop it." + ("" if is_here else lapse),
+        remedy,
     )
 
 
-def _born(pid: int) -> int | None:
-    """The start in hundredths of a second from boot, which setting the clock does not change."""
+def _start_time(pid: int) -> int | None:
+    """Return when a process started, in hundredths of a second since boot, or None if it is dead.
+
+    The time tells a reused pid from the original, and does not change when the clock is set.
+    """
     try:
         process = psutil.Process(pid)
         if process.status() == psutil.STATUS_ZOMBIE:

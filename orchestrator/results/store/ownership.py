@@ -1,4 +1,4 @@
-"""Tells the files that orch wrote from the user's, which it never replaces."""
+"""Tells the files that orch wrote from the user's own files, which orch must never replace."""
 
 import os
 import re
@@ -22,12 +22,15 @@ _BEGINNINGS = {
 
 
 def add_checksum(text: bytes) -> bytes:
-    """Puts a checksum line before a YAML file's text, so that a later edit can be detected."""
+    """Put a comment with a checksum before a YAML file's text, so that an edit can be detected."""
     return _SIGNATURE % zlib.crc32(text) + text
 
 
 def is_replaceable(path: Path) -> bool:
-    """Whether there is nothing at this path, or only a file that orch wrote."""
+    """Return whether orch may write to this path: it is free, or has a file that orch wrote.
+
+    A YAML file that the user has edited since then counts as the user's.
+    """
     try:
         if not path.is_file():
             return not os.path.lexists(path)
@@ -43,6 +46,11 @@ def is_replaceable(path: Path) -> bool:
 
 
 def refuse_to_replace(paths: Iterable[Path], option: str = "--out") -> None:
-    if theirs := [str(path) for path in paths if not is_replaceable(path)]:
-        message = f"{' and '.join(theirs[:3])} would be replaced, and orch did not write that"
+    """Raise InputError if any of these paths has a file of the user's, which would be overwritten.
+
+    `option` is the command-line option that chose the paths, and is named in the error.
+    """
+    users_files = [str(path) for path in paths if not is_replaceable(path)]
+    if users_files:
+        message = f"{' and '.join(users_files[:3])} would be replaced, and orch did not write that"
         raise InputError.of("bad-out", message, "Move it, or name another place.", Origin(option))

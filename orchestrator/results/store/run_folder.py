@@ -1,11 +1,15 @@
-"""A run's folder, which stands alone: what ran, on what, and what was measured."""
+"""Reads and writes the files in a run's folder, and owns their names.
+
+A run's folder is complete in itself: it records what ran, on what, and what was measured. A
+suite's folder has suite.json, and a run's folder below it for each of the suite's entries.
+"""
 
 import contextlib
 import itertools
 import os
 import tempfile
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -32,13 +36,21 @@ from orchestrator.spec.schema.cluster import Cluster
 
 RESULTS = Path("results")
 
-_RUN, _SUITE, _EVAL, _REQUEST = "run.json", "suite.json", "eval.json", "request.json"
-_REPORT, _JOB, _TUNE = "report.html", "job.sbatch", "tune.json"
+_RUN = "run.json"
+_SUITE = "suite.json"
+_EVAL = "eval.json"
+_REQUEST = "request.json"
+_REPORT = "report.html"
+_JOB = "job.sbatch"
+_TUNE = "tune.json"
+_TOPOLOGY = "topology.yaml"
+_CLUSTER = "cluster.yaml"
 _ACCEPTED = "accepted.json"
 # A copy that was made on macOS has a hidden ._NAME.json beside each file.
 _POINTS = "points/[!.]*.json"
 _DOCUMENTS = (_RUN, _SUITE, _EVAL, _REQUEST, _REPORT, _JOB)
-_INPUTS = ("topology.yaml", "cluster.yaml")
+_INPUTS = (_TOPOLOGY, _CLUSTER)
+# The files that each orch command writes at the top of its folder.
 _WRITTEN_BY = {
     "sweep --url": (_RUN,),
     "sweep": (_RUN, *_INPUTS),
@@ -51,20 +63,28 @@ _DEEPEST_ENTRY = 16
 
 
 class RunFolder:
-    """Reads and writes the documents, points and logs in one run's folder."""
+    """The folder of one run or one suite, with methods that read and write each of its files."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.report, self.job_script, self.request = path / _REPORT, path / _JOB, path / _REQUEST
-        self.topology, self.cluster = (path / name for name in _INPUTS)
-        self.logs, self.traces = self.unused_path("logs"), path / "traces"
+        self.report = path / _REPORT
+        self.job_script = path / _JOB
+        self.request = path / _REQUEST
+        self.topology = path / _TOPOLOGY
+        self.cluster = path / _CLUSTER
+        self.traces = path / "traces"
+        self.logs = self.unused_path("logs")
 
     @classmethod
     def create(cls, out: Path | None, name: str, *, resume: bool = False) -> Self:
-        """Creates `out`, or else a folder in ./results. With `resume` that is the latest one."""
+        """Create and return the folder for a command's results, or return it if it exists.
+
+        The folder is `out` if that is given. Otherwise it is a new folder in ./results that is
+        named after `name` and the time, or with `resume` the latest such folder that has runs.
+        """
         if resume and not out:
             earlier = map(cls, RESULTS.glob(f"{safe_file_name(name)}-{'[0-9]' * 8}-*"))
-            out = max((each.path for each in earlier if each.runs()), default=None)
+            out = max((folder.path for folder in earlier if folder.runs()), default=None)
         try:
             (out or RESULTS).mkdir(parents=True, exist_ok=True)
             return cls(out or _new_folder(cls.default_path(name).name))
@@ -74,30 +94,39 @@ class RunFolder:
 
     @staticmethod
     def default_path(name: str) -> Path:
+        """Return the path in ./results that a run with this name gets if it starts now."""
         return RESULTS / f"{safe_file_name(name)}-{time.strftime('%Y%m%d-%H%M%S')}"
 
     @contextlib.contextmanager
     def claim(self, purpose: str, *, resume: bool = False) -> Iterator[Self]:
-        """Keeps other commands out of the folder. If nothing gets written, it is removed again."""
+        """Lock the folder for one orch command, such as "sweep", during the `with` block.
+
+        Raise InputError if another command has the folder, or if writing to it would overwrite
+        something. The folder is deleted afterwards if it is still empty.
+        """
         with contextlib.ExitStack() as stack:
             stack.callback(self.remove_if_empty)
             try:
                 stack.enter_context(hold_lock(self.path / ".lock", purpose, str(self.path)))
             except LockedError as error:
-                refusals = (replace(found, origin=Origin("--out")) for found in error.diagnostics)
+                origin = Origin("--out")
+                refusals = [replace(refusal, origin=origin) for refusal in error.diagnostics]
                 raise InputError(*refusals) from None
             self.check_writable(purpose, resume=resume)
             yield self
 
     def check_writable(self, purpose: str, *, resume: bool) -> None:
-        """Only `resume` may add to earlier results, and nothing may replace the user's files."""
+        """Raise InputError if the orch command `purpose` would overwrite results or a user's file.
+
+        With `resume`, the folder may already hold results, since the command only adds to them.
+        """
         if not resume and self.has_results:
             remedy = "Name a new folder, or add --resume to measure what is missing."
             message = f"{self.path} already holds results"
             raise InputError.of("bad-out", message, remedy, Origin("--out"))
         # A run that is resumed leaves edited inputs as they are.
-        left = _INPUTS if resume and self.has_run else ()
-        refuse_to_replace(self.path / name for name in _WRITTEN_BY[purpose] if name not in left)
+        kept = _INPUTS if resume and self.has_run else ()
+        refuse_to_replace(self.path / name for name in _WRITTEN_BY[purpose] if name not in kept)
 
     def remove_if_empty(self) -> None:
         with contextlib.suppress(OSError):
@@ -106,18 +135,21 @@ class RunFolder:
                 RESULTS.rmdir()
 
     def entry(self, path: Sequence[str]) -> "RunFolder":
-        """The folder of a suite's entry, which is a run's folder like any other."""
-        own = (*_DOCUMENTS, "export", "points")
-        names = (safe_file_name(f"{part} entry" if part in own else part) for part in path)
+        """Return the run folder of one of this suite's entries, given the parts of its name."""
+        reserved = (*_DOCUMENTS, "export", "points")
+        names = (safe_file_name(f"{part} entry" if part in reserved else part) for part in path)
         return RunFolder(self.path.joinpath(*names))
 
     def series(self, point_name: str) -> SeriesFolder:
+        """Return the folder of the metrics that were sampled during the named point."""
         return SeriesFolder(self.path / "series" / point_name)
 
     def runs(self, depth: int = _DEEPEST_ENTRY) -> list["RunFolder"]:
-        """This folder if it is a run's, or else the folders of the runs below it."""
-        if self.has_run or not depth:
-            return [self] if self.has_run else []
+        """Return this folder if it holds a run, or else the runs up to `depth` levels below it."""
+        if self.has_run:
+            return [self]
+        if not depth:
+            return []
         below = sorted(path for path in self.path.glob("[!.]*") if os.path.isdir(path))
         return [run for path in below for run in RunFolder(path).runs(depth - 1)]
 
@@ -128,37 +160,40 @@ class RunFolder:
         return os.path.exists(self.path / _RUN)
 
     @property
-    def is_of_run(self) -> bool:
-        """Whether `orch run` wrote it, alone or as an entry of a suite."""
+    def is_from_orch_run(self) -> bool:
+        """Whether `orch run` wrote this folder, either for one run or as an entry of a suite."""
         return os.path.exists(self.request) or self._is_within(_REQUEST)
 
     @property
-    def is_in_search(self) -> bool:
-        """Whether it is the folder of `orch tune`, or of one of its trials."""
+    def is_from_orch_tune(self) -> bool:
+        """Whether `orch tune` wrote this folder, either for its whole search or for one trial."""
         return os.path.exists(self.path / _TUNE) or self._is_within(_TUNE)
 
     def _is_within(self, document: str) -> bool:
-        """Whether this folder, or one above it, is a suite's and has this document."""
+        """Return whether this folder, or one above it, is a suite's and has the named file."""
         real = self.path.resolve()
         suites = [folder for folder in (real, *real.parents) if os.path.exists(folder / _SUITE)]
         return any(os.path.exists(suite / document) for suite in suites)
 
     @property
     def accepted_at(self) -> float | None:
-        """When the user accepted this run as a baseline, in Unix time."""
+        """The Unix time when the user accepted this run as the gate's baseline, or None."""
         path = self.path / _ACCEPTED
         return read_document(path, AcceptedBaseline, "Remove it.").time if path.exists() else None
 
     @property
     def has_results(self) -> bool:
-        found = self.runs() if (self.path / _SUITE).exists() else [self]
-        return any(any(f.path.glob(name)) for f in found for name in (_POINTS, _EVAL))
+        """Whether this run, or any run of this suite, has stored a point or an accuracy score."""
+        runs = self.runs() if (self.path / _SUITE).exists() else [self]
+        return any(any(run.path.glob(pattern)) for run in runs for pattern in (_POINTS, _EVAL))
 
     @property
     def has_failed(self) -> bool:
-        """Whether a point is invalid, or the accuracy gate was not passed."""
-        is_invalid = any(point.verdict == "invalid" for point in self.read_points())
-        return is_invalid or bool((accuracy := self.read_accuracy()) and not accuracy.passed)
+        """Whether a stored point is invalid, or the stored accuracy score missed its threshold."""
+        if any(point.verdict == "invalid" for point in self.read_points()):
+            return True
+        accuracy = self.read_accuracy()
+        return bool(accuracy and not accuracy.passed)
 
     def read_suite(self) -> SuiteRecord | None:
         path = self.path / _SUITE
@@ -206,12 +241,18 @@ class RunFolder:
 
     @property
     def best(self) -> Path:
-        """Where a search has its winner. One that the user has edited is left alone."""
-        names = (path.with_suffix(".yaml") for path in _numbered(self.path, "best"))
+        """The path for the winning topology of `orch tune`.
+
+        The path is best.yaml, or best-2.yaml and so on if the user has edited the earlier files.
+        """
+        names = (path.with_suffix(".yaml") for path in _numbered_paths(self.path, "best"))
         return next(filter(is_replaceable, names))
 
     def write_best(self, topology: str | None) -> None:
-        """None removes an earlier one, which a stricter SLO has ruled out."""
+        """Write the text of the topology that won a search.
+
+        With None, delete the file of an earlier winner, which a stricter SLO has ruled out.
+        """
         if topology:
             write_file(self.best, add_checksum(topology.encode()))
         else:
@@ -224,22 +265,27 @@ class RunFolder:
         write_file(self.path / _EVAL, encode_document(accuracy))
 
     def accept(self) -> None:
+        """Mark this run as the baseline that the regression gate compares later runs with."""
         write_file(self.path / _ACCEPTED, encode_document(AcceptedBaseline(time.time())))
 
     def set_accuracy_aside(self) -> None:
-        with translate_write_errors(kept := self.unused_path("eval-failed") / _EVAL):
+        """Move a failed accuracy score into a subfolder, so that the run can be evaluated again."""
+        kept = self.unused_path("eval-failed") / _EVAL
+        with translate_write_errors(kept):
             kept.parent.mkdir()
             (self.path / _EVAL).rename(kept)
 
     def write_inputs(self, topology: str, cluster: str) -> None:
+        """Save the topology and the cluster file, but keep a copy that the user has edited."""
         for path, text in ((self.topology, topology), (self.cluster, cluster)):
             if is_replaceable(path):
                 write_file(path, add_checksum(text.encode()))
 
     def write_point(self, point: Point, documents: Mapping[str, Any]) -> None:
-        """Each of the documents goes to the subfolder that is its key, under the point's name.
+        """Store a point, and with it any further documents, such as the details of its requests.
 
-        The point goes last, so that one that exists is whole.
+        Each key of `documents` names the subfolder for that document. The point's own file is
+        written last, so that its presence shows that all of them were stored.
         """
         name = f"{point.name}.json"
         try:
@@ -250,10 +296,15 @@ class RunFolder:
             raise RunError(*error.diagnostics, self._rescue(point, name)) from None
 
     def _rescue(self, point: Point, name: str) -> Diagnostic:
-        """The point may have taken an hour, so it goes wherever there is room."""
+        """Save a point that the run's folder could not take, and return a note that says where.
+
+        A point may have taken an hour to measure. So it goes to a temporary folder or, if that
+        fails too, into the text of the note.
+        """
         data = encode_document(point.as_json(), indent=-1)
         try:
-            write_file(path := Path(tempfile.mkdtemp(prefix="orch-"), name), data)
+            path = Path(tempfile.mkdtemp(prefix="orch-"), name)
+            write_file(path, data)
             where = f"the last point is safe in {path}"
         except (OSError, RunError):
             where = f"the last point, to be saved as {name}, is {data.decode().strip()}"
@@ -261,19 +312,23 @@ class RunFolder:
         return Diagnostic("note", "point-rescued", where, remedy)
 
     def unused_path(self, name: str) -> Path:
-        """A path for logs that leaves those of an earlier launch alone."""
-        return next(path for path in _numbered(self.path, name) if not os.path.exists(path))
+        """Return the first free path in this folder among NAME, NAME-2, NAME-3 and so on."""
+        return next(path for path in _numbered_paths(self.path, name) if not os.path.exists(path))
 
     def begin_new_logs(self, name: str = "logs") -> None:
+        """Point `self.logs` at a new subfolder, so that an earlier launch's logs are kept."""
         self.logs = self.unused_path(name)
 
 
-def _numbered(parent: Path, stem: str) -> Iterable[Path]:
-    return (parent / (f"{stem}-{n}" if n > 1 else stem) for n in itertools.count(1))
+def _numbered_paths(parent: Path, stem: str) -> Iterator[Path]:
+    yield parent / stem
+    for number in itertools.count(2):
+        yield parent / f"{stem}-{number}"
 
 
 def _new_folder(stem: str) -> Path:
-    for path in _numbered(RESULTS, stem):
+    """Create a folder in ./results, with a number after its name if the name is taken."""
+    for path in _numbered_paths(RESULTS, stem):
         with contextlib.suppress(FileExistsError):
             path.mkdir()
             break

@@ -1,4 +1,7 @@
-"""What is sampled during a point, as one CSV file for each kind of source."""
+"""Stores the time series that are sampled during a point, from the servers, GPUs and NICs.
+
+docs/observing.md says what each column means.
+"""
 
 import contextlib
 import csv
@@ -9,18 +12,19 @@ from pathlib import Path
 from typing import Any, Literal
 
 Table = Literal["servers", "gpus", "nics"]
-Row = dict[str, Any]  # It lacks the columns that were not measured.
+Row = dict[str, Any]  # One sample, by column. A column that was not measured is left out.
 
 _TIMERS = (
     "request", "first_token", "queue", "admission", "forward", "send", "kv_wait", "transfer",
     "handover", "next_token",
 )  # fmt: skip
-# A row's first columns are text, and say what was measured.
+# The text columns of each table, which identify the rank, GPU or NIC that a row is about.
 NAMES: dict[Table, tuple[str, ...]] = {
     "servers": ("process", "role", "rank"),
     "gpus": ("process", "role", "host", "gpu"),
     "nics": ("host", "device"),
 }
+# The numeric columns of each table.
 FIGURES: dict[Table, tuple[str, ...]] = {
     "servers": (
         "running", "waiting", "unadmitted", "awaiting_kv", "sending", "in_flight", "kv_usage",
@@ -38,42 +42,58 @@ FIGURES: dict[Table, tuple[str, ...]] = {
 
 
 class SeriesFolder:
-    """Rows go to the disk as they come, so that a long point takes no more memory."""
+    """The folder of one point's time series, with a CSV file for each table.
+
+    Rows are written as they arrive, so that a long point takes no more memory than a short one.
+    """
 
     def __init__(self, path: Path) -> None:
-        self.path, self._writing = path, threading.Lock()
+        self.path = path
+        self._write_lock = threading.Lock()
 
     def clear(self) -> None:
-        """Removes what an attempt that was cut short has left."""
+        """Delete the CSV files, which an interrupted attempt at this point may have left."""
         for table in NAMES:
             self._file(table).unlink(missing_ok=True)
 
     def append(self, table: Table, rows: Iterable[Row]) -> None:
-        writer = csv.DictWriter(text := io.StringIO(), ("time", *NAMES[table], *FIGURES[table]))
-        writer.writerows({key: _short(cell) for key, cell in row.items()} for row in rows)
-        with self._writing:
+        """Add rows to a table's CSV file. Several threads may call this at once."""
+        text = io.StringIO()
+        writer = csv.DictWriter(text, ("time", *NAMES[table], *FIGURES[table]))
+        writer.writerows({key: _shorten(cell) for key, cell in row.items()} for row in rows)
+        with self._write_lock:
             self.path.mkdir(parents=True, exist_ok=True)
             with self._file(table).open("a", encoding="utf-8", newline="") as file:
                 header = "" if file.tell() else ",".join(writer.fieldnames) + "\r\n"
                 file.write(header + text.getvalue())
 
     def read(self, table: Table) -> Iterator[Row]:
-        """A missing file reads as empty, and a damaged row is passed over."""
-        names, figures = NAMES[table], FIGURES[table]
+        """Yield a table's rows in order. A missing file has none, and a damaged row is skipped."""
         with (
             contextlib.suppress(OSError, csv.Error),
             self._file(table).open(encoding="utf-8-sig", errors="replace", newline="") as file,
         ):
             for cells in csv.DictReader(file):
-                with contextlib.suppress(ValueError, TypeError, KeyError):
-                    row: Row = {key: float(cells[key]) for key in figures if cells.get(key)}
-                    yield row | {"time": float(cells["time"])} | {k: cells[k] + "" for k in names}
+                if row := _parse_row(table, cells):
+                    yield row
 
     def _file(self, table: Table) -> Path:
         return self.path / f"{table}.csv"
 
 
-def _short(cell: object) -> object:
+def _parse_row(table: Table, cells: dict[str, str]) -> Row | None:
+    """Convert the cells of a CSV line to a row. Return None if the line is cut short or damaged."""
+    if any(cells.get(column) is None for column in ("time", *NAMES[table])):
+        return None
+    try:
+        row: Row = {column: float(cells[column]) for column in FIGURES[table] if cells.get(column)}
+        row["time"] = float(cells["time"])
+    except ValueError:
+        return None
+    return row | {column: cells[column] for column in NAMES[table]}
+
+
+def _shorten(cell: object) -> object:
     if not isinstance(cell, float):
         return cell
     return int(cell) if cell.is_integer() else round(cell, 6)

@@ -1,18 +1,18 @@
+import math
 import random
 from collections import Counter
 
 import pytest
-from scipy import stats
 
-from orchestrator.results.comparison.estimates import RatioEstimate
-from orchestrator.results.comparison.matching import Place
+from orchestrator.results.comparison.estimates import RatioEstimate, t_quantile
+from orchestrator.results.comparison.matching import PointKey
 from orchestrator.results.comparison.rows import Evidence, comparison_of
 
 
 def judged_launches(a, b, higher_is_better=True, band=0.03, noise=None):
     estimate = RatioEstimate(a, b, noise)
     repeats = tuple(sum(map(len, side)) for side in (a, b))
-    place, metric = Place("", 1, 1, 1), "output_throughput"
+    place, metric = PointKey("", 1, 1, 1), "output_throughput"
     return comparison_of(
         Evidence(place, metric, estimate, higher_is_better, repeats, (len(a), len(b))), band
     )
@@ -73,13 +73,48 @@ def test_a_single_launch_is_as_uncertain_as_its_own_repeats_show():
 
 
 def test_the_interval_is_welchs_on_the_logarithms():
-    a, b = [100, 104, 97], [111, 125, 109]
-    logs = [[stats.boxcox(x, lmbda=0) for x in side] for side in (b, a)]
-    ends = stats.ttest_ind(*logs, equal_var=False).confidence_interval()
-    found = judged(a, b)
-    assert [stats.boxcox(1 + end, lmbda=0) for end in (found.low, found.high)] == pytest.approx(
-        ends
+    """The ends are from SciPy 1.17: ttest_ind(log b, log a, equal_var=False)."""
+    found = judged([100, 104, 97], [111, 125, 109])
+    assert [math.log1p(found.low), math.log1p(found.high)] == pytest.approx(
+        [-0.02091170318, 0.290858208]
     )
+
+
+@pytest.mark.parametrize(
+    ("freedom", "at_95", "at_99", "at_99_9"),
+    [
+        (1, 12.706, 63.657, 636.619),
+        (2, 4.303, 9.925, 31.599),
+        (4, 2.776, 4.604, 8.610),
+        (10, 2.228, 3.169, 4.587),
+        (30, 2.042, 2.750, 3.646),
+        (120, 1.980, 2.617, 3.373),
+        (1000, 1.962, 2.581, 3.300),
+    ],
+)
+def test_the_t_quantile_is_that_of_the_printed_tables(freedom, at_95, at_99, at_99_9):
+    quantiles = [t_quantile(confidence, freedom) for confidence in (0.95, 0.99, 0.999)]
+    assert quantiles == pytest.approx([at_95, at_99, at_99_9], abs=5e-4)
+
+
+@pytest.mark.parametrize(
+    ("confidence", "freedom", "expected"),
+    [
+        (0.95, 1.01, 12.4127385),
+        (0.95, 1.5, 6.016663104),
+        (0.95, 2.7, 3.392148383),
+        (0.95, 5.9, 2.457000283),
+        (0.95, 17.3, 2.107032004),
+        (0.95, 398.5, 1.9659348),
+        (0.9975, 3.25, 8.507256939),
+        (0.99999, 1.2, 10515.0269),
+        (0.99999, 22.5, 5.659259509),
+        (0.99999, 2000.5, 4.428521447),
+    ],
+)
+def test_the_t_quantile_takes_fractional_freedom_and_far_tails(confidence, freedom, expected):
+    """The values are from SciPy 1.17: stdtrit(freedom, (1 + confidence) / 2)."""
+    assert t_quantile(confidence, freedom) == pytest.approx(expected, rel=1e-7)
 
 
 def test_a_sure_change_inside_the_band_is_the_same_and_direction_follows_the_metric():
