@@ -4,7 +4,7 @@ import math
 import resource
 from collections.abc import Iterator
 
-from orchestrator.bench.expectation import Expectation
+from orchestrator.bench.observers.expected import Expectation
 from orchestrator.bench.record import describe_run, require_same_run
 from orchestrator.bench.server import Server
 from orchestrator.bench.tokenization.lookup import find_vocabulary
@@ -33,7 +33,7 @@ def check_sweep(subject: LiveDeployment | Server, sweep: Sweep, folder: RunFolde
     workload = workload_of(sweep)
     model = subject.model if isinstance(subject, Server) else subject
     vocabulary = find_vocabulary(sweep.tokenizer or model, workload.template_use)
-    workload.refuse_unbuildable(vocabulary, subject.plan)
+    workload.check_prompts(vocabulary, subject.plan)
     return vocabulary
 
 
@@ -58,7 +58,7 @@ def check_settings(sweep: Sweep, plan: Plan | None, *, here: bool = True) -> Non
             f"Sweep up to {plan.sized_for}, or add --resize, which relaunches them as "
             f"`orch down` and `orch up` with --conc {highest} would.",
         )
-    workload_of(sweep).refuse_unfit(plan, here=here)
+    workload_of(sweep).check_settings(plan, here=here)
     if here and not sweep.client_host:
         _check_open_file_limit(highest, sweep.processes or 1)
 

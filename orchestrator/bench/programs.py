@@ -1,4 +1,4 @@
-"""Runs lm-eval or aiperf beside the controller, such that they never outlive it."""
+"""Runs lm-eval or aiperf on this machine, in such a way that they never outlive orch."""
 
 import contextlib
 import importlib.util
@@ -13,29 +13,38 @@ from typing import IO
 from orchestrator.spec.diagnostics import InputError
 
 POLL_SECONDS = 0.25
-# Its process group dies when the controller's end of this pipe closes, however that happens.
+# This script runs its arguments, and kills its own process group when its stdin closes. Only orch
+# holds the other end of that pipe, so it closes however orch ends, even by SIGKILL.
 _TETHERED = 'exec 3<&0; (read -r line <&3; kill -9 0) >/dev/null 2>&1 & exec "$@" </dev/null 3<&-'
 
 
 def find_program(module: str, requirement: str) -> list[str]:
-    """Looks in orch's own environment, and then on PATH."""
+    """Return the command that runs a Python program, from orch's own environment or from PATH.
+
+    If the program is in neither, raise InputError with the advice to install `requirement`.
+    """
     if importlib.util.find_spec(module):
         return [sys.executable, "-P", "-m", module]
-    if not (program := shutil.which(module)):
+    program = shutil.which(module)
+    if not program:
         remedy = f"Install it with `pip install '{requirement}'`, or put its {module} on PATH."
         name = module.replace("_", "-")
         raise InputError.of(f"no-{name}", f"{name} is not installed", remedy)
-    home = Path(program).resolve().parents[1]
-    return [f"{home}/bin/python", "-m", module] if (home / "pyvenv.cfg").exists() else [program]
+    prefix = Path(program).resolve().parents[1]
+    is_in_venv = (prefix / "pyvenv.cfg").exists()
+    return [f"{prefix}/bin/python", "-m", module] if is_in_venv else [program]
 
 
 def run_tethered(
     command: Sequence[str],
     env: Mapping[str, str],
     output: IO[bytes] | int,
-    carry_on: Callable[[], bool],
+    should_continue: Callable[[], bool],
 ) -> int:
-    """Gives the command's exit status. It is killed as soon as `carry_on` gives False."""
+    """Run a command and return its exit status.
+
+    The command and its children are killed as soon as `should_continue` returns False or orch dies.
+    """
     with subprocess.Popen(
         ["sh", "-c", _TETHERED, "sh", *command],
         env={**os.environ, **env},
@@ -44,7 +53,7 @@ def run_tethered(
         stderr=output,
         start_new_session=True,
     ) as process:
-        while process.poll() is None and carry_on():
+        while process.poll() is None and should_continue():
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(POLL_SECONDS)
     return process.returncode

@@ -6,7 +6,7 @@ from importlib.metadata import version
 from typing import Any
 
 from orchestrator.bench.server import Server
-from orchestrator.bench.traffic.dataset import dataset_of
+from orchestrator.bench.traffic.dataset import load_dataset
 from orchestrator.bench.workloads.aiperf import trace_digest
 from orchestrator.compiler import draft_plan
 from orchestrator.compiler.differences import launch_differences
@@ -226,7 +226,7 @@ def require_same_sweep(folder: RunFolder, sweep: Sweep) -> None:
         raise _other_run(folder, f"its workload was {earlier.workload}")
     if differences := _changed_keys(earlier, sweep):
         raise _other_run(folder, *differences)
-    if sweep.dataset and points[0].dataset_digest != dataset_of(sweep).digest:
+    if sweep.dataset and points[0].dataset_digest != load_dataset(sweep).digest:
         raise _other_run(folder, f"{sweep.dataset} had other rows")
     if sweep.trace and points[0].trace_digest not in (None, trace_digest(sweep.trace)):
         raise _other_run(folder, f"{sweep.trace} had other sessions")

@@ -14,7 +14,6 @@ from orchestrator.bench.load import generator
 from orchestrator.deploy.allocations import TRANSPORTS
 from orchestrator.deploy.fleet.http import Http, HttpError, from_here
 from orchestrator.deploy.live import LiveDeployment
-from orchestrator.deploy.telemetry.profiler import Profiler
 from orchestrator.deploy.telemetry.sources import Source, sources_of
 from orchestrator.deploy.watching.diagnosis import clues, diagnose, read_living
 from orchestrator.deploy.watching.probes import Probes
@@ -22,7 +21,7 @@ from orchestrator.deploy.watching.watcher import Watcher, observe_all
 from orchestrator.results import Reason
 from orchestrator.spec.diagnostics import Diagnostic, InputError, Origin, RunError
 from orchestrator.spec.plan import Plan, Process
-from orchestrator.spec.plan.secrets import secrets_of
+from orchestrator.spec.plan.secrets import mask, secrets_of
 from orchestrator.spec.schema.cluster import Cluster
 from orchestrator.spec.secrets.marks import mask_credentials
 from orchestrator.spec.secrets.recognition import is_secret
@@ -47,7 +46,6 @@ class Server:
     secrets: Collection[str] = ()  # The values to mask in all that is stored.
     sources: Sequence[Source] = ()  # The metrics and sensors that are sampled during each point.
     http: Http = from_here  # It sends the requests that are not timed, such as the canary's.
-    profiler: Profiler | None = None
     answers_baseline: bool = True  # False once a single-request baseline has failed or timed out.
 
     # The remaining fields are set only for a deployment of ours.
@@ -73,6 +71,10 @@ class Server:
     def diagnose(self) -> list[Diagnostic]:
         """Return what the server's processes and logs say about a failure, if they are ours."""
         return self.monitor.diagnose() if self.monitor else []
+
+    def mask_examples(self, measurement: generator.Measurement) -> dict[str, str]:
+        """Return an example message for each cause of failed requests, with secrets masked."""
+        return {cause: mask(text, self.secrets) for cause, text in measurement.examples.items()}
 
     def flush_caches(self) -> bool:
         """Empty the server's prefix caches, and return whether that succeeded."""

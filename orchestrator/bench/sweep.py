@@ -1,16 +1,22 @@
 """Runs a sweep: the one path from a request to stored points. It reads from top to bottom."""
 
 import contextlib
+import time
+import traceback
 from collections.abc import Collection, Iterator
 from typing import Protocol
 
-from orchestrator.bench.attempt import Attempt
+import msgspec
+
+from orchestrator.bench.attempt import Attempt, Observer
 from orchestrator.bench.checks import check_sweep, sweep_warnings
-from orchestrator.bench.load.generator import LoadGenerator, LoadLostError
-from orchestrator.bench.point import measure_point
+from orchestrator.bench.figures import compute_figures, request_records
+from orchestrator.bench.load.generator import LoadGenerator, LoadLostError, Measurement
+from orchestrator.bench.observers import OBSERVERS
 from orchestrator.bench.record import record_run
 from orchestrator.bench.server import Server, require_serving, watch_deployment
 from orchestrator.bench.tokenization.vocabulary import Vocabulary
+from orchestrator.bench.workloads import Workload, workload_of
 from orchestrator.deploy.lifecycle import file_failure, repair
 from orchestrator.deploy.live import LiveDeployment
 from orchestrator.deploy.teardown import saving_logs
@@ -19,12 +25,18 @@ from orchestrator.deploy.watching.watcher import observe_all
 from orchestrator.progress.events import PointMeasured
 from orchestrator.progress.reporter import Reporter
 from orchestrator.progress.tasks import TaskGroup
-from orchestrator.results import Point
+from orchestrator.results import Point, Reason
 from orchestrator.results.schema.point import Slot
 from orchestrator.results.search import missing_slots
+from orchestrator.results.store.files import write_file
 from orchestrator.results.store.run_folder import RunFolder
-from orchestrator.spec.diagnostics import RunError
+from orchestrator.results.verdict import judge_requests, with_verdict
+from orchestrator.spec.diagnostics import OrchError, RunError
+from orchestrator.spec.plan.secrets import mask
 from orchestrator.spec.schema.sweep import Canary, Sweep
+
+# After requests have failed, a point waits this long to see whether a process has died.
+SETTLE_SECONDS = 1.5
 
 
 class PointChooser(Protocol):
@@ -64,8 +76,9 @@ def run_sweep(
         for retry in range(1, sweep.retries + 2):
             points = chooser or MissingPoints(sweep, folder, skipped=too_high)
             with _open_server(subject, folder) as server:
-                server.profiler = profiler
-                stopped_at = _measure_points(server, sweep, points, vocabulary, folder, reporter)
+                stopped_at = _measure_points(
+                    server, points, sweep, vocabulary, folder, reporter, profiler
+                )
                 if profiler and server.losses():
                     raise RunError(*server.diagnose())
                 if profiler or isinstance(subject, Server):
@@ -160,11 +173,12 @@ def _report_failure(live: LiveDeployment, server: Server, folder: RunFolder) -> 
 
 def _measure_points(
     server: Server,
-    sweep: Sweep,
     chooser: PointChooser,
+    sweep: Sweep,
     vocabulary: Vocabulary,
     folder: RunFolder,
     reporter: Reporter,
+    profiler: Profiler | None,
 ) -> Slot | None:
     """Measure the points that the chooser asks for, until it has no more or one stops the sweep.
 
@@ -185,10 +199,18 @@ def _measure_points(
                     TaskGroup() as tasks,
                 ):
                     attempt = Attempt(
-                        server, settings, vocabulary, folder, slot, is_first, generator, tasks, show
+                        server,
+                        settings,
+                        vocabulary,
+                        folder,
+                        slot,
+                        is_first,
+                        generator,
+                        tasks,
+                        show,
+                        profiler,
                     )
-                    point, documents = measure_point(attempt)
-                    folder.write_point(point, documents)
+                    point = measure_point(attempt)
             except LoadLostError:
                 if has_reconnected or not load_host:
                     raise
@@ -216,3 +238,89 @@ def _settings_for_point(sweep: Sweep, slot: Slot, *, is_simulated: bool) -> Swee
         # A simulated engine can answer only the canary's default questions.
         changes["canary"] = Canary(enabled=sweep.canary.enabled)
     return sweep.model_copy(update=changes)
+
+
+def measure_point(attempt: Attempt) -> Point:
+    """Measure one point, give it a verdict, store it in the run folder, and return it."""
+    workload = workload_of(attempt.sweep)
+    attempt.observers = [kind(attempt) for kind in (*OBSERVERS, *workload.observers)]
+    for observer in attempt.observers:
+        observer.start()
+    measurement = workload.run(attempt)
+    point = workload.add_fields(_unjudged_point(attempt, measurement))
+    point = _judge(point, attempt, workload, measurement)
+    attempt.folder.write_point(point, {"requests": {"requests": request_records(measurement)}})
+    return point
+
+
+def _unjudged_point(attempt: Attempt, measurement: Measurement) -> Point:
+    """Return the measurement's figures, with the launch, GPUs and hosts that served it."""
+    simulated = attempt.is_simulated(measurement)
+    point = msgspec.structs.replace(
+        compute_figures(measurement, attempt.sweep, attempt.vocabulary.name, simulated=simulated),
+        repeat=attempt.slot.repeat,
+        is_one_of_rates=bool(attempt.slot.rate),
+        launch=attempt.server.launch,
+    )
+    plan = attempt.server.plan
+    if not plan:
+        return point
+    return msgspec.structs.replace(
+        point,
+        gpus={group.role: group.workers * group.gpus for group in plan.groups},
+        shared_gpus=plan.shared_gpus,
+        hosts={process.name: process.host for process in plan.processes},
+    )
+
+
+def _judge(point: Point, attempt: Attempt, workload: Workload, measurement: Measurement) -> Point:
+    """Return the point with its observers' evidence, and the verdict that all its reasons give."""
+    server = attempt.server
+    if point.failed and server.monitor:
+        # Requests fail a moment before the death that caused it can be seen.
+        deadline = time.monotonic() + SETTLE_SECONDS
+        while time.monotonic() < deadline and not attempt.must_stop():
+            time.sleep(0.05)
+
+    reasons = list(judge_requests(point, server.mask_examples(measurement)))
+    reasons += workload.judge(with_verdict(point, reasons))
+    was_cut_short = attempt.must_stop()
+    for observer in attempt.observers:
+        point_so_far = with_verdict(point, [*reasons, *attempt.reasons_to_stop])
+        try:
+            evidence = observer.finish(point_so_far, measurement)
+        except OrchError:
+            raise
+        except Exception:  # The point may have taken an hour, so a bug must not lose it.
+            attempt.notes += _report_bug(attempt, observer)
+            continue
+        point = msgspec.structs.replace(point, **evidence.fields)
+        reasons += evidence.reasons
+    if server.plan:
+        # The engine runs another parallel layout than the topology names. A user who means that
+        # layout waives the diagnostic, which removes it from the plan.
+        reasons += [
+            Reason("unverified", diagnostic.code, diagnostic.message)
+            for diagnostic in server.plan.diagnostics
+            if diagnostic.code == "layout-changed"
+        ]
+    if was_cut_short:
+        reasons = []  # Whatever cut the point short also explains all else that is wrong with it.
+    unwatched = server.monitor.unwatched_hosts() if server.monitor else []
+    return with_verdict(point, [*attempt.notes, *reasons, *attempt.reasons_to_stop, *unwatched])
+
+
+def _report_bug(attempt: Attempt, observer: Observer) -> list[Reason]:
+    """Store the traceback of the exception being handled, and return the reasons that name it.
+
+    If the observer that failed is one of the point's checks, the point cannot be called valid.
+    """
+    name = type(observer).__name__
+    path = attempt.folder.path / "bugs" / f"{attempt.point_name}-{name}.txt"
+    with contextlib.suppress(RunError):  # If the disk is full, storing the point will say so.
+        write_file(path, mask(traceback.format_exc(), attempt.server.secrets).encode())
+    text = f"orch has a bug in its {name}. Please report it, with the traceback in {path}"
+    reasons = [Reason("note", "orch-bug", text)]
+    if observer.affects_verdict:
+        reasons.append(Reason("unverified", "orch-bug", f"orch's {name} did not finish"))
+    return reasons

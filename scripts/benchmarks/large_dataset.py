@@ -5,7 +5,7 @@ import resource
 import tempfile
 import time
 
-from orchestrator.bench.traffic.dataset import dataset_of
+from orchestrator.bench.traffic.dataset import load_dataset
 from orchestrator.spec.schema.sweep import Sweep
 
 BYTES = 10**9
@@ -16,6 +16,6 @@ with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
     file.writelines(["[", *[row] * (BYTES // len(row)), row.rstrip(",\n"), "]"])
     file.flush()
     began = time.monotonic()
-    dataset_of(Sweep(dataset=file.name, concurrency=[512]))
+    load_dataset(Sweep(dataset=file.name, concurrency=[512]))
 peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 10**6
 print(f"{time.monotonic() - began:.0f} s, and {peak:.0f} MB at the most")

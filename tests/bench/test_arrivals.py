@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from orchestrator.bench.arrivals import arrival_figures
+from orchestrator.bench.figures import arrival_figures
 
 
 def queued(rate, capacity, count, seed):

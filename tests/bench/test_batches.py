@@ -6,7 +6,7 @@ import pytest
 
 from orchestrator.bench.tokenization.lookup import find_vocabulary
 from orchestrator.bench.tokenization.vocabulary import simulated_vocabulary
-from orchestrator.bench.traffic.batches import build_batches
+from orchestrator.bench.traffic.random_prompts import random_batches
 from orchestrator.spec.diagnostics import InputError
 from orchestrator.spec.schema.sweep import Sweep
 from orchestrator.spec.target import Target
@@ -19,7 +19,7 @@ RECORDED = ROOT.parent / "shared" / "data" / "result-raw.json"
 def workload(concurrency, vocabulary=None, **sweep):
     vocabulary = vocabulary or simulated_vocabulary()
     target = Target("http://localhost", "model")
-    return build_batches(Sweep(**sweep), concurrency, vocabulary, target)
+    return random_batches(Sweep(**sweep), concurrency, vocabulary, target)
 
 
 def prompts(batch):

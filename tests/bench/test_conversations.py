@@ -4,7 +4,7 @@ import json
 import pytest
 
 from orchestrator.bench.tokenization.lookup import find_vocabulary
-from orchestrator.bench.traffic.conversations import conversation_batches
+from orchestrator.bench.traffic.random_prompts import conversation_batches
 from orchestrator.bench.workloads import workload_of
 from orchestrator.spec.diagnostics import InputError
 from orchestrator.spec.schema.sweep import Sweep

@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orchestrator.bench.tokenization.vocabulary import simulated_vocabulary
-from orchestrator.bench.traffic import dataset, values
-from orchestrator.bench.traffic.dataset import dataset_of
-from orchestrator.bench.traffic.dialogues import Dialogues
+from orchestrator.bench.traffic import dataset, dataset_file
+from orchestrator.bench.traffic.dataset import load_dataset
+from orchestrator.bench.traffic.dataset_file import TraceRow
+from orchestrator.bench.traffic.dialogues import DialogueRequests
 from orchestrator.bench.traffic.mooncake import block_tokens, trace_batches
-from orchestrator.bench.traffic.rows import Traced
 from orchestrator.spec.diagnostics import InputError
 from orchestrator.spec.loading.overrides import fix_misnamed_dataset
 from orchestrator.spec.schema.sweep import Sweep
@@ -43,7 +43,9 @@ def sweep_of(folder, data, name="rows.jsonl", **keys):
 
 
 def sent(sweep, context=None, *, may_be_cached=False):
-    dialogues = Dialogues(dataset_of(sweep).dialogues, sweep, simulated_vocabulary(), context)
+    dialogues = DialogueRequests(
+        load_dataset(sweep).dialogues, sweep, simulated_vocabulary(), context
+    )
     return bodies(dialogues.batches(1, CHAT, 1, may_be_cached=may_be_cached).measured)
 
 
@@ -62,9 +64,9 @@ SAVED = {
 
 @pytest.mark.parametrize("name", SAVED)
 def test_a_file_gives_the_same_rows_however_it_was_saved(tmp_path, name, monkeypatch):
-    clean = dataset_of(sweep_of(tmp_path, lines(ROWS)))
-    monkeypatch.setattr(values, "CHUNK", 37)
-    assert dataset_of(sweep_of(tmp_path, SAVED[name], name)) == clean
+    clean = load_dataset(sweep_of(tmp_path, lines(ROWS)))
+    monkeypatch.setattr(dataset_file, "CHUNK_CHARACTERS", 37)
+    assert load_dataset(sweep_of(tmp_path, SAVED[name], name)) == clean
     assert len(clean.dialogues) == 12
 
 
@@ -85,7 +87,7 @@ def test_a_file_gives_the_same_rows_however_it_was_saved(tmp_path, name, monkeyp
 )
 def test_a_bad_row_is_named_by_its_line(tmp_path, row, said):
     with pytest.raises(InputError, match=rf"rows.jsonl:13: .*{said}"):
-        dataset_of(sweep_of(tmp_path, f"{lines(ROWS)}{row}\n{lines(ROWS)}"))
+        load_dataset(sweep_of(tmp_path, f"{lines(ROWS)}{row}\n{lines(ROWS)}"))
 
 
 @pytest.mark.parametrize(
@@ -98,14 +100,14 @@ def test_a_bad_row_is_named_by_its_line(tmp_path, row, said):
 )
 def test_a_file_that_is_not_whole_is_refused(tmp_path, data, said):
     with pytest.raises(InputError, match=said):
-        dataset_of(sweep_of(tmp_path, data))
+        load_dataset(sweep_of(tmp_path, data))
 
 
 def test_a_file_is_not_held_in_memory(tmp_path, monkeypatch):
     monkeypatch.setattr(dataset, "SPARE_CHARACTERS", 1 << 20)
     sweep = sweep_of(tmp_path, json.dumps([{"prompt": "word " * 4000}] * 2000))
     tracemalloc.start()
-    dataset_of(sweep)
+    load_dataset(sweep)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < os.path.getsize(sweep.dataset) / 4
@@ -156,7 +158,7 @@ def test_rows_beyond_the_context_are_left_out(tmp_path):
 )
 def test_a_mooncake_trace_keeps_its_blocks_and_its_times(tmp_path, keys, due):
     sweep, target = sweep_of(tmp_path, lines(TRACE), **keys), Target("http://localhost", "model")
-    rows = dataset_of(sweep).trace
+    rows = load_dataset(sweep).trace
     batch = trace_batches(rows, sweep, 4, simulated_vocabulary(), target, 1).measured
     assert [request.due for request in batch.requests] == due
     assert [request.reusable_tokens for request in batch.requests] == [0, 1024, 0]
@@ -209,24 +211,38 @@ UNTIMED = {key: value for key, value in TRACE[1].items() if key != "timestamp"}
 )
 def test_one_odd_timestamp_does_not_change_how_a_whole_trace_is_sent(tmp_path, rows, said):
     closed_loop = sweep_of(tmp_path, lines(rows), timestamps=False)
-    assert len(dataset_of(closed_loop).trace) == len(rows)
+    assert len(load_dataset(closed_loop).trace) == len(rows)
     with pytest.raises(InputError, match=said):
-        dataset_of(closed_loop.model_copy(update={"timestamps": True}))
+        load_dataset(closed_loop.model_copy(update={"timestamps": True}))
 
 
 @pytest.mark.parametrize("times", [[0, 600_000], [0, 7_200_000, 14_400_000], [0, 0, 0]])
 def test_a_sparse_trace_or_a_burst_has_no_odd_timestamp(tmp_path, times):
     rows = [UNTIMED | {"timestamp": time} for time in times]
-    assert len(dataset_of(sweep_of(tmp_path, lines(rows))).trace) == len(times)
+    assert len(load_dataset(sweep_of(tmp_path, lines(rows))).trace) == len(times)
 
 
 @pytest.mark.parametrize("block", [16, 64, 512])
 @pytest.mark.parametrize("odd_ids", [[[7]], [[7, 8]], [[7], list(range(5000))]])
 def test_an_odd_row_does_not_change_the_size_of_every_block(block, odd_ids):
-    rows = [Traced(count * block - 3, 1, tuple(range(count))) for count in range(2, 9)]
-    assert block_tokens([*rows, *(Traced(5000, 1, tuple(ids)) for ids in odd_ids)]) == block
+    rows = [TraceRow(count * block - 3, 1, tuple(range(count))) for count in range(2, 9)]
+    assert block_tokens([*rows, *(TraceRow(5000, 1, tuple(ids)) for ids in odd_ids)]) == block
 
 
 def test_blocks_are_larger_than_usual_only_if_rows_of_many_lengths_show_it():
-    assert block_tokens([Traced(n * 1024 - 3, 1, tuple(range(n))) for n in range(2, 9)]) == 1024
-    assert block_tokens([Traced(2000, 1, (0, n)) for n in range(1, 9)]) == 512
+    assert block_tokens([TraceRow(n * 1024 - 3, 1, tuple(range(n))) for n in range(2, 9)]) == 1024
+    assert block_tokens([TraceRow(2000, 1, (0, n)) for n in range(1, 9)]) == 512
+
+
+@pytest.mark.parametrize(
+    ("row", "digest"),
+    [
+        ({"prompt": "où?", "max_tokens": 3}, "9c1f2a250065e63f"),
+        (
+            {"input_length": 9, "output_length": 2, "hash_ids": [1], "timestamp": 5},
+            "99de49c111b4df08",
+        ),
+    ],
+)
+def test_a_file_has_the_digest_that_earlier_releases_stored_for_it(tmp_path, row, digest):
+    assert load_dataset(sweep_of(tmp_path, lines([row]))).digest == digest

@@ -2,8 +2,12 @@
 
 import pytest
 
-from orchestrator.bench.figures import compute_figures, tpot
-from orchestrator.bench.first_tokens import set_first_tokens, tokens_in_first_chunk
+from orchestrator.bench.figures import (
+    compute_figures,
+    set_first_tokens,
+    tokens_in_first_chunk,
+    tpot,
+)
 from orchestrator.bench.load.generator import Measurement
 from orchestrator.bench.load.messages import Batch, Report, Request
 from orchestrator.bench.load.stream import Stream

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from orchestrator.bench.expectation import Expectation
+from orchestrator.bench.observers.expected import Expectation
 from orchestrator.deploy.checks.canary import ask_round, grade
 from orchestrator.deploy.fleet.http import Reply, from_here
 from orchestrator.results.verdict import judge_client, judge_requests, judge_traffic, with_verdict
@@ -124,14 +124,18 @@ def test_the_published_shortfall_of_an_atom_server_shows_within_a_minute():
     published = {"concurrency": 4, "isl": 8192, "osl": 1024, "total_token_throughput": 1868.5}
     sweep = Sweep(isl=8192, osl=1024, expected=[published | {"median_tpot_ms": 15.68}])
     expectation = Expectation.of(sweep, 4)
-    assert expectation.by_idle_tpot(0.232).startswith("14.8 times too slow")
-    assert expectation.by_progress(finished=0, seconds=40).startswith("at least 2.3 times")
-    assert "13.5 times" in expectation.by_figures(
+    assert expectation.shortfall_in_idle_tpot(0.232).startswith("14.8 times too slow")
+    assert expectation.shortfall_in_progress(finished=0, seconds=40).startswith(
+        "at least 2.3 times"
+    )
+    assert "13.5 times" in expectation.shortfall_in_figures(
         point_with(total_token_throughput=138, output_throughput=1)
     )
 
-    assert expectation.by_idle_tpot(0.02) == ""
-    assert not any(expectation.by_progress(4 * (second // 30), second) for second in range(600))
+    assert expectation.shortfall_in_idle_tpot(0.02) == ""
+    assert not any(
+        expectation.shortfall_in_progress(4 * (second // 30), second) for second in range(600)
+    )
     assert (
         Expectation.of(sweep, 8) is Expectation.of(sweep.model_copy(update={"isl": 64}), 4) is None
     )

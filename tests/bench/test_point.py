@@ -1,5 +1,6 @@
 """A point's life, with a load that is only written down."""
 
+import json
 import time
 
 import pytest
@@ -7,8 +8,9 @@ import pytest
 from orchestrator.bench.attempt import Attempt
 from orchestrator.bench.load.generator import Measurement
 from orchestrator.bench.load.messages import Outcome, Report
-from orchestrator.bench.point import measure_point
+from orchestrator.bench.observers.prompt_tokens import CacheHitCheck
 from orchestrator.bench.server import Server
+from orchestrator.bench.sweep import measure_point
 from orchestrator.bench.tokenization.vocabulary import simulated_vocabulary
 from orchestrator.deploy.fleet.http import Reply
 from orchestrator.deploy.telemetry import sampler
@@ -71,16 +73,18 @@ def attempt(tmp_path):
 
 
 def test_it_is_checked_flushed_and_warmed_before_it_is_measured(attempt):
-    point, documents = measure_point(attempt)
+    point = measure_point(attempt)
     assert attempt.server.history == ["canary", "flush", "8 requests", "canary", "40 requests"]
     assert (point.verdict, point.completed, point.caches_flushed) == ("valid", 40, True)
     assert point.median_ttft_ms == pytest.approx(100)
-    assert len(documents["requests"]["requests"]) == 40
+    assert attempt.folder.read_points() == [point]
+    requests = attempt.folder.path / "requests" / f"{point.name}.json"
+    assert len(json.loads(requests.read_text())["requests"]) == 40
 
 
 def test_a_server_that_talks_nonsense_gets_no_load(attempt):
     attempt.server.answer = "Lyon"
-    point = measure_point(attempt).point
+    point = measure_point(attempt)
     assert (point.verdict, point.reason_codes) == ("invalid", ["canary-failed"])
     assert not any("requests" in line for line in attempt.server.history)
     assert point.median_ttft_ms is None
@@ -89,7 +93,7 @@ def test_a_server_that_talks_nonsense_gets_no_load(attempt):
 def test_a_death_is_the_only_reason_given_for_the_failures_that_it_caused(attempt):
     attempt.generator.failure = "cut"
     attempt.generator.meanwhile = lambda: attempt.server.lost.append(Reason("invalid", "died", "x"))
-    point = measure_point(attempt).point
+    point = measure_point(attempt)
     assert (point.reasons, point.reason_codes) == (["x"], ["died"])
     assert attempt.reasons_to_stop
 
@@ -106,8 +110,36 @@ def test_a_point_outlives_its_explanation(attempt):
     ]
     attempt.probe = lambda *_: 1 / 0
     attempt.folder.path.joinpath("series").write_text("in the way")
-    point = measure_point(attempt).point
+    point = measure_point(attempt)
     assert (point.verdict, point.bottleneck.stage) == ("valid", "unknown")
+
+
+def test_a_bug_in_the_explanation_keeps_the_verdict_and_leaves_its_traceback(attempt):
+    row = {"process": "decode-0", "role": "decode", "rank": "", "running": 1}
+    attempt.server.sources = [Source("decode-0", lambda: {"servers": [row]}, "decode")]
+    attempt.generator.meanwhile = lambda: eventually(
+        lambda: any(attempt.folder.path.rglob("*.csv"))
+    )
+    attempt.probe = lambda *_: 1 / 0
+    point = measure_point(attempt)
+    (traceback,) = (attempt.folder.path / "bugs").iterdir()
+    assert (point.verdict, point.bottleneck) == ("valid", None)
+    assert str(traceback) in point.notes[0]
+    assert "ZeroDivisionError" in traceback.read_text()
+
+
+def test_a_bug_in_a_check_keeps_the_figures_and_never_lets_them_pass(attempt, monkeypatch):
+    def fail(*_):
+        raise KeyError(attempt.server.secrets[0])
+
+    attempt.server.secrets = ["sk-0123456789abcdef"]
+    monkeypatch.setattr(CacheHitCheck, "finish", fail)
+    measure_point(attempt)
+    (point,) = attempt.folder.read_points()
+    (traceback,) = (attempt.folder.path / "bugs").iterdir()
+    assert (point.verdict, point.reason_codes, point.completed) == ("unverified", ["orch-bug"], 40)
+    assert "KeyError" in traceback.read_text()
+    assert "sk-0123" not in traceback.read_text()
 
 
 def test_counters_are_read_between_the_warm_up_and_the_measured_load(attempt, monkeypatch):
@@ -151,7 +183,7 @@ def test_every_key_of_a_sweep_says_what_it_does():
 def test_a_worker_is_labelled_with_the_layout_that_it_runs(attempt, waived, verdict):
     flags = "decode.flags={enable-dp-attention: true, dp-size: 8}"
     attempt.server.plan = plan = plan_of(flags, f"waive={waived}", topology="dsr1-fp4-disagg-tp8")
-    point = measure_point(attempt).point
+    point = measure_point(attempt)
     assert (point.verdict, plan.groups[1].label) == (verdict, "TP8 run as DP8 EP1")
     assert aggregated_result(point, plan)["decode_dp_attention"] == "true"
 
@@ -160,4 +192,4 @@ def test_a_trace_with_no_timestamps_says_that_it_went_in_a_closed_loop(attempt, 
     trace = tmp_path / "trace.jsonl"
     trace.write_text('{"input_length": 9, "output_length": 2, "arrival": 5}\n' * 4)
     attempt.sweep = Sweep(dataset=str(trace), canary=CANARY)
-    assert "closed loop" in measure_point(attempt).point.notes[0]
+    assert "closed loop" in measure_point(attempt).notes[0]

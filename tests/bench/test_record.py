@@ -7,7 +7,7 @@ import pytest
 
 from orchestrator import api
 from orchestrator.bench.record import record_run, require_same_sweep
-from orchestrator.bench.workloads.aiperf import as_replayed
+from orchestrator.bench.workloads.replay import ReplayWorkload
 from orchestrator.compiler.differences import launch_differences
 from orchestrator.results import Accuracy, RunRecord
 from orchestrator.results.schema.point import METHOD_VERSION
@@ -78,7 +78,7 @@ def test_points_are_never_added_to_a_replay_of_other_sessions(folder, tmp_path):
     trace.write_text('{"session_id": "a", "input_length": 9, "output_length": 9}\n')
     sweep = Sweep(trace=str(trace))
     folder.write_run(RunRecord("m", "http://server", "m", False, sweep))
-    folder.write_point(as_replayed(point_with(), sweep), {})
+    folder.write_point(ReplayWorkload(sweep).add_fields(point_with()), {})
     require_same_sweep(folder, sweep)
     trace.write_text('{"session_id": "a", "input_length": 9000, "output_length": 9}\n')
     with pytest.raises(InputError, match="had other sessions"):

@@ -6,14 +6,14 @@ import pytest
 from orchestrator.adapters.frontends import frontend_of
 from orchestrator.bench.figures import compute_figures
 from orchestrator.bench.tokenization.vocabulary import simulated_vocabulary
-from orchestrator.bench.traffic.batches import short_request
+from orchestrator.bench.traffic.random_prompts import probe_batch
 from orchestrator.bench.workloads.aiperf import (
     aiperf_arguments,
-    as_replayed,
-    plain_copy,
+    copy_as_utf8,
     read_records,
     trace_files,
 )
+from orchestrator.bench.workloads.replay import ReplayWorkload
 from orchestrator.spec.diagnostics import InputError
 from orchestrator.spec.schema.sweep import Sweep
 from orchestrator.spec.target import Target
@@ -21,6 +21,10 @@ from tests.support.plans import plan_of
 from tests.support.requests import bodies
 
 TARGET = Target("http://router", "m")
+
+
+def as_replayed(point, sweep):
+    return ReplayWorkload(sweep).add_fields(point)
 
 
 def record(start, tpot_ms, error=None, **metadata):
@@ -81,7 +85,7 @@ def test_an_atom_build_that_knows_only_max_tokens_gets_it_through_atomesh(
     words = aiperf_arguments(Sweep(trace="agentx"), 1, target, "t", None, tmp_path)
     assert "--use-legacy-max-tokens" in words
     assert ("--extra-inputs=max_completion_tokens:" in " ".join(words)) == needs_both_keys
-    (body,) = bodies(short_request(Sweep(), simulated_vocabulary(), target, words=4, osl=7))
+    (body,) = bodies(probe_batch(Sweep(), simulated_vocabulary(), target, words=4, osl=7))
     assert (body["max_tokens"], "max_completion_tokens" in body) == (7, needs_both_keys)
 
 
@@ -109,5 +113,5 @@ def test_a_trace_that_is_not_there_is_refused(tmp_path):
 def test_aiperf_gets_plain_text_however_the_trace_was_saved(tmp_path, encoding):
     (saved := tmp_path / "t.jsonl").write_bytes('{"text": "é"}\r\n'.encode(encoding))
     (folder := tmp_path / "copy").mkdir()
-    with open(plain_copy(str(saved), folder), "rb") as copy:
+    with open(copy_as_utf8(str(saved), folder), "rb") as copy:
         assert copy.read() == '{"text": "é"}\n'.encode()

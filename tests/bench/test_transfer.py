@@ -2,8 +2,7 @@
 
 import pytest
 
-from orchestrator.bench.observers.prompt_counts import PromptCounts
-from orchestrator.bench.observers.transfer import judge_transfer
+from orchestrator.bench.observers.prompt_tokens import PromptCounts, judge_transfer
 
 INPUT = 10_000
 

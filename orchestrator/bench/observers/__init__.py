@@ -1,26 +1,15 @@
-"""What watches a point while it is measured, and adds evidence to it.
+"""The observers, which watch a point while it is measured and add evidence to it.
 
-To add an observer, extend `Observer`. List it here if it suits every workload, or else in the
-`observers` of those that it suits.
+To add one, subclass `Observer` from attempt.py. Its `finish` returns the reasons that bear on the
+point's verdict. List the class here if it suits every workload, and otherwise in the `observers`
+of the workloads that it suits.
 """
 
-from orchestrator.bench.observers.base import Evidence, Observer, Stage
-from orchestrator.bench.observers.canary import CanaryObserver
-from orchestrator.bench.observers.layout import LayoutLabel
-from orchestrator.bench.observers.profile import Profile
-from orchestrator.bench.observers.requests import RequestLog
-from orchestrator.bench.observers.telemetry import Telemetry
-from orchestrator.bench.observers.transfer import TransferProof
+from orchestrator.bench.attempt import Observer
+from orchestrator.bench.observers.canary import CanaryCheck
+from orchestrator.bench.observers.prompt_tokens import TransferCheck
+from orchestrator.bench.observers.telemetry import ProfileCapture, Telemetry
 
-__all__ = ["OBSERVERS", "Evidence", "Observer", "Stage"]
-
-# Telemetry sends a request as it stops, by when the canary must have had its answers.
-# The observers after it can read what it has sampled.
-OBSERVERS: tuple[type[Observer], ...] = (
-    Profile,
-    CanaryObserver,
-    Telemetry,
-    TransferProof,
-    LayoutLabel,
-    RequestLog,
-)
+# The order matters. Telemetry times one request on the idle server as it finishes, so the canary
+# must have had its answers by then. The observers after Telemetry can read what it sampled.
+OBSERVERS: tuple[type[Observer], ...] = (ProfileCapture, CanaryCheck, Telemetry, TransferCheck)

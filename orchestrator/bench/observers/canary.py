@@ -1,78 +1,88 @@
-"""Asks the canary's questions before a sweep and beside its load."""
+"""Checks the server's text with the canary, which is a few questions with known answers."""
 
 from concurrent.futures import Future
 from dataclasses import asdict, replace
 
-from orchestrator.bench.attempt import Attempt
+from orchestrator.bench.attempt import Attempt, Evidence, Observer, Stage
 from orchestrator.bench.load.generator import Measurement
-from orchestrator.bench.observers.base import Evidence, Observer, Stage
 from orchestrator.deploy.checks.canary import Round, ask_round
 from orchestrator.results import Point, Reason
 from orchestrator.spec.plan.secrets import mask
 
 # Below this concurrency the canary would shift the figures, so it is asked during the warm-up.
-LEAST_CONCURRENCY_UNDER_LOAD = 32
-ROUND_SECONDS = 60
+MIN_CONCURRENCY_WHILE_MEASURING = 32
+SECONDS_BETWEEN_ROUNDS = 60
 
 
-class CanaryObserver(Observer):
+class CanaryCheck(Observer):
+    """Asks questions with known answers before a sweep, and again under each point's traffic."""
+
     def __init__(self, attempt: Attempt) -> None:
         super().__init__(attempt)
-        self._excuse = _why_unjudged(attempt)
+        self._reason_to_skip = _reason_to_skip(attempt)
         self._rounds: list[Future[Round]] = []
-        self._next_round: float | None = None  # seconds into the stage
+        self._next_round_at: float | None = None  # In seconds since the stage began.
         self._had_full_warmup = False
 
     def start(self) -> None:
-        if self.attempt.is_first and not self._excuse:
-            self._ask("before the sweep")
-            for failure in filter(None, (found.failure for found in self._answers())):
-                self.attempt.stop_sweep("canary-failed", failure)
+        if not self.attempt.is_first or self._reason_to_skip:
+            return
+        self._start_round("before the sweep")
+        for round_ in self._wait_for_rounds():
+            if round_.failure:
+                self.attempt.stop_sweep("canary-failed", round_.failure)
 
-    def begin(self, stage: Stage) -> None:
-        self._answers()
+    def begin_stage(self, stage: Stage) -> None:
+        self._wait_for_rounds()
         if stage.is_measured:
-            is_wanted = (
-                self.attempt.concurrency >= LEAST_CONCURRENCY_UNDER_LOAD
-                or not self._had_full_warmup
-            )
+            is_busy_enough = self.attempt.concurrency >= MIN_CONCURRENCY_WHILE_MEASURING
+            should_ask = is_busy_enough or not self._had_full_warmup
         else:
-            is_wanted = self._had_full_warmup = stage.is_full
-        self._next_round = 0 if is_wanted and not self._excuse else None
+            self._had_full_warmup = stage.reaches_concurrency
+            should_ask = stage.reaches_concurrency
+        self._next_round_at = 0 if should_ask and not self._reason_to_skip else None
 
     def tick(self, finished: int, seconds: float) -> None:
-        if self._next_round is not None and seconds >= self._next_round:
-            self._next_round = seconds + ROUND_SECONDS
-            self._ask("under load")
+        if self._next_round_at is not None and seconds >= self._next_round_at:
+            self._next_round_at = seconds + SECONDS_BETWEEN_ROUNDS
+            self._start_round("under load")
 
-    def stop(self, point: Point, measurement: Measurement) -> Evidence:
-        rounds = self._answers()
-        reasons = [Reason("invalid", "canary-failed", r.failure) for r in rounds if r.failure][:1]
-        reasons += [Reason("unverified", "canary-cut-off", r.doubt) for r in rounds if r.doubt]
-        reasons += [self._excuse] if self._excuse else []
-        return Evidence(reasons, {"canary": list(map(asdict, rounds))})
+    def finish(self, point: Point, measurement: Measurement) -> Evidence:
+        rounds = self._wait_for_rounds()
+        failures = [round_.failure for round_ in rounds if round_.failure]
+        doubts = [round_.doubt for round_ in rounds if round_.doubt]
+        reasons = [Reason("invalid", "canary-failed", failures[0])] if failures else []
+        reasons += [Reason("unverified", "canary-cut-off", doubt) for doubt in doubts]
+        if self._reason_to_skip:
+            reasons.append(self._reason_to_skip)
+        return Evidence(reasons, {"canary": [asdict(round_) for round_ in rounds]})
 
-    def _ask(self, when: str) -> None:
-        attempt = self.attempt
+    def _start_round(self, when: str) -> None:
+        """Ask all the questions in the background, unless the last round is still unanswered."""
+        if all(future.done() for future in self._rounds):
+            self._rounds.append(self.attempt.tasks.start(self._ask, when))
 
-        def ask() -> Round:
-            found = ask_round(attempt.sweep.canary, attempt.target, attempt.server.http, when)
-            secrets = attempt.server.secrets  # an error may quote the key
-            answers = [replace(each, text=mask(each.text, secrets)) for each in found.answers]
-            return replace(found, answers=answers)
+    def _ask(self, when: str) -> Round:
+        attempt, server = self.attempt, self.attempt.server
+        round_ = ask_round(attempt.sweep.canary, attempt.target, server.http, when)
+        # An error message may quote the API key.
+        answers = [
+            replace(answer, text=mask(answer.text, server.secrets)) for answer in round_.answers
+        ]
+        return replace(round_, answers=answers)
 
-        if all(asked.done() for asked in self._rounds):
-            self._rounds.append(attempt.tasks.start(ask))
-
-    def _answers(self) -> list[Round]:
+    def _wait_for_rounds(self) -> list[Round]:
+        """Wait for any round of questions in progress, and return the rounds that have ended."""
         self.attempt.wait_for(self._rounds, "waiting for the canary's answers")
-        return [asked.result() for asked in self._rounds if asked.done()]
+        return [future.result() for future in self._rounds if future.done()]
 
 
-def _why_unjudged(attempt: Attempt) -> Reason | None:
+def _reason_to_skip(attempt: Attempt) -> Reason | None:
+    """Return why this server's text will not be checked, or None if it will be."""
+    plan = attempt.server.plan
     if attempt.server.has_random_text:
         return Reason("unverified", "no-canary", "a mocker's text is random, so it was not checked")
-    if (plan := attempt.server.plan) and plan.benchmark_only:
+    if plan and plan.benchmark_only:
         text = f"the text means nothing with {', '.join(plan.benchmark_only)}"
         return Reason("unverified", "benchmark-only", text)
     if not attempt.sweep.canary.enabled:

@@ -1,107 +1,162 @@
-"""Samples the servers and their hardware during a point, and then says what limited it."""
+"""Looks inside the servers during a point: samples their metrics, and captures profiler traces."""
 
 import contextlib
+import math
+import threading
 import time
+from concurrent.futures import Future
+from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from orchestrator.bench.attempt import Attempt
+from orchestrator.bench.attempt import Attempt, Evidence, Observer, Stage
 from orchestrator.bench.figures import tpot
 from orchestrator.bench.load.generator import Measurement
-from orchestrator.bench.observers.base import Evidence, Observer, Stage
 from orchestrator.deploy.telemetry.sampler import Sampler
 from orchestrator.progress.events import Progress
 from orchestrator.results import Point
 from orchestrator.results.bottleneck.analysis import analyse_series, client_bottleneck
 from orchestrator.results.bottleneck.summary import Window
-from orchestrator.results.schema.point import point_name
 from orchestrator.results.schema.telemetry import Bottleneck, SingleRequestBaseline
+from orchestrator.results.verdict import PROFILED
+from orchestrator.spec.diagnostics import RunError
 
-SOLO_TOKENS = 32  # So many are enough to time a step.
+BASELINE_TOKENS = 32  # This many output tokens are enough to time a decode step.
 
 
 class Telemetry(Observer):
+    """Samples the servers' metrics and sensors during a point, and then names its bottleneck."""
+
+    affects_verdict = False
+
     def __init__(self, attempt: Attempt) -> None:
         super().__init__(attempt)
-        name = point_name(attempt.sweep, attempt.slot)
-        self._series, self._sources = attempt.folder.series(name), attempt.server.sources
+        self._series = attempt.folder.series(attempt.point_name)
+        self._sources = attempt.server.sources
         self._sampler = Sampler(self._sources, self._series.append)
-        self._started_by = float("inf")  # The stage had begun by this time.
+        self._stage_began_at = math.inf  # In Unix time, by this machine's clock.
 
     def start(self) -> None:
         with contextlib.suppress(OSError):
             self._series.clear()
         self._sampler.start(self.attempt.tasks)
 
-    def begin(self, stage: Stage) -> None:
+    def begin_stage(self, stage: Stage) -> None:
         if stage.is_measured:
-            self._started_by = float("inf")
+            self._stage_began_at = math.inf
             self._sampler.begin_anew()
-            # A counter's rise runs from the last sample before the load. That sample must come
+            # A counter's rise runs from the last sample before the traffic. That sample must come
             # after the warm-up, or the warm-up's last requests would be counted for the point.
             self._sampler.catch_up()
 
     def tick(self, finished: int, seconds: float) -> None:
-        self._started_by = min(self._started_by, time.time() - seconds)
+        # Each tick arrives a little late, so the earliest estimate is the best one.
+        self._stage_began_at = min(self._stage_began_at, time.time() - seconds)
 
-    def stop(self, point: Point, measurement: Measurement) -> Evidence:
+    def finish(self, point: Point, measurement: Measurement) -> Evidence:
         if not self._sources:
-            return Evidence(fields={"bottleneck": self._unobserved(point)})
+            return Evidence(fields={"bottleneck": self._bottleneck_without_metrics(point)})
         try:
-            return Evidence(fields=self._explained(point))
-        except Exception as error:  # A point may have taken an hour, and is worth more than this.
+            return Evidence(fields=self._analyse(point))
+        except RunError as error:  # The load generator was lost during the baseline request.
             evidence = f"orch failed to explain it: {error!r:.200}"
             return Evidence(fields={"bottleneck": Bottleneck("unknown", "undecided", evidence)})
         finally:
             self._sampler.stop()
 
-    def _explained(self, point: Point) -> dict[str, Any]:
+    def _analyse(self, point: Point) -> dict[str, Any]:
+        """Return the point's fields that come from the samples, such as its bottleneck."""
         self._sampler.catch_up()
-        silent, window = self._sampler.silent, self._window(point)
+        problems = self._sampler.silent
+        window = self._measured_window(point)
         workers = [source for source in self._sources if source.role not in ("", "router")]
-        unheard = [f"{each.name} ({silent[each]})" for each in workers if each in silent]
-        solo = self._solo(point) if len(unheard) < len(workers) else None
-        point, plan = msgspec.structs.replace(point, solo=solo), self.attempt.server.plan
-        return {"solo": solo} | analyse_series(point, plan, self._series, window, unheard)
+        silent = [f"{worker.name} ({problems[worker]})" for worker in workers if worker in problems]
+        baseline = self._measure_baseline(point) if len(silent) < len(workers) else None
+        point = msgspec.structs.replace(point, solo=baseline)
+        fields = analyse_series(point, self.attempt.server.plan, self._series, window, silent)
+        return {"solo": baseline} | fields
 
-    def _unobserved(self, point: Point) -> Bottleneck:
-        advice = "Name each worker's metrics with --metrics ROLE=URL."
+    def _bottleneck_without_metrics(self, point: Point) -> Bottleneck:
         if self.attempt.server.plan:
             advice = "Remove observe: false."
-        return client_bottleneck(point) or Bottleneck(
-            "unknown", "not-observed", "Nothing was observed.", advice
-        )
+        else:
+            advice = "Name each worker's metrics with --metrics ROLE=URL."
+        unknown = Bottleneck("unknown", "not-observed", "Nothing was observed.", advice)
+        return client_bottleneck(point) or unknown
 
-    def _window(self, point: Point) -> Window:
-        """A node that makes the load has a clock of its own."""
-        start, attempt = point.benchmark_start_time_unix or 0, self.attempt
-        if (
-            attempt.sweep.client_host or attempt.server.nearest_host
-        ) and self._started_by < time.time():
-            start = self._started_by
+    def _measured_window(self, point: Point) -> Window:
+        """Return when the measured traffic ran, by this machine's clock, which the samples use."""
+        start = point.benchmark_start_time_unix or 0
+        # A load generator on a node has timed the point by that node's clock.
+        is_load_remote = self.attempt.sweep.client_host or self.attempt.server.nearest_host
+        if is_load_remote and self._stage_began_at < time.time():
+            start = self._stage_began_at
         return Window(start, start + (point.duration or 0))
 
-    def _solo(self, point: Point) -> SingleRequestBaseline | None:
-        """Times one request on the idle deployment, between two samples."""
+    def _measure_baseline(self, point: Point) -> SingleRequestBaseline | None:
+        """Time one request on the idle server. Return None if that is of no use, or if it fails."""
         attempt, server = self.attempt, self.attempt.server
-        is_needed = (
-            (point.peak_concurrency or 0) > 1 and not point.trace and server.answers_baseline
-        )
-        if not is_needed or point.verdict == "invalid" or attempt.must_stop():
+        is_useful = (point.peak_concurrency or 0) > 1 and not point.trace
+        if not (is_useful and server.answers_baseline):
+            return None
+        if point.verdict == "invalid" or attempt.must_stop():
             return None
         attempt.show(Progress("timing one request alone"))
         uncached = (point.requested.mean_input or 0) * (1 - (point.cache_hit_asked or 0))
-        words = round(uncached) - attempt.vocabulary.overhead
+        words = max(round(uncached) - attempt.vocabulary.overhead, 1)
         # Under speculation a step yields several tokens, and their number varies.
-        tokens = SOLO_TOKENS * (4 if server.plan and server.plan.groups[-1].mtp else 1)
+        is_speculative = server.plan and server.plan.groups[-1].mtp
+        tokens = 4 * BASELINE_TOKENS if is_speculative else BASELINE_TOKENS
         start = time.time()
-        alone = attempt.probe(max(words, 1), min(attempt.sweep.osl, tokens))[1]
-        if alone.failure or not alone.first:
+        _, outcome = attempt.probe(words, min(attempt.sweep.osl, tokens))
+        if outcome.failure or not outcome.first:
             server.answers_baseline = False
             return None
         end = time.time()
         self._sampler.catch_up()
-        times = (alone.last - alone.sent, alone.first - alone.sent, tpot(alone))
-        e2el, ttft, step = (round(1000 * seconds, 3) for seconds in times)
-        return SingleRequestBaseline(start, end, e2el, ttft, step or None)
+        e2el_ms = round(1000 * (outcome.last - outcome.sent), 3)
+        ttft_ms = round(1000 * (outcome.first - outcome.sent), 3)
+        tpot_ms = round(1000 * tpot(outcome), 3)
+        return SingleRequestBaseline(start, end, e2el_ms, ttft_ms, tpot_ms or None)
+
+
+class ProfileCapture(Observer):
+    """Runs the attempt's profiler, if any, once the traffic is steady, and then ends the sweep."""
+
+    def __init__(self, attempt: Attempt) -> None:
+        super().__init__(attempt)
+        self._is_measuring = False
+        self._traffic_ended = threading.Event()
+        self._capture: Future[list[Path]] | None = None
+
+    def begin_stage(self, stage: Stage) -> None:
+        self._is_measuring = stage.is_measured
+
+    def tick(self, finished: int, seconds: float) -> None:
+        profiler = self.attempt.profiler
+        # Until a request has finished, decode's batch may still be filling.
+        if not (profiler and self._is_measuring and finished):
+            return
+        if not self._capture:
+            folder = self.attempt.folder.traces / profiler.worker.leader.name
+            self._capture = self.attempt.tasks.start(profiler.capture, folder, self._traffic_ended)
+        if self._capture.done():
+            self._stop_sweep()
+
+    def finish(self, point: Point, measurement: Measurement) -> Evidence:
+        if not self.attempt.profiler:
+            return Evidence()
+        self._traffic_ended.set()
+        if self._capture:
+            self.attempt.wait_for([self._capture], "fetching the traces")
+        elif not self.attempt.must_stop():
+            message = "the load ended before the profiler could start"
+            raise RunError.of("no-trace", message, "Raise --num-prompts.")
+        self._stop_sweep()
+        return Evidence()
+
+    def _stop_sweep(self) -> None:
+        if all(reason.code != PROFILED for reason in self.attempt.reasons_to_stop):
+            why = "the profile is taken, and a point that ran under it is no measurement"
+            self.attempt.stop_sweep(PROFILED, why)

@@ -1,117 +1,206 @@
-"""Checks every row of a dataset, and keeps only a sample that is enough for the sweep."""
+"""Loads a dataset: checks every row, and keeps in memory only as many as the sweep needs."""
 
 import hashlib
 import heapq
+import itertools
 import os
 import random
 import threading
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
-from orchestrator.bench.traffic.rows import FORMS, Dialogue, Traced, read_row
-from orchestrator.bench.traffic.timestamps import OddTimestamp, odd_timestamp
-from orchestrator.bench.traffic.values import rows_in
+from orchestrator.bench.traffic.dataset_file import (
+    ROW_FORMS,
+    Dialogue,
+    TraceRow,
+    dataset_error,
+    read_rows,
+)
 from orchestrator.spec.diagnostics import InputError, Origin
 from orchestrator.spec.schema.sweep import MAX_REQUESTS, Sweep
 
-# Beyond what a sweep needs, so many rows are kept, since some may not fit and a search may climb.
-SPARE_ROWS, SPARE_CHARACTERS = 1 << 14, 1 << 25
+# Up to this much is kept even if the sweep needs less, because some rows may not fit the context
+# and a search may go on to a higher concurrency.
+SPARE_ROWS = 1 << 14
+SPARE_CHARACTERS = 1 << 25
 MAX_TRACE_BLOCKS = 1 << 22
+
+HOUR_MS = 3_600_000
+# A pause in a trace is taken for a mistake if it is over an hour, and this many times the rest.
+ODD_PAUSE_FACTOR = 10
 _GOLDEN_RATIO = 0.6180339887498949
+
+
+class TimestampProblem(NamedTuple):
+    """A row whose timestamp keeps a trace from being sent at its own times."""
+
+    line: int
+    message: str
 
 
 @dataclass(frozen=True)
 class Dataset:
-    """It has dialogues or a trace, and never both."""
+    """The rows that were kept of a dataset file, which are dialogues or a trace but never both."""
 
-    dialogues: list[Dialogue]  # drawn by the seed, and a smaller point takes the first of them
-    trace: list[Traced]  # its first rows
-    without_a_question: int  # Such rows are passed over. ShareGPT's own file has some.
-    digest: str
-    is_whole: bool
-    odd_timestamp: OddTimestamp | None  # With one, the trace cannot be sent at its own times.
+    dialogues: list[Dialogue]  # A sample that follows the seed. A small point takes the first ones.
+    trace: list[TraceRow]  # The first rows of the file, in order.
+    without_a_question: int  # How many rows were skipped for that. ShareGPT's own file has some.
+    digest: str  # A hash of all the file's rows.
+    is_whole: bool  # True if every usable row was kept.
+    timestamp_problem: TimestampProblem | None
+
+    def has_enough(self, dialogues: int, trace_rows: int | None) -> bool:
+        """Return whether this many rows were kept, or the file has no more. None means all rows."""
+        has_trace_rows = trace_rows is not None and len(self.trace) >= trace_rows
+        return self.is_whole or len(self.dialogues) >= dialogues or has_trace_rows
 
 
-_latest: dict[tuple[str, int, int], Dataset] = {}
-_reading = threading.Lock()
+# This holds only the latest dataset, by its path, its time of change and the seed.
+_cache: dict[tuple[str, int, int], Dataset] = {}
+_cache_lock = threading.Lock()
 
 
-def dataset_of(sweep: Sweep) -> Dataset:
-    """The file is read again only if it has changed, or if more of it is needed."""
-    path, most = Path(str(sweep.dataset)).expanduser(), max(sweep.concurrency, default=1)
-    needed = sweep.measured_count(most) + sweep.warmup_count(most)
-    traced = sweep.num_prompts or (None if sweep.timestamps else needed)
-    key = os.path.abspath(path), path.stat().st_mtime_ns if path.exists() else 0, sweep.seed
-    with _reading:
-        dataset = _latest.get(key)
-        is_enough = dataset and (
-            len(dataset.dialogues) >= needed or (traced and len(dataset.trace) >= traced)
-        )
-        if not (dataset and (dataset.is_whole or is_enough)):
-            _latest.clear()
-            dataset = _latest[key] = _read(path, needed, traced, sweep.seed)
-    if sweep.timestamps and dataset.odd_timestamp:
-        line, message = dataset.odd_timestamp
+def load_dataset(sweep: Sweep) -> Dataset:
+    """Return the sweep's dataset. The file is read again only if it changed or more is needed."""
+    path = Path(str(sweep.dataset)).expanduser()
+    highest = max(sweep.concurrency, default=1)
+    requests = sweep.measured_count(highest) + sweep.warmup_count(highest)
+    # A trace that is sent at its own times is sent whole, unless num_prompts cuts it.
+    trace_rows = sweep.num_prompts or (None if sweep.timestamps else requests)
+    key = (os.path.abspath(path), path.stat().st_mtime_ns if path.exists() else 0, sweep.seed)
+    with _cache_lock:
+        if key not in _cache or not _cache[key].has_enough(requests, trace_rows):
+            _cache.clear()
+            _cache[key] = _read_dataset(path, requests, trace_rows, sweep.seed)
+        dataset = _cache[key]
+    if sweep.timestamps and dataset.timestamp_problem:
+        line, message = dataset.timestamp_problem
         remedy = "Fix or remove that row, or send the trace in a closed loop with --no-timestamps."
-        raise InputError.of("bad-dataset", message, remedy, Origin(str(path), line))
+        raise dataset_error(path, line, message, remedy)
     return dataset
 
 
-def _read(path: Path, needed: int, traced: int | None, seed: int) -> Dataset:
-    sample, digest, trace = _Sample(needed, seed), hashlib.sha256(), list[Traced]()
-    rows = passed_over = blocks = 0
+def _read_dataset(path: Path, dialogues: int, trace_rows: int | None, seed: int) -> Dataset:
+    """Read a whole file, and keep at least this many dialogues or trace rows (None for all)."""
+    sample = _DialogueSample(dialogues, seed)
+    digest = hashlib.sha256()
+    trace: list[TraceRow] = []
     trace_lines: list[int] = []
-    for line, value in rows_in(path):
-        try:
-            row = read_row(value)
-        except ValueError as error:
-            message = f"the row that starts here cannot be sent: {error}"
-            raise InputError.of("bad-dataset", message, FORMS, Origin(str(path), line)) from None
-        digest.update(repr(row).encode())
-        rows += 1
-        if isinstance(row, Dialogue) and row.asks:
+    row_count = without_a_question = blocks = 0
+    for line, row in read_rows(path):
+        digest.update(_text_for_digest(row).encode())
+        row_count += 1
+        if isinstance(row, Dialogue) and row.has_question:
             sample.offer(row)
         elif isinstance(row, Dialogue):
-            passed_over += 1
-        elif not traced or len(trace) < max(traced, SPARE_ROWS):
+            without_a_question += 1
+        elif not trace_rows or len(trace) < max(trace_rows, SPARE_ROWS):
             trace.append(row)
             trace_lines.append(line)
             blocks += len(row.hash_ids)
-        if not traced and (blocks > MAX_TRACE_BLOCKS or len(trace) > MAX_REQUESTS):
+        if not trace_rows and (blocks > MAX_TRACE_BLOCKS or len(trace) > MAX_REQUESTS):
             message = f"passes the limit of {MAX_TRACE_BLOCKS} blocks or {MAX_REQUESTS} rows here"
             remedy = "Send only its first rows, with --num-prompts."
             raise InputError.of("input-too-large", message, remedy, Origin(str(path), line))
-        if sample.rows and trace:
+        if sample and trace:
             message = "rows of a Mooncake trace and rows of text meet here"
-            raise InputError.of("bad-dataset", message, "Keep one kind.", Origin(str(path), line))
-    if not (sample.rows or trace):
-        raise InputError.of("bad-dataset", "has no request", FORMS, Origin(str(path)))
-    is_whole = len(sample.rows) + len(trace) + passed_over == rows
-    odd = odd_timestamp(trace, trace_lines)
-    return Dataset(sample.in_order(), trace, passed_over, digest.hexdigest()[:16], is_whole, odd)
+            raise dataset_error(path, line, message, "Keep one kind.")
+    if not (sample or trace):
+        raise dataset_error(path, None, "has no request", ROW_FORMS)
+    return Dataset(
+        sample.in_sending_order(),
+        trace,
+        without_a_question,
+        digest=digest.hexdigest()[:16],
+        is_whole=len(sample) + len(trace) + without_a_question == row_count,
+        timestamp_problem=_find_timestamp_problem(trace, trace_lines),
+    )
 
 
-class _Sample:
-    """Each row draws a ticket, and those with the lowest stay."""
+def _text_for_digest(row: Dialogue | TraceRow) -> str:
+    """Return the text that stands for a row in the dataset's hash.
+
+    Stored points hold that hash, and --resume and `compare` go by it, so this must never change.
+    """
+    if isinstance(row, Dialogue):
+        return (
+            f"Dialogue(said={row.messages!r}, output_tokens={row.output_tokens}, "
+            f"is_one_request={row.is_one_request})"
+        )
+    return (
+        f"Traced(input_length={row.input_length}, output_length={row.output_length}, "
+        f"hash_ids={row.hash_ids}, timestamp={row.timestamp})"
+    )
+
+
+class _DialogueSample:
+    """A uniform random sample of dialogues, which takes bounded memory however many are offered.
+
+    Each dialogue gets a random priority, and those with the lowest are dropped.
+    """
 
     def __init__(self, needed: int, seed: int) -> None:
-        self.rows: list[tuple[float, Dialogue]] = []
-        self._needed, self._tickets = needed, random.Random(seed)
-        self._characters, self._cut = 0, -1.0
+        self._needed = needed
+        self._random = random.Random(seed)
+        self._heap: list[tuple[float, Dialogue]] = []
+        self._characters = 0
+        self._last_dropped_priority = -1.0
 
-    def offer(self, row: Dialogue) -> None:
-        if (ticket := -self._tickets.random()) < self._cut:
+    def __len__(self) -> int:
+        return len(self._heap)
+
+    def offer(self, dialogue: Dialogue) -> None:
+        """Add a dialogue if its priority is high enough, and drop others if there are too many."""
+        priority = -self._random.random()
+        if priority < self._last_dropped_priority:
             return
-        heapq.heappush(self.rows, (ticket, row))
-        self._characters += row.characters
-        while len(self.rows) > self._needed and (
-            len(self.rows) > SPARE_ROWS or self._characters > SPARE_CHARACTERS
+        heapq.heappush(self._heap, (priority, dialogue))
+        self._characters += dialogue.characters
+        while len(self._heap) > self._needed and (
+            len(self._heap) > SPARE_ROWS or self._characters > SPARE_CHARACTERS
         ):
-            self._cut, dropped = heapq.heappop(self.rows)
+            self._last_dropped_priority, dropped = heapq.heappop(self._heap)
             self._characters -= dropped.characters
 
-    def in_order(self) -> list[Dialogue]:
-        """However few of the first are taken, they have short and long rows in true shares."""
-        by_size, start = sorted(self.rows, key=lambda x: x[1].characters), self._tickets.random()
-        places = sorted(range(len(by_size)), key=lambda n: (start + n * _GOLDEN_RATIO) % 1)
-        return [by_size[place][1] for place in places]
+    def in_sending_order(self) -> list[Dialogue]:
+        """Return the sample, ordered so that even its first few rows mix short and long fairly."""
+        by_size = sorted((dialogue for _, dialogue in self._heap), key=lambda row: row.characters)
+        start = self._random.random()
+        # Multiples of the golden ratio spread evenly over any range, however few are taken.
+        order = sorted(range(len(by_size)), key=lambda rank: (start + rank * _GOLDEN_RATIO) % 1)
+        return [by_size[rank] for rank in order]
+
+
+def _find_timestamp_problem(
+    rows: Sequence[TraceRow], lines: Sequence[int]
+) -> TimestampProblem | None:
+    """Find a row that lacks the timestamp that others have, or whose time is far from theirs."""
+    timed: list[tuple[float, int]] = []
+    untimed: list[int] = []
+    for row, line in zip(rows, lines, strict=True):
+        if row.timestamp is None:
+            untimed.append(line)
+        else:
+            timed.append((row.timestamp, line))
+    if timed and untimed:
+        message = f"the row that starts here has no timestamp, and {len(timed)} other rows have one"
+        return TimestampProblem(untimed[0], message)
+    if len(timed) < 2:
+        return None
+
+    timed.sort()
+    pauses = [later - earlier for (earlier, _), (later, _) in itertools.pairwise(timed)]
+    longest = max(pauses)
+    if longest <= max(HOUR_MS, ODD_PAUSE_FACTOR * (sum(pauses) - longest)):
+        return None
+    # The odd row is on the side of the pause that has fewer rows.
+    rows_before = pauses.index(longest) + 1
+    if rows_before < len(timed) / 2:
+        line, side = timed[rows_before - 1][1], "before"
+    else:
+        line, side = timed[rows_before][1], "after"
+    hours = f"{longest / HOUR_MS:,.1f} hours"
+    message = f"the timestamp of the row that starts here is {hours} {side} the other rows"
+    return TimestampProblem(line, message)

@@ -1,104 +1,148 @@
-"""The requests of one point, from a dataset of text."""
+"""Makes the requests of one point from the dialogues of a dataset."""
 
 import itertools
 from collections.abc import Iterator, Sequence
 
 from orchestrator.bench.load.messages import Request
 from orchestrator.bench.tokenization.vocabulary import Vocabulary
-from orchestrator.bench.traffic.batches import Batches, chances, schedule
-from orchestrator.bench.traffic.rows import Dialogue
-from orchestrator.bench.traffic.script import Message, Script, Turn
+from orchestrator.bench.traffic.batches import (
+    Batches,
+    ConversationBuilder,
+    Message,
+    Rng,
+    Turn,
+    random_generators,
+    schedule_arrivals,
+)
+from orchestrator.bench.traffic.dataset_file import Dialogue
 from orchestrator.spec.diagnostics import InputError, Origin
 from orchestrator.spec.schema.sweep import Sweep
 from orchestrator.spec.target import Target
 
-_MARKER_WORDS = 4
-_FRAME_TOKENS = 16  # are left for the template around each message, which the server may add
+_RANDOM_PREFIX_WORDS = 4
+# This much of the context is left for the chat template that the server may put around a message.
+_TEMPLATE_TOKENS_PER_MESSAGE = 16
+
+_Conversation = list[Turn]
 
 
-class Dialogues:
-    """`too_long` counts the rows that the servers' context made it pass over."""
+class DialogueRequests:
+    """Turns a dataset's dialogues into requests, and skips the rows that exceed the context."""
 
     def __init__(
-        self, rows: Sequence[Dialogue], sweep: Sweep, vocabulary: Vocabulary, context: int | None
+        self,
+        rows: Sequence[Dialogue],
+        sweep: Sweep,
+        vocabulary: Vocabulary,
+        context_length: int | None,
     ) -> None:
-        self._rows, self._sweep, self._vocabulary, self._context = rows, sweep, vocabulary, context
-        self.too_long = 0
+        self._rows = rows
+        self._sweep = sweep
+        self._vocabulary = vocabulary
+        self._context_length = context_length
+        self.rows_too_long = 0  # How many rows `batches` has skipped.
 
     def batches(
         self, concurrency: int, target: Target, repeat: int, *, may_be_cached: bool
     ) -> Batches:
-        """A row that the server may have seen gets a few random words before it.
+        """Return one point's requests, going through the rows as many times as that takes.
 
-        All the rows of one pass through the file get the same, so they share what they did.
+        `may_be_cached` says that the server's prefix cache may already hold the rows.
         """
-        sweep, vocabulary = self._sweep, self._vocabulary
-        script, (seeded, chance) = (
-            Script(vocabulary, target, sweep.think_time),
-            chances(sweep, concurrency, repeat),
-        )
+        sweep = self._sweep
+        builder = ConversationBuilder(self._vocabulary, target, sweep.think_time)
+        arrival_rng, text_rng = random_generators(sweep, concurrency, repeat)
+        conversations = self._endless_conversations(builder, text_rng, may_be_cached)
 
-        def conversations() -> Iterator[list[Turn]]:
-            for number in itertools.count():
-                is_marked = (number or may_be_cached) and not sweep.reuse_prompts
-                words = chance.choice(vocabulary.words, _MARKER_WORDS) if is_marked else ()
-                fitting = 0
-                for row in self._rows:
-                    if turns := self._turns(row, script, "".join(f"{word} " for word in words)):
-                        fitting += 1
-                        yield turns
-                    else:
-                        self.too_long += not number
-                if not fitting:
-                    message = f"no row fits the servers' context of {self._context} tokens"
-                    remedy = "Relaunch with a higher limits.context_length, or lower --osl."
-                    raise InputError.of(
-                        "request-too-long", message, remedy, Origin(str(sweep.dataset))
-                    )
+        def requests_of(chosen: list[_Conversation]) -> list[Request]:
+            return [request for turns in chosen for request in builder.requests(turns)]
 
-        supply = conversations()
+        # The measured rows are taken first, so that they do not depend on the size of the warm-up.
+        to_measure = _take_turns(conversations, sweep.measured_count(concurrency))
+        to_warm_up = _take_turns(conversations, sweep.warmup_count(concurrency))
+        warmup = requests_of(to_warm_up)
+        measured = requests_of(to_measure)
+        schedule_arrivals(measured, sweep, arrival_rng)
+        return Batches(builder.batch(warmup, concurrency), builder.batch(measured, concurrency))
 
-        def take(count: int) -> list[list[Turn]]:
-            taken: list[list[Turn]] = []
-            while count > 0:
-                taken.append(next(supply)[:count])
-                count -= len(taken[-1])
-            return taken
+    def _endless_conversations(
+        self, builder: ConversationBuilder, rng: Rng, may_be_cached: bool
+    ) -> Iterator[_Conversation]:
+        """Yield the turns of each row that fits the context, starting again at the end.
 
-        def requests(taken: list[list[Turn]]) -> list[Request]:
-            return [request for turns in taken for request in script.requests(turns)]
+        Rows that the server may have seen get a few random words before them. All the rows of one
+        pass get the same words, so that they share with each other what they shared in the file.
+        """
+        for pass_number in itertools.count():
+            is_first_pass = pass_number == 0
+            prefix = ""
+            if (may_be_cached or not is_first_pass) and not self._sweep.reuse_prompts:
+                words = rng.choice(self._vocabulary.words, _RANDOM_PREFIX_WORDS)
+                prefix = "".join(f"{word} " for word in words)
+            has_usable_row = False
+            for row in self._rows:
+                if turns := self._turns(row, builder, prefix):
+                    has_usable_row = True
+                    yield turns
+                elif is_first_pass:
+                    self.rows_too_long += 1
+            if not has_usable_row:
+                message = f"no row fits the servers' context of {self._context_length} tokens"
+                remedy = "Relaunch with a higher limits.context_length, or lower --osl."
+                origin = Origin(str(self._sweep.dataset))
+                raise InputError.of("request-too-long", message, remedy, origin)
 
-        measuring = take(sweep.measured_count(concurrency))
-        warmup, measured = requests(take(sweep.warmup_count(concurrency))), requests(measuring)
-        schedule(measured, sweep, seeded)
-        return Batches(script.batch(warmup, concurrency), script.batch(measured, concurrency))
-
-    def _turns(self, row: Dialogue, script: Script, marker: str) -> list[Turn]:
-        """Each answer is asked to be as long as the row says, or as the one that it has."""
-        said = [(speaker, text) for speaker, text in row.said if text.strip()]
-        asking = [n for n, (speaker, _) in enumerate(said) if speaker == "user"]
-        asking = [n for n in asking if n + 1 not in asking]
-        asking = asking[-self._sweep.turns :] if row.is_one_request else asking[: self._sweep.turns]
-        if not row.is_one_request:  # ShareGPT's rows may begin in the middle of an answer.
-            said = [
-                (s, text if s != "assistant" or n > asking[0] else "")
-                for n, (s, text) in enumerate(said)
-            ]
-        messages = [
-            Message(s, [script.text(text)] if text else []) for s, text in said[: asking[-1] + 2]
-        ]
-        first = next(message for message in messages if message.pieces)
-        first.pieces[:0] = [script.text(marker)] * bool(marker)
-        turns, start, tokens = [], 0, self._vocabulary.overhead
-        for place in asking:
-            new = [message for message in messages[start : place + 1] if message.pieces]
-            answers = [m for m in messages[place + 1 : place + 2] if m.speaker == "assistant"]
-            own = sum(piece.tokens for message in answers for piece in message.pieces)
-            stated = row.output_tokens if place == asking[-1] or not own else None
-            output = stated or own or self._sweep.osl
-            tokens += sum(_FRAME_TOKENS + sum(p.tokens for p in m.pieces) for m in new)
-            if self._context and tokens + output > self._context:
+    def _turns(self, row: Dialogue, builder: ConversationBuilder, prefix: str) -> _Conversation:
+        """Return the requests of one row, as far as they fit in the context."""
+        messages, question_indexes = self._messages(row, builder)
+        if prefix:
+            first = next(message for message in messages if message.spans)
+            first.spans.insert(0, builder.add_text(prefix))
+        turns = []
+        start = 0
+        prompt_tokens = self._vocabulary.overhead
+        for index in question_indexes:
+            new_messages = [message for message in messages[start : index + 1] if message.spans]
+            prompt_tokens += sum(
+                message.tokens + _TEMPLATE_TOKENS_PER_MESSAGE for message in new_messages
+            )
+            # The length that a row states is that of its last answer. An earlier answer is asked to
+            # be as long as the row's own answer at that place.
+            has_answer = index + 1 < len(messages) and messages[index + 1].speaker == "assistant"
+            answer_tokens = messages[index + 1].tokens if has_answer else 0
+            if index == question_indexes[-1]:
+                output_tokens = row.output_tokens or answer_tokens or self._sweep.osl
+            else:
+                output_tokens = answer_tokens or row.output_tokens or self._sweep.osl
+            if self._context_length and prompt_tokens + output_tokens > self._context_length:
                 break
-            turns.append(Turn(new, output))
-            start = place + 1
+            turns.append(Turn(new_messages, output_tokens))
+            start = index + 1
         return turns
+
+    def _messages(
+        self, row: Dialogue, builder: ConversationBuilder
+    ) -> tuple[list[Message], list[int]]:
+        """Return the row's messages, and the indexes of the questions that each end a request."""
+        texts = [(speaker, text) for speaker, text in row.messages if text.strip()]
+        from_user = [index for index, (speaker, _) in enumerate(texts) if speaker == "user"]
+        # Several messages in a row from the user are one question.
+        questions = [index for index in from_user if index + 1 not in from_user]
+        turns = self._sweep.turns
+        questions = questions[-turns:] if row.is_one_request else questions[:turns]
+        messages = []
+        for index, (speaker, text) in enumerate(texts[: questions[-1] + 2]):
+            # A row of ShareGPT may begin in the middle of an answer, which is left out.
+            is_stray = not row.is_one_request and speaker == "assistant" and index < questions[0]
+            messages.append(Message(speaker, [] if is_stray else [builder.add_text(text)]))
+        return messages, questions
+
+
+def _take_turns(conversations: Iterator[_Conversation], count: int) -> list[_Conversation]:
+    """Take conversations until they have `count` turns in all. The last may be cut short."""
+    taken = []
+    while count > 0:
+        turns = next(conversations)[:count]
+        taken.append(turns)
+        count -= len(turns)
+    return taken

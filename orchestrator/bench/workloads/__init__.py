@@ -1,20 +1,20 @@
-"""The kinds of load that a point can have.
+"""The kinds of traffic that a point can have: random prompts, a dataset, or a replayed trace.
 
-To add one, give it a `Tag` in config/sweep.py, implement `Workload`, and list it here.
+To add one, give it a `Tag` in spec/schema/sweep.py, subclass `Workload` (or `GeneratedWorkload`,
+if orch's own load generator is to send it), and list the class here.
 """
 
 from orchestrator.bench.workloads.base import Workload
-from orchestrator.bench.workloads.dataset import FromDataset
-from orchestrator.bench.workloads.random_prompts import RandomPrompts
-from orchestrator.bench.workloads.replay import Replay
+from orchestrator.bench.workloads.generated import DatasetWorkload, RandomWorkload
+from orchestrator.bench.workloads.replay import ReplayWorkload
 from orchestrator.spec.schema.sweep import Sweep, Tag
 
 __all__ = ["Workload", "workload_of"]
 
 _WORKLOADS: dict[Tag, type[Workload]] = {
-    Tag.RANDOM: RandomPrompts,
-    Tag.DATASET: FromDataset,
-    Tag.REPLAY: Replay,
+    Tag.RANDOM: RandomWorkload,
+    Tag.DATASET: DatasetWorkload,
+    Tag.REPLAY: ReplayWorkload,
 }
 
 

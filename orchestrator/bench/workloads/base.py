@@ -1,11 +1,10 @@
-"""What a sweep needs from a kind of workload."""
+"""The interface that a sweep needs from each kind of workload."""
 
 from abc import ABC, abstractmethod
 from typing import ClassVar
 
-from orchestrator.bench.attempt import Attempt
+from orchestrator.bench.attempt import Attempt, Observer
 from orchestrator.bench.load.generator import Measurement
-from orchestrator.bench.observers import Observer
 from orchestrator.bench.tokenization.vocabulary import TemplateUse, Vocabulary
 from orchestrator.results import Point, Reason
 from orchestrator.spec.plan import Plan
@@ -13,7 +12,9 @@ from orchestrator.spec.schema.sweep import Sweep
 
 
 class Workload(ABC):
-    observers: ClassVar[tuple[type[Observer], ...]]  # these run in addition to OBSERVERS
+    """One kind of traffic: how to check its settings, send it, and judge the point it gives."""
+
+    observers: ClassVar[tuple[type[Observer], ...]]  # These run after those in OBSERVERS.
 
     def __init__(self, sweep: Sweep) -> None:
         self.sweep = sweep
@@ -21,25 +22,29 @@ class Workload(ABC):
     @property
     @abstractmethod
     def template_use(self) -> TemplateUse:
-        """Whether its vocabulary needs the model's chat template."""
+        """Whether the model's chat template is needed to make this workload's prompts."""
 
     @abstractmethod
-    def refuse_unfit(self, plan: Plan | None, *, here: bool) -> None:
-        """Raises for what is known, before any host is asked, to spoil the sweep.
+    def check_settings(self, plan: Plan | None, *, here: bool) -> None:
+        """Raise InputError if the sweep's settings cannot work for this workload. Ask no host.
 
-        `here` says that this machine will run the sweep, and so must have what that needs.
+        `here` says that this machine will run the sweep, and so must have the programs for it.
         """
 
-    def refuse_unbuildable(self, vocabulary: Vocabulary, plan: Plan | None) -> None:  # noqa: B027
-        """Raises if its requests cannot be made with this tokenizer."""
+    def check_prompts(self, vocabulary: Vocabulary, plan: Plan | None) -> None:  # noqa: B027
+        """Raise InputError if this workload's prompts cannot be made with this tokenizer."""
 
     @abstractmethod
-    def run(self, attempt: Attempt, observer: Observer) -> Measurement:
-        """Makes the load. It calls the observer's `begin` and `tick` for each stage."""
+    def run(self, attempt: Attempt) -> Measurement:
+        """Send one point's traffic, and return the times of the requests that are measured.
 
-    def described(self, point: Point) -> Point:
-        """The point with any fields that are this workload's own."""
+        Call `attempt.begin_stage` before each stage, and `attempt.tick` often during it.
+        """
+
+    def add_fields(self, point: Point) -> Point:
+        """Return the point with the fields that only this kind of workload sets."""
         return point
 
     def judge(self, point: Point) -> list[Reason]:
+        """Return the reasons for the point's verdict that only this kind of workload can give."""
         return []

@@ -1,6 +1,5 @@
-"""Multi-turn sessions from a trace, which aiperf replays."""
+"""The workload that replays multi-turn sessions from a trace, by running aiperf."""
 
-import itertools
 import json
 import tempfile
 import time
@@ -10,25 +9,25 @@ import msgspec
 
 from orchestrator.adapters.containers.hiding import hide_secret_arguments
 from orchestrator.adapters.failures.log import plain_lines, quote_lines
-from orchestrator.bench.attempt import Attempt
-from orchestrator.bench.first_tokens import set_first_tokens, tokens_in_first_chunk
+from orchestrator.bench.attempt import Attempt, Stage
+from orchestrator.bench.figures import set_first_tokens, tokens_in_first_chunk
 from orchestrator.bench.load.generator import Measurement
-from orchestrator.bench.observers import Observer, Stage
-from orchestrator.bench.observers.cache import CacheFlush
+from orchestrator.bench.observers.prompt_tokens import CacheFlush
 from orchestrator.bench.programs import find_program, run_tethered
 from orchestrator.bench.tokenization.vocabulary import TemplateUse, Vocabulary
 from orchestrator.bench.workloads.aiperf import (
-    RECORDS,
+    RECORDS_FILE,
     aiperf_arguments,
-    as_replayed,
-    plain_copy,
+    copy_as_utf8,
     read_records,
+    trace_digest,
     trace_files,
     why_not_canonical,
 )
 from orchestrator.bench.workloads.base import Workload
 from orchestrator.progress.events import Progress
 from orchestrator.results import Point, Reason
+from orchestrator.results.schema.point import REPLAY_DEFINITIONS
 from orchestrator.results.store.files import write_file
 from orchestrator.spec.diagnostics import InputError, Origin, RunError
 from orchestrator.spec.plan import Plan
@@ -36,114 +35,157 @@ from orchestrator.spec.plan.secrets import mask, secrets_in_sweep
 from orchestrator.spec.schema.sweep import AGENTX, Sweep
 from orchestrator.spec.secrets.recognition import distinctive_secrets
 
-# The corpus takes minutes to download and to tokenize.
-_PATIENCE = ("AIPERF_DATASET_CONFIGURATION_TIMEOUT", "AIPERF_SERVICE_PROFILE_CONFIGURE_TIMEOUT")
-_STARTED = b"rofiling) started"  # of the phase that is measured
-_CONSOLE = "console.log"
-_KEPT = (RECORDS, "profile_export_aiperf.json", _CONSOLE)
-_ERRORS = ("error", "no tokens")  # aiperf too counts these as failures, and may exit 1 for them.
-_PROBE_WORDS, _PROBE_TOKENS = 32, 128
-_LONGEST_SPECULATIVE_STEP = 8  # tokens
+# AgentX's corpus takes minutes to download and to tokenize.
+_LONG_TIMEOUTS = {
+    "AIPERF_DATASET_CONFIGURATION_TIMEOUT": "1800",
+    "AIPERF_SERVICE_PROFILE_CONFIGURE_TIMEOUT": "1800",
+}
+# aiperf prints this when its measured phase begins, with "Profiling" in either case.
+_MEASURING_STARTED = b"rofiling) started"
+_CONSOLE_FILE = "console.log"
+_KEPT_FILES = (RECORDS_FILE, "profile_export_aiperf.json", _CONSOLE_FILE)
+# aiperf also counts these causes as failures, and may exit with 1 because of them.
+_AIPERF_FAILURES = ("error", "no tokens")
+_PROBE_WORDS = 32
+_PROBE_TOKENS = 128
+_MAX_TOKENS_IN_A_SPECULATIVE_STEP = 8
 
 
-class Replay(Workload):
+class ReplayWorkload(Workload):
+    """Multi-turn sessions from a trace, which aiperf sends for a set duration."""
+
     observers = (CacheFlush,)
 
     @property
     def template_use(self) -> TemplateUse:
         return "never"
 
-    def refuse_unfit(self, plan: Plan | None, *, here: bool) -> None:
-        trace_files(str(self.sweep.trace))
+    def check_settings(self, plan: Plan | None, *, here: bool) -> None:
+        trace_files(str(self.sweep.trace))  # This raises if the path holds no trace.
         for key in ("request_rate", "num_prompts", "client_host", "dataset", "shared_prefix"):
             if getattr(self.sweep, key):
-                message, remedy = (
-                    "does not go with a trace",
-                    "Remove it. The duration ends a replay.",
-                )
+                message = "does not go with a trace"
+                remedy = "Remove it. The duration ends a replay."
                 raise InputError.of("bad-value", message, remedy, Origin(f"sweep.{key}"))
         if here:
-            _aiperf_command()
+            _aiperf_command()  # This raises if aiperf is not installed.
 
-    def run(self, attempt: Attempt, observer: Observer) -> Measurement:
-        """aiperf's own files go to the run's folder."""
+    def run(self, attempt: Attempt) -> Measurement:
         attempt.server.require_reachable("aiperf")
         if why := why_not_canonical(self.sweep):
             attempt.notes.append(Reason("note", "non-canonical", why))
-        in_first_chunk = _tokens_in_a_first_chunk(attempt)
-        observer.begin(Stage(is_measured=True))
-        secrets, kept = (
-            [*attempt.server.secrets, *secrets_in_sweep(self.sweep)],
-            attempt.folder.unused_path(f"aiperf-conc{attempt.concurrency}"),
-        )
-        with tempfile.TemporaryDirectory(prefix="orch-aiperf-") as name:
-            status = self._run_aiperf(attempt, observer, work := Path(name))
-            for path in filter(Path.exists, map(work.joinpath, _KEPT)):
-                write_file(kept / path.name, mask(path.read_bytes(), distinctive_secrets(secrets)))
-            measurement = _read(work / RECORDS, attempt)
-            console = mask((work / _CONSOLE).read_bytes(), secrets).decode(errors="replace")
-        has_errors = any(outcome.failure in _ERRORS for outcome in measurement.outcomes)
-        if ((status and not has_errors) or not measurement.outcomes) and not attempt.must_stop():
-            last = [line for line in plain_lines(console) if line][-12:]
-            remedy = (
-                f"{quote_lines(last)}\nAll that it printed is in {kept}. "
-                "Its own options go in sweep.aiperf_args."
-            )
-            message = f"aiperf measured nothing whole, and exited {status}"
-            raise RunError.of("aiperf", message, remedy)
+        in_first_chunk = _probe_first_chunk(attempt)
+        attempt.begin_stage(Stage(is_measured=True))
+        measurement = self._replay(attempt)
         if not attempt.server.simulated:
             for outcome in measurement.outcomes:
                 set_first_tokens(outcome, in_first_chunk)
-        attempt.notes += _judge_unlimited(measurement)
+        attempt.notes += _judge_missing_lengths(measurement)
         return measurement
 
-    def described(self, point: Point) -> Point:
-        return as_replayed(point, self.sweep)
-
-    def _run_aiperf(self, attempt: Attempt, observer: Observer, work: Path) -> int:
-        sweep, server, began = self.sweep, attempt.server, 0.0
-        tokenizer, offline = _tokenizer_for_aiperf(attempt.vocabulary, sweep, work / "hub")
-        (work / "trace").mkdir()
-        copied = sweep.model_copy(update={"trace": plain_copy(str(sweep.trace), work / "trace")})
-        context = server.plan.context_length if server.plan else None
-        words = aiperf_arguments(
-            copied, attempt.concurrency, attempt.target, tokenizer, context, work
+    def add_fields(self, point: Point) -> Point:
+        trace = str(self.sweep.trace)
+        # `trace` is set first, because it decides which percentile `interactivity` uses.
+        point = msgspec.structs.replace(point, trace=Path(trace).name)
+        return msgspec.structs.replace(
+            point,
+            resent=None,
+            mean_extra_input=None,
+            isl=0,
+            osl=0,
+            client=None,
+            trace_digest=trace_digest(trace),
+            canonical=not why_not_canonical(self.sweep),
+            tput_per_gpu=point.figure("tput_per_gpu"),
+            p90_interactivity=point.interactivity,
+            definitions=REPLAY_DEFINITIONS,
         )
-        command, env = hide_secret_arguments([*_aiperf_command(), *words], server.secrets)
 
-        def carry_on() -> bool:
-            nonlocal began
-            if not began and _STARTED in (work / _CONSOLE).read_bytes():
-                began = time.monotonic()
-            seconds = min(time.monotonic() - began, sweep.duration) if began else 0
-            if began and seconds < sweep.duration:
-                observer.tick(0, seconds)  # aiperf does not say how many requests have finished
-            step = (
-                f"concurrency {attempt.concurrency}, {'seconds' if began else 'preparing aiperf'}"
+    def _replay(self, attempt: Attempt) -> Measurement:
+        """Run aiperf and read its records. Keep its files in the run folder, secrets masked."""
+        secrets = [*attempt.server.secrets, *secrets_in_sweep(self.sweep)]
+        kept = attempt.folder.unused_path(f"aiperf-conc{attempt.concurrency}")
+        with tempfile.TemporaryDirectory(prefix="orch-aiperf-") as name:
+            scratch = Path(name)
+            status = self._run_aiperf(attempt, scratch)
+            for file in _KEPT_FILES:
+                if (scratch / file).exists():
+                    content = (scratch / file).read_bytes()
+                    write_file(kept / file, mask(content, distinctive_secrets(secrets)))
+            measurement = _read_records_file(scratch / RECORDS_FILE, attempt)
+            console = mask((scratch / _CONSOLE_FILE).read_bytes(), secrets).decode(errors="replace")
+        has_failures = any(outcome.failure in _AIPERF_FAILURES for outcome in measurement.outcomes)
+        has_crashed = status != 0 and not has_failures
+        if (has_crashed or not measurement.outcomes) and not attempt.must_stop():
+            last_lines = [line for line in plain_lines(console) if line][-12:]
+            message = f"aiperf measured nothing whole, and exited {status}"
+            remedy = (
+                f"{quote_lines(last_lines)}\nAll that it printed is in {kept}. "
+                "Its own options go in sweep.aiperf_args."
             )
+            raise RunError.of("aiperf", message, remedy)
+        return measurement
+
+    def _run_aiperf(self, attempt: Attempt, scratch: Path) -> int:
+        """Run aiperf with its inputs and outputs in `scratch`, and return its exit status."""
+        sweep, server = self.sweep, attempt.server
+        tokenizer, tokenizer_env = _provide_tokenizer(attempt.vocabulary, sweep, scratch / "hub")
+        (scratch / "trace").mkdir()
+        trace = copy_as_utf8(str(sweep.trace), scratch / "trace")
+        arguments = aiperf_arguments(
+            sweep.model_copy(update={"trace": trace}),
+            attempt.concurrency,
+            attempt.target,
+            tokenizer,
+            server.context_length,
+            scratch,
+        )
+        command, env = hide_secret_arguments([*_aiperf_command(), *arguments], server.secrets)
+        console = scratch / _CONSOLE_FILE
+        measuring_since = 0.0
+
+        def should_continue() -> bool:
+            nonlocal measuring_since
+            if not measuring_since and _MEASURING_STARTED in console.read_bytes():
+                measuring_since = time.monotonic()
+            phase, seconds = "preparing aiperf", 0.0
+            if measuring_since:
+                phase, seconds = "seconds", min(time.monotonic() - measuring_since, sweep.duration)
+                if seconds < sweep.duration:
+                    attempt.tick(0, seconds)  # aiperf does not say how many requests have finished.
+            step = f"concurrency {attempt.concurrency}, {phase}"
             attempt.show(Progress(step, int(seconds), int(sweep.duration)))
             return not attempt.must_stop()
 
-        with (work / _CONSOLE).open("wb") as log:
-            env |= offline | dict.fromkeys(_PATIENCE, "1800")
-            return run_tethered(command, env, log, carry_on)
+        with console.open("wb") as log:
+            return run_tethered(command, env | tokenizer_env | _LONG_TIMEOUTS, log, should_continue)
 
 
-def _tokens_in_a_first_chunk(attempt: Attempt) -> int:
-    """Send one request to see whether the server bundles tokens. aiperf's records have no text."""
+def _aiperf_command() -> list[str]:
+    return find_program("aiperf", "aiperf>=0.13,<0.14")
+
+
+def _probe_first_chunk(attempt: Attempt) -> int:
+    """Return how many tokens the server puts in an answer's first chunk, by sending one request.
+
+    aiperf's records have no text, so they cannot show this.
+    """
     if attempt.server.simulated or attempt.must_stop():
         return 1
     attempt.show(Progress("checking how the server streams"))
-    outcome = attempt.probe(_PROBE_WORDS, _PROBE_TOKENS)[1]
+    _, outcome = attempt.probe(_PROBE_WORDS, _PROBE_TOKENS)
     tokens = tokens_in_first_chunk(outcome, attempt.vocabulary)
     # The tokens of a speculative step vary, so one request says nothing of the others.
-    return tokens if tokens > _LONGEST_SPECULATIVE_STEP else 1
+    return tokens if tokens > _MAX_TOKENS_IN_A_SPECULATIVE_STEP else 1
 
 
-def _judge_unlimited(measurement: Measurement) -> list[Reason]:
-    """Doubt a replay that left the length of answers open. Under ignore_eos they run on and on."""
-    answers = zip(measurement.batch.requests, measurement.outcomes, strict=True)
-    count = sum(not (request.output_tokens or outcome.failure) for request, outcome in answers)
+def _judge_missing_lengths(measurement: Measurement) -> list[Reason]:
+    """Return a reason to doubt a replay in which requests set no output length.
+
+    A replay sends ignore_eos, so such an answer runs on to the server's own limit.
+    """
+    exchanges = zip(measurement.batch.requests, measurement.outcomes, strict=True)
+    count = sum(not (request.output_tokens or outcome.failure) for request, outcome in exchanges)
     if not count:
         return []
     text = (
@@ -153,41 +195,44 @@ def _judge_unlimited(measurement: Measurement) -> list[Reason]:
     return [Reason("unverified", "no-length", text)]
 
 
-def _aiperf_command() -> list[str]:
-    return find_program("aiperf", "aiperf>=0.13,<0.14")
-
-
-def _read(records: Path, attempt: Attempt) -> Measurement:
-    records.touch()
+def _read_records_file(path: Path, attempt: Attempt) -> Measurement:
+    path.touch()  # aiperf may have ended before it wrote the file.
     try:
-        with records.open("rb") as lines:
+        with path.open("rb") as lines:
             return read_records(lines, attempt.target, attempt.concurrency)
     except msgspec.DecodeError as error:
         message = f"aiperf's records were not understood: {error}"
         raise RunError.of("aiperf", message, "Use aiperf 0.13.") from None
 
 
-def _tokenizer_for_aiperf(
+def _provide_tokenizer(
     vocabulary: Vocabulary, sweep: Sweep, cache: Path
 ) -> tuple[str, dict[str, str]]:
-    """Gives the tokenizer's name, and the variables with which aiperf finds it.
+    """Write the tokenizer under `cache`. Return its name for aiperf, and the variables to find it.
 
-    From ten prompts up, aiperf's workers look only in the hub's cache, so it gets one of its own.
+    From ten prompts up, aiperf's workers look only in the Hugging Face cache, so `cache` is laid
+    out as one. The tokenizer has to be written out because it may have been read from a node.
     """
-    repository, commit = cache / "models--orch--tokenizer", "0" * 40
-    _write_tokenizer(vocabulary, folder := repository / "snapshots" / commit)
-    if sweep.trace == AGENTX:  # it downloads its corpus, and hands its workers the tokenizer
+    repository = cache / "models--orch--tokenizer"
+    commit = "0" * 40
+    folder = repository / "snapshots" / commit
+    folder.mkdir(parents=True)
+    (folder / "tokenizer.json").write_bytes(vocabulary.definition or _word_tokenizer(vocabulary))
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
+    if sweep.trace == AGENTX:
+        # aiperf must be online to download this corpus, and then hands its workers the tokenizer.
         return str(folder), {}
     write_file(repository / "refs" / "main", commit.encode())
     return "orch/tokenizer", {"HF_HUB_CACHE": str(cache), "HF_HUB_OFFLINE": "1"}
 
 
-def _write_tokenizer(vocabulary: Vocabulary, folder: Path) -> None:
-    """Writes the tokenizer to a folder, since it may have come from a node."""
-    words = dict(zip(vocabulary.words, itertools.count(), strict=False))
-    model = {"type": "WordLevel", "vocab": words, "unk_token": vocabulary.words[0]}
-    simulated = {"version": "1.0", "added_tokens": [], "pre_tokenizer": {"type": "WhitespaceSplit"}}
-    folder.mkdir(parents=True)
-    definition = vocabulary.definition or json.dumps(simulated | {"model": model}).encode()
-    (folder / "tokenizer.json").write_bytes(definition)
-    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
+def _word_tokenizer(vocabulary: Vocabulary) -> bytes:
+    """Return a tokenizer.json with one token for each word, as the simulator counts them."""
+    ids = {word: number for number, word in enumerate(vocabulary.words)}
+    definition = {
+        "version": "1.0",
+        "added_tokens": [],
+        "pre_tokenizer": {"type": "WhitespaceSplit"},
+        "model": {"type": "WordLevel", "vocab": ids, "unk_token": vocabulary.words[0]},
+    }
+    return json.dumps(definition).encode()
