@@ -153,10 +153,10 @@ def _server_differences(a: Run, b: Run) -> list[Difference]:
     Servers that orch did not start have no plan, so their URLs and models are compared instead.
     """
 
-    def facts(run: Run) -> Sections:
+    def settings_of(run: Run) -> Sections:
         if a.tool or b.tool:
-            stated = {"name": run.name, "model": run.model, "measured by": run.tool or "orch"}
-            return {"deployment": stated}
+            labels = {"name": run.name, "model": run.model, "measured by": run.tool or "orch"}
+            return {"deployment": labels}
         address = {} if a.plan and b.plan else {"url": run.record.url, "model": run.record.model}
         software = {name: version for name, version in run.record.software.items() if version}
         # MTP turns the chat template on, so the template belongs to a variant, not to the method.
@@ -164,25 +164,29 @@ def _server_differences(a: Run, b: Run) -> list[Difference]:
         return {"deployment": address | software, "sweep": template}
 
     launches = launch_differences(a.plan, b.plan) if a.plan and b.plan else []
-    return [*launches, *section_differences(facts(a), facts(b))]
+    return [*launches, *section_differences(settings_of(a), settings_of(b))]
 
 
 def _method_differences(a: Run, b: Run) -> list[Difference]:
     """List what differs in how two runs were measured, such as their warm-ups."""
+    if a.tool or b.tool:
+        return []
 
-    def facts(run: Run) -> Sections:
-        keys = run.record.sweep.values_tagged(Tag.METHOD | Tag.CLIENT)
-        del keys["chat_template"]
-        sweep = {"sweep": {key: str(value) for key, value in keys.items() if value is not None}}
+    def settings_of(run: Run) -> Sections:
+        method = run.record.sweep.values_tagged(Tag.METHOD | Tag.CLIENT)
+        del method["chat_template"]
+        sweep = {"sweep": {key: str(value) for key, value in method.items() if value is not None}}
         return sweep | (observing_section(run.plan) if run.plan and a.plan and b.plan else {})
 
-    return [] if a.tool or b.tool else section_differences(facts(a), facts(b))
+    return section_differences(settings_of(a), settings_of(b))
 
 
 def _require_same_workload(match: Match) -> None:
     # Another tool's file says too little about its workload to be refused for it.
     workloads = [_workload_of(repeat) for repeat in match.both if not repeat.run.tool]
-    for key in workloads[0] if workloads else ():
+    if not workloads:
+        return
+    for key in workloads[0]:
         values = dict.fromkeys(str(workload.get(key)) for workload in workloads)
         if len(values) > 1:
             message = f"the workloads differ: for {match.key}, {key} is {' and '.join(values)}"

@@ -1,4 +1,4 @@
-"""Fills in what an earlier release did not store."""
+"""Fills in the fields that earlier releases did not store, when their files are read."""
 
 from dataclasses import replace
 
@@ -8,18 +8,26 @@ from orchestrator.spec.plan import Plan, Worker
 
 
 def upgrade_plan(plan: Plan) -> Plan:
-    """A plan that names no front end also lacks its processes' kinds, images, probes and order."""
+    """Return a stored plan with the fields filled in that the first release did not store.
+
+    Such a plan names no front end, and its processes lack their kinds, images, readiness probes
+    and start order. Any other plan is returned as it is.
+    """
     if plan.frontend or plan.engine not in ENGINES:
         return plan
     engine = engine_for(plan.engine, plan.engine_version)
     frontend = frontend_of(plan)
     ranks = tuple(process for process in plan.processes if process.role != "router")
     workers: list[Worker] = replace(plan, processes=ranks).workers
-    processes = [replace(r, probe=engine.probe(w, r)) for w in workers for r in w.ranks]
+    processes = [
+        replace(rank, probe=engine.probe(worker, rank))
+        for worker in workers
+        for rank in worker.ranks
+    ]
     for router in plan.processes[len(ranks) :]:
         after = tuple(rank.name for rank in ranks)
         processes.append(
             replace(router, kind="frontend", probe=frontend.probe(router), after=after)
         )
-    in_image = tuple(replace(process, image=plan.image) for process in processes)
-    return replace(plan, frontend=frontend.name, processes=in_image)
+    with_images = tuple(replace(process, image=plan.image) for process in processes)
+    return replace(plan, frontend=frontend.name, processes=with_images)
