@@ -1,7 +1,8 @@
 """orch's public Python interface, on which the command line is built. See docs/api.md.
 
-The names are listed in __init__.pyi. Each is imported on first use, so that a short command does
-not wait for the libraries of a long one.
+The public names are listed in __init__.pyi. Each is imported on first use, so that a short command
+does not wait for the libraries of a long one. To add a use case, write its function in the module
+of its kind, and list it there.
 """
 
 import lazy_loader

@@ -1,4 +1,4 @@
-"""The arguments that several functions share."""
+"""Turns the arguments that several API functions share into the inputs of a topology."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -23,6 +23,8 @@ KeyChanges = Mapping[str, object] | Sequence[Override]
 
 
 class InputKeywords(TypedDict, total=False):
+    """The keyword arguments of every function that takes a topology."""
+
     set: KeyChanges
     entry: str | None
     cluster: AnyPath | None
@@ -31,7 +33,11 @@ class InputKeywords(TypedDict, total=False):
 
 
 def overrides(changes: KeyChanges, section: str = "", /, **keys: object) -> list[Override]:
-    """The `keys` belong to that section of the topology, and come after the other changes."""
+    """Return the changes to a topology that a `set` argument and keyword arguments ask for.
+
+    Each of `keys` names a key in `section` of the topology, such as "sweep". These come after
+    `changes`, and so beat them.
+    """
     if isinstance(changes, Mapping):
         changes = [Override.of(key, value) for key, value in changes.items()]
     elif not all(isinstance(change, Override) for change in changes):
@@ -50,18 +56,22 @@ def inputs_from(
     hosts: AnyPath | Sequence[str] | None = None,
     transport: str | None = None,
 ) -> Inputs:
+    """Collect a topology, the changes to it and its cluster. The topology is not yet read."""
     return Inputs(
         os.fspath(topology or ""),
         [override.node for override in overrides(set)],
         entry,
         find_cluster_file(as_path(cluster)),
-        _listed(hosts),
+        _host_list(hosts),
         transport,
     )
 
 
-def _listed(hosts: AnyPath | Sequence[str] | None) -> str | None:
-    """A file is read at once, so that a job or a resumed run has the hosts themselves."""
+def _host_list(hosts: AnyPath | Sequence[str] | None) -> str | None:
+    """Return the `hosts` argument as one comma-separated text.
+
+    A host file is read at once, so that a job or a resumed run has the hosts themselves.
+    """
     if isinstance(hosts, str | os.PathLike):
         text = os.path.expanduser(hosts)
         is_file = "/" in text or text.endswith(".txt") or os.path.isfile(text)
@@ -74,6 +84,7 @@ def as_path(path: AnyPath | None) -> Path | None:
 
 
 def seconds_in(duration: float | str | None, option: str) -> float | None:
+    """Convert a duration such as "4h" to seconds. An error names `option` as its source."""
     try:
         return None if duration is None else parse_duration(duration)
     except BadValueError as error:

@@ -1,20 +1,13 @@
-"""The folder that an operation writes its results into."""
+"""What an operation runs with: its controller, and the folder for its results."""
 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from orchestrator.api.arguments import (
-    AnyPath,
-    OnEvent,
-    as_path,
-)
+from orchestrator.api.arguments import AnyPath, OnEvent, as_path
 from orchestrator.deploy.live import Controller
-from orchestrator.deploy.records import (
-    DeploymentStore,
-    default_home,
-)
+from orchestrator.deploy.records import DeploymentStore, default_home
 from orchestrator.progress.reporter import Reporter
 from orchestrator.progress.tasks import CancelToken
 from orchestrator.results.store.index import add_to_index
@@ -22,11 +15,20 @@ from orchestrator.results.store.run_folder import RESULTS, RunFolder
 from orchestrator.spec.diagnostics import Diagnostic, RunError
 
 
+def controller_for(on_event: OnEvent | None, cancel: CancelToken | None = None) -> Controller:
+    """Return a controller that keeps its records in $ORCH_HOME and sends events to `on_event`."""
+    return Controller(DeploymentStore(default_home()), Reporter(on_event, cancel or CancelToken()))
+
+
 @contextmanager
 def results_folder(
     out: AnyPath | None, name: str, purpose: str, reporter: Reporter, *, resume: bool
 ) -> Iterator[RunFolder]:
-    """Claims a results folder. After an interrupt or a failure, it says how to resume."""
+    """Create or reopen the folder for a command's results, and keep other commands out of it.
+
+    Without `out`, the folder is in ./results and is named after `name`. `purpose` is the command,
+    such as "run". After an interrupt or a failure, the user is told how to resume.
+    """
     path = as_path(out)
     if resume and not out and purpose in ("run", "tune"):
         path = _folder_with_loaded_workers(name)
@@ -44,21 +46,19 @@ def results_folder(
             if not folder.has_results:
                 raise
             remedy = "`orch report` shows them, and --resume measures the rest."
-            kept = Diagnostic(
-                "note", "points-kept", f"finished points are in {folder.path}", remedy
-            )
+            message = f"finished points are in {folder.path}"
+            kept = Diagnostic("note", "points-kept", message, remedy)
             raise RunError(*error.diagnostics, kept) from None
 
 
 def _folder_with_loaded_workers(name: str) -> Path | None:
-    """Find the run in ./results that has left this deployment up. It may have no results yet."""
+    """Return the folder in ./results of the run that left this deployment up, or None.
+
+    That folder may have no results yet, if the run was killed while the model was loading.
+    """
     job = os.environ.get("SLURM_JOB_ID")
     record = DeploymentStore(default_home()).get(f"{name}@{job}" if job else name)
     if not (record and record.starter and record.starter.run_folder):
         return None
     folder = Path(record.starter.run_folder)
     return RESULTS / folder.name if folder.parent == RESULTS.resolve() else None
-
-
-def controller_for(on_event: OnEvent | None, cancel: CancelToken | None = None) -> Controller:
-    return Controller(DeploymentStore(default_home()), Reporter(on_event, cancel or CancelToken()))

@@ -176,7 +176,7 @@ class Deployment:
         **keys: object,
     ) -> list[Path]:
         """Gives a trace for each GPU of a worker or a role. `keys` are those of the sweep."""
-        from orchestrator.api.profiling import profile_deployment  # a slow import
+        from orchestrator.api.measuring import profile_deployment  # a slow import
 
         changes, controller = (
             overrides(set, "sweep", **keys),

@@ -1,4 +1,4 @@
-"""Whether a model fits. Only the hub may be contacted, for the model's config."""
+"""`fit`: whether a model fits in GPU memory. It contacts no node, but may ask the model hub."""
 
 import contextlib
 import functools
@@ -16,37 +16,42 @@ from orchestrator.spec.loading.checkpoint import Checkpoint, local_checkpoint
 
 
 class FitReport(NamedTuple):
+    """The memory estimate of each role's workers, and the problems that the estimates show."""
+
     groups: list[GroupFit]
     diagnostics: list[Diagnostic]
 
     @property
     def can_work(self) -> bool:
-        return all(found.level != "error" for found in self.diagnostics)
+        """Whether no estimate shows an error."""
+        return all(diagnostic.level != "error" for diagnostic in self.diagnostics)
 
 
 def fit(
     topology: AnyPath, *, on_event: OnEvent | None = None, **keywords: Unpack[InputKeywords]
 ) -> FitReport:
-    """Sizes each group of a topology, or of every entry of a suite."""
+    """Estimate the GPU memory of each role's workers, for a topology or every entry of a suite."""
     suite, cluster = inputs_from(topology, **keywords).load_suite()
     reporter = Reporter(on_event)
 
     @functools.cache
-    def find(model: str) -> Checkpoint | None:
-        here = local_checkpoint(model, cluster.spec.model_dir, with_sizes=True)
-        return here or _from_hub(model, reporter)
+    def find_checkpoint(model: str) -> Checkpoint | None:
+        on_disk = local_checkpoint(model, cluster.spec.model_dir, with_sizes=True)
+        return on_disk or _download_config(model, reporter)
 
-    groups, findings = [], {}
+    groups = []
+    diagnostics = {}
     for entry in suite.entries:
         layered = entry.topology
         if not layered.spec.stated_config:
-            layered = replace(layered, checkpoint=find(layered.spec.model))
-        found, findings[entry.name] = fit_report(layered, cluster, entry.name or None)
-        groups += found
-    return FitReport(groups, merge_diagnostics(suite, findings))
+            layered = replace(layered, checkpoint=find_checkpoint(layered.spec.model))
+        entry_groups, diagnostics[entry.name] = fit_report(layered, cluster, entry.name or None)
+        groups += entry_groups
+    return FitReport(groups, merge_diagnostics(suite, diagnostics))
 
 
-def _from_hub(model: str, reporter: Reporter) -> Checkpoint | None:
+def _download_config(model: str, reporter: Reporter) -> Checkpoint | None:
+    """Fetch a model's config from the Hugging Face Hub, or return None if that is not possible."""
     if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", model):
         return None
     # These imports are slow.

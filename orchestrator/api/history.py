@@ -1,4 +1,4 @@
-"""Finds past runs, wherever their folders are."""
+"""Finds past runs by name or tag, wherever their folders are."""
 
 import os
 from dataclasses import replace
@@ -23,7 +23,7 @@ def runs(
     *, name: str | None = None, tag: str | None = None, on_event: OnEvent | None = None
 ) -> list[PastRun]:
     """List past runs, from the newest to the oldest. `name` may be any part of a run's name."""
-    readable, damaged = _past()
+    readable, damaged = _read_known_folders()
     faults = (error.diagnostics[0] for error in damaged.values())
     Reporter(on_event).report([replace(fault, level="warning") for fault in faults])
     past = [PastRun.of(run, results) for results in readable for run in results.runs]
@@ -31,24 +31,24 @@ def runs(
     return sorted(chosen, key=lambda run: (run.date, run.out), reverse=True)
 
 
-def is_name_or_tag(given: AnyPath) -> bool:
-    """Whether an argument names past runs. A file or a folder of that name wins."""
-    return isinstance(given, str) and not os.path.lexists(given)
+def is_name_or_tag(path_or_name: AnyPath) -> bool:
+    """Return whether an argument is a name or tag of runs, and not an existing path."""
+    return isinstance(path_or_name, str) and not os.path.lexists(path_or_name)
 
 
-def paths_of(given: AnyPath) -> list[Path]:
+def paths_of(path_or_name: AnyPath) -> list[Path]:
     """Return the path itself, or the folders of the runs that have this name or tag."""
-    if not is_name_or_tag(given):
-        return [Path(given)]
-    named = _called(str(given))
+    if not is_name_or_tag(path_or_name):
+        return [Path(path_or_name)]
+    named = _results_named(str(path_or_name))
     return [results.folder for results in measurements_among(named) or named]
 
 
-def measurements_called(word: str) -> list[Results]:
+def measurements_named(name_or_tag: str) -> list[Results]:
     """Return the sweeps and evaluations with this name or tag, from the oldest to the newest."""
-    measurements = measurements_among(_called(word))
+    measurements = measurements_among(_results_named(name_or_tag))
     if not measurements:
-        message = f'"{word}" has only profiles and searches, which are not compared by name'
+        message = f'"{name_or_tag}" has only profiles and searches, which are not compared by name'
         raise InputError.of(
             "not-a-run", message, "Name two folders, or measure it with `orch run`."
         )
@@ -68,8 +68,8 @@ def require_no_later_failure(last: Results) -> None:
             raise InputError.of("not-a-run", message, remedy)
 
 
-def _past() -> tuple[list[Results], dict[Path, OrchError]]:
-    """Read every known folder, and return the results and the folders that are damaged."""
+def _read_known_folders() -> tuple[list[Results], dict[Path, OrchError]]:
+    """Read every known folder, and return the results and the error of each damaged folder."""
     readable: dict[Path, Results] = {}
     damaged: dict[Path, OrchError] = {}
     for folder in sorted(known_folders(default_home())):
@@ -84,9 +84,10 @@ def _past() -> tuple[list[Results], dict[Path, OrchError]]:
     return [results for results in readable.values() if results.runs], damaged
 
 
-def _called(word: str) -> list[Results]:
-    readable, damaged = _past()
-    named = find_by_name_or_tag(word, readable)
+def _results_named(name_or_tag: str) -> list[Results]:
+    """Return all the results with this name or tag, from the oldest to the newest."""
+    readable, damaged = _read_known_folders()
+    named = find_by_name_or_tag(name_or_tag, readable)
     for folder, error in damaged.items():
         # A damaged folder that is newer than all of them may be the very run that is meant.
         if os.path.getmtime(folder) >= os.path.getmtime(named[-1].folder):

@@ -1,15 +1,10 @@
-"""Sweeps, evaluations, and whole runs."""
+"""Measures servers that are already running: sweeps, accuracy evaluations and profiles."""
 
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
-from orchestrator.api.arguments import (
-    AnyPath,
-    KeyChanges,
-    OnEvent,
-    as_path,
-    overrides,
-)
+from orchestrator.api.arguments import AnyPath, KeyChanges, OnEvent, as_path, overrides
 from orchestrator.api.context import controller_for, results_folder
 from orchestrator.bench.accuracy import evaluate, lm_eval_command, refuse_benchmark_only
 from orchestrator.bench.checks import check_settings, check_sweep
@@ -20,11 +15,12 @@ from orchestrator.deploy.lifecycle import bring_up
 from orchestrator.deploy.live import Controller
 from orchestrator.deploy.prepare import prepare_deployment
 from orchestrator.deploy.records import DeploymentRecord
+from orchestrator.deploy.telemetry.profiler import Profiler
 from orchestrator.deploy.telemetry.sources import foreign_sources
 from orchestrator.progress.tasks import CancelToken
 from orchestrator.results.runs import Run, read_run
 from orchestrator.results.store.run_folder import RunFolder
-from orchestrator.spec.diagnostics import InputError
+from orchestrator.spec.diagnostics import InputError, RunError
 from orchestrator.spec.loading.cluster import ClusterFile, find_cluster_file, load_cluster
 from orchestrator.spec.loading.overrides import (
     Override,
@@ -33,11 +29,14 @@ from orchestrator.spec.loading.overrides import (
     override_section,
 )
 from orchestrator.spec.loading.topology import merge_layers
-from orchestrator.spec.schema.sweep import Sweep
+from orchestrator.spec.schema.sweep import Canary, Sweep
 from orchestrator.spec.yaml.node import YamlNode
 from orchestrator.spec.yaml.reader import read_text
 
 DEFAULT_EVAL_CONCURRENCY = 32
+MAX_PROFILED_STEPS = 10_000
+# A profile's traffic ends with the capture, so its prompts only must not run out before that.
+MIN_PROFILE_PROMPTS = 2000
 
 
 def sweep_url(
@@ -54,15 +53,18 @@ def sweep_url(
     cancel: CancelToken | None = None,
     **keys: object,
 ) -> Run:
-    """Benchmarks any OpenAI-style server. `keys` are those of a topology's sweep.
+    """Benchmark any server that has an OpenAI-style API. `keys` are those of a topology's sweep.
 
-    Each of `metrics` is ROLE=URL, for one of its workers or front ends.
+    Each of `metrics` is ROLE=URL, and names the metrics page of one of its workers or front ends.
     """
     sources = foreign_sources([metrics] if isinstance(metrics, str) else metrics)
-    reporter, changes = controller_for(on_event, cancel).reporter, overrides(set, "sweep", **keys)
+    reporter = controller_for(on_event, cancel).reporter
+    changes = overrides(set, "sweep", **keys)
     with results_folder(out, model, "sweep --url", reporter, resume=resume) as folder:
         sweep = _changed_sweep(Sweep(), changes, folder, resume)
-        site = load_cluster(find_cluster_file(as_path(cluster)) if sweep.client_host else None).spec
+        # The cluster matters only if the load generator is to run on one of its hosts.
+        cluster_file = find_cluster_file(as_path(cluster)) if sweep.client_host else None
+        site = load_cluster(cluster_file).spec
         run_sweep(foreign_server(url, model, api_key, site, sources), sweep, folder, reporter)
     return read_run(folder)
 
@@ -75,6 +77,7 @@ def sweep_deployment(
     resume: bool,
     resize: bool,
 ) -> Run:
+    """Benchmark a running deployment. With `resize`, first raise its limits to fit the sweep."""
     with results_folder(
         out, record.plan.name, "sweep", controller.reporter, resume=resume
     ) as folder:
@@ -107,6 +110,7 @@ def _resize(
 def _changed_sweep(
     default: Sweep, changes: Sequence[Override], folder: RunFolder, resume: bool
 ) -> Sweep:
+    """Apply the user's changes to the default sweep or, on resuming, to the folder's sweep."""
     if folder.read_suite():
         raise InputError.of("other-run", f"{folder.path} holds a suite", "Name a new folder.")
     base = folder.read_run().sweep if resume and folder.has_run else default
@@ -121,13 +125,16 @@ def evaluate_deployment(
     concurrency: int | None,
     out: AnyPath | None,
 ) -> Run:
-    plan, nodes = record.plan, [change.node for change in changes]
+    """Measure a running deployment's accuracy with lm-eval, and store the score as a run."""
+    plan = record.plan
+    nodes = [change.node for change in changes]
     settings = override_section("eval", plan.eval, nodes)
-    if settings.task != plan.eval.task:  # a threshold belongs to its task
-        unjudged = plan.eval.model_copy(update={"threshold": None, "metric": None})
-        settings = override_section("eval", unjudged, nodes)
+    if settings.task != plan.eval.task:
+        # The topology's threshold and metric belong to its own task.
+        without_gate = plan.eval.model_copy(update={"threshold": None, "metric": None})
+        settings = override_section("eval", without_gate, nodes)
     refuse_benchmark_only(plan)
-    lm_eval_command(settings)
+    lm_eval_command(settings)  # This raises if lm-eval cannot be run.
     concurrency = concurrency or max(plan.sweep.concurrency, default=DEFAULT_EVAL_CONCURRENCY)
     check_settings(plan.sweep.model_copy(update={"concurrency": [concurrency]}), plan)
     with (
@@ -136,3 +143,47 @@ def evaluate_deployment(
     ):
         folder.write_accuracy(evaluate(live, settings, concurrency, folder))
     return read_run(folder)
+
+
+def profile_deployment(
+    controller: Controller,
+    record: DeploymentRecord,
+    worker: str | None,
+    steps: int,
+    changes: Sequence[Override],
+    out: AnyPath | None,
+) -> list[Path]:
+    """Capture a worker's profiler traces under the sweep's heaviest traffic, and return them."""
+    if not 1 <= steps <= MAX_PROFILED_STEPS:
+        remedy = f"Give 1 to {MAX_PROFILED_STEPS}."
+        raise InputError.of("bad-value", f"{steps} steps cannot be profiled", remedy)
+    sweep = override_section("sweep", record.plan.sweep, [change.node for change in changes])
+    if sweep.trace:
+        remedy = "Add --set sweep.trace=null."
+        raise InputError.of("bad-value", "a replay cannot be profiled", remedy)
+    with (
+        controller.reach(record) as live,
+        Profiler(live, worker, steps) as profiler,
+        RunFolder.create(as_path(out), f"{record.plan.name}-profile").claim("sweep") as folder,
+    ):
+        run_sweep(live, _heaviest_point(sweep), folder, controller.reporter, profiler=profiler)
+    traces = sorted(folder.traces.glob(f"{profiler.worker.leader.name}/*"))
+    if not traces:
+        why = "; ".join(reason for point in folder.read_points() for reason in point.reasons)
+        raise RunError.of("no-trace", f"the load ended with no trace: {why}", "See `orch status`.")
+    return traces
+
+
+def _heaviest_point(sweep: Sweep) -> Sweep:
+    """Return a sweep of one point, at the highest concurrency and rate, with no canary."""
+    highest = max(sweep.concurrency, default=0)
+    changes = {
+        "concurrency": [highest] if highest else [],
+        "request_rate": max(sweep.rates, default=0) or sweep.request_rate,
+        "num_prompts": max(sweep.measured_count(highest), MIN_PROFILE_PROMPTS),
+        "repeat": 1,
+        "retries": 0,
+        "find": None,
+        "canary": Canary(enabled=False),
+    }
+    return sweep.model_copy(update=changes)

@@ -1,4 +1,4 @@
-"""What can be known from files alone. Nothing here contacts a host."""
+"""`plan`, `diff` and `explain`: what can be known from files alone, with no host contacted."""
 
 import os
 from dataclasses import dataclass, replace
@@ -33,29 +33,30 @@ RUNNING = "running"
 def plan(
     topology: AnyPath, *, strict: bool = False, sim: bool = False, **keywords: Unpack[InputKeywords]
 ) -> Plan:
-    """Compiles a topology, or one entry of a suite. Secrets are masked in the result."""
-    found = _as_rehearsed(*inputs_from(topology, **keywords).load_suite(), simulated=sim)
-    return mask_plan(compile_plan(found[0].only(), found[1], strict=strict, simulated=sim))
+    """Compile a topology, or one entry of a suite. Secrets are masked in the returned plan."""
+    suite, cluster = inputs_from(topology, **keywords).load_suite()
+    if sim:
+        suite, cluster = _for_simulation(suite, cluster)
+    return mask_plan(compile_plan(suite.only(), cluster, strict=strict, simulated=sim))
 
 
 def diff(a: AnyPath, b: AnyPath, **keywords: Unpack[InputKeywords]) -> list[Difference]:
-    """Lists the settings that differ. Each side is a topology, a run's folder, or what is up."""
-
-    launched = {side: launch for side in (a, b) if (launch := _launch_at(side))}
+    """List the settings that differ. Each side is a topology, a run's folder, or "running"."""
+    launches = {side: _launch_at(side) for side in (a, b)}
     # A topology is compiled for the other side's hardware, as `up` would compile it there.
-    facts = next((facts for _, facts in launched.values()), NO_FACTS)
+    facts = next((facts for _, facts in filter(None, launches.values())), NO_FACTS)
 
     def plan_of(side: AnyPath) -> Plan:
-        if side in launched:
-            return launched[side][0]
-        return _unjudged(*inputs_from(side, **keywords).load_topology(), facts)
+        if launch := launches[side]:
+            return launch[0]
+        return _draft_without_rules(*inputs_from(side, **keywords).load_topology(), facts)
 
     return plan_differences(plan_of(a), plan_of(b))
 
 
 def _launch_at(side: AnyPath) -> tuple[Plan, NodeFacts] | None:
     """Return the plan and the nodes' facts of a deployment or a run, or None for a topology."""
-    if record := _running(side):
+    if record := _running_deployment(side):
         return record.plan, facts_of_launch(record.plan, record.cluster)
     if not Path(side).is_dir():
         return None
@@ -71,9 +72,9 @@ class Preview:
     """What `orch plan` shows."""
 
     name: str
-    planned: Plan | Schedule
-    has_hosts: bool
-    scripts: list[Path]
+    planned: Plan | Schedule  # a plan for one topology, or a schedule for a suite
+    has_hosts: bool  # whether the cluster names its hosts
+    scripts: list[Path]  # the files that --emit has written
 
 
 def preview(
@@ -84,14 +85,20 @@ def preview(
     emit: Path | None,
     **keywords: Unpack[InputKeywords],
 ) -> Preview:
-    """With `emit`, it writes a script for each process into that folder."""
+    """Compile a topology or schedule a suite, for `orch plan` to show.
+
+    With `emit`, this also writes a script for each process into that folder.
+    """
     if sim and emit:
         message, remedy = "--emit writes the real commands", "Leave out --sim."
         raise InputError.of("bad-options", message, remedy)
     inputs = inputs_from(topology, **keywords)
-    suite, cluster = _as_rehearsed(*inputs.load_suite(), simulated=sim)
+    suite, cluster = inputs.load_suite()
+    if sim:
+        suite, cluster = _for_simulation(suite, cluster)
     has_hosts = bool(cluster.spec.hosts)
-    if not suite.is_plain and not emit and not (inputs.entry and len(suite.entries) == 1):
+    is_one_entry = suite.is_plain or (inputs.entry and len(suite.entries) == 1)
+    if not is_one_entry and not emit:
         from orchestrator.campaign.suite.run import check_entries  # a slow import
 
         planned = schedule_suite(suite, cluster, strict=strict, simulated=sim)
@@ -106,40 +113,45 @@ def preview(
 def explanation(
     topology: AnyPath, name: str | None, **keywords: Unpack[InputKeywords]
 ) -> Rule | list[Explanation]:
-    """Gives the rule with that code, or else where the settings with that name came from."""
-    if record := _running(topology):
-        layered, drafted = record.launched, mask_plan(record.plan)
+    """Return the rule whose code is `name`, or else the origins of the settings of that name."""
+    if record := _running_deployment(topology):
+        layered = record.launched
+        draft = mask_plan(record.plan)
     else:
         layered, cluster = inputs_from(topology, **keywords).load_topology()
-        drafted = mask_plan(_unjudged(layered, cluster))
-    rule = next((rule for rule in rules_for(drafted) if rule.code == name), None)
-    return rule or explain(drafted, layered, name)
+        draft = mask_plan(_draft_without_rules(layered, cluster))
+    rule = next((rule for rule in rules_for(draft) if rule.code == name), None)
+    return rule or explain(draft, layered, name)
 
 
-def _running(word: AnyPath) -> "DeploymentRecord | None":
-    """`running` and `running:NAME` are what is up, and so is a name that no topology has."""
-    if not isinstance(word, str) or os.path.exists(word) or word in shipped_topologies():
+def _running_deployment(argument: AnyPath) -> "DeploymentRecord | None":
+    """Return the record of the deployment that an argument names, or None if it names none.
+
+    "running" and "running:NAME" name a deployment, and so does its bare name if no topology has it.
+    """
+    if (
+        not isinstance(argument, str)
+        or os.path.exists(argument)
+        or argument in shipped_topologies()
+    ):
         return None
     from orchestrator.api.context import controller_for  # a slow import
     from orchestrator.api.deployments import running_record  # a slow import
 
     controller = controller_for(None)
-    if word.partition(":")[0] != RUNNING:
-        return controller.store.get(word)
+    if argument.partition(":")[0] != RUNNING:
+        return controller.store.get(argument)
     try:
-        return running_record(controller, word.partition(":")[2] or None)
+        return running_record(controller, argument.partition(":")[2] or None)
     except InputError as error:  # These commands have no --name.
-        said = error.diagnostics[0]
-        remedy = said.remedy.replace("--name", f"{RUNNING}:NAME")
-        raise InputError(replace(said, remedy=remedy)) from None
+        problem = error.diagnostics[0]
+        remedy = problem.remedy.replace("--name", f"{RUNNING}:NAME")
+        raise InputError(replace(problem, remedy=remedy)) from None
 
 
-def _as_rehearsed(
-    suite: Suite, cluster: ClusterFile, *, simulated: bool
-) -> tuple[Suite, ClusterFile]:
-    """A rehearsal with no cluster has hosts on this machine."""
-    if not simulated:
-        return suite, cluster
+def _for_simulation(suite: Suite, cluster: ClusterFile) -> tuple[Suite, ClusterFile]:
+    """Check a suite for --sim. A cluster that has no hosts is given hosts on this machine."""
+    # These imports are slow.
     from orchestrator.deploy.records import default_home
     from orchestrator.deploy.simulation import (
         check_faults,
@@ -156,9 +168,12 @@ def _as_rehearsed(
     return suite, with_loopback_hosts(cluster, suite.name, len(planned.hosts), default_home())
 
 
-def _unjudged(topology: LayeredTopology, cluster: ClusterFile, facts: NodeFacts = NO_FACTS) -> Plan:
-    """Compiles without applying the rules, so that a plan that breaks one can be explained."""
-    drafted = draft_plan(topology, cluster, facts)
-    if problems := [found for found in drafted.diagnostics if found.code != "too-few-hosts"]:
+def _draft_without_rules(
+    topology: LayeredTopology, cluster: ClusterFile, facts: NodeFacts = NO_FACTS
+) -> Plan:
+    """Compile without applying the rules, so that a plan that breaks one can be explained."""
+    draft = draft_plan(topology, cluster, facts)
+    problems = [problem for problem in draft.diagnostics if problem.code != "too-few-hosts"]
+    if problems:
         raise InputError(*problems)
-    return drafted
+    return draft

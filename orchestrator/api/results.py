@@ -1,4 +1,4 @@
-"""Reads the folders of runs. The heavier libraries are imported only where they are needed."""
+"""The use cases that read stored results: rank, report, export, compare and kernel times."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -8,7 +8,7 @@ from typing import NamedTuple
 from orchestrator.api.arguments import AnyPath, OnEvent, as_path
 from orchestrator.api.history import (
     is_name_or_tag,
-    measurements_called,
+    measurements_named,
     paths_of,
     require_no_later_failure,
 )
@@ -56,29 +56,29 @@ from orchestrator.spec.loading.overrides import Override, option_override, overr
 from orchestrator.spec.schema.slo import Slo
 from orchestrator.spec.schema.sweep import Sweep
 
-SloArgument = (
-    str | Mapping[str, object] | None
-)  # It is written as in a topology, and replaces the runs' own.
+# An SLO, written as in a topology. If one is path_or_name, it replaces each run's own SLO.
+SloArgument = str | Mapping[str, object] | None
 
 
 def load_run(folder: AnyPath) -> Run:
+    """Read the one run that a folder holds."""
     return read_run(RunFolder(Path(folder)))
 
 
 def load_results(folder: AnyPath) -> Results:
-    """Reads every run in the folder or below it. There may be none."""
+    """Read every run in the folder or below it. There may be none."""
     return read_results(Path(folder))
 
 
 def rank(*folders: AnyPath, slo: SloArgument = None) -> list[Ranking]:
-    """Ranks the runs in these folders. There is a ranking for each model and workload."""
-    paths = [path for given in folders for path in paths_of(given)]
+    """Rank the runs in these folders, with a separate ranking for each model and workload."""
+    paths = [path for folder in folders for path in paths_of(folder)]
     sides = [read_other_tools_results(path) or read_results(path) for path in paths]
     runs = distinct_runs(run for side in align_workloads(sides) for run in side.runs)
-    return ranking.rank(list(zip(labels_of(runs), runs, strict=True)), _limits(slo))
+    return ranking.rank(list(zip(labels_of(runs), runs, strict=True)), _parse_slo(slo))
 
 
-def _limits(slo: SloArgument) -> Slo | None:
+def _parse_slo(slo: SloArgument) -> Slo | None:
     if isinstance(slo, str):
         return override_section("sweep", Sweep(), [option_override("--slo", "sweep.slo", slo)]).slo
     return override_section("sweep", Sweep(), [Override.of("sweep.slo", slo).node]).slo
@@ -92,14 +92,15 @@ def report(
     noise: PerMetric = None,
     slo: SloArgument = None,
 ) -> Path:
-    """Writes one HTML file, and gives its path. `out` is that file, or a folder for it."""
-    from orchestrator.results.report.page import render_report
+    """Write an HTML report on these runs, and return its path. `out` is a file or a folder."""
+    from orchestrator.results.report.page import render_report  # a slow import
 
-    paths = [path for given in folders for path in paths_of(given)]
-    path = as_path(out) or (paths[0] if not paths[1:] and paths[0].is_dir() else Path())
+    paths = [path for folder in folders for path in paths_of(folder)]
+    is_one_folder = len(paths) == 1 and paths[0].is_dir()
+    path = as_path(out) or (paths[0] if is_one_folder else Path())
     if not out or path.is_dir() or not path.suffix:
         path = RunFolder(path).report
-    page = render_report(paths, Criteria.from_options(metrics, band, noise), _limits(slo))
+    page = render_report(paths, Criteria.from_options(metrics, band, noise), _parse_slo(slo))
     refuse_to_replace([path])
     write_file(path, page.encode(errors="replace"))
     return path
@@ -108,22 +109,24 @@ def report(
 def export(
     folder: AnyPath, *, out: AnyPath | None = None, on_event: OnEvent | None = None
 ) -> list[Path]:
-    """Writes the points as InferenceX's raw and aggregated JSON, and as CSV. Gives the paths."""
-    reporter, results = Reporter(on_event), require_results(Path(folder))
+    """Write a folder's points as InferenceX's JSON files and as CSV, and return the paths."""
+    reporter = Reporter(on_event)
+    results = require_results(Path(folder))
     points = results.points
     if not points and not results.has_accuracy:
         raise InputError.of("no-points", f"{folder} has no points", "Finish it with --resume.")
-    if left := sum(not is_exportable(point) for point in points):
+    only_in_csv = sum(not is_exportable(point) for point in points)
+    if only_in_csv:
         reporter.say(
             "Only in the CSV, for being invalid, a replay or of a dataset: "
-            f"{left} of {len(points)} points."
+            f"{only_in_csv} of {len(points)} points."
         )
     if not all(run.plan for run in results.runs if run.points):
         reporter.say(
             "There is no aggregate for a server that orch did not start: its layout is not known."
         )
-    to = as_path(out) or results.folder / "export"
-    files = {to / name: data for name, data in exported_files(results.runs).items()}
+    destination = as_path(out) or results.folder / "export"
+    files = {destination / name: data for name, data in exported_files(results.runs).items()}
     refuse_to_replace(files)
     for path, data in files.items():
         write_file(path, data)
@@ -151,9 +154,9 @@ def compare(
     if not is_name_or_tag(a):
         return compare_results(read_any_results(Path(a)), new, criteria)
 
-    past = measurements_called(str(a))
-    is_one_of_them = any(results.folder.resolve() == new.folder.resolve() for results in past)
-    if gate and is_one_of_them:
+    past = measurements_named(str(a))
+    is_a_past_run = any(results.folder.resolve() == new.folder.resolve() for results in past)
+    if gate and is_a_past_run:
         baseline = gate_baseline(past, new, criteria)
     else:
         baseline = last_passing_run(str(a), past, new)
@@ -187,6 +190,7 @@ def accept(run: AnyPath, *, metrics: Sequence[str] = ()) -> Path:
 
 
 def _variants_of(suite: Path) -> list[Path]:
+    """Return the folders of a suite's two variants, or raise if it does not have two."""
     sides = sides_to_compare([suite])
     if not sides:
         message = f"{suite} is not the folder of a suite with two variants"
@@ -194,25 +198,27 @@ def _variants_of(suite: Path) -> list[Path]:
     return sides
 
 
-def _results_of(given: AnyPath, criteria: Criteria) -> Results:
+def _results_of(path_or_name: AnyPath, criteria: Criteria) -> Results:
     """Read a folder or a file, or the last run that has this name or tag."""
-    if not is_name_or_tag(given):
-        return read_any_results(Path(given))
+    if not is_name_or_tag(path_or_name):
+        return read_any_results(Path(path_or_name))
     last = newest_results(
-        measurements_called(str(given)), for_accuracy=not criteria.includes_points
+        measurements_named(str(path_or_name)), for_accuracy=not criteria.includes_points
     )
     require_no_later_failure(last)
     return last
 
 
 class KernelTimes(NamedTuple):
+    """The time that each GPU kernel took in one profiler trace, or in each of two."""
+
     traces: list[Trace]
-    kernels: list[Kernel]  # With two traces, each also has its change.
+    kernels: list[Kernel]  # With two traces, each kernel also has its change in time.
     notes: list[str]
 
 
 def kernels(a: AnyPath, b: AnyPath | None = None) -> KernelTimes:
-    """Gives the time of each kernel in one trace, or its change from one trace to another."""
+    """Return the time of each kernel in trace `a`, or its change from trace `a` to `b`."""
     first = read_trace(Path(a))
     if b is None:
         return KernelTimes([first], first.kernels, [])
@@ -220,5 +226,6 @@ def kernels(a: AnyPath, b: AnyPath | None = None) -> KernelTimes:
     if (first.device, first.simulated) != (second.device, second.simulated):
         message = "one trace is of a CPU or the simulator, and the other is not"
         raise InputError.of("unlike-runs", message, "Name two traces of one kind.")
-    found = kernel_changes(first, second)
-    return KernelTimes([first, second], [*found], list(filter(None, [step_count_warning(found)])))
+    changes = kernel_changes(first, second)
+    warning = step_count_warning(changes)
+    return KernelTimes([first, second], list(changes), [warning] if warning else [])

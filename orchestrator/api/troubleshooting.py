@@ -1,26 +1,26 @@
-"""Checks the nodes."""
+"""`doctor` and `diagnose`: find what is wrong with a cluster's nodes, or from a server's log."""
 
 import os
-from typing import NamedTuple, Unpack
+from typing import TYPE_CHECKING, NamedTuple, Unpack
 
 from orchestrator.adapters.failures import Failure, read_failure
-from orchestrator.api.arguments import (
-    AnyPath,
-    InputKeywords,
-    OnEvent,
-    inputs_from,
-)
-from orchestrator.api.context import controller_for
+from orchestrator.api.arguments import AnyPath, InputKeywords, OnEvent, inputs_from
 from orchestrator.compiler import draft_plan
-from orchestrator.deploy.doctor.findings import Findings, as_diagnostics
-from orchestrator.deploy.starting.preflight import examine_cluster, examine_for
 from orchestrator.progress.events import Progress
 from orchestrator.spec.diagnostics import Diagnostic, InputError
 from orchestrator.spec.plan.secrets import mask, secrets_of
 
+if TYPE_CHECKING:
+    from orchestrator.deploy.doctor.findings import Findings
+
+MAX_LOG_BYTES = 64 << 20
+_LOG_SUFFIXES = (".log", ".out", ".err", ".txt")
+
 
 class Checkup(NamedTuple):
-    checks: Findings  # by host
+    """What `doctor` found on the nodes."""
+
+    checks: "Findings"  # the result of each check, by host
     diagnostics: list[Diagnostic]  # for the checks that did not pass
 
 
@@ -31,37 +31,43 @@ def doctor(
     on_event: OnEvent | None = None,
     **keywords: Unpack[InputKeywords],
 ) -> Checkup:
-    """Checks every node, and with a topology also what that needs. It starts no server."""
-    controller, inputs = controller_for(on_event), inputs_from(topology, **keywords)
+    """Check every node, and with a topology also what it needs of them. No server is started."""
+    # These imports are slow, and `diagnose` does not need them.
+    from orchestrator.api.context import controller_for
+    from orchestrator.deploy.doctor.findings import as_diagnostics
+    from orchestrator.deploy.starting.preflight import examine_cluster, examine_for
+
+    controller = controller_for(on_event)
+    inputs = inputs_from(topology, **keywords)
     suite, cluster = inputs.load_suite() if topology else (None, inputs.load_cluster())
     with controller.reporter.steps() as show:
         show(Progress("checking the nodes"))
         if suite:
-            findings, of_the_model = examine_for(controller, suite, cluster, simulated=sim)
+            findings, model_problems = examine_for(controller, suite, cluster, simulated=sim)
         else:
-            findings, of_the_model = examine_cluster(controller, cluster), []
-    return Checkup(findings, [*as_diagnostics(findings), *of_the_model])
-
-
-MAX_LOG_BYTES = 64 << 20
-_LOG_SUFFIXES = (".log", ".out", ".err", ".txt")
+            findings, model_problems = examine_cluster(controller, cluster), []
+    return Checkup(findings, [*as_diagnostics(findings), *model_problems])
 
 
 def diagnose(
     log: AnyPath, topology: AnyPath | None = None, **keywords: Unpack[InputKeywords]
 ) -> Failure:
-    """With the topology that it ran, a cause must fit that launch too."""
-    text = _read(log)
+    """Find the errors in a server's log, and their likely cause.
+
+    If the topology that the server ran is given, only a cause that fits its settings is named.
+    """
+    text = _read_log(log)
     if not topology:
         return read_failure(text)
     if os.fspath(topology).endswith(_LOG_SUFFIXES):
         message = f"{os.fspath(topology)} stands where the topology goes, and looks like a log"
         raise InputError.of("bad-value", message, "Diagnose one log at a time.")
-    plan = draft_plan(*inputs_from(topology, **keywords).load_topology())  # it may break a rule
+    # The plan is only drafted, because the launch that failed may well break a rule.
+    plan = draft_plan(*inputs_from(topology, **keywords).load_topology())
     return read_failure(mask(text, secrets_of(plan)), plan)
 
 
-def _read(log: AnyPath) -> str:
+def _read_log(log: AnyPath) -> str:
     try:
         with open(log, "rb") as file:
             data = file.read(MAX_LOG_BYTES + 1)

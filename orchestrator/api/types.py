@@ -1,4 +1,4 @@
-"""The public types, which are defined where they are used."""
+"""Re-exports the public types, since __init__.pyi can name only modules of this package."""
 
 from orchestrator.compiler.fit_report import GroupFit
 from orchestrator.progress.events import (

@@ -21,12 +21,14 @@ from orchestrator.deploy.records import Starter, key_of
 from orchestrator.deploy.store import stored_footprint
 from orchestrator.deploy.teardown import save_logs, take_down
 from orchestrator.progress.events import Progress
+from orchestrator.results import Point
 from orchestrator.results.store.run_folder import RunFolder
 from orchestrator.spec.diagnostics import Diagnostic, OrchError, RunError
 from orchestrator.spec.loading.cluster import ClusterFile
 from orchestrator.spec.loading.overrides import option_override
 from orchestrator.spec.plan import Plan
 from orchestrator.spec.schema.cluster import Cluster
+from orchestrator.spec.schema.sweep import Sweep
 
 ACCURACY_MODE = option_override("--eval", "mode", "accuracy")
 
@@ -178,12 +180,9 @@ class Lane:
         try:
             run_sweep(live, sweep, folder, self.reporter, chooser=chooser)
         finally:
-            # Record the concurrencies that were chosen, so that the folder reads as a whole sweep.
+            # Record the points that were chosen, so that the folder reads as a whole sweep.
             if chooser and (points := folder.read_points()):
-                chosen = sorted({point.max_concurrency for point in points})
-                update_recorded_sweep(
-                    live, sweep.model_copy(update={"concurrency": chosen}), folder
-                )
+                update_recorded_sweep(live, _sweep_of(points, sweep), folder)
 
     def _launch(
         self, live: LiveDeployment, folder: RunFolder, warnings: Sequence[Diagnostic]
@@ -215,3 +214,11 @@ class Lane:
             "workers, and `orch down` stops them."
         )
         self.reporter.report([Diagnostic("note", "left-up", message, remedy)])
+
+
+def _sweep_of(points: Sequence[Point], sweep: Sweep) -> Sweep:
+    """Return the sweep, with the concurrencies and the request rates of these points."""
+    concurrencies = sorted({point.slot.concurrency for point in points})
+    rates = sorted({point.slot.rate for point in points if point.slot.rate})
+    changes = {"concurrency": concurrencies, "request_rate": rates or sweep.request_rate}
+    return sweep.model_copy(update=changes)
