@@ -1,20 +1,23 @@
+"""The entry point of the `orch` program and of `python -m orchestrator`."""
+
 import atexit
 import gc
 import sys
 
 
 def main() -> None:
-    # Collecting among the libraries' objects, above all on exit, took a third of a short command.
+    # With the default settings, garbage collection takes a third of a short command's time, most
+    # of it on exit.
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)
 
     try:
         from orchestrator.cli.main import run_command
-        from orchestrator.cli.output import guard_streams
+        from orchestrator.cli.process import guard_streams
 
         guard_streams()
         run_command()
-    except KeyboardInterrupt:  # Typer does the same, once it has been imported
+    except KeyboardInterrupt:  # Typer handles Ctrl-C in the same way, but not while it is imported.
         sys.exit(130)
 
 

@@ -1,0 +1,123 @@
+"""The commands that check a launch in advance: `plan`, `fit`, `explain`, `diff` and `doctor`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from orchestrator import api
+from orchestrator.cli.commands import options
+from orchestrator.cli.terminal.output import print_diagnostics, print_json, say
+from orchestrator.cli.terminal.progress import ProgressDisplay
+from orchestrator.spec.diagnostics import InputError, RunError
+
+_LAUNCH_HELP = "A topology, a run's folder, or a deployment that is up: running, or running:NAME."
+_Launch = Annotated[str, Argument(help=_LAUNCH_HELP, show_default=False)]
+
+
+def plan(
+    topology: options.Topology,
+    inputs: options.InputOptions,
+    strict: options.Strict = False,
+    sim: Annotated[bool, Option("--sim", help="Show the plan that `up --sim` would run.")] = False,
+    emit: Annotated[
+        Path | None, Option(metavar="DIR", help="Write a runnable script for each process.")
+    ] = None,
+    json: options.Json = False,
+) -> None:
+    """Show each process's variables and command, or the order in which a suite would run."""
+    from orchestrator.api.planning import preview
+    from orchestrator.cli.views import plan as view
+    from orchestrator.spec.plan import Plan
+
+    result = preview(topology, strict=strict, sim=sim, emit=emit, **inputs.keywords())
+    planned = result.planned
+    if isinstance(planned, Plan):
+        if json:
+            print_json(view.plan_document(planned))
+        elif not emit:
+            view.print_plan(planned)
+        if emit:
+            order = "Start any service's first, then the workers', then the router's."
+            say(f"Wrote {len(result.scripts)} scripts to {emit}. {order}")
+        if not result.has_hosts:
+            say("The hosts are placeholders, because no cluster file names any.")
+    elif json:
+        print_json(view.schedule_document(result.name, planned))
+    else:
+        view.print_schedule(result.name, planned)
+    print_diagnostics(planned.diagnostics)
+
+
+def fit(
+    topology: options.Topology, inputs: options.InputOptions, json: options.Json = False
+) -> None:
+    """Show where each GPU's memory goes, and how many requests fit at once."""
+    from orchestrator.cli.views.fit import fit_document, print_fit
+
+    report = api.fit(topology, on_event=ProgressDisplay(), **inputs.keywords())
+    if json:
+        print_json(fit_document(report))
+    else:
+        print_fit(report.groups)
+    print_diagnostics(report.diagnostics)
+    if not report.can_work:
+        raise Exit(InputError.exit_code)
+
+
+def explain(
+    topology: _Launch,
+    inputs: options.InputOptions,
+    name: Annotated[
+        str | None,
+        Argument(help="A flag, variable, limit or rule, such as decode.dispatch_tokens."),
+    ] = None,
+    json: options.Json = False,
+) -> None:
+    """Show where a value came from and what it overrode, or the reason for a rule."""
+    from orchestrator.api.planning import explanation
+    from orchestrator.cli.views import explain as view
+
+    answer = explanation(topology, name, **inputs.keywords())
+    if not isinstance(answer, list):
+        if json:
+            print_json(view.rule_document(answer))
+        else:
+            view.print_rule(answer)
+    elif json:
+        print_json(view.settings_document(answer))
+    elif name:
+        view.print_setting_histories(answer)
+    else:
+        view.print_settings_table(answer)
+
+
+def diff(a: _Launch, b: _Launch, inputs: options.InputOptions, json: options.Json = False) -> None:
+    """Show what differs between two topologies or runs, by role. Options apply to both."""
+    from orchestrator.cli.views.explain import print_differences
+
+    differences = api.diff(a, b, **inputs.keywords())
+    if json:
+        print_json({"a": a, "b": b, "differences": differences})
+    else:
+        print_differences(a, b, differences)
+
+
+def doctor(
+    inputs: options.InputOptions,
+    topology: Annotated[str | None, Argument(help="Also check what this topology needs.")] = None,
+    sim: options.Sim = False,
+    json: options.Json = False,
+) -> None:
+    """Check every node of the cluster, without starting a server or pulling an image."""
+    from orchestrator.cli.views.diagnosis import checks_document, print_checks
+
+    display = ProgressDisplay()
+    checks, diagnostics = api.doctor(topology, sim=sim, on_event=display, **inputs.keywords())
+    if json:
+        print_json(checks_document(checks, diagnostics))
+    else:
+        print_checks(checks)
+    print_diagnostics(diagnostics)
+    if any(diagnostic.level == "error" for diagnostic in diagnostics):
+        raise Exit(RunError.exit_code)

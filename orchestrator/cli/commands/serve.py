@@ -1,0 +1,131 @@
+"""The commands that start, watch and stop a deployment: `up`, `status`, `top`, `logs`, `down`."""
+
+import contextlib
+from typing import Annotated
+
+from typer import Argument, Option
+
+from orchestrator import api
+from orchestrator.cli.commands import options
+from orchestrator.cli.terminal.output import out, print_json
+from orchestrator.cli.terminal.progress import ProgressDisplay
+
+
+def up(
+    topology: options.Topology,
+    inputs: options.InputOptions,
+    launch: options.LaunchOptions,
+    cold: Annotated[bool, Option("--cold", help="Restart everything, changed or not.")] = False,
+    forget: Annotated[
+        bool, Option("--forget", help="Abandon unreachable hosts that the new plan does not use.")
+    ] = False,
+    no_canary: Annotated[
+        bool,
+        Option("--no-canary", help="Do not check the deployment's answers to known questions."),
+    ] = False,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Only show what would be kept, restarted and stopped.")
+    ] = False,
+    json: options.Json = False,
+) -> None:
+    """Start a deployment and leave it running. If it is up, restart only what changed or died."""
+    from orchestrator.api.deployments import several_are_up
+    from orchestrator.cli.views.deployment import print_actions, print_started
+
+    if dry_run:
+        actions = api.changes(
+            topology,
+            sim=launch.sim,
+            strict=launch.strict,
+            cold=cold,
+            forget=forget,
+            on_event=ProgressDisplay(),
+            **inputs.keywords(),
+        )
+        if json:
+            print_json({"changes": [action._asdict() for action in actions]})
+        else:
+            print_actions(actions)
+        return
+    deployment = api.up(
+        topology,
+        **launch.keywords(),
+        cold=cold,
+        forget=forget,
+        canary=not no_canary,
+        on_event=ProgressDisplay(),
+        **inputs.keywords(),
+    )
+    if json:
+        print_json(vars(deployment.status(probe=False)))
+    else:
+        print_started(deployment, needs_name=several_are_up())
+
+
+def status(name: options.Name = None, json: options.Json = False) -> None:
+    """Show the state of each process, in every deployment that is up."""
+    from orchestrator.cli.views.deployment import print_statuses
+    from orchestrator.progress.tasks import for_each
+
+    deployments = [] if name else api.attach_all(on_event=ProgressDisplay())
+    if not deployments:  # If nothing is up, `attach` raises the error that says so.
+        deployments = [api.attach(name, on_event=ProgressDisplay())]
+    statuses = for_each(lambda deployment: deployment.status(), deployments)
+    if json:
+        documents = list(map(vars, statuses.values()))
+        print_json({"deployments": documents} if len(documents) > 1 else documents[0])
+    else:
+        print_statuses(statuses)
+
+
+def top(name: options.Name = None, json: options.Json = False) -> None:
+    """Watch each worker's throughput, queues, cache and GPUs. In a pipe, print them once."""
+    from orchestrator.cli.views import top as view
+
+    deployment = api.attach(name, on_event=ProgressDisplay())
+    with contextlib.closing(deployment.watch()) as samples:
+        if json:
+            print_json(view.activity_document(deployment, next(samples)))
+        elif out.is_interactive:
+            view.show_live_activity(deployment.title, samples)
+        else:
+            view.print_activity(deployment.title, next(samples))
+
+
+def logs(
+    process: Annotated[
+        str | None, Argument(help="A process, such as decode-0, or a role. Default: all.")
+    ] = None,
+    follow: Annotated[bool, Option("--follow", "-f", help="Keep printing new lines.")] = False,
+    lines: Annotated[
+        int, Option("--lines", "-n", min=0, help="How many lines to print from each log's end.")
+    ] = 200,
+    name: options.Name = None,
+) -> None:
+    """Print the servers' logs."""
+    from orchestrator.cli.views.deployment import print_logs
+
+    deployment = api.attach(name, on_event=ProgressDisplay())
+    names = [
+        planned.name
+        for planned in deployment.plan.processes
+        if process in (None, planned.name, planned.role)
+    ]
+    print_logs(deployment.logs(process, lines=lines, follow=follow), names)
+
+
+def down(
+    name: options.Name = None,
+    forget: Annotated[
+        bool, Option("--forget", help="Forget the deployment even if a host cannot be cleaned.")
+    ] = False,
+    json: options.Json = False,
+) -> None:
+    """Stop a deployment's processes and containers, and nothing else."""
+    from orchestrator.cli.views.deployment import print_stopped
+
+    stopped = api.down(name, forget=forget, on_event=ProgressDisplay())
+    if json:
+        print_json({"stopped": stopped[0].name if stopped else None})
+    else:
+        print_stopped(stopped)
