@@ -22,7 +22,7 @@ from orchestrator.campaign.suite.run import run_suite
 from orchestrator.campaign.tuning.account import describe_search
 from orchestrator.campaign.tuning.outcome import Tuning
 from orchestrator.campaign.tuning.run import TuneRun
-from orchestrator.deploy.changes.transition import LaunchOptions
+from orchestrator.deploy.live import LaunchOptions
 from orchestrator.progress.tasks import CancelToken
 from orchestrator.results.runs import Results, read_results
 from orchestrator.spec.loading.inputs import Inputs

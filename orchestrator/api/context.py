@@ -1,18 +1,19 @@
 """What an operation runs with: its controller, and the folder for its results."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from orchestrator.api.arguments import AnyPath, OnEvent, as_path
-from orchestrator.deploy.live import Controller
-from orchestrator.deploy.records import DeploymentStore, default_home
+from orchestrator.deploy.controller import Controller
+from orchestrator.deploy.records import default_home, key_in_allocation
+from orchestrator.deploy.store import DeploymentStore
 from orchestrator.progress.reporter import Reporter
 from orchestrator.progress.tasks import CancelToken
 from orchestrator.results.store.index import add_to_index
 from orchestrator.results.store.run_folder import RESULTS, RunFolder
 from orchestrator.spec.diagnostics import Diagnostic, RunError
+from orchestrator.spec.loading.cluster import enclosing_allocation_id
 
 
 def controller_for(on_event: OnEvent | None, cancel: CancelToken | None = None) -> Controller:
@@ -56,8 +57,7 @@ def _folder_with_loaded_workers(name: str) -> Path | None:
 
     That folder may have no results yet, if the run was killed while the model was loading.
     """
-    job = os.environ.get("SLURM_JOB_ID")
-    record = DeploymentStore(default_home()).get(f"{name}@{job}" if job else name)
+    record = DeploymentStore(default_home()).get(key_in_allocation(name, enclosing_allocation_id()))
     if not (record and record.starter and record.starter.run_folder):
         return None
     folder = Path(record.starter.run_folder)

@@ -10,12 +10,10 @@ from orchestrator.bench.accuracy import evaluate, lm_eval_command, refuse_benchm
 from orchestrator.bench.checks import check_settings, check_sweep
 from orchestrator.bench.server import foreign_server
 from orchestrator.bench.sweep import run_sweep
-from orchestrator.deploy.changes.transition import LaunchOptions
-from orchestrator.deploy.lifecycle import bring_up
-from orchestrator.deploy.live import Controller
+from orchestrator.deploy.controller import Controller
+from orchestrator.deploy.live import LaunchOptions, LiveDeployment
 from orchestrator.deploy.prepare import prepare_deployment
 from orchestrator.deploy.records import DeploymentRecord
-from orchestrator.deploy.telemetry.profiler import Profiler
 from orchestrator.deploy.telemetry.sources import foreign_sources
 from orchestrator.progress.tasks import CancelToken
 from orchestrator.results.runs import Run, read_run
@@ -83,7 +81,7 @@ def sweep_deployment(
     ) as folder:
         sweep = _changed_sweep(record.plan.sweep, changes, folder, resume)
         record = _resize(controller, record, sweep, folder) if resize else record
-        with controller.reach(record) as live:
+        with LiveDeployment(controller, record) as live:
             run_sweep(live, sweep, folder, controller.reporter)
     return read_run(folder)
 
@@ -103,7 +101,7 @@ def _resize(
         controller, topology, cluster, simulated=record.simulated, alias=record.alias
     ) as live:
         check_sweep(live, sweep, folder)
-        bring_up(live, LaunchOptions(), controller.store.logs(record.key))
+        live.start(LaunchOptions(), controller.store.logs(record.key))
         return live.record
 
 
@@ -139,7 +137,7 @@ def evaluate_deployment(
     check_settings(plan.sweep.model_copy(update={"concurrency": [concurrency]}), plan)
     with (
         RunFolder.create(as_path(out), plan.name).claim("eval") as folder,
-        controller.reach(record) as live,
+        LiveDeployment(controller, record) as live,
     ):
         folder.write_accuracy(evaluate(live, settings, concurrency, folder))
     return read_run(folder)
@@ -162,8 +160,8 @@ def profile_deployment(
         remedy = "Add --set sweep.trace=null."
         raise InputError.of("bad-value", "a replay cannot be profiled", remedy)
     with (
-        controller.reach(record) as live,
-        Profiler(live, worker, steps) as profiler,
+        LiveDeployment(controller, record) as live,
+        live.profiler(worker, steps) as profiler,
         RunFolder.create(as_path(out), f"{record.plan.name}-profile").claim("sweep") as folder,
     ):
         run_sweep(live, _heaviest_point(sweep), folder, controller.reporter, profiler=profiler)

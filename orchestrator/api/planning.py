@@ -136,7 +136,7 @@ def _running_deployment(argument: AnyPath) -> "DeploymentRecord | None":
     ):
         return None
     from orchestrator.api.context import controller_for  # a slow import
-    from orchestrator.api.deployments import running_record  # a slow import
+    from orchestrator.deploy.selection import running_record  # a slow import
 
     controller = controller_for(None)
     if argument.partition(":")[0] != RUNNING:
@@ -165,7 +165,8 @@ def _for_simulation(suite: Suite, cluster: ClusterFile) -> tuple[Suite, ClusterF
         check_faults(step.plan)
     if cluster.spec.hosts:
         return suite, cluster
-    return suite, with_loopback_hosts(cluster, suite.name, len(planned.hosts), default_home())
+    spec = with_loopback_hosts(cluster.spec, suite.name, len(planned.hosts), default_home())
+    return suite, replace(cluster, spec=spec)
 
 
 def _draft_without_rules(

@@ -35,7 +35,7 @@ def doctor(
     # These imports are slow, and `diagnose` does not need them.
     from orchestrator.api.context import controller_for
     from orchestrator.deploy.doctor.findings import as_diagnostics
-    from orchestrator.deploy.starting.preflight import examine_cluster, examine_for
+    from orchestrator.deploy.prepare import examine_cluster, examine_for
 
     controller = controller_for(on_event)
     inputs = inputs_from(topology, **keywords)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from orchestrator.bench.programs import find_program, run_tethered
 from orchestrator.bench.record import record_run
-from orchestrator.bench.server import Server, require_serving, watch_deployment
+from orchestrator.bench.server import Server, watch_deployment
 from orchestrator.deploy.live import LiveDeployment
 from orchestrator.progress.tasks import CancelToken
 from orchestrator.results import Accuracy
@@ -59,8 +59,8 @@ def evaluate(
     The folder gets lm-eval's own files and the run's record. That record describes `recorded_as`
     if it is given, for a run that will go on to benchmark another launch than this one.
     """
-    with live.store.load_lock(live.record.key, "eval"):
-        require_serving(live)
+    with live.store.traffic_lock(live.record.key, "eval"):
+        live.require_serving()
         recorded = recorded_as or live
         record_run(recorded, recorded.plan.sweep, folder)
         with watch_deployment(live) as server:

@@ -29,8 +29,6 @@ from orchestrator.spec.plan.secrets import is_masked_form, mask_plan, mask_sweep
 from orchestrator.spec.schema.sweep import Sweep, Tag
 from orchestrator.spec.yaml.writer import write_yaml
 
-# These cluster keys describe one SLURM job, so they would be wrong for a later run.
-_JOB_KEYS = {"slurm_job", "slurm_cluster", "hosts", "work_dir"}
 _MAX_DIFFERENCES_SHOWN = 3
 
 
@@ -134,10 +132,9 @@ def _topology_text(record: DeploymentRecord, sweep: Sweep) -> str:
 
 
 def _cluster_text(record: DeploymentRecord) -> str:
-    """Return the text of the run's cluster.yaml, without secrets or the details of a SLURM job."""
+    """Return the text of the run's cluster.yaml, without secrets or the details of one job."""
     cluster = record.cluster
-    left_out = _JOB_KEYS if cluster.slurm_job else set()
-    keys = cluster.model_dump(mode="json", exclude_defaults=True, exclude=left_out)
+    keys = cluster.model_dump(mode="json", exclude_defaults=True, exclude=cluster.allocation_keys)
     if cluster.container_args:
         keys["container_args"] = list(
             PlanMarker(record.plan).words(CONTAINER_ARGS, cluster.container_args)

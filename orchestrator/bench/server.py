@@ -11,13 +11,14 @@ from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
 from orchestrator.bench.load import generator
-from orchestrator.deploy.allocations import TRANSPORTS
+from orchestrator.deploy.allocations import allocation_of
+from orchestrator.deploy.allocations.local import open_local_channel
 from orchestrator.deploy.fleet.http import Http, HttpError, from_here
 from orchestrator.deploy.live import LiveDeployment
-from orchestrator.deploy.telemetry.sources import Source, sources_of
-from orchestrator.deploy.watching.diagnosis import clues, diagnose, read_living
+from orchestrator.deploy.telemetry.sources import Source
+from orchestrator.deploy.watching.diagnosis import clues
 from orchestrator.deploy.watching.probes import Probes
-from orchestrator.deploy.watching.watcher import Watcher, observe_all
+from orchestrator.deploy.watching.watcher import Watcher
 from orchestrator.results import Reason
 from orchestrator.spec.diagnostics import Diagnostic, InputError, Origin, RunError
 from orchestrator.spec.plan import Plan, Process
@@ -88,10 +89,12 @@ class Server:
 
     def start_load_process(self, host: str | None) -> generator.Pipe:
         """Start a process of the load generator on `host`, or on this machine if that is None."""
-        transport = TRANSPORTS[self.cluster.transport if host else "local"](self.cluster)
-        python = self.cluster.orch_python if host else None
-        argv = [python or sys.executable, "-P", "-m", generator.MODULE]
-        return transport.open(host or "localhost", argv)
+        arguments = ["-P", "-m", generator.MODULE]
+        if not host:
+            return open_local_channel("localhost", [sys.executable, *arguments])
+        allocation = allocation_of(self.cluster)
+        python = self.cluster.orch_python or allocation.orch_python
+        return allocation.open(host, [python, *arguments])
 
     def require_listening(self) -> None:
         """Raise RunError if this machine cannot open a connection to the server's URL."""
@@ -148,24 +151,12 @@ def _bad_url(url: str) -> InputError:
 # ---- A deployment of ours
 
 
-def require_serving(live: LiveDeployment) -> None:
-    """Raise RunError if the deployment has not finished starting, or if a process has exited."""
-    if not live.record.ready:
-        remedy = "Let `orch up` finish, or run it again."
-        raise RunError.of("not-ready", f"{live.record.name} is not ready yet", remedy)
-    observations = observe_all(live.record, live.fleet)
-    if any(observation.state == "exited" for observation in observations.values()):
-        advice = "`orch up` or --retries restarts it, and the other workers keep their weights"
-        note = Diagnostic("note", "restart", advice)
-        raise RunError(*diagnose(live.record, live.fleet, observations), note)
-
-
 @contextlib.contextmanager
 def watch_deployment(live: LiveDeployment) -> Iterator[Server]:
     """Yield a deployment as a Server to measure, and watch its processes until the block ends."""
     plan, record, probes = live.plan, live.record, live.probes
     start_ids = [record.id, *(record.instance(worker.leader).id for worker in plan.workers)]
-    with Watcher(record, live.fleet) as watcher:
+    with live.watcher() as watcher:
         nearest_host = None if _is_reachable_from_here(plan) else plan.entry.host
         yield Server(
             plan.url,
@@ -173,7 +164,7 @@ def watch_deployment(live: LiveDeployment) -> Iterator[Server]:
             plan.api_key,
             record.cluster,
             secrets=secrets_of(plan),
-            sources=() if plan.observe is False else sources_of(live),
+            sources=() if plan.observe is False else live.sources(),
             http=live.fleet[nearest_host].http if nearest_host else from_here,
             plan=plan,
             probes=probes,
@@ -236,9 +227,9 @@ class LossMonitor:
             while not watcher.in_state("exited") and time.monotonic() < deadline:
                 time.sleep(0.1)
         if watcher.in_state("exited"):
-            return diagnose(live.record, live.fleet, watcher.latest)
+            return live.diagnose(watcher.latest)
         errors = [Diagnostic("error", "worker-lost", reason.text) for reason in self.losses()]
-        return [*errors, *clues(live.plan, read_living(live.record, live.fleet, watcher.latest))]
+        return [*errors, *clues(live.plan, live.read_failures(watcher.latest))]
 
     def _watch_router(self, router: Process) -> None:
         probes, stopped = self._live.probes, self._watcher.tasks.stopped

@@ -14,14 +14,11 @@ from orchestrator.bench.figures import compute_figures, request_records
 from orchestrator.bench.load.generator import LoadGenerator, LoadLostError, Measurement
 from orchestrator.bench.observers import OBSERVERS
 from orchestrator.bench.record import record_run
-from orchestrator.bench.server import Server, require_serving, watch_deployment
+from orchestrator.bench.server import Server, watch_deployment
 from orchestrator.bench.tokenization.vocabulary import Vocabulary
 from orchestrator.bench.workloads import Workload, workload_of
-from orchestrator.deploy.lifecycle import file_failure, repair
 from orchestrator.deploy.live import LiveDeployment
-from orchestrator.deploy.teardown import saving_logs
 from orchestrator.deploy.telemetry.profiler import Profiler
-from orchestrator.deploy.watching.watcher import observe_all
 from orchestrator.progress.events import PointMeasured
 from orchestrator.progress.reporter import Reporter
 from orchestrator.progress.tasks import TaskGroup
@@ -91,7 +88,7 @@ def run_sweep(
                 too_high.add(stopped_at.concurrency)
             reporter.say(f"Retry {retry} of {sweep.retries}")
             folder.begin_new_logs()
-            repair(subject, folder.logs)
+            subject.repair(folder.logs)
 
 
 def missing_points(sweep: Sweep, folder: RunFolder) -> list[Slot]:
@@ -131,14 +128,11 @@ def _reserve(
     if isinstance(subject, Server):
         yield
         return
-    with subject.store.load_lock(subject.record.key, purpose):
+    with subject.store.traffic_lock(subject.record.key, purpose):
         if not (sweep.retries and subject.record.ready):
-            require_serving(subject)
-        elif any(
-            observation.state == "exited"
-            for observation in observe_all(subject.record, subject.fleet).values()
-        ):
-            repair(subject, folder.logs)
+            subject.require_serving()
+        elif any(observation.state == "exited" for observation in subject.observe().values()):
+            subject.repair(folder.logs)
         yield
 
 
@@ -148,7 +142,7 @@ def _open_server(subject: LiveDeployment | Server, folder: RunFolder) -> Iterato
     if isinstance(subject, Server):
         yield subject
         return
-    with saving_logs(subject, folder.logs), watch_deployment(subject) as server:
+    with subject.saving_logs(folder.logs), watch_deployment(subject) as server:
         yield server
 
 
@@ -167,7 +161,7 @@ def _report_failure(live: LiveDeployment, server: Server, folder: RunFolder) -> 
     diagnosis = server.diagnose() if has_lost_worker or has_failed_requests else []
     if diagnosis:
         live.reporter.report(diagnosis)
-        file_failure(live.plan, diagnosis, folder.logs)
+        live.save_diagnosis(diagnosis, folder.logs)
     return has_lost_worker
 
 

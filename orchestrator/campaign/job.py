@@ -15,11 +15,11 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.deploy.allocations.slurm import (
-    ControllerAwayError,
-    accounted_facts,
+    SlurmctldDownError,
     ask_slurm,
     has_finished,
     job_facts,
+    job_facts_from_accounting,
 )
 from orchestrator.progress.reporter import Reporter
 from orchestrator.results.store.files import encode_document, read_document
@@ -66,7 +66,7 @@ def job_script(
     if _minutes(str(given.get("time", "60"))) >= 15:
         directives["signal"] = f"B:TERM@{WARNING_SECONDS}"
     directives |= {k: v for k, v in given.items() if not (simulated and _GPU_DIRECTIVES.match(k))}
-    if cluster.transport == "slurm" and cluster.hosts and "nodelist" not in cluster.slurm:
+    if cluster.hosts and "nodelist" not in cluster.slurm:
         directives["nodelist"] = ",".join(hosts)
     if directives.get("segment") == "all":  # All its nodes are to be in one NVLink domain.
         directives["segment"] = str(len(hosts))
@@ -177,8 +177,8 @@ def follow(job: int, out: Path, reporter: Reporter) -> int:
     shown, state, pause = 0, "", POLL_SECONDS[0]
     while True:
         try:
-            facts = job_facts(job) or accounted_facts(job)
-        except ControllerAwayError:
+            facts = job_facts(job) or job_facts_from_accounting(job)
+        except SlurmctldDownError:
             facts = {"JobState": "out of sight until slurmctld answers again"}
         if (now := facts.get("JobState", "gone").lower()) != state:
             reason = facts.get("Reason", "None").replace("None", "just submitted")

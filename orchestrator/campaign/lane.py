@@ -14,13 +14,11 @@ from orchestrator.campaign.request import RunRequest
 from orchestrator.campaign.strategy import Trial
 from orchestrator.compiler.differences import plan_differences
 from orchestrator.deploy.changes.takeover import refuse_adoption
-from orchestrator.deploy.lifecycle import bring_up, remarks_on
-from orchestrator.deploy.live import Controller, LiveDeployment
-from orchestrator.deploy.prepare import prepare_deployment
+from orchestrator.deploy.controller import Controller
+from orchestrator.deploy.live import LiveDeployment
+from orchestrator.deploy.prepare import launch_diagnostics, prepare_deployment
 from orchestrator.deploy.records import Starter, key_of
-from orchestrator.deploy.store import stored_footprint
-from orchestrator.deploy.teardown import save_logs, take_down
-from orchestrator.progress.events import Progress
+from orchestrator.deploy.teardown import stop_deployment
 from orchestrator.results import Point
 from orchestrator.results.store.run_folder import RunFolder
 from orchestrator.spec.diagnostics import Diagnostic, OrchError, RunError
@@ -73,7 +71,7 @@ class Lane:
     @contextmanager
     def claim(self, campaign_folder: RunFolder) -> Iterator[None]:
         """Hold this lane's name for a campaign, and stop the lane's deployment at the end."""
-        with self._store.lock(self._key, "run"), self._store.load_lock(self._key, "run"):
+        with self._store.lock(self._key, "run"), self._store.traffic_lock(self._key, "run"):
             # A run that was killed has left its workers loaded, for the run that resumes it.
             if running := self._store.get(self._key):
                 refuse_adoption(running, campaign_folder, resume=self._request.resume)
@@ -130,15 +128,9 @@ class Lane:
 
     def stop(self) -> None:
         """Take this lane's deployment down, if it has one. Ctrl-C does not interrupt this."""
-        with self.reporter.uninterrupted() as reporter:
-            footprint = stored_footprint(self._store.path(self._key))
-            if not footprint:
-                return
+        if footprint := self._store.footprint(self._key):
             logs = self._folder.logs if self._folder else self._store.logs(self._key)
-            with reporter.steps() as show:
-                show(Progress(f"taking {self.name} down"))
-                stopped = take_down(self._controller, footprint, logs)
-            reporter.report([*stopped.deaths, *stopped.unsaved])
+            stop_deployment(self._controller, footprint, logs)
 
     def _prepare(
         self, trial: Trial, cluster: ClusterFile
@@ -167,14 +159,14 @@ class Lane:
                 peak = max(plan.sweep.concurrency)
                 accuracy = evaluate(live, plan.eval, peak, folder, recorded_as=to_sweep)
             finally:
-                self.reporter.report(save_logs(live, folder.logs))
+                self.reporter.report(live.save_logs(folder.logs))
         folder.write_accuracy(replace(accuracy, differences=plan_differences(live.plan, plan)))
 
     def _sweep(
         self, trial: Trial, live: LiveDeployment, folder: RunFolder, chooser: PointChooser | None
     ) -> None:
         folder.begin_new_logs()
-        self._launch(live, folder, remarks_on(live.plan))
+        self._launch(live, folder, launch_diagnostics(live.plan))
         sweep = live.plan.sweep
         sweep = sweep.model_copy(update={"repeat": trial.repeats or sweep.repeat})
         try:
@@ -193,7 +185,7 @@ class Lane:
                 self._reported.add((warning.code, warning.message))
                 self.reporter.report([warning])
         loaded_before = self._worker_ids()
-        bring_up(live, self._request.launch, folder.logs)
+        live.start(self._request.launch, folder.logs)
         self.model_loads += len(self._worker_ids() - loaded_before)
 
     def _worker_ids(self) -> set[str]:
@@ -204,7 +196,7 @@ class Lane:
         return {record.instance(worker.leader).id for worker in record.plan.workers}
 
     def _report_left_up(self) -> None:
-        if not stored_footprint(self._store.path(self._key)):
+        if not self._store.footprint(self._key):
             return
         message = f"{self._key} is still up"
         if self._folder:

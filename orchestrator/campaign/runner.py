@@ -14,9 +14,9 @@ from orchestrator.campaign.lane import Lane, needs_eval, needs_points
 from orchestrator.campaign.placement import PlacedTrial, place_trials
 from orchestrator.campaign.request import RunRequest
 from orchestrator.campaign.strategy import Failure, Outcome, Strategy, Trial
-from orchestrator.deploy.live import Controller
+from orchestrator.deploy.controller import Controller
+from orchestrator.deploy.prepare import releasing_unused_hosts
 from orchestrator.deploy.records import key_of, lane_name
-from orchestrator.deploy.selection import readable_footprints
 from orchestrator.progress.tasks import Cancelled, CancelToken, TaskGroup
 from orchestrator.results import Point
 from orchestrator.results.schema.point import Slot
@@ -68,10 +68,11 @@ class Runner:
         self._deadline = time.monotonic() + budget_seconds if budget_seconds else math.inf
         self._cancel = CancelToken(self._reporter.cancel, self._deadline)
         self._claims = ExitStack()
+        self._hosts = releasing_unused_hosts(controller, cluster, name)
 
         names = [lane_name(name, number + 1) for number in range(lane_count)]
         # A killed run may have left more lanes than this run needs. Those are stopped too.
-        footprints, _ = readable_footprints(controller)
+        footprints, _ = controller.store.footprints()
         names += [left.name for left in footprints if left.family == key_of(name, cluster.spec)]
         self._lanes = []
         for number, lane in enumerate(dict.fromkeys(names), 1):
@@ -83,6 +84,7 @@ class Runner:
 
     def __enter__(self) -> Self:
         with ExitStack() as claims:
+            claims.enter_context(self._hosts)
             for lane in self._lanes:
                 claims.enter_context(lane.claim(self._folder))
             self._claims = claims.pop_all()

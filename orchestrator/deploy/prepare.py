@@ -1,34 +1,35 @@
-"""Turns a topology and a cluster into a deployment that is ready to start."""
+"""Turns a topology and a cluster into a live deployment that is ready to start."""
 
+import os
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
 from orchestrator.compiler import compile_plan, draft_plan
 from orchestrator.compiler.flatten import flatten
 from orchestrator.compiler.node_facts import add_hardware
-from orchestrator.deploy.allocations.slurm import SlurmTransport, this_cluster
-from orchestrator.deploy.changes.placement import loaded_plan
-from orchestrator.deploy.doctor.survey import Survey, gather_facts, survey
-from orchestrator.deploy.live import Controller, LiveDeployment
+from orchestrator.compiler.rules.model import CODES as MODEL_CODES
+from orchestrator.deploy.allocations import HostRequest, allocation_of
+from orchestrator.deploy.changes.placement import placement_to_keep
+from orchestrator.deploy.changes.takeover import forgotten_override_warnings, override_values
+from orchestrator.deploy.controller import Controller
+from orchestrator.deploy.doctor.examine import Examination
+from orchestrator.deploy.doctor.findings import Findings, Surveys
+from orchestrator.deploy.doctor.survey import gather_facts, survey
+from orchestrator.deploy.fleet import Fleet
+from orchestrator.deploy.live import LiveDeployment
 from orchestrator.deploy.records import DeploymentRecord, Starter, key_of
-from orchestrator.deploy.simulation import check_faults, with_loopback_hosts, without_pinned_hosts
+from orchestrator.deploy.simulation import check_faults, without_pinned_hosts
 from orchestrator.deploy.starting.free_hosts import free_hosts_first
-from orchestrator.deploy.store import stored_footprint
-from orchestrator.deploy.teardown import close_ended
-from orchestrator.deploy.undoing import options_in
-from orchestrator.spec.diagnostics import Diagnostic, InputError, RunError
+from orchestrator.deploy.teardown import drop_ended_deployment
+from orchestrator.spec.diagnostics import Diagnostic, RunError
 from orchestrator.spec.loading.cluster import ClusterFile
-from orchestrator.spec.loading.topology import LayeredTopology
-
-NO_CLUSTER = InputError.of(
-    "no-cluster",
-    "there is no cluster to run on",
-    "Write a cluster.yaml (`orch init` starts one), or pass --cluster or --hosts.\n"
-    "Under SLURM, use `orch submit`, or run this inside sbatch or salloc.\n"
-    "To rehearse on this machine with no GPU, pass --sim.",
-)
+from orchestrator.spec.loading.inputs import Inputs
+from orchestrator.spec.loading.suite import Suite
+from orchestrator.spec.loading.topology import LayeredTopology, find_topology_file
+from orchestrator.spec.plan import Plan
+from orchestrator.spec.schema.cluster import Cluster
 
 
 @contextmanager
@@ -44,98 +45,194 @@ def prepare_deployment(
     starter: Starter | None = None,
     as_if_alone: bool = False,
 ) -> Iterator[LiveDeployment]:
-    """Compiles before it contacts a host, and again with what the hosts have said.
+    """Obtain hosts, compile the topology for them, and yield a deployment that has not started.
 
-    Unless it is `tolerant`, a host that gives no address is an error. Unless it is placed
-    `as_if_alone`, its loaded workers stay where they are, and others' hosts are passed over.
-    Without a `starter`, a running deployment keeps the one that it has.
+    The topology is compiled before any host is contacted, so that a mistake in it costs nothing,
+    and again with what the hosts report of themselves.
+
+    With `tolerant`, a host that cannot be surveyed is no error. `alias` names the deployment in
+    place of the topology's name. Without a `starter`, a running deployment keeps the one it has.
+    With `as_if_alone`, the plan takes the hosts in their order. Otherwise loaded workers stay
+    where they are, and hosts that others use are passed over.
     """
-    has_hosts = bool(cluster.spec.hosts)
-    if simulated and not has_hosts:
+    lists_hosts = bool(cluster.spec.hosts)
+    if simulated and not lists_hosts:
         topology = without_pinned_hosts(topology)
-    plan = compile_plan(topology, cluster, strict=strict, simulated=simulated)
+    draft = compile_plan(topology, cluster, strict=strict, simulated=simulated)
     if simulated:
-        check_faults(plan)
-    name = alias or plan.name
-    cluster = with_hosts(controller, cluster, name, len(plan.hosts), simulated=simulated)
-    if cluster.spec.slurm_job:
-        cluster = _in_job(controller, cluster)
-        _drop_if_requeued(controller, key_of(name, cluster.spec))
-    up = controller.store.get(key_of(name, cluster.spec))
-    topology = replace(topology, predates_observing=bool(up and up.plan.observe is None))
-    hardware = plan.uses_gpus and not simulated
-    loaded = loaded_plan(controller, up, topology) if up and not as_if_alone else None
-    if has_hosts and not as_if_alone:
-        cluster = free_hosts_first(
-            controller,
-            cluster,
-            name,
-            len(plan.hosts),
-            hardware=hardware,
-            pinned=topology.spec.pinned_hosts,
-            keep_unreachable=tolerant,
-        )
-        plan = draft_plan(topology, cluster, loaded=loaded)
-    hosts = plan.hosts if has_hosts else cluster.spec.hosts
-    with controller.connect(cluster.spec, hosts) as fleet:
-        spec, mounted = cluster.spec, None if simulated or plan.container == "none" else plan.model
-        surveys = fleet.attempt(lambda node: survey(node, spec, mounted, hardware=hardware))
-        if not tolerant and (problems := list(_problems(surveys))):
-            raise RunError(*problems)
-        facts = gather_facts(fleet, surveys, plan, simulated=simulated)
-        plan = compile_plan(
-            topology, cluster, facts, strict=strict, simulated=simulated, loaded=loaded
-        )
-        site = add_hardware(cluster, facts).spec.without_env()
-        flat = flatten(plan, topology, keep_secrets=True)
-        record = DeploymentRecord(
-            secrets.token_hex(6),
-            plan,
-            site,
-            flat,
-            simulated,
-            alias=alias,
-            options=options_in(topology),
-            starter=starter or (up.starter if up else None),
-        )
-        yield LiveDeployment(controller, record, fleet, surveys)
+        check_faults(draft)
+    name = alias or draft.name
+    count = len(draft.hosts)
+    cluster = obtain_hosts(controller, cluster, name, count, [draft], simulated=simulated)
+    with releasing_unused_hosts(controller, cluster, name):
+        running = _running_record(controller, key_of(name, cluster.spec))
+        predates_observing = bool(running and running.plan.observe is None)
+        topology = replace(topology, predates_observing=predates_observing)
+        loaded = None
+        if running and not as_if_alone:
+            loaded = placement_to_keep(controller, running, topology)
+        if lists_hosts and not as_if_alone:  # Hosts that were obtained just now are not busy.
+            cluster = free_hosts_first(
+                controller,
+                cluster,
+                name,
+                count,
+                hardware=draft.uses_gpus and not simulated,
+                pinned=topology.spec.pinned_hosts,
+                keep_unreachable=tolerant,
+            )
+        draft = draft_plan(topology, cluster, loaded=loaded)
+        with controller.connect(cluster.spec, draft.hosts) as fleet:
+            surveys = _survey_hosts(fleet, cluster.spec, draft, simulated=simulated)
+            if not tolerant:
+                _require_addresses(surveys)
+            facts = gather_facts(fleet, surveys, draft, simulated=simulated)
+            plan = compile_plan(
+                topology, cluster, facts, strict=strict, simulated=simulated, loaded=loaded
+            )
+            record = DeploymentRecord(
+                id=secrets.token_hex(6),
+                plan=plan,
+                cluster=add_hardware(cluster, facts).spec.without_env(),
+                topology=flatten(plan, topology, keep_secrets=True),
+                simulated=simulated,
+                alias=alias,
+                options=override_values(topology),
+                starter=starter or (running.starter if running else None),
+            )
+            yield LiveDeployment(controller, record, fleet, surveys)
 
 
-def with_hosts(
-    controller: Controller, cluster: ClusterFile, name: str, count: int, *, simulated: bool
+@contextmanager
+def prepare_from_inputs(
+    controller: Controller, inputs: Inputs, *, simulated: bool, strict: bool
+) -> Iterator[LiveDeployment]:
+    """Load the user's files, prepare the deployment that `orch up` means, and show its warnings."""
+    suite, cluster = inputs.load_suite()
+    topology = suite.only()
+    with prepare_deployment(
+        controller,
+        topology,
+        cluster,
+        simulated=simulated,
+        strict=strict,
+        alias="" if suite.is_plain else suite.name,  # All of a suite's entries are one deployment.
+        starter=Starter(named_after=_file_that_gives_the_name(inputs)),
+    ) as live:
+        controller.reporter.report(launch_diagnostics(live.plan))
+        if running := controller.store.get(live.record.key):
+            controller.reporter.report(forgotten_override_warnings(running, topology))
+        yield live
+
+
+def obtain_hosts(
+    controller: Controller,
+    cluster: ClusterFile,
+    name: str,
+    count: int,
+    plans: Sequence[Plan],
+    *,
+    simulated: bool,
 ) -> ClusterFile:
-    """Return the cluster. A rehearsal that has none gets `count` hosts on this machine."""
-    if cluster.spec.hosts:
-        return cluster
-    if not simulated or cluster.spec.transport == "slurm":
-        raise NO_CLUSTER
-    # A rehearsal that shrinks keeps its hosts, since its healthy workers may be on the last ones.
-    running = controller.store.get(name)
-    if running and running.simulated:
-        count = max(count, len(running.cluster.hosts))
-    return with_loopback_hosts(cluster, name, count, controller.store.home)
+    """Ask the cluster's allocation for `count` hosts, and return the cluster that has them.
+
+    `plans` are drafts of what the deployment called `name` will run there. Use the hosts inside
+    `releasing_unused_hosts`.
+    """
+    store = controller.store
+    if not cluster.spec.hosts:
+        # A deployment that shrinks keeps its hosts, as its healthy workers may be on the last ones.
+        running = store.get(key_of(name, cluster.spec))
+        if running and running.simulated == simulated:
+            count = max(count, len(running.cluster.hosts))
+    request = HostRequest(name, count, plans, simulated, store.home)
+    return replace(cluster, spec=allocation_of(cluster.spec).request_hosts(request))
 
 
-def _in_job(controller: Controller, cluster: ClusterFile) -> ClusterFile:
-    changes = {"slurm_cluster": cluster.spec.slurm_cluster or this_cluster()}
-    if "work_dir" not in cluster.spec.model_fields_set:
-        # When a job is cancelled its nodes are gone, and logs on a shared disk are not.
-        changes["work_dir"] = str(controller.store.home / "nodes")
-    return replace(cluster, spec=cluster.spec.model_copy(update=changes))
+@contextmanager
+def releasing_unused_hosts(
+    controller: Controller, cluster: ClusterFile, name: str
+) -> Iterator[None]:
+    """Release the hosts of the deployment called `name` when the block ends, unless it is up.
+
+    The hosts of a deployment that is up are released by its teardown.
+    """
+    try:
+        yield
+    finally:
+        if not controller.store.has_record(key_of(name, cluster.spec)):
+            allocation_of(cluster.spec).release(name)
 
 
-def _drop_if_requeued(controller: Controller, key: str) -> None:
-    """A job that lost its node has left a record of hosts that are no longer the job's."""
-    footprint = stored_footprint(controller.store.path(key))
-    if footprint and SlurmTransport(footprint.cluster).has_ended():
-        closed = close_ended(controller, footprint, controller.store.logs(key))
-        controller.reporter.report(closed.unsaved)
+def launch_diagnostics(plan: Plan) -> list[Diagnostic]:
+    """Return the warnings and notes that the user should see before this plan is started."""
+    diagnostics = list(plan.diagnostics)
+    if plan.benchmark_only:
+        message = f"the server's text means nothing, because of {' and '.join(plan.benchmark_only)}"
+        remedy = "It is for benchmarks only. For real answers, add --set mode=accuracy."
+        diagnostics.append(Diagnostic("note", "benchmark-only", message, remedy))
+    return diagnostics
 
 
-def _problems(surveys: Mapping[str, Survey | RunError]) -> Iterator[Diagnostic]:
-    for host, found in surveys.items():
-        if isinstance(found, RunError):
-            yield from found.diagnostics
-        elif not found.address:
-            message, remedy = found.address_problem
-            yield Diagnostic("error", "node-address", f"{host}: {message}", remedy)
+def examine_for(
+    controller: Controller, suite: Suite, cluster: ClusterFile, *, simulated: bool
+) -> tuple[Findings, list[Diagnostic]]:
+    """Run every check that a launch of this topology would run, and start nothing.
+
+    Return the results by host, and the diagnostics about the model as the hosts have it.
+    """
+    with prepare_deployment(
+        controller, suite.only(), cluster, simulated=simulated, tolerant=True, alias=suite.name
+    ) as live:
+        diagnostics = live.plan.diagnostics
+        return live.examine(), [item for item in diagnostics if item.code in MODEL_CODES]
+
+
+def examine_cluster(controller: Controller, cluster: ClusterFile) -> Findings:
+    """Check every host against what the cluster file claims, with no topology in mind."""
+    name = "doctor"
+    cluster = obtain_hosts(controller, cluster, name, len(cluster.spec.hosts), [], simulated=False)
+    spec = cluster.spec
+    with (
+        releasing_unused_hosts(controller, cluster, name),
+        controller.connect(spec, spec.hosts) as fleet,
+    ):
+        surveys = fleet.attempt(lambda node: survey(node, spec, hardware=True))
+        return Examination(spec, fleet, surveys, None).of_nodes()
+
+
+def _running_record(controller: Controller, key: str) -> DeploymentRecord | None:
+    """Return the record under this key, or None. One whose hosts are gone is removed first.
+
+    A job that was requeued after it lost a node has the same key, but other hosts.
+    """
+    footprint = controller.store.footprint(key)
+    if footprint and allocation_of(footprint.cluster).has_ended():
+        drop_ended_deployment(controller, footprint)
+    return controller.store.get(key)
+
+
+def _survey_hosts(fleet: Fleet, cluster: Cluster, draft: Plan, *, simulated: bool) -> Surveys:
+    mounted_model = None if simulated or draft.container == "none" else draft.model
+    hardware = draft.uses_gpus and not simulated
+    return fleet.attempt(lambda node: survey(node, cluster, mounted_model, hardware=hardware))
+
+
+def _require_addresses(surveys: Surveys) -> None:
+    """Raise RunError unless every host has answered its survey and has a network address."""
+    problems: list[Diagnostic] = []
+    for host, answer in surveys.items():
+        if isinstance(answer, RunError):
+            problems += answer.diagnostics
+        elif not answer.address:
+            message, remedy = answer.address_problem
+            problems.append(Diagnostic("error", "node-address", f"{host}: {message}", remedy))
+    if problems:
+        raise RunError(*problems)
+
+
+def _file_that_gives_the_name(inputs: Inputs) -> str:
+    """Return the topology's path if neither the file nor an option states a name, and else ""."""
+    path = find_topology_file(inputs.topology, inputs.files)
+    layers = [inputs.files.read(path, str(path)), *inputs.overrides]
+    return "" if any(layer.has("name") for layer in layers) else os.path.realpath(path)

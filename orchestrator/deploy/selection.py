@@ -1,97 +1,131 @@
-"""Which deployment a command is about."""
+"""Finds the running deployment that a command is about, from its --name or by default."""
 
 import contextlib
-import os
 import shlex
+from dataclasses import replace
 
-from orchestrator.deploy.allocations import TRANSPORTS
-from orchestrator.deploy.live import Controller
-from orchestrator.deploy.records import Footprint
-from orchestrator.deploy.store import stored_footprint
-from orchestrator.deploy.teardown import close_ended
+from orchestrator.deploy.allocations import allocation_of
+from orchestrator.deploy.controller import Controller
+from orchestrator.deploy.records import DeploymentRecord, Footprint
+from orchestrator.deploy.teardown import drop_ended_deployment
 from orchestrator.spec.diagnostics import Diagnostic, InputError, RunError, suggest
+from orchestrator.spec.loading.cluster import enclosing_allocation_id
+
+
+def running_record(controller: Controller, name: str | None) -> DeploymentRecord:
+    """Return the record of the named deployment, or of the only one. Raise if nothing is up."""
+    footprint = choose_deployment(controller, name)
+    record = controller.store.get(footprint.key) if footprint else None
+    if record:
+        return record
+    remedy = "Start a deployment with `orch up TOPOLOGY`."
+    logs = controller.store.home / "logs"
+    if logs.exists():
+        remedy += f" The logs of earlier ones are in {logs}."
+    raise InputError.of("no-deployment", "nothing is up", remedy)
+
+
+def running_records(controller: Controller) -> list[DeploymentRecord]:
+    """Return the record of every deployment that is up.
+
+    A record that cannot be read gives a warning, or an error if no record can be read.
+    """
+    records = []
+    problems: list[Diagnostic] = []
+    for footprint in running_footprints(controller):
+        try:
+            if record := controller.store.get(footprint.key):
+                records.append(record)
+        except RunError as error:
+            problems += error.diagnostics
+    if problems and not records:
+        raise RunError(*problems)
+    controller.reporter.report(replace(problem, level="warning") for problem in problems)
+    return records
 
 
 def choose_deployment(controller: Controller, name: str | None) -> Footprint | None:
-    """Picks the named one, else this job's, else the only one. Gives None if none is up."""
-    candidates = _candidates(controller, name)
-    exact = [each for each in candidates if name == each.key]
-    candidates = exact or [each for each in candidates if name == each.name] or candidates
-    _refuse_several([each.key for each in candidates])
-    return candidates[0] if candidates else None
+    """Pick the named deployment, or the only one. Return None if nothing is up.
+
+    Raise InputError if several deployments match.
+    """
+    matches = running_footprints(controller, name)
+    with_that_key = [footprint for footprint in matches if footprint.key == name]
+    with_that_name = [footprint for footprint in matches if footprint.name == name]
+    best = with_that_key or with_that_name or matches
+    _refuse_several([footprint.key for footprint in best])
+    return best[0] if best else None
 
 
-def all_deployments(controller: Controller) -> list[Footprint]:
-    return _candidates(controller, None)
-
-
-def choose_family(controller: Controller, name: str | None) -> list[Footprint]:
-    """Pick what `down` stops: one deployment, or all the lanes of a suite."""
-    candidates = _candidates(controller, name)
-    candidates = [each for each in candidates if name in (each.key, each.family)] or candidates
-    _refuse_several(list(dict.fromkeys(each.family for each in candidates)))
-    _, damaged = readable_footprints(controller)
-    if candidates and damaged and not name:
+def choose_for_teardown(controller: Controller, name: str | None) -> list[Footprint]:
+    """Pick what `orch down` stops: one deployment, or all the parallel deployments of one suite."""
+    matches = running_footprints(controller, name)
+    exact = [footprint for footprint in matches if name in (footprint.key, footprint.family)]
+    chosen = exact or matches
+    _refuse_several(list(dict.fromkeys(footprint.family for footprint in chosen)))
+    _, unreadable = controller.store.footprints()
+    if chosen and unreadable and not name:
         # The user may mean the deployment whose record is damaged.
-        family = candidates[0].family
-        message = f"{family} is up, and so is a deployment whose record cannot be read"
-        remedy = f"To stop {family}, add --name {shlex.quote(family)}."
+        key = chosen[0].family
+        message = f"{key} is up, and so is a deployment whose record cannot be read"
+        remedy = f"To stop {key}, add --name {shlex.quote(key)}."
         raise InputError.of("several-deployments", message, remedy)
-    return candidates
+    return chosen
 
 
-def readable_footprints(controller: Controller) -> tuple[list[Footprint], list[RunError]]:
-    """Gives the footprints that can be read, and an error for each record that cannot."""
-    found: list[Footprint] = []
-    damaged = []
-    for path in controller.store.paths():
-        try:
-            found += filter(None, [stored_footprint(path)])
-        except RunError as error:
-            damaged.append(error)
-    return found, damaged
+def running_footprints(controller: Controller, name: str | None = None) -> list[Footprint]:
+    """Return the footprints of the deployments that are up, or of those that have this name.
 
-
-def _candidates(controller: Controller, name: str | None) -> list[Footprint]:
+    The records of deployments whose allocation has ended are removed on the way.
+    """
     if name:
-        stored_footprint(controller.store.path(name))  # which raises if that record is damaged
-    stored, damaged = readable_footprints(controller)
-    found = [each for each in stored if not _has_ended(controller, each)]
-    candidates = [each for each in found if name in (None, each.key, each.name, each.family)]
-    candidates = [each for each in candidates if not _is_elsewhere(each)] or candidates
-    if job := os.environ.get("SLURM_JOB_ID"):  # a job never picks another job's by default
-        candidates = [
-            each
-            for each in candidates
-            if name in (each.key, each.family) or str(each.cluster.slurm_job or job) == job
-        ]
-    problems = [found for error in damaged for found in error.diagnostics]
-    if problems and not (candidates or (name and found)):
+        controller.store.footprint(name)  # This raises if the named record is damaged.
+    stored, errors = controller.store.footprints()
+    running = [footprint for footprint in stored if not _drop_if_ended(controller, footprint)]
+    matches = [
+        footprint
+        for footprint in running
+        if name in (None, footprint.key, footprint.name, footprint.family)
+    ]
+    at_this_site = [footprint for footprint in matches if not _is_at_another_site(footprint)]
+    matches = [
+        footprint
+        for footprint in at_this_site or matches
+        if name in (footprint.key, footprint.family) or not _is_in_another_allocation(footprint)
+    ]
+    problems = [diagnostic for error in errors for diagnostic in error.diagnostics]
+    is_unknown_name = name and running and not matches
+    if problems and not matches and not is_unknown_name:
         raise RunError(*problems)
-    controller.reporter.report(Diagnostic("warning", d.code, d.message, d.remedy) for d in problems)
-    if name and found and not candidates:
-        keys = [each.key for each in found]
-        raise InputError.of("no-deployment", f'"{name}" is not up', suggest(name, keys))
-    return candidates
+    controller.reporter.report(
+        Diagnostic("warning", problem.code, problem.message, problem.remedy) for problem in problems
+    )
+    if is_unknown_name:
+        keys = [footprint.key for footprint in running]
+        raise InputError.of("no-deployment", f'"{name}" is not up', suggest(str(name), keys))
+    return matches
 
 
-def _has_ended(controller: Controller, footprint: Footprint) -> bool:
-    """Drops the record of a deployment whose SLURM job is over."""
-    if not (footprint.cluster.slurm_job and TRANSPORTS["slurm"](footprint.cluster).has_ended()):
+def _drop_if_ended(controller: Controller, footprint: Footprint) -> bool:
+    """Return whether the deployment's allocation has ended, and if so remove its record."""
+    if not allocation_of(footprint.cluster).has_ended():
         return False
-    with contextlib.suppress(RunError):  # the next command will try again
-        closed = close_ended(controller, footprint, controller.store.logs(footprint.key))
-        controller.reporter.report(closed.unsaved)
+    with contextlib.suppress(RunError):  # The next command will try again.
+        drop_ended_deployment(controller, footprint)
     return True
 
 
-def _is_elsewhere(footprint: Footprint) -> bool:
+def _is_at_another_site(footprint: Footprint) -> bool:
     try:
-        return bool(
-            footprint.cluster.slurm_job and TRANSPORTS["slurm"](footprint.cluster).is_elsewhere
-        )
-    except RunError:  # this machine has no SLURM
+        return allocation_of(footprint.cluster).is_at_another_site()
+    except RunError:  # This machine lacks the programs that reach that kind of allocation.
         return True
+
+
+def _is_in_another_allocation(footprint: Footprint) -> bool:
+    """Return whether this command runs inside one scheduler job, and the deployment in another."""
+    enclosing = enclosing_allocation_id()
+    return bool(enclosing) and footprint.cluster.allocation_id not in ("", enclosing)
 
 
 def _refuse_several(keys: list[str]) -> None:

@@ -1,6 +1,5 @@
-"""What --sim needs before it starts: hosts, if there is no cluster, and known faults."""
+"""Prepares the inputs of a simulation (--sim), in which simulated engines replace the real ones."""
 
-import functools
 import os
 import zlib
 from dataclasses import replace
@@ -8,18 +7,27 @@ from pathlib import Path
 
 from orchestrator.node.simulator.faults import FAULTS, Behaviour
 from orchestrator.spec.diagnostics import InputError
-from orchestrator.spec.loading.cluster import ClusterFile
 from orchestrator.spec.loading.overrides import parse_override
 from orchestrator.spec.loading.suite import Suite
 from orchestrator.spec.loading.topology import LayeredTopology
 from orchestrator.spec.plan import Plan
-from orchestrator.spec.schema.cluster import Ports
+from orchestrator.spec.schema.cluster import Cluster, Ports
 
 MAX_LOOPBACK_HOSTS = 250
 
+# Another server that listens on 0.0.0.0 takes its port on every loopback address, so the usual
+# ports, such as 8000, are avoided.
+_LOOPBACK_PORTS = Ports(
+    worker=18000, bootstrap=18998, router=30800, router_metrics=29800, service=23800
+)
 
-def with_loopback_hosts(cluster: ClusterFile, name: str, count: int, home: Path) -> ClusterFile:
-    """Takes a block of 127/8 for this user and deployment, so rehearsals can run side by side."""
+
+def with_loopback_hosts(cluster: Cluster, name: str, count: int, home: Path) -> Cluster:
+    """Return the cluster with `count` hosts that are loopback addresses of this machine.
+
+    The addresses depend on the user, orch's `home` folder and the deployment's name, so that
+    several simulations can run side by side.
+    """
     if count > MAX_LOOPBACK_HOSTS:
         message = f"--sim puts at most {MAX_LOOPBACK_HOSTS} hosts on one machine"
         raise InputError.of("input-too-large", message, "Use fewer workers, or name a cluster.")
@@ -29,31 +37,33 @@ def with_loopback_hosts(cluster: ClusterFile, name: str, count: int, home: Path)
         "hosts": [f"{prefix}.{number + 1}" for number in range(count)],
         "transport": "local",
         "work_dir": str(home / "nodes"),
-        # A server on 0.0.0.0 takes its port on every loopback address, and 8000 is popular.
-        "ports": Ports(
-            worker=18000, bootstrap=18998, router=30800, router_metrics=29800, service=23800
-        ),
+        "ports": _LOOPBACK_PORTS,
     }
-    return replace(cluster, spec=cluster.spec.model_copy(update=changes))
+    return cluster.model_copy(update=changes)
 
 
 def without_pinned_hosts(topology: LayeredTopology) -> LayeredTopology:
-    """The hosts that a topology names are not among those on this machine."""
-    spec = topology.spec
-    roles = (r for r in ("prefill", "decode", "server", "router") if getattr(spec, r))
-    changes = [f"{role}.hosts=[]" for role in roles if getattr(spec, role).hosts]
-    changes += [f"services.{name}.host=null" for name, s in spec.services.items() if s and s.host]
-    return functools.reduce(LayeredTopology.with_override, map(parse_override, changes), topology)
+    """Remove the host names that a topology gives, so that it can run on loopback addresses."""
+    for role in ("prefill", "decode", "server", "router"):
+        section = getattr(topology.spec, role)
+        if section and section.hosts:
+            topology = topology.with_override(parse_override(f"{role}.hosts=[]"))
+    for name, service in topology.spec.services.items():
+        if service and service.host:
+            topology = topology.with_override(parse_override(f"services.{name}.host=null"))
+    return topology
 
 
 def suite_without_pinned_hosts(suite: Suite) -> Suite:
-    return replace(
-        suite,
-        entries=[replace(x, topology=without_pinned_hosts(x.topology)) for x in suite.entries],
-    )
+    """Remove the host names from every topology of a suite, to run it on loopback addresses."""
+    entries = [
+        replace(entry, topology=without_pinned_hosts(entry.topology)) for entry in suite.entries
+    ]
+    return replace(suite, entries=entries)
 
 
 def check_faults(plan: Plan) -> None:
+    """Raise InputError if a worker's variables ask the simulated engine for an unknown fault."""
     for process in plan.ranks:
         try:
             Behaviour.from_env(process.env)

@@ -1,65 +1,102 @@
-"""Stops processes, keeps their logs, and drops a record only once its hosts are clean."""
+"""Stops a deployment's processes, saves their logs, and releases its hosts.
 
-import functools
+All of this works from a footprint, the part of a record that every release can read, so a
+deployment can be stopped even if its plan cannot be read. A record is removed only once its hosts
+are known to be clean.
+"""
+
 import itertools
 import time
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
+from orchestrator.deploy.allocations import allocation_of
+from orchestrator.deploy.controller import Controller
 from orchestrator.deploy.fleet import Fleet, Node
-from orchestrator.deploy.live import Controller, LiveDeployment
 from orchestrator.deploy.records import Footprint, ProcessHandle
-from orchestrator.deploy.store import footprint_of
 from orchestrator.deploy.watching.watcher import observation_from
+from orchestrator.progress.events import Progress
 from orchestrator.results.store.files import CannotWriteError, write_file
 from orchestrator.spec.diagnostics import Diagnostic, RunError
 from orchestrator.spec.plan.secrets import mask_stream
 
-GRACE_SECONDS = 10  # SGLang looks for SIGTERM every 5
-IDLE_GRACE_SECONDS = 1  # for when there are no requests to drain
+# How long a process gets between SIGTERM and SIGKILL. SGLang looks for SIGTERM every 5 seconds.
+GRACE_SECONDS = 10
+IDLE_GRACE_SECONDS = 1  # the same, for a process that has no requests to finish
 STOP_SECONDS = 300
-KEPT_LOG_BYTES = 16 << 20
-PIECE_BYTES = 1 << 18  # a log is copied in pieces of this size, to bound memory
+KEPT_LOG_BYTES = 16 << 20  # Only this much of the end of each log is saved.
+PIECE_BYTES = 1 << 18  # A log is copied in pieces of this size, to bound memory.
 
 
 @dataclass
 class Stopped:
-    logs: Path
-    unsaved: list[Diagnostic] = field(default_factory=list)  # for each log that is not in `logs`
-    deaths: list[Diagnostic] = field(default_factory=list)  # for each process that had died
+    """The outcome of stopping some processes."""
+
+    logs: Path  # the folder into which their logs were saved
+    unsaved: list[Diagnostic] = field(default_factory=list)  # warnings of logs that were not saved
+    deaths: list[Diagnostic] = field(default_factory=list)  # warnings of processes found dead
 
     @property
     def about_logs(self) -> str:
+        """A phrase that tells the user where the logs are, or that some are missing."""
         return "some logs could not be saved" if self.unsaved else f"logs are in {self.logs}"
 
 
-def stop(
-    footprint: Footprint, fleet: Fleet, names: Collection[str], logs: Path, grace: float
+class TakenDown(NamedTuple):
+    """A deployment that `down` has stopped."""
+
+    name: str  # The parallel deployments of one suite have the same name here.
+    title: str
+    logs: Path | None  # the folder of its logs, or None if not all of them could be saved
+
+
+def stop_deployments(
+    controller: Controller, footprints: Iterable[Footprint], *, forget: bool = False
+) -> list[TakenDown]:
+    """Do what `orch down` does to each of these deployments, and return those that were still up.
+
+    One that cannot be stopped does not keep the others running: the error is raised at the end.
+    With `forget`, a record is removed even if some of its hosts cannot be reached.
+    """
+    taken_down: list[TakenDown] = []
+    problems: list[Diagnostic] = []
+    with controller.reporter.uninterrupted():
+        for footprint in footprints:
+            try:
+                if outcome := _lock_and_stop(controller, footprint, forget=forget):
+                    taken_down.append(outcome)
+            except RunError as error:
+                problems += error.diagnostics
+    if problems:
+        notes = [Diagnostic("note", "down", f"{done.title} is down") for done in taken_down]
+        raise RunError(*problems, *notes)
+    return taken_down
+
+
+def _lock_and_stop(controller: Controller, chosen: Footprint, *, forget: bool) -> TakenDown | None:
+    """Take a deployment down under its lock. Return None if another command has done so first."""
+    store = controller.store
+    logs = store.logs(chosen.key)
+    with store.lock(chosen.key, "down", is_optional=True):
+        footprint = store.footprint(chosen.key)  # The deployment may have changed before the lock.
+        if not footprint or footprint.id != chosen.id:
+            return None
+        stopped = stop_deployment(controller, footprint, logs, forget=forget)
+    return TakenDown(footprint.family, footprint.title, None if stopped.unsaved else logs)
+
+
+def stop_deployment(
+    controller: Controller, footprint: Footprint, logs: Path, *, forget: bool = False
 ) -> Stopped:
-    """Stops the processes with these names. Raises RunError if a host is not known to be clean."""
-    processes, stopped = [p for p in footprint.processes if p.name in names], Stopped(logs)
-    began = time.monotonic()
-
-    def clear(chosen: Sequence[ProcessHandle], node: Node) -> None:
-        own = {process.id: process for process in chosen if process.host == node.host}
-        containers = {key: process.container for key, process in own.items()}
-        for key, row in node.call("stop", STOP_SECONDS, containers=containers, grace=grace).items():
-            seen = observation_from(row, footprint.secrets)
-            if own[key].has_peers and (seen.ended_at or 0) > began:
-                continue  # it followed a rank that this call has stopped on another host
-            message = f"{own[key].name} on {node.host} {seen.ending}, before it was taken down"
-            stopped.deaths.append(Diagnostic("warning", "process-exited", message))
-        stopped.unsaved += _move_logs(footprint, node, list(own.values()), logs)
-
-    def clear_all(chosen: Sequence[ProcessHandle]) -> None:
-        fleet.each(functools.partial(clear, chosen), {process.host for process in chosen})
-
-    try:
-        clear_all([process for process in processes if not process.is_service])
-    finally:  # Services go last, or their clients would wait for them or die of it.
-        clear_all([process for process in processes if process.is_service])
+    """Take a deployment down with Ctrl-C held off, and show the user progress and warnings."""
+    with controller.reporter.uninterrupted() as reporter:
+        with reporter.steps() as show:
+            show(Progress(f"taking {footprint.name} down"))
+            stopped = take_down(controller, footprint, logs, forget=forget)
+        reporter.report([*stopped.deaths, *stopped.unsaved])
     return stopped
 
 
@@ -71,118 +108,180 @@ def take_down(
     *,
     forget: bool = False,
 ) -> Stopped:
-    """If a host is not known to be clean, this raises RunError and keeps the record."""
+    """Stop all of a deployment, save its logs in `logs`, release its hosts and remove its record.
+
+    If a host is not known to be clean, raise RunError and keep the record. With `forget`, only
+    warn of that host.
+    """
+    names = {process.name for process in footprint.processes}
     with controller.connect(footprint.cluster, footprint.hosts) as fleet:
+        allocation = fleet.allocation
+        if allocation.has_ended():
+            return _close_ended(controller, footprint, logs)
         try:
-            if fleet.transport.has_ended():
-                return close_ended(controller, footprint, logs)
-            stopped = stop(footprint, fleet, {p.name for p in footprint.processes}, logs, grace)
+            stopped = stop_processes(footprint, fleet, names, logs, grace)
         except RunError as error:
-            if fleet.transport.has_ended():
-                return close_ended(controller, footprint, logs)
+            if allocation.has_ended():
+                return _close_ended(controller, footprint, logs)
             if not forget:
                 message = f"{footprint.name} is still on record"
                 remedy = (
                     "Run `orch down` again later. If those hosts are gone for good, add --forget."
                 )
-                kept = Diagnostic("note", "record-kept", message, remedy)
-                raise RunError(*error.diagnostics, kept) from None
+                note = Diagnostic("note", "record-kept", message, remedy)
+                raise RunError(*error.diagnostics, note) from None
             stopped = Stopped(logs, _as_warnings(error))
+    allocation.release(footprint.name)
     try:
         controller.store.remove(footprint.key)
     except CannotWriteError as error:
         message = f"{footprint.name} is stopped, but is still on record"
-        kept = Diagnostic("note", "record-kept", message, "Mend that, and run `orch down` again.")
-        raise RunError(*stopped.unsaved, *error.diagnostics, kept) from None
+        note = Diagnostic("note", "record-kept", message, "Mend that, and run `orch down` again.")
+        raise RunError(*stopped.unsaved, *error.diagnostics, note) from None
     return stopped
 
 
-def close_ended(controller: Controller, footprint: Footprint, logs: Path) -> Stopped:
-    """Drops the record of a SLURM job that has ended, and saves any logs on a shared disk."""
-    unsaved, owed = [], controller.store.owed_logs(footprint.key)
-    with _shared_disk(controller, footprint) as fleet:
-        try:
-            if owed and owed.parent.is_dir():  # The user may have moved or removed the run.
-                unsaved += _copy_logs(footprint, fleet["localhost"], footprint.processes, owed)
-            unsaved += _move_logs(footprint, fleet["localhost"], footprint.processes, logs)
-        except RunError as error:
-            unsaved += _as_warnings(error)
+def stop_processes(
+    footprint: Footprint, fleet: Fleet, names: Collection[str], logs: Path, grace: float
+) -> Stopped:
+    """Stop the processes with these names, and move their logs from the hosts into `logs`.
+
+    Each process gets `grace` seconds to exit after SIGTERM. Raise RunError if a host is not known
+    to be clean.
+    """
+    stopped = Stopped(logs)
+    began = time.monotonic()
+
+    def stop_on_node(node: Node, processes: Sequence[ProcessHandle]) -> None:
+        by_id = {process.id: process for process in processes if process.host == node.host}
+        containers = {process.id: process.container for process in by_id.values()}
+        already_dead = node.call("stop", STOP_SECONDS, containers=containers, grace=grace)
+        for process_id, row in already_dead.items():
+            process = by_id[process_id]
+            observation = observation_from(row, footprint.secrets)
+            if process.has_peers and (observation.ended_at or 0) > began:
+                continue  # The rank died because this call stopped its peer on another host.
+            message = f"{process.name} on {node.host} {observation.ending}"
+            stopped.deaths.append(
+                Diagnostic("warning", "process-exited", f"{message}, before it was taken down")
+            )
+        stopped.unsaved += _move_logs(footprint, node, list(by_id.values()), logs)
+
+    def stop_everywhere(processes: Sequence[ProcessHandle]) -> None:
+        hosts = {process.host for process in processes}
+        fleet.each(lambda node: stop_on_node(node, processes), hosts)
+
+    chosen = [process for process in footprint.processes if process.name in names]
+    try:
+        stop_everywhere([process for process in chosen if not process.is_service])
+    finally:  # Services such as etcd stop last, or their clients would hang or crash.
+        stop_everywhere([process for process in chosen if process.is_service])
+    return stopped
+
+
+def drop_ended_deployment(controller: Controller, footprint: Footprint) -> None:
+    """Remove the record of a deployment whose hosts are gone, and save what is left of its logs."""
+    stopped = _close_ended(controller, footprint, controller.store.logs(footprint.key))
+    controller.reporter.report(stopped.unsaved)
+
+
+def _close_ended(controller: Controller, footprint: Footprint, logs: Path) -> Stopped:
+    """Finish the teardown of a deployment whose allocation has ended, with no host to contact."""
+    allocation = allocation_of(footprint.cluster)
+    unsaved = []
+    if allocation.keeps_logs_on_shared_disk:
+        run_logs = controller.store.folder_expecting_logs(footprint.key)
+        with _this_machine(controller, footprint) as node:
+            try:
+                if run_logs and run_logs.parent.is_dir():  # The user may have removed the run.
+                    unsaved += _copy_logs(footprint, node, footprint.processes, run_logs)
+                unsaved += _move_logs(footprint, node, footprint.processes, logs)
+            except RunError as error:
+                unsaved += _as_warnings(error)
+    else:
+        message = f"{footprint.name} has lost its hosts, and its logs with them"
+        unsaved.append(Diagnostic("warning", "unreachable", message))
+    allocation.release(footprint.name)
     controller.store.remove(footprint.key)
     return Stopped(logs, unsaved)
 
 
-def _shared_disk(controller: Controller, footprint: Footprint) -> Fleet:
-    here = footprint.cluster.model_copy(update={"transport": "local", "agent_python": None})
-    return controller.connect(here, ["localhost"])
+def copy_logs(
+    controller: Controller, footprint: Footprint, fleet: Fleet, logs: Path
+) -> list[Diagnostic]:
+    """Copy every process's log into `logs`, and return a warning for each log that failed.
+
+    The processes keep running.
+    """
+    is_on_shared_disk = fleet.allocation.keeps_logs_on_shared_disk
+    if is_on_shared_disk:  # The hosts may just have been taken away, as when a job is cancelled.
+        with _this_machine(controller, footprint) as node:
+            _copy_logs(footprint, node, footprint.processes, logs)
+
+    def copy_from(node: Node) -> list[Diagnostic]:
+        processes = [process for process in footprint.processes if process.host == node.host]
+        has_copies = all((logs / f"{process.name}.log").exists() for process in processes)
+        warnings = _copy_logs(footprint, node, processes, logs)
+        return [] if is_on_shared_disk and has_copies else warnings
+
+    return [warning for warnings in fleet.each(copy_from).values() for warning in warnings]
 
 
 @contextmanager
-def saving_logs(live: LiveDeployment, logs: Path) -> Iterator[None]:
-    """Saves the logs however the block ends.
-
-    SLURM kills all that is left of a job once its script has died, as a plain shell does on
-    `scancel`. The command that finds the job ended then saves them.
-    """
-    is_in_a_job = live.record.cluster.slurm_job
-    with live.store.owing_logs(live.record.key, logs) if is_in_a_job else nullcontext():
-        try:
-            yield
-        finally:
-            live.reporter.report(save_logs(live, logs))
-
-
-def save_logs(live: LiveDeployment, logs: Path) -> list[Diagnostic]:
-    """Copies the logs of processes that may go on. One that cannot be saved is only a warning."""
-    footprint = footprint_of(live.record)
-    # A job that is cancelled ends its steps at once and starts no more, but its logs remain.
-    if is_in_a_job := bool(footprint.cluster.slurm_job):
-        with _shared_disk(live.controller, footprint) as fleet:
-            _copy_logs(footprint, fleet["localhost"], footprint.processes, logs)
-
-    def save(node: Node) -> list[Diagnostic]:
-        own = [process for process in footprint.processes if process.host == node.host]
-        is_saved = is_in_a_job and all((logs / f"{x.name}.log").exists() for x in own)
-        warnings = _copy_logs(footprint, node, own, logs)
-        return [] if is_saved else warnings
-
-    return [warning for warnings in live.fleet.each(save).values() for warning in warnings]
+def _this_machine(controller: Controller, footprint: Footprint) -> Iterator[Node]:
+    """Start an agent on this machine, to read the deployment's `work_dir` on a shared disk."""
+    cluster = footprint.cluster.model_copy(update={"transport": "local", "agent_python": None})
+    with controller.connect(cluster, ["localhost"]) as fleet:
+        yield fleet["localhost"]
 
 
 def _copy_logs(
     footprint: Footprint, node: Node, processes: Sequence[ProcessHandle], logs: Path
 ) -> list[Diagnostic]:
     try:
-        return [found for p in processes if (found := _save_log(footprint, node, p, logs))]
+        warnings = [_copy_log(footprint, node, process, logs) for process in processes]
     except RunError as error:
         return _as_warnings(error)
+    return [warning for warning in warnings if warning]
 
 
 def _move_logs(
     footprint: Footprint, node: Node, processes: Sequence[ProcessHandle], logs: Path
 ) -> list[Diagnostic]:
-    """Removes each process's folder from the node, unless that has the only copy of its log."""
-    warnings = {process.id: _save_log(footprint, node, process, logs) for process in processes}
-    saved = {p.id: p.container for p in processes if not warnings[p.id]}
-    node.call("forget", STOP_SECONDS, containers=saved)
-    return list(filter(None, warnings.values()))
+    """Copy the logs of stopped processes into `logs`, and delete their folders from the node.
+
+    A folder whose log could not be copied stays on the node. Return a warning for each such log.
+    """
+    warnings = []
+    containers = {}
+    for process in processes:
+        if warning := _copy_log(footprint, node, process, logs):
+            warnings.append(warning)
+        else:
+            containers[process.id] = process.container
+    node.call("forget", STOP_SECONDS, containers=containers)
+    return warnings
 
 
-def _save_log(
+def _copy_log(
     footprint: Footprint, node: Node, process: ProcessHandle, logs: Path
 ) -> Diagnostic | None:
+    """Copy the end of one log into `logs`, with secrets masked. Return a warning if that fails."""
     first = node.read_log(process.id, -KEPT_LOG_BYTES, PIECE_BYTES)
+    if not first.data:
+        return None
 
-    def pieces() -> Iterator[bytes]:
-        part = first
-        yield part.data
-        while len(part.data) == PIECE_BYTES:
-            part = node.read_log(process.id, part.end, PIECE_BYTES)
-            yield part.data
+    def read_pieces() -> Iterator[bytes]:
+        piece = first
+        yield piece.data
+        while len(piece.data) == PIECE_BYTES:
+            piece = node.read_log(process.id, piece.end, PIECE_BYTES)
+            yield piece.data
 
-    kept = itertools.islice(pieces(), 2 * KEPT_LOG_BYTES // PIECE_BYTES)  # it may still be growing
+    # The log may still be growing, so the number of pieces is limited.
+    pieces = itertools.islice(read_pieces(), 2 * KEPT_LOG_BYTES // PIECE_BYTES)
     try:
-        if first.data:
-            write_file(logs / f"{process.name}.log", mask_stream(kept, footprint.secrets))
+        write_file(logs / f"{process.name}.log", mask_stream(pieces, footprint.secrets))
     except CannotWriteError as error:
         remedy = f"It is still on {process.host}, as {first.path}"
         return replace(error.diagnostics[0], level="warning", remedy=remedy)
@@ -190,4 +289,4 @@ def _save_log(
 
 
 def _as_warnings(error: RunError) -> list[Diagnostic]:
-    return [replace(found, level="warning") for found in error.diagnostics]
+    return [replace(diagnostic, level="warning") for diagnostic in error.diagnostics]

@@ -15,10 +15,10 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from orchestrator.deploy.allocations import TRANSPORTS
-from orchestrator.deploy.live import Controller
-from orchestrator.deploy.records import DeploymentStore
-from orchestrator.deploy.starting.preflight import examine_for
+from orchestrator.deploy.allocations import allocation_of
+from orchestrator.deploy.controller import Controller
+from orchestrator.deploy.prepare import examine_for
+from orchestrator.deploy.store import DeploymentStore
 from orchestrator.progress.reporter import Reporter
 from orchestrator.progress.tasks import for_each
 from orchestrator.spec.loading.cluster import ClusterFile, load_cluster
@@ -31,10 +31,10 @@ ROUNDS = 3
 
 
 def connect(cluster: ClusterFile, store: DeploymentStore) -> None:
-    transport = TRANSPORTS["ssh"](cluster.spec)
+    allocation = allocation_of(cluster.spec)
 
     def run_one_command(host: str) -> None:
-        with contextlib.closing(transport.open(host, ["echo"])) as channel:
+        with contextlib.closing(allocation.open(host, ["echo"])) as channel:
             assert channel.receive(60)
 
     for_each(run_one_command, cluster.spec.hosts)

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from orchestrator.campaign.job import follow
-from orchestrator.deploy.allocations.slurm import SlurmTransport
+from orchestrator.deploy.allocations.slurm import SlurmAllocation
 from orchestrator.progress.reporter import Reporter
 from orchestrator.spec.diagnostics import RunError
 from orchestrator.spec.schema.cluster import Cluster
@@ -63,4 +63,4 @@ def test_a_job_that_was_forgotten_meanwhile_is_looked_up_in_the_accounts(answers
 def test_a_deployment_has_ended_once_its_job_has_lost_its_nodes(answers, answer, has_ended):
     answers(answer)
     cluster = Cluster(hosts="gpu[1-2]", slurm_job=7, slurm_cluster="None at None:None")
-    assert SlurmTransport(cluster).has_ended() == has_ended
+    assert SlurmAllocation(cluster).has_ended() == has_ended

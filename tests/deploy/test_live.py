@@ -24,7 +24,7 @@ def test_a_worker_that_dies_is_named_and_all_is_taken_down(fake):
     with pytest.raises(RunError, match=r"(?s)decode-0 on \S+ exited with status 1.*no such layer"):
         fake.up()
     assert "start router" not in fake.history
-    assert (fake.processes, fake.controller.store.paths()) == ({}, [])
+    assert (fake.processes, fake.controller.store.footprints()) == ({}, ([], []))
     assert "no such layer" in (fake.logs / "decode-0.log").read_text()
 
 
@@ -65,7 +65,7 @@ def test_a_start_that_was_cancelled_is_on_record_and_is_carried_on(fake):
     )
     with pytest.raises(Cancelled):
         fake.up()
-    assert len(fake.controller.store.paths()) == 1
+    assert len(fake.controller.store.footprints()[0]) == 1
     fake.controller = replace(fake.controller, reporter=type(reporter)())
     fake.up()
     assert sorted(fake.history) == ["start decode-0", "start prefill-0", "start router"]

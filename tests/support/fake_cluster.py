@@ -5,13 +5,12 @@ import json
 from dataclasses import dataclass
 
 from orchestrator.api.arguments import inputs_from
-from orchestrator.deploy.allocations import TRANSPORTS, UnreachableError
-from orchestrator.deploy.changes.transition import LaunchOptions
+from orchestrator.deploy.allocations import UnreachableError, allocation_of
+from orchestrator.deploy.controller import Controller
 from orchestrator.deploy.fleet import Fleet, Node
-from orchestrator.deploy.lifecycle import bring_up
-from orchestrator.deploy.live import Controller
+from orchestrator.deploy.live import LaunchOptions
 from orchestrator.deploy.prepare import prepare_deployment
-from orchestrator.deploy.records import DeploymentStore
+from orchestrator.deploy.store import DeploymentStore
 from orchestrator.progress.reporter import Reporter
 from tests.support.system import loopback_hosts
 
@@ -50,7 +49,7 @@ class FakeCluster:
 
     def up(self, changes=(), topology=TP8, **options):
         with self.prepared(changes, topology) as live:
-            bring_up(live, LaunchOptions(preflight=False, **options), self.logs)
+            live.start(LaunchOptions(preflight=False, **options), self.logs)
             return live.record
 
     @property
@@ -58,13 +57,13 @@ class FakeCluster:
         return {p.name: p for p in list(self.processes.values()) if p.exit_status is None}
 
     def _connect(self, cluster, hosts):
-        transport = TRANSPORTS["local"](cluster)
-        return Fleet(transport, [FakeNode(self, host, transport) for host in hosts])
+        allocation = allocation_of(cluster)
+        return Fleet(allocation, [FakeNode(self, host, allocation) for host in hosts])
 
 
 class FakeNode(Node):
-    def __init__(self, cluster, host, transport):
-        super().__init__(host, transport, "python3", "/tmp")
+    def __init__(self, cluster, host, allocation):
+        super().__init__(host, allocation)
         self.cluster = cluster
 
     def start(self, process, launch):

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator.deploy.live import Controller
-from orchestrator.deploy.records import DeploymentStore
-from orchestrator.deploy.telemetry.profiler import Profiler
+from orchestrator.deploy.controller import Controller
+from orchestrator.deploy.live import LiveDeployment
+from orchestrator.deploy.store import DeploymentStore
 from orchestrator.progress.reporter import Reporter
 from orchestrator.results.store.files import CannotWriteError
 from tests.support.cli import sets
@@ -20,9 +20,9 @@ def test_the_traces_of_a_killed_profile_go_with_the_deployment(orch):
     orch.write_cluster()
     orch("up", "dsr1-fp8-h200", "--sim")
     controller = Controller(DeploymentStore(orch.home), Reporter())
-    with controller.reach(controller.store.get("dsr1-fp8-h200")) as live:
+    with LiveDeployment(controller, controller.store.get("dsr1-fp8-h200")) as live:
         # It stops once the worker has written a trace, and like a killed command it clears nothing.
-        profiler = Profiler(live, None, steps=1)
+        profiler = live.profiler(None, steps=1)
         with pytest.raises(CannotWriteError):
             profiler.capture(orch.write("a-file", "") / "traces", threading.Event())
     folder = Path(profiler._how.folder)

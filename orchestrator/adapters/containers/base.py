@@ -78,7 +78,7 @@ class Runtime:
 
     @property
     def mpi_by_srun(self) -> bool:
-        return self.cluster.transport == "slurm"
+        return self.cluster.runs_job_steps
 
     def command(self, process: Process) -> Command:
         """Returns what runs inside the container."""

@@ -53,7 +53,7 @@ class Pyxis(Runtime):
         return ("sh", "-c", _SET_UP_ONCE, self.script)
 
     def cluster_remedy(self) -> str:
-        if self.cluster.transport != "slurm" and self.cluster.hosts:
+        if self.cluster.hosts and not self.cluster.runs_job_steps:
             return 'Pyxis needs SLURM: set "transport: slurm" in the cluster file.'
         if "," in "".join([*self.cluster.mounts, self.cluster.model_dir or ""]):
             return "Pyxis cannot mount a path that has a comma. Use a link to it."

@@ -20,8 +20,8 @@ from orchestrator.campaign.suite.schedule import (
 )
 from orchestrator.campaign.suite.strategy import SuiteStrategy, trials_of
 from orchestrator.compiler import compile_plan
-from orchestrator.deploy.live import Controller
-from orchestrator.deploy.prepare import with_hosts
+from orchestrator.deploy.controller import Controller
+from orchestrator.deploy.prepare import obtain_hosts
 from orchestrator.deploy.simulation import check_faults, suite_without_pinned_hosts
 from orchestrator.deploy.starting.free_hosts import free_hosts_first
 from orchestrator.results import SuiteRecord
@@ -121,8 +121,8 @@ def _schedule_on_free_hosts(
     schedule = schedule_suite(suite, cluster, strict=request.strict, simulated=simulated)
     check_entries(schedule, simulated=simulated)
     require_same_entries(schedule, folder)
+    plans = [step.plan for step in schedule.steps]
     if cluster.spec.hosts:
-        plans = [step.plan for step in schedule.steps]
         usable = free_hosts_first(
             controller,
             cluster,
@@ -133,8 +133,8 @@ def _schedule_on_free_hosts(
             hardware=not simulated and any(plan.uses_gpus for plan in plans),
         )
     else:
-        usable = with_hosts(
-            controller, cluster, suite.name, len(schedule.hosts), simulated=simulated
+        usable = obtain_hosts(
+            controller, cluster, suite.name, len(schedule.hosts), plans, simulated=simulated
         )
     if usable != cluster:
         schedule = schedule_suite(suite, usable, simulated=simulated)

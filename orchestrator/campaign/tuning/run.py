@@ -12,8 +12,8 @@ from orchestrator.campaign.tuning.outcome import Tuning
 from orchestrator.campaign.tuning.space import Layout, SearchSpace
 from orchestrator.campaign.tuning.strategy import TuneStrategy
 from orchestrator.campaign.tuning.topologies import TunableSuite, compile_for_tuning
-from orchestrator.deploy.live import Controller
-from orchestrator.deploy.prepare import with_hosts
+from orchestrator.deploy.controller import Controller
+from orchestrator.deploy.prepare import obtain_hosts
 from orchestrator.deploy.simulation import check_faults, suite_without_pinned_hosts
 from orchestrator.deploy.starting.free_hosts import free_hosts_first
 from orchestrator.results import Point, SuiteRecord
@@ -58,7 +58,10 @@ class TuneRun:
                 check_faults(plan)
         if not dry_run:
             needed = tunable.hosts_needed(free)
-            free = with_hosts(controller, free, suite.name, needed, simulated=request.simulated)
+            plans = list(tunable.plans.values())
+            free = obtain_hosts(
+                controller, free, suite.name, needed, plans, simulated=request.simulated
+            )
         return cls(controller, request, free, tunable, full_space)
 
     @property

@@ -12,8 +12,9 @@ from orchestrator.cli.terminal.output import STATE_STYLES, format_duration, out,
 from orchestrator.cli.terminal.tables import print_table
 
 if TYPE_CHECKING:
-    from orchestrator.api.deployments import Deployment, TakenDown
+    from orchestrator.api.deployments import Deployment
     from orchestrator.deploy.changes.reconcile import Action
+    from orchestrator.deploy.teardown import TakenDown
     from orchestrator.deploy.watching.status import ProcessStatus, Status
 
 _BENCHMARK_ONLY = "for benchmarks only"

@@ -1,23 +1,30 @@
-"""Runs a command on a host. To add a way, implement `Transport` and list it here."""
+"""Allocations: the hosts that a deployment runs on, and the way to run commands on them.
 
-from collections.abc import Callable
+The cluster file's `transport` key picks the kind of allocation. To add a kind:
 
-from orchestrator.deploy.allocations.base import Channel, Transport, UnreachableError
-from orchestrator.deploy.allocations.local import LocalTransport
-from orchestrator.deploy.allocations.slurm import SlurmTransport
+1. Subclass `Allocation`, from `base.py`, in a new module of this folder.
+2. Register the class in `ALLOCATIONS` below.
+3. Add its name to `TransportName` in `spec/schema/cluster.py`, with any keys that it needs.
+
+No code outside this folder asks which kind it has.
+"""
+
+import pkgutil
+
+from orchestrator.deploy.allocations.base import Allocation, Channel, HostRequest, UnreachableError
 from orchestrator.spec.schema.cluster import Cluster
 
-__all__ = ["TRANSPORTS", "Channel", "Transport", "UnreachableError"]
+__all__ = ["Allocation", "Channel", "HostRequest", "UnreachableError", "allocation_of"]
 
-
-def _ssh(cluster: Cluster) -> Transport:
-    from orchestrator.deploy.allocations.ssh import SshTransport  # Fabric takes 0.25 s to import
-
-    return SshTransport(cluster.ssh)
-
-
-TRANSPORTS: dict[str, Callable[[Cluster], Transport]] = {
-    "ssh": _ssh,
-    "slurm": SlurmTransport,
-    "local": lambda cluster: LocalTransport(),
+# Each class is imported on first use, because client libraries are slow: Fabric takes 0.25 s.
+ALLOCATIONS = {
+    "ssh": "orchestrator.deploy.allocations.ssh:SshAllocation",
+    "slurm": "orchestrator.deploy.allocations.slurm:SlurmAllocation",
+    "local": "orchestrator.deploy.allocations.local:LocalAllocation",
 }
+
+
+def allocation_of(cluster: Cluster) -> Allocation:
+    """Return the allocation that the cluster's keys describe, without contacting anything."""
+    kind: type[Allocation] = pkgutil.resolve_name(ALLOCATIONS[cluster.transport])
+    return kind(cluster)

@@ -1,113 +1,200 @@
-"""Changes the workers of front ends that go on serving meanwhile."""
+"""Adds workers to running routers and removes workers from them, without failing a request."""
 
 import contextlib
 import time
 from collections.abc import Callable, Collection, Sequence
 
 from orchestrator.adapters.frontends.base import DRAIN_SECONDS
+from orchestrator.deploy.fleet import Fleet
 from orchestrator.deploy.fleet.launches import process_id
-from orchestrator.deploy.live import LiveDeployment
+from orchestrator.deploy.records import DeploymentRecord
 from orchestrator.deploy.teardown import STOP_SECONDS
 from orchestrator.deploy.telemetry.sources import Source, sources_of
 from orchestrator.deploy.watching.probes import HEALTH_SECONDS, UNREADABLE, Probes
 from orchestrator.deploy.watching.watcher import observe_all
 from orchestrator.progress.events import Progress
+from orchestrator.progress.reporter import Reporter
 from orchestrator.spec.diagnostics import Diagnostic, RunError
 from orchestrator.spec.plan import Process, Worker
 
-ROUTING_SECONDS = 60
+ROUTING_SECONDS = 60  # how long a router gets to start routing to a new worker
 POLL_SECONDS = 0.25
 # A front end drops a worker in the background, and may send it more requests for this long.
-ROUTER_LAG_SECONDS, DISCOVERY_LAG_SECONDS = 1.25, 5
-_HELD = ("running", "waiting", "unadmitted", "awaiting_kv", "sending", "in_flight")
+ROUTER_LAG_SECONDS = 1.25
+DISCOVERY_LAG_SECONDS = 5  # the same, for a front end that discovers its workers, as Dynamo's does
+
+# The gauges that count a server's unfinished requests.
+_REQUEST_GAUGES = ("running", "waiting", "unadmitted", "awaiting_kv", "sending", "in_flight")
 _DRAINING = "waiting for the requests of workers that leave"
 
 
-def enlist(live: LiveDeployment, router: Process) -> bool:
-    """Register the plan's new workers with a running router. Return False if it must restart."""
-    probes = live.probes
-    if not (probes.frontend.can_change_workers(live.plan) and _route(probes, router, ())):
-        return False
-    step = f"adding workers to {router.name}"
-    return _wait(live, step, ROUTING_SECONDS, lambda: not probes.check(router))
+class Routing:
+    """Changes which of a plan's workers get requests from the plan's running routers."""
 
+    def __init__(self, record: DeploymentRecord, fleet: Fleet, reporter: Reporter) -> None:
+        self._record = record
+        self._plan = record.plan
+        self._fleet = fleet
+        self._reporter = reporter
+        self._probes = Probes(record.plan, fleet)
 
-def withdraw(live: LiveDeployment, leaving: Collection[str]) -> None:
-    """Tell the routers to send these ranks no more requests."""
-    if not live.probes.frontend.discovers_workers:  # Otherwise a worker unregisters by itself.
-        for router in live.plan.routers:
-            _route(live.probes, router, leaving)
+    def add_workers_to(self, router: Process) -> bool:
+        """Register the plan's new workers with a running router.
 
+        Return False if the router did not take them, and must be restarted instead.
+        """
+        if not self._probes.frontend.can_change_workers(self._plan):
+            return False
+        if not self._update_router(router, leaving=()):
+            return False
+        step = f"adding workers to {router.name}"
+        deadline = time.monotonic() + ROUTING_SECONDS
+        return self._wait(step, deadline, lambda: not self._probes.check(router))
 
-def drain(live: LiveDeployment, workers: Sequence[Worker]) -> None:
-    """Send these withdrawn workers SIGTERM, and return once they have answered their requests.
+    def withdraw(self, names: Collection[str]) -> None:
+        """Tell the routers to send no more requests to the processes with these names."""
+        if self._probes.frontend.discovers_workers:
+            return  # Such a front end's workers unregister by themselves.
+        for router in self._plan.routers:
+            self._update_router(router, leaving=names)
 
-    SGLang finishes its requests after SIGTERM, but vLLM aborts them, so the signal waits until
-    the workers are idle. Under Dynamo it comes first, since it is what unregisters a worker.
-    """
-    servers = [server for worker in workers for server in worker.servers]
-    ranks = {rank.name for worker in workers for rank in worker.ranks}
-    sources = [source for source in sources_of(live) if source.role and source.name in ranks]
-    deadline = time.monotonic() + DRAIN_SECONDS
+    def drain(self, workers: Sequence[Worker]) -> None:
+        """Wait until these withdrawn workers have finished their requests, or warn on a timeout."""
+        ranks = {rank.name for worker in workers for rank in worker.ranks}
+        sources = [
+            source
+            for source in sources_of(self._record, self._fleet)
+            if source.role and source.name in ranks
+        ]
+        deadline = time.monotonic() + DRAIN_SECONDS
+        if self._probes.frontend.discovers_workers:
+            is_drained = self._signal_and_wait(workers, sources, deadline)
+        else:
+            is_drained = self._wait_and_signal(workers, sources, deadline)
+        if not is_drained:
+            names = ", ".join(worker.leader.name for worker in workers)
+            message = (
+                f"{names} may still have had requests after {DRAIN_SECONDS} s, which were cut off"
+            )
+            self._reporter.report([Diagnostic("warning", "not-drained", message)])
 
-    def wait_until(condition: Callable[[], bool]) -> bool:
-        return _wait(live, _DRAINING, deadline - time.monotonic(), condition)
+    def _signal_and_wait(
+        self, workers: Sequence[Worker], sources: Sequence[Source], deadline: float
+    ) -> bool:
+        """Send SIGTERM, which unregisters a Dynamo worker, and wait until the workers are idle.
 
-    def is_idle(worker: Worker) -> bool:
-        held = _held_requests(worker, sources)
-        if held is None and live.probes.engine.drains_on_sigterm:
-            return True
-        # Gauges may be missing or stale. A server with no connection has no request either.
-        return held == 0 or not any(_has_clients(live, server) for server in worker.servers)
+        Return False if the deadline passes first.
+        """
+        self._send_sigterm(workers)
 
-    def still_running() -> list[Worker]:
-        seen = observe_all(live.record, live.fleet)
-        return [w for w in workers if any(seen[s.name].state == "running" for s in w.servers)]
+        def are_idle() -> bool:
+            running = self._still_running(workers)
+            return all(_unfinished_requests(worker, sources) == 0 for worker in running)
 
-    if live.probes.frontend.discovers_workers:
-        _ask_to_stop(live, servers)
-        are_idle = _lasting(
-            lambda: all(_held_requests(worker, sources) == 0 for worker in still_running()),
-            DISCOVERY_LAG_SECONDS,
+        stay_idle = _true_for(DISCOVERY_LAG_SECONDS, are_idle)
+        return self._wait(
+            _DRAINING, deadline, lambda: not self._still_running(workers) or stay_idle()
         )
-        is_drained = wait_until(lambda: not still_running() or are_idle())
-    else:
-        is_drained = wait_until(_lasting(lambda: all(map(is_idle, workers)), ROUTER_LAG_SECONDS))
-        if is_drained and live.probes.engine.drains_on_sigterm:
-            _ask_to_stop(live, servers)
-            is_drained = wait_until(lambda: not still_running())
-    if not is_drained:
-        names = ", ".join(worker.leader.name for worker in workers)
-        message = f"{names} may still have had requests after {DRAIN_SECONDS} s, which were cut off"
-        live.reporter.report([Diagnostic("warning", "not-drained", message)])
+
+    def _wait_and_signal(
+        self, workers: Sequence[Worker], sources: Sequence[Source], deadline: float
+    ) -> bool:
+        """Wait until the workers are idle, and then let those that drain on SIGTERM exit.
+
+        SGLang finishes its requests after SIGTERM, but vLLM aborts them, so the signal comes last.
+        Return False if the deadline passes first.
+        """
+
+        def are_idle() -> bool:
+            return all(self._is_idle(worker, sources) for worker in workers)
+
+        if not self._wait(_DRAINING, deadline, _true_for(ROUTER_LAG_SECONDS, are_idle)):
+            return False
+        if not self._probes.engine.drains_on_sigterm:
+            return True
+        self._send_sigterm(workers)
+        return self._wait(_DRAINING, deadline, lambda: not self._still_running(workers))
+
+    def _is_idle(self, worker: Worker, sources: Sequence[Source]) -> bool:
+        count = _unfinished_requests(worker, sources)
+        if count is None and self._probes.engine.drains_on_sigterm:
+            return True
+        # Gauges may be missing or stale, but a server with no connection has no request either.
+        return count == 0 or not any(map(self._has_clients, worker.servers))
+
+    def _has_clients(self, server: Process) -> bool:
+        node = self._fleet[server.host]
+        return bool(node.call("open_connections", address=server.address, port=server.port))
+
+    def _still_running(self, workers: Sequence[Worker]) -> list[Worker]:
+        observations = observe_all(self._record, self._fleet)
+        return [
+            worker
+            for worker in workers
+            if any(observations[server.name].state == "running" for server in worker.servers)
+        ]
+
+    def _send_sigterm(self, workers: Sequence[Worker]) -> None:
+        for worker in workers:
+            for server in worker.servers:
+                self._fleet[server.host].call(
+                    "ask_to_stop",
+                    STOP_SECONDS,
+                    process=process_id(self._record, server),
+                    address=server.address,
+                    port=server.port,
+                )
+
+    def _update_router(self, router: Process, leaving: Collection[str]) -> bool:
+        """Make the router's list of workers match the plan, without the processes in `leaving`.
+
+        No worker is added while any are leaving. Return whether the router accepted every request.
+        """
+        assert router.probe
+        probes = self._probes
+        servers = [
+            server
+            for worker in self._plan.workers
+            for server in worker.servers
+            if server.name not in leaving
+        ]
+        try:
+            listing = probes.page(router, router.probe.path)
+            for verb, path, body in probes.frontend.routing_requests(self._plan, listing, servers):
+                if leaving and body:  # Only a request that adds a worker has a body.
+                    continue
+                if probes.ask(router, path, HEALTH_SECONDS, body, verb).status not in (200, 202):
+                    return False
+        except UNREADABLE:
+            return False
+        return True
+
+    def _wait(self, step: str, deadline: float, condition: Callable[[], bool]) -> bool:
+        """Show `step` until the condition holds. Return False if the deadline passes first."""
+        with self._reporter.steps() as show:
+            while not condition():
+                if time.monotonic() >= deadline:
+                    return False
+                show(Progress(step))
+                time.sleep(POLL_SECONDS)
+        return True
 
 
-def _held_requests(worker: Worker, sources: Sequence[Source]) -> float | None:
-    """Add up the requests in this worker's gauges. Return None if a server shows no such gauge."""
+def _unfinished_requests(worker: Worker, sources: Sequence[Source]) -> float | None:
+    """Add up the requests in a worker's gauges. Return None if a server shows no such gauge."""
     counts: dict[str, list[float]] = {rank.name: [] for rank in worker.ranks}
-    for source in (source for source in sources if source.name in counts):
-        with contextlib.suppress(RunError):
-            rows = source.read()["servers"]
-            counts[source.name] += [row[key] for row in rows for key in _HELD if key in row]
+    for source in sources:
+        if source.name in counts:
+            with contextlib.suppress(RunError):
+                for row in source.read()["servers"]:
+                    counts[source.name] += [row[name] for name in _REQUEST_GAUGES if name in row]
     if not all(counts[server.name] for server in worker.servers):
         return None
     return sum(map(sum, counts.values()))
 
 
-def _has_clients(live: LiveDeployment, server: Process) -> bool:
-    node = live.fleet[server.host]
-    return bool(node.call("open_connections", address=server.address, port=server.port))
-
-
-def _ask_to_stop(live: LiveDeployment, servers: Sequence[Process]) -> None:
-    for server in servers:
-        place = {"address": server.address, "port": server.port}
-        process = process_id(live.record, server)
-        live.fleet[server.host].call("ask_to_stop", STOP_SECONDS, process=process, **place)
-
-
-def _lasting(condition: Callable[[], bool], seconds: float) -> Callable[[], bool]:
-    """Make a condition that is true once `condition` has been true at every call for so long."""
+def _true_for(seconds: float, condition: Callable[[], bool]) -> Callable[[], bool]:
+    """Return a function that is true once `condition` has been true at every call for so long."""
     since: float | None = None
 
     def has_lasted() -> bool:
@@ -119,29 +206,3 @@ def _lasting(condition: Callable[[], bool], seconds: float) -> Callable[[], bool
         return time.monotonic() - since >= seconds
 
     return has_lasted
-
-
-def _route(probes: Probes, router: Process, leaving: Collection[str]) -> bool:
-    """Gives whether the front end has accepted it all. No worker is added while any leave."""
-    assert router.probe
-    servers = [x for worker in probes.plan.workers for x in worker.servers if x.name not in leaving]
-    try:
-        calls = probes.frontend.routing_requests(
-            probes.plan, probes.page(router, router.probe.path), servers
-        )
-        return all(
-            probes.ask(router, path, HEALTH_SECONDS, body, verb).status in (200, 202)
-            for verb, path, body in calls
-            if not (leaving and body)
-        )
-    except UNREADABLE:
-        return False
-
-
-def _wait(live: LiveDeployment, step: str, seconds: float, condition: Callable[[], bool]) -> bool:
-    deadline = time.monotonic() + seconds
-    with live.reporter.steps() as show:
-        while not (is_met := condition()) and time.monotonic() < deadline:
-            show(Progress(step))
-            time.sleep(POLL_SECONDS)
-    return is_met

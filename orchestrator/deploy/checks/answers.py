@@ -1,7 +1,8 @@
-"""Asks a new deployment the canary's questions, so that nonsense is never called ready.
+"""Asks a newly started deployment test questions, so that one that talks nonsense is not ready.
 
-A sweep's canary judges a measurement, and is strict. This one decides whether a deployment may
-serve, so it also lets through a base model, a small model and a model that is still reasoning.
+The questions and their grading are the canary's, from `canary.py`. A sweep's canary judges a
+measurement, and is strict. This check decides whether a deployment may serve, so it also passes a
+base model, a small model and a model that is still reasoning.
 """
 
 import contextlib
@@ -10,159 +11,169 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from orchestrator.deploy.checks.canary import Round, ask_round
+from orchestrator.deploy.checks.canary import Round, ask_round, questions_of
+from orchestrator.deploy.checks.transfer import covering_pairs, leaders_of
+from orchestrator.deploy.fleet import Fleet
 from orchestrator.deploy.fleet.http import Http, HttpError, Reply
-from orchestrator.deploy.live import LiveDeployment
+from orchestrator.deploy.records import DeploymentRecord
+from orchestrator.deploy.watching.probes import Probes
 from orchestrator.progress.events import Progress
+from orchestrator.progress.reporter import Reporter
 from orchestrator.progress.tasks import TaskGroup, for_each
 from orchestrator.spec.diagnostics import Diagnostic
 from orchestrator.spec.plan import Process, Worker
 from orchestrator.spec.plan.secrets import mask, secrets_of
-from orchestrator.spec.schema.sweep import QUESTIONS, Canary, Question
+from orchestrator.spec.schema.sweep import Canary
 from orchestrator.spec.target import Target
 
 T = TypeVar("T")
 
-SHORT_ANSWER_TOKENS = 32  # These are enough to show nonsense, and take about a second.
+SHORT_ANSWER_TOKENS = 32  # So many tokens are enough to show nonsense, and take about a second.
 STALL_SECONDS = 50
 
 
 class _Route(NamedTuple):
-    """One way to put a question to the model."""
+    """A way to reach the model: the endpoint, one worker, or one prefill and one decode worker."""
 
-    name: str
+    name: str  # for messages
     url: str
     http: Http
 
 
-def check_endpoint(live: LiveDeployment) -> list[Diagnostic]:
-    """Ask all the questions where clients will. An error means that the answers are nonsense."""
-    if not _can_be_judged(live):
-        return []
-    entry = live.plan.entry
-    route = _Route("the endpoint", entry.url, live.fleet[entry.host].http)
-    return _with_progress(live, lambda: _judge(live, route))
+class AnswerCheck:
+    """Checks a deployment's answers to the canary's questions, which have known answers."""
 
+    def __init__(self, record: DeploymentRecord, fleet: Fleet, reporter: Reporter) -> None:
+        self._record = record
+        self._plan = record.plan
+        self._fleet = fleet
+        self._reporter = reporter
+        self._probes = Probes(record.plan, fleet)
+        # A simulated engine can answer only the default questions.
+        self._canary = Canary() if record.simulated else record.plan.sweep.canary
+        short_tokens = min(self._canary.max_tokens, SHORT_ANSWER_TOKENS)
+        self._short_canary = self._canary.model_copy(update={"max_tokens": short_tokens})
 
-def check_workers(live: LiveDeployment, workers: Sequence[Worker]) -> list[Diagnostic]:
-    """Ask each worker one question directly, since a router may pass over the one that is broken.
+    def check_endpoint(self) -> list[Diagnostic]:
+        """Ask every question at the URL that clients use.
 
-    A worker that gets it wrong is asked the others. Only errors are returned.
-    """
-    routes = list(_direct_routes(live, workers)) if _can_be_judged(live) else []
-    canary = _short(_canary_of(live))
-    usual = [Question(ask=ask, answer=answers) for ask, answers in QUESTIONS.items()]
-    first_question = canary.model_copy(update={"questions": (canary.questions or usual)[:1]})
+        Return an error if the answers are nonsense, a warning if they are doubtful, and else [].
+        """
+        if not self._can_be_judged():
+            return []
+        entry = self._plan.entry
+        route = _Route("the endpoint", entry.url, self._fleet[entry.host].http)
+        return self._with_progress(lambda: self._judge(route))
 
-    def check(index: int) -> list[Diagnostic]:
-        route = routes[index]
-        return _judge(live, route) if _ask(live, route, first_question).failure else []
+    def check_workers(self, workers: Sequence[Worker]) -> list[Diagnostic]:
+        """Ask these workers directly, and return an error for each whose answers are nonsense.
 
-    results = _with_progress(live, lambda: for_each(check, range(len(routes))))
-    return [remark for remarks in results.values() for remark in remarks if remark.level == "error"]
+        A router might pass over the one worker that is broken. Each worker is asked one question,
+        and only a worker that gets it wrong is asked the others.
+        """
+        routes = list(self._direct_routes(workers)) if self._can_be_judged() else []
+        first_question = questions_of(self._canary)[:1]
+        quick_canary = self._short_canary.model_copy(update={"questions": first_question})
 
+        def check(route: _Route) -> list[Diagnostic]:
+            return self._judge(route) if self._ask(route, quick_canary).failure else []
 
-def _can_be_judged(live: LiveDeployment) -> bool:
-    """Dummy weights, other benchmark-only settings and mockers are known to give random text."""
-    has_mockers = live.record.runs_no_model and bool(live.probes.frontend.simulator_module)
-    return live.plan.sweep.canary.enabled and not live.plan.benchmark_only and not has_mockers
+        results = self._with_progress(lambda: for_each(check, routes))
+        diagnostics = itertools.chain.from_iterable(results.values())
+        return [diagnostic for diagnostic in diagnostics if diagnostic.level == "error"]
 
+    def _can_be_judged(self) -> bool:
+        """Return False if the canary is turned off, or the text is known to be random.
 
-def _canary_of(live: LiveDeployment) -> Canary:
-    """The simulator can answer only the usual questions."""
-    return Canary() if live.record.simulated else live.plan.sweep.canary
+        Dummy weights, other benchmark-only settings and Dynamo's mock workers give random text.
+        """
+        has_mock_workers = self._record.runs_no_model and self._probes.frontend.simulator_module
+        has_random_text = self._plan.benchmark_only or has_mock_workers
+        return self._plan.sweep.canary.enabled and not has_random_text
 
+    def _judge(self, route: _Route) -> list[Diagnostic]:
+        """Return an error if the route's answers are nonsense, a warning if doubtful, and else [].
 
-def _short(canary: Canary) -> Canary:
-    return canary.model_copy(update={"max_tokens": min(canary.max_tokens, SHORT_ANSWER_TOKENS)})
+        Short answers are asked for first. More time is spent only on a model that seems wrong.
+        """
+        chat = self._ask(route, self._short_canary)
+        if not (chat.failure or chat.doubt):
+            return []
+        # Without the chat template, a base model can answer and a reasoning model answers at once.
+        plain = self._ask(route._replace(http=_without_chat(route.http)), self._short_canary)
+        right = max(chat.count("right"), plain.count("right"))
+        if not (plain.failure or plain.doubt) or (right and not chat.failure):
+            return []
+        is_garbled = chat.count("garbled") and plain.count("garbled")
+        if right and not is_garbled and not self._canary.questions:
+            total = len(chat.answers)
+            message = f"{route.name} got only {right} of the canary's {total} answers right"
+            remedy = "A small or base model may do so. Give it its own sweep.canary.questions."
+            return [Diagnostic("warning", "canary-doubtful", message, remedy)]
+        final = chat
+        if not is_garbled and self._canary != self._short_canary:
+            # A model that thinks aloud may need more tokens to come to its answers.
+            final = self._ask(route, self._canary)
+        if final.failure:
+            message = mask(final.failure, secrets_of(self._plan))
+            return [Diagnostic("error", "canary-failed", message)]
+        return [Diagnostic("warning", "canary-cut-off", final.doubt)] if final.doubt else []
 
+    def _ask(self, route: _Route, canary: Canary) -> Round:
+        plan = self._plan
+        target = Target(route.url, plan.served_as, plan.api_key, stall_timeout=STALL_SECONDS)
+        return ask_round(canary, target, route.http, f"on {route.name}")
 
-def _judge(live: LiveDeployment, route: _Route) -> list[Diagnostic]:
-    """Ask for short answers first, and spend more time only on a model that seems wrong."""
-    canary = _canary_of(live)
-    chat = _ask(live, route, _short(canary))
-    if not (chat.failure or chat.doubt):
-        return []
-    # Without the chat template, a base model can answer and a reasoning model answers at once.
-    plain = _ask(live, route._replace(http=_without_chat(route.http)), _short(canary))
-    right = max(_count(chat, "right"), _count(plain, "right"))
-    if not (plain.failure or plain.doubt) or (right and not chat.failure):
-        return []
-    is_garbled = _count(chat, "garbled") and _count(plain, "garbled")
-    if right and not is_garbled and not canary.questions:
-        message = f"{route.name} got only {right} of the canary's {len(chat.answers)} answers right"
-        remedy = "A small or base model may do so. Give it its own sweep.canary.questions."
-        return [Diagnostic("warning", "canary-doubtful", message, remedy)]
-    # A model that thinks aloud may not have come to its answers yet.
-    last = chat if is_garbled or canary == _short(canary) else _ask(live, route, canary)
-    if last.failure:
-        return [Diagnostic("error", "canary-failed", mask(last.failure, secrets_of(live.plan)))]
-    return [Diagnostic("warning", "canary-cut-off", last.doubt)] if last.doubt else []
+    def _direct_routes(self, workers: Sequence[Worker]) -> Iterator[_Route]:
+        """Yield routes that reach each of these workers without the front end, where possible."""
+        plan = self._plan
+        if not self._probes.can_reach_engines or len(plan.workers) == len(plan.groups):
+            return  # With one worker in each role, the endpoint's answers are those workers'.
+        if len(plan.groups) == 1:
+            for worker in workers:
+                leader = worker.leader
+                name = f"{leader.name} on {leader.host}"
+                yield _Route(name, leader.url, self._fleet[leader.host].http)
+            return
+        # A role that has none of these workers takes part with its first worker.
+        prefills = leaders_of(workers, "prefill") or leaders_of(plan.workers, "prefill")[:1]
+        decodes = leaders_of(workers, "decode") or leaders_of(plan.workers, "decode")[:1]
+        if workers and self._probes.engine.bootstrap_fields(prefills[0]):
+            for prefill, decode in covering_pairs(prefills, decodes):
+                yield self._pair_route(prefill, decode)
 
+    def _pair_route(self, prefill: Process, decode: Process) -> _Route:
+        """Return a route that, like a router, sends each request to both of these workers."""
 
-def _count(asked: Round, grade: str) -> int:
-    return sum(answer.grade == grade for answer in asked.answers)
+        def request(url: str, timeout: float, api_key: str | None, body: Any) -> Reply:
+            paired_body = body | self._probes.engine.bootstrap_fields(prefill)
 
+            def ask_prefill() -> None:
+                prefill_url = prefill.url + url.removeprefix(decode.url)
+                with contextlib.suppress(HttpError):  # Decode's answer will show the failure.
+                    self._fleet[prefill.host].http(prefill_url, timeout, api_key, paired_body)
 
-def _ask(live: LiveDeployment, route: _Route, canary: Canary) -> Round:
-    target = Target(route.url, live.plan.served_as, live.plan.api_key, stall_timeout=STALL_SECONDS)
-    return ask_round(canary, target, route.http, f"on {route.name}")
+            with TaskGroup() as tasks:
+                tasks.start(ask_prefill)
+                return self._fleet[decode.host].http(url, timeout, api_key, paired_body)
+
+        name = f"{prefill.name} on {prefill.host} with {decode.name} on {decode.host}"
+        return _Route(name, decode.url, request)
+
+    def _with_progress(self, action: Callable[[], T]) -> T:
+        """Run the action in a thread, so that the user sees progress and can cancel meanwhile."""
+        with self._reporter.steps() as show, TaskGroup() as tasks:
+            future = tasks.start(action)
+            while not future.done():
+                show(Progress("asking the canary's questions"))
+                time.sleep(0.05)
+            return future.result()
 
 
 def _without_chat(http: Http) -> Http:
-    """Make the canary take the server for one that has no chat endpoint."""
+    """Wrap `http` so that chat requests get a 404, which makes the canary use plain completions."""
 
     def request(url: str, timeout: float, api_key: str | None, body: Any) -> Reply:
         return Reply(404, "") if "/chat/" in url else http(url, timeout, api_key, body)
 
     return request
-
-
-def _direct_routes(live: LiveDeployment, workers: Sequence[Worker]) -> Iterator[_Route]:
-    """Yield a route to each of these workers that can be asked without the front end."""
-    plan, probes = live.plan, live.probes
-    if not probes.reach_engine or len(plan.workers) == len(plan.groups):
-        return  # With one worker in each role, the endpoint's answers are theirs.
-    if len(plan.groups) == 1:
-        for leader in (worker.leader for worker in workers):
-            node = live.fleet[leader.host]
-            yield _Route(f"{leader.name} on {leader.host}", leader.url, node.http)
-        return
-    prefills, decodes = (
-        [worker.leader for worker in workers if worker.group.role == role]
-        or [worker.leader for worker in plan.workers if worker.group.role == role][:1]
-        for role in ("prefill", "decode")
-    )
-    if workers and probes.engine.bootstrap_fields(prefills[0]):
-        pairs = zip(itertools.cycle(prefills), itertools.cycle(decodes))
-        for prefill, decode in itertools.islice(pairs, max(len(prefills), len(decodes))):
-            yield _pair_route(live, prefill, decode)
-
-
-def _pair_route(live: LiveDeployment, prefill: Process, decode: Process) -> _Route:
-    """Do what the router does: send each request to both workers, and take decode's answer."""
-
-    def request(url: str, timeout: float, api_key: str | None, body: Any) -> Reply:
-        paired = body | live.probes.engine.bootstrap_fields(prefill)
-
-        def ask_prefill() -> None:
-            with contextlib.suppress(HttpError):  # Decode's answer will show the failure.
-                own_url = prefill.url + url.removeprefix(decode.url)
-                live.fleet[prefill.host].http(own_url, timeout, api_key, paired)
-
-        with TaskGroup() as tasks:
-            tasks.start(ask_prefill)
-            return live.fleet[decode.host].http(url, timeout, api_key, paired)
-
-    name = f"{prefill.name} on {prefill.host} with {decode.name} on {decode.host}"
-    return _Route(name, decode.url, request)
-
-
-def _with_progress(live: LiveDeployment, action: Callable[[], T]) -> T:
-    """Run the action in the background, so that the caller sees progress and can cancel."""
-    with live.reporter.steps() as show, TaskGroup() as tasks:
-        running = tasks.start(action)
-        while not running.done():
-            show(Progress("asking the canary's questions"))
-            time.sleep(0.05)
-        return running.result()

@@ -1,73 +1,86 @@
-"""Sets the KV capacity that each worker reports beside the one that was predicted."""
+"""Compares the KV cache size that each started worker reports with the size that was predicted."""
 
-import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 
+from orchestrator.deploy.fleet import Fleet
 from orchestrator.deploy.fleet.launches import process_id
-from orchestrator.deploy.live import LiveDeployment
+from orchestrator.deploy.records import DeploymentRecord
+from orchestrator.deploy.watching.probes import Probes
 from orchestrator.progress.tasks import for_each
 from orchestrator.spec.diagnostics import Diagnostic, RunError
-from orchestrator.spec.plan import Plan, Worker
+from orchestrator.spec.plan import Plan, Process
 from orchestrator.spec.plan.fit import Capacity
 
-LARGE_DIFFERENCE = 0.1
-_LOG_BYTES = 4 << 20
+LARGE_DIFFERENCE = 0.1  # as a fraction of the predicted size
+_LOG_BYTES = 4 << 20  # So much of the start of a log is searched for the size.
 
 
-def read_capacities(live: LiveDeployment) -> list[Capacity]:
-    """A worker that does not tell is left out. A stand-in's figure would mean nothing."""
-    probes = live.probes
-    workers = {} if live.record.runs_no_model else probes.workers
+def read_capacities(record: DeploymentRecord, fleet: Fleet) -> list[Capacity]:
+    """Return how many KV tokens each worker has, from its HTTP API or else from its log.
 
-    def reported(name: str) -> int | None:
-        worker = workers[name]
-        return probes.engine.kv_tokens_in_report(probes.report(worker.leader)) or (
-            probes.engine.kv_tokens_in_log(worker.group, _start_of_log(live, worker))
-        )
+    Workers that do not say are left out, and so are simulated ones.
+    """
+    if record.runs_no_model:
+        return []
+    probes = Probes(record.plan, fleet)
 
-    return [
-        Capacity(name, group.role, tokens, group.fit.kv_tokens if group.fit else None)
-        for name, tokens in for_each(reported, workers).items()
-        if tokens and (group := workers[name].group)
-    ]
+    def read_capacity(name: str) -> Capacity | None:
+        leader, group = probes.workers[name].leader, probes.workers[name].group
+        tokens = probes.engine.kv_tokens_in_report(probes.report(leader))
+        if not tokens:
+            tokens = probes.engine.kv_tokens_in_log(group, _start_of_log(record, fleet, leader))
+        predicted = group.fit.kv_tokens if group.fit else None
+        return Capacity(name, group.role, tokens, predicted) if tokens else None
 
-
-def _start_of_log(live: LiveDeployment, worker: Worker) -> str:
-    with contextlib.suppress(RunError):
-        log = process_id(live.record, worker.leader)
-        return live.fleet[worker.leader.host].read_log(log, 0, _LOG_BYTES).data.decode("latin-1")
-    return ""
+    return [capacity for capacity in for_each(read_capacity, probes.workers).values() if capacity]
 
 
-def in_words(capacities: Sequence[Capacity]) -> Iterator[str]:
-    """Gives a sentence for each role."""
-    for role, found in itertools.groupby(capacities, lambda capacity: capacity.role):
-        least, *others = sorted(found, key=lambda capacity: capacity.reported)
-        most = max((each.reported for each in others), default=least.reported)
-        tokens = f"{least.reported:,}" + (f" to {most:,}" if most != least.reported else "")
-        predicted = f", and {least.predicted:,} were predicted" if least.predicted else ""
+def _start_of_log(record: DeploymentRecord, fleet: Fleet, process: Process) -> str:
+    try:
+        piece = fleet[process.host].read_log(process_id(record, process), 0, _LOG_BYTES)
+    except RunError:
+        return ""
+    return piece.data.decode("latin-1")
+
+
+def describe_capacities(capacities: Sequence[Capacity]) -> Iterator[str]:
+    """Yield one sentence for each role, with its workers' reported and predicted KV tokens."""
+    for role, of_role in itertools.groupby(capacities, lambda capacity: capacity.role):
+        ordered = sorted(of_role, key=lambda capacity: capacity.reported)
+        smallest, largest = ordered[0], ordered[-1]
+        tokens = f"{smallest.reported:,}"
+        if largest.reported != smallest.reported:
+            tokens += f" to {largest.reported:,}"
+        predicted = f", and {smallest.predicted:,} were predicted" if smallest.predicted else ""
         yield f"{role} reports {tokens} KV tokens{predicted}"
 
 
-def large_differences(plan: Plan, capacities: Sequence[Capacity]) -> Iterator[Diagnostic]:
-    """A difference counts only if it also lies outside the prediction's range."""
+def capacity_warnings(plan: Plan, capacities: Sequence[Capacity]) -> Iterator[Diagnostic]:
+    """Yield a warning for each worker whose KV cache is much smaller or larger than predicted.
+
+    The size must be at least 10% off, and also outside the prediction's range of uncertainty.
+    """
     for capacity in capacities:
         leader = plan.by_name[capacity.worker]
-        fit, reported = plan.worker_of(leader).group.fit, capacity.reported
+        fit = plan.worker_of(leader).group.fit
         if not (fit and fit.kv_tokens and fit.kv_tokens_range) or fit.unmodelled:
             continue
-        (low, high), change = fit.kv_tokens_range, reported / fit.kv_tokens - 1
-        if low <= reported <= high or abs(change) < LARGE_DIFFERENCE:
+        low, high = fit.kv_tokens_range
+        change = capacity.reported / fit.kv_tokens - 1
+        if low <= capacity.reported <= high or abs(change) < LARGE_DIFFERENCE:
             continue
-        remedy = "So `orch fit` understates this layout. Check model_config and engine_version."
         if change < 0:
+            direction = "fewer"
             remedy = (
                 "Something else may be using the GPUs' memory: another process, or buffers that "
                 f"orch does not count. See `orch logs {leader.name}`, and that host's GPUs."
             )
+        else:
+            direction = "more"
+            remedy = "So `orch fit` understates this layout. Check model_config and engine_version."
         message = (
-            f"{leader.name} on {leader.host} has {reported:,} KV tokens, {abs(change):.0%} "
-            f"{'fewer' if change < 0 else 'more'} than the {fit.kv_tokens:,} that were predicted"
+            f"{leader.name} on {leader.host} has {capacity.reported:,} KV tokens, "
+            f"{abs(change):.0%} {direction} than the {fit.kv_tokens:,} that were predicted"
         )
         yield Diagnostic("warning", "capacity-differs", message, remedy)

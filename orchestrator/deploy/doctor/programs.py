@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from orchestrator.adapters.services import service_kind
 from orchestrator.deploy.doctor.findings import Check, CheckStatus
 from orchestrator.deploy.fleet.launches import runtime_of
-from orchestrator.deploy.fleet.simulated import is_absent
+from orchestrator.deploy.fleet.simulated import is_skipped
 from orchestrator.deploy.records import DeploymentRecord
 from orchestrator.spec.plan import Process
 
@@ -59,7 +59,7 @@ def _of_service(record: DeploymentRecord, process: Process) -> Iterator[Program]
             yield Program(name, f"the service {process.name}", (*_LOOK_UP, name), kind.how_to_get)
         return
     trial = (name, "--version")  # Its image may have no shell.
-    if record.simulated and is_absent(process, record.cluster):
+    if record.simulated and is_skipped(process, record.cluster):
         remedy = f"The rehearsal goes on with a stand-in. {kind.how_to_get}"
         yield Program(name, "a real launch", trial, remedy, "warning")
     else:

@@ -6,7 +6,11 @@ from typing import Any
 
 from orchestrator.adapters.containers import Launch, Runtime, mpi, runtime_of_process
 from orchestrator.adapters.containers.hiding import private_launch
-from orchestrator.deploy.fleet.simulated import is_absent, rehearsed, with_interpreter_mounted
+from orchestrator.deploy.fleet.simulated import (
+    is_skipped,
+    simulated_process,
+    with_interpreter_mounted,
+)
 from orchestrator.deploy.fleet.tenants import label_of
 from orchestrator.deploy.records import DeploymentRecord
 from orchestrator.spec.plan import Model, Process
@@ -78,13 +82,15 @@ def launch_context(record: DeploymentRecord, process: Process) -> dict[str, Hash
         # The plan has the order of those options whose order matters.
         "container command": repr(replace(launch, argv=tuple(sorted(launch.argv)))),
         "simulated services": frozenset(
-            service.name for service in services if record.simulated and is_absent(service, cluster)
+            service.name
+            for service in services
+            if record.simulated and is_skipped(service, cluster)
         ),
     }
 
 
 def _as_it_runs(record: DeploymentRecord, process: Process) -> Process:
-    return rehearsed(record.plan, record.cluster, process) if record.simulated else process
+    return simulated_process(record.plan, record.cluster, process) if record.simulated else process
 
 
 def launch_of(record: DeploymentRecord, process: Process, name: str) -> Launch:

@@ -1,4 +1,4 @@
-"""Whose deployment a process on a node belongs to, as any other user can see it."""
+"""The label on each running process that tells other users of a node whose deployment it is."""
 
 import contextlib
 import json
@@ -16,24 +16,29 @@ _SHOWN_CHARACTERS = 200
 
 
 class Tenant(NamedTuple):
-    id: str
-    deployment: str
-    user: str
-    address: str  # Several hosts may be one machine.
+    """A deployment that has a process on a node, as read from that process's label."""
+
+    id: str  # the deployment's id
+    deployment: str  # the deployment's key
+    user: str  # USER@MACHINE of whoever started it
+    address: str  # the process's address, since several hosts may be one machine
 
     def __str__(self) -> str:
-        said = f"the deployment {self.deployment} of {self.user}"
-        return "".join(filter(str.isprintable, said))[:_SHOWN_CHARACTERS]
+        # Another user wrote the label, so control characters are removed and the length is limited.
+        text = f"the deployment {self.deployment} of {self.user}"
+        return "".join(filter(str.isprintable, text))[:_SHOWN_CHARACTERS]
 
 
 def label_of(record: DeploymentRecord, process: Process) -> str:
+    """Return the JSON label that tells other users which deployment and user own this process."""
     user = f"{user_name()}@{socket.gethostname()}"
-    tenant = Tenant(record.id, record.key, user, process.address)
-    return json.dumps(tenant)
+    return json.dumps(Tenant(record.id, record.key, user, process.address))
 
 
 def tenants_in(labels: Iterable[str], address: str) -> Iterator[Tenant]:
+    """Yield the deployments that these process labels show at this address. Skip bad labels."""
     for label in labels:
         with contextlib.suppress(msgspec.DecodeError):
-            if (tenant := msgspec.json.decode(label, type=Tenant)).address == address:
+            tenant = msgspec.json.decode(label, type=Tenant)
+            if tenant.address == address:
                 yield tenant

@@ -1,20 +1,19 @@
-"""Finds the hosts that are busy or unreachable, so that a deployment takes others."""
+"""Finds the hosts that are busy or unreachable, so that a deployment takes other hosts."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 
 from orchestrator.deploy.allocations import UnreachableError
+from orchestrator.deploy.controller import Controller
 from orchestrator.deploy.doctor.checks import held_gpus
 from orchestrator.deploy.doctor.survey import Survey, survey
-from orchestrator.deploy.live import Controller
 from orchestrator.deploy.records import key_of
-from orchestrator.deploy.selection import readable_footprints
 from orchestrator.spec.diagnostics import Diagnostic, RunError
 from orchestrator.spec.loading.cluster import ClusterFile
 from orchestrator.spec.schema.cluster import Cluster
 
-NAMED_HOSTS = 8
-LEAST_WAVE = 4  # of hosts that are asked at once, after the first choice had a busy one
+NAMED_HOSTS = 8  # A message names at most this many hosts.
+MIN_BATCH = 4  # If the first hosts were not all free, at least this many more are asked at once.
 
 
 def free_hosts_first(
@@ -30,65 +29,69 @@ def free_hosts_first(
 ) -> ClusterFile:
     """Return the cluster without its busy and unreachable hosts, if `needed` hosts remain.
 
-    If too few remain, those hosts come last, and preflight reports any that a plan uses.
-    It asks hosts only until it has found as many as are `needed` or `wanted`, and it never
-    leaves out a pinned one. The doctor sets `keep_unreachable`, since it is to report them.
+    If too few remain, the busy and unreachable hosts are listed last, and preflight reports any
+    that the plan uses. Hosts are asked only until `needed` or `wanted` free ones are found. The
+    hosts that the topology has `pinned` always stay, and those of the deployment called `name` are
+    never busy. With `hardware`, a host whose GPUs are in use is busy too. `orch doctor` sets
+    `keep_unreachable`, in order to report such hosts.
     """
     hosts = cluster.spec.hosts
     if len(hosts) <= needed and not wanted:
         return cluster
     key = key_of(name, cluster.spec)
-    footprints, _ = readable_footprints(controller)
-    ours = [footprint for footprint in footprints if key in (footprint.key, footprint.family)]
-    our_ids = {footprint.id for footprint in ours}
-    our_hosts = {host for footprint in ours for host in footprint.hosts}
+    footprints, _ = controller.store.footprints()
+    own = [footprint for footprint in footprints if key in (footprint.key, footprint.family)]
+    own_ids = {footprint.id for footprint in own}
+    own_hosts = {host for footprint in own for host in footprint.hosts}
     unpinned = [host for host in hosts if host not in pinned]
-    # Our own hosts go first. They are never busy, but they may have become unreachable.
-    unasked = sorted(unpinned, key=lambda host: host not in our_hosts)
+    # The deployment's own hosts are asked first, since they may have become unreachable.
+    unasked = sorted(unpinned, key=lambda host: host not in own_hosts)
     busy: dict[str, str] = {}
     unreachable: dict[str, str] = {}
-    enough = max(wanted, needed) - (len(hosts) - len(unpinned))
-    count = max(enough, len(our_hosts.intersection(unpinned)))
-    while unasked and count > 0:
-        surveys = _surveys(controller, cluster.spec, unasked[:count], hardware=hardware)
-        del unasked[:count]
+    to_find = max(wanted, needed) - (len(hosts) - len(unpinned))
+    batch = max(to_find, len(own_hosts.intersection(unpinned)))
+    while unasked and batch > 0:
+        surveys = _survey_hosts(controller, cluster.spec, unasked[:batch], hardware=hardware)
+        del unasked[:batch]
         for host, answer in surveys.items():
             if isinstance(answer, UnreachableError) and not keep_unreachable:
                 unreachable[host] = answer.diagnostics[0].message.removeprefix(f"{host}: ")
-            elif isinstance(answer, Survey) and host not in our_hosts:
-                why = _why_busy(answer, cluster.spec, our_ids)
+            elif isinstance(answer, Survey) and host not in own_hosts:
+                why = _why_busy(answer, cluster.spec, own_ids)
                 if why:
                     busy[host] = why
-        lacking = enough - (len(unpinned) - len(unasked) - len(busy) - len(unreachable))
-        count = max(lacking, LEAST_WAVE) if lacking > 0 else 0
+        free_count = len(unpinned) - len(unasked) - len(busy) - len(unreachable)
+        batch = max(to_find - free_count, MIN_BATCH) if free_count < to_find else 0
     free = [host for host in hosts if host not in busy and host not in unreachable]
     is_enough = len(free) >= needed
     outcome = "passed over" if is_enough else "too few hosts are free"
-    for group in _grouped(busy):
+    for group in _group_by_reason(busy):
         controller.reporter.report([Diagnostic("note", "busy-hosts", f"{outcome}: {group}")])
-    for group in _grouped(unreachable):
+    for group in _group_by_reason(unreachable):
         remedy = "`orch doctor` checks every host."
         warning = Diagnostic("warning", "unreachable-hosts", f"{outcome}: {group}", remedy)
         controller.reporter.report([warning])
     return cluster.on(free if is_enough else [*free, *busy, *unreachable])
 
 
-def _surveys(
-    controller: Controller, site: Cluster, hosts: list[str], *, hardware: bool
+def _survey_hosts(
+    controller: Controller, cluster: Cluster, hosts: list[str], *, hardware: bool
 ) -> dict[str, Survey | RunError]:
-    with controller.connect(site, hosts) as fleet:
-        return fleet.attempt(lambda node: survey(node, site, hardware=hardware))
+    with controller.connect(cluster, hosts) as fleet:
+        return fleet.attempt(lambda node: survey(node, cluster, hardware=hardware))
 
 
-def _why_busy(answer: Survey, site: Cluster, our_ids: Collection[str]) -> str:
-    """Say who else is using this host, or return "" if nobody is."""
-    gpus = [] if isinstance(answer.gpus, str) else answer.gpus[: site.gpus_per_node]
-    holders = (f"held by {tenant}" for tenant in answer.tenants if tenant.id not in our_ids)
-    return next(holders, "") or held_gpus(dict(enumerate(gpus)))
+def _why_busy(answer: Survey, cluster: Cluster, own_ids: Collection[str]) -> str:
+    """Return a phrase that says who else is using the surveyed host, or "" if nobody is."""
+    for tenant in answer.tenants:
+        if tenant.id not in own_ids:
+            return f"held by {tenant}"
+    gpus = [] if isinstance(answer.gpus, str) else answer.gpus[: cluster.gpus_per_node]
+    return held_gpus(dict(enumerate(gpus)))
 
 
-def _grouped(reasons: Mapping[str, str]) -> Iterator[str]:
-    """Yield "HOSTS (REASON)" once for each distinct reason."""
+def _group_by_reason(reasons: Mapping[str, str]) -> Iterator[str]:
+    """Yield "HOSTS (REASON)" once for each distinct reason, given each host's reason."""
     by_reason = defaultdict(list)
     for host, why in reasons.items():
         by_reason[why].append(host)

@@ -1,4 +1,4 @@
-"""Has one worker write profiler traces, and brings them from its nodes and containers."""
+"""Has one worker write profiler traces, and fetches them from its hosts and containers."""
 
 import base64
 import contextlib
@@ -14,137 +14,180 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from orchestrator.adapters.engines.base import ProfileRequest
+from orchestrator.deploy.fleet import Fleet
 from orchestrator.deploy.fleet.http import HttpError
 from orchestrator.deploy.fleet.launches import container_of, process_id
-from orchestrator.deploy.live import LiveDeployment
+from orchestrator.deploy.records import DeploymentRecord
+from orchestrator.deploy.watching.probes import Probes
+from orchestrator.progress.reporter import Reporter
 from orchestrator.progress.tasks import for_each
 from orchestrator.results.store.files import write_file
 from orchestrator.spec.diagnostics import Diagnostic, InputError, RunError, suggest
 from orchestrator.spec.plan import Plan, Worker
 
-UNCOUNTED_SECONDS = 1  # An engine that cannot count steps is profiled for so long.
-WRITING_SECONDS = 900
+UNCOUNTED_SECONDS = 1  # An engine that cannot count its steps is profiled for so long.
+WRITING_SECONDS = 900  # how long an engine may take to write its traces
 POLL_SECONDS = 0.5
-_QUIET_SECONDS = 120  # A GPU whose trace has not appeared so long after the last will write none.
 CHUNK_BYTES = 4 << 20
+_QUIET_SECONDS = 120  # If no trace has appeared or grown for so long, no more will come.
 _USUAL_FOLDER = "/tmp/orch-traces"
-# vLLM's API server writes one too, which has no kernel.
-_TRACE = re.compile(r"(?!.*async_llm).*\.trace\.json(\.gz)?")
+# vLLM's API server writes a trace too, which has no kernels.
+_TRACE_NAME = re.compile(r"(?!.*async_llm).*\.trace\.json(\.gz)?")
 
-# Each takes the folder as its last word. A container may have no Python.
+# These are shell scripts, because a container may have no Python. The last argument of each is the
+# folder of the traces.
 _LIST = """! [ -d "$1" ] || find "$1" -type f -name '*.trace.json*' -printf '%s %P\\n'"""
 _READ = 'tail -c "+$2" "$4/$1" | head -c "$3" | base64 -w 0'
 _REMOVE = 'rm -f -- "$2/$1"'
 _REMOVE_FOLDER = 'rm -f -- "$1"/*.trace.json*; rmdir -- "$1" 2>/dev/null || true'
 
 
-class _File(NamedTuple):
-    rank: str  # the name of a process that sees it
+class _TraceFile(NamedTuple):
+    rank: str  # the name of a process that can read the file
     size: int
 
 
 class Profiler:
-    """Making one raises InputError if the worker cannot be profiled as it was started."""
+    """A context manager that captures the profiler traces of `steps` engine steps of one worker.
 
-    def __init__(self, live: LiveDeployment, wanted: str | None, steps: int) -> None:
-        self._live, self._probes = live, live.probes
-        self.worker = _chosen(live.plan, wanted)
+    `wanted` names a worker or a role. The constructor raises InputError if that worker cannot be
+    profiled with the settings that it was started with.
+    """
+
+    def __init__(
+        self,
+        record: DeploymentRecord,
+        fleet: Fleet,
+        reporter: Reporter,
+        wanted: str | None,
+        steps: int,
+    ) -> None:
+        self._record = record
+        self._fleet = fleet
+        self._reporter = reporter
+        self._probes = Probes(record.plan, fleet)
+        self.worker = _choose_worker(record.plan, wanted)
         self._own_folder = f"{_USUAL_FOLDER}-{secrets.token_hex(6)}"
-        self._how, self._is_running = self._capture(steps), False
-
-    def _capture(self, steps: int) -> ProfileRequest:
-        engine, group = self._probes.engine, self.worker.group
-        how = engine.profile_request(group, steps, self._own_folder)
-        if not (how and self._probes.frontend.profiler_path("start")):
-            message = f"orch cannot profile {engine.title} behind {self._live.plan.frontend}"
-            remedy = "`orch kernels` reads a trace that was captured in any other way."
-            raise InputError.of("no-profiler", message, remedy)
-        if isinstance(how, str):
-            option = shlex.quote(f"{group.role}.{how.replace(self._own_folder, _USUAL_FOLDER)}")
-            message = f"{engine.title} has a profiler only if it is started with one"
-            raise InputError.of("no-profiler", message, f"Repeat `orch up` with: --set {option}")
-        return how
+        self._request = self._profile_request(steps)
+        self._needs_stopping = False
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        """Even after an interrupt, no profiler is left running and no folder of orch's is left."""
-        with self._live.reporter.uninterrupted(), contextlib.suppress(RunError):
+        """Stop the engine's profiler and remove orch's folder of traces, even after Ctrl-C."""
+        with self._reporter.uninterrupted(), contextlib.suppress(RunError):
             self._stop()
-            for rank in self.worker.ranks if self._how.folder == self._own_folder else ():
-                self._run(rank.name, _REMOVE_FOLDER)
-            self._expect_traces(None, set())
+            if self._request.folder == self._own_folder:
+                for rank in self.worker.ranks:
+                    self._run_script(rank.name, _REMOVE_FOLDER)
+            self._register_cleanup(None, set())
 
-    def capture(self, to: Path, load_has_ended: threading.Event) -> list[Path]:
-        earlier, how = set(self._listed()), self._how
-        if how.folder in (self._own_folder, _USUAL_FOLDER):  # Any other folder is the user's.
-            self._expect_traces(how.folder, earlier)
-        self._is_running = True
-        self._tell("start", how.body)
-        deadline = time.monotonic() + (WRITING_SECONDS if how.counts_steps else UNCOUNTED_SECONDS)
-        while not (has_written := bool(self._listed().keys() - earlier)):
-            if time.monotonic() > deadline or load_has_ended.wait(POLL_SECONDS):
-                break
-        self._is_running = how.is_reset_by_stop or not has_written
+    def capture(self, to: Path, traffic_has_ended: threading.Event) -> list[Path]:
+        """Profile the worker now, copy each GPU's trace into the folder `to`, and return the paths.
+
+        The caller must be sending requests meanwhile, and sets the event if they run out.
+        """
+        request = self._request
+        earlier = set(self._list_traces())
+        if request.folder in (self._own_folder, _USUAL_FOLDER):  # Any other folder is the user's.
+            self._register_cleanup(request.folder, earlier)
+        self._needs_stopping = True
+        self._tell_servers("start", request.body)
+        has_written = self._wait_for_first_trace(earlier, traffic_has_ended)
+        self._needs_stopping = request.is_reset_by_stop or not has_written
         self._stop()
-        name, expected = (
-            self.worker.leader.name,
-            1 if self._live.record.simulated else self.worker.group.gpus,
-        )
-        taken, remedy = self._collect(earlier, expected, to), f"See `orch logs {name}`."
-        if not taken:
-            raise RunError.of("no-trace", f"{name} wrote no whole trace in {how.folder}", remedy)
-        if len(taken) < expected:
-            message = f"only {len(taken)} of {name}'s {expected} GPUs gave a whole trace"
-            self._live.reporter.report([Diagnostic("warning", "traces-missing", message, remedy)])
-        return taken
+        name = self.worker.leader.name
+        expected = 1 if self._record.simulated else self.worker.group.gpus
+        paths = self._collect(earlier, expected, to)
+        remedy = f"See `orch logs {name}`."
+        if not paths:
+            raise RunError.of(
+                "no-trace", f"{name} wrote no whole trace in {request.folder}", remedy
+            )
+        if len(paths) < expected:
+            message = f"only {len(paths)} of {name}'s {expected} GPUs gave a whole trace"
+            self._reporter.report([Diagnostic("warning", "traces-missing", message, remedy)])
+        return paths
 
-    def _expect_traces(self, folder: str | None, earlier: set[str]) -> None:
-        """Tells the nodes what to remove when the worker stops, in case this command is killed."""
+    def _profile_request(self, steps: int) -> ProfileRequest:
+        """Return how to ask this engine for a profile, or raise InputError if there is no way."""
+        engine, group = self._probes.engine, self.worker.group
+        request = engine.profile_request(group, steps, self._own_folder)
+        if not (request and self._probes.frontend.profiler_path("start")):
+            message = f"orch cannot profile {engine.title} behind {self._record.plan.frontend}"
+            remedy = "`orch kernels` reads a trace that was captured in any other way."
+            raise InputError.of("no-profiler", message, remedy)
+        if isinstance(request, str):  # This is the setting that the worker lacks.
+            option = shlex.quote(f"{group.role}.{request.replace(self._own_folder, _USUAL_FOLDER)}")
+            message = f"{engine.title} has a profiler only if it is started with one"
+            raise InputError.of("no-profiler", message, f"Repeat `orch up` with: --set {option}")
+        return request
+
+    def _register_cleanup(self, folder: str | None, earlier: set[str]) -> None:
+        """Tell the agents to delete the folder's new traces when the worker stops, or None not to.
+
+        That cleans up if this command is killed. `earlier` names the traces that are not ours.
+        """
         for rank in self.worker.ranks:
-            self._live.fleet[rank.host].call(
+            self._fleet[rank.host].call(
                 "expect_traces",
-                process=process_id(self._live.record, rank),
+                process=process_id(self._record, rank),
                 folder=folder,
                 earlier=sorted(earlier),
             )
 
+    def _wait_for_first_trace(self, earlier: set[str], traffic_has_ended: threading.Event) -> bool:
+        """Wait for a trace that is not in `earlier`. Return False if time or traffic ends first."""
+        seconds = WRITING_SECONDS if self._request.counts_steps else UNCOUNTED_SECONDS
+        deadline = time.monotonic() + seconds
+        while not self._list_traces().keys() - earlier:
+            if time.monotonic() > deadline or traffic_has_ended.wait(POLL_SECONDS):
+                return False
+        return True
+
     def _collect(self, earlier: set[str], expected: int, to: Path) -> list[Path]:
-        """A file is tried once it has stopped growing, and is kept if it reads to its end."""
-        taken: list[Path] = []
-        before: dict[str, _File] = {}
-        tried: set[tuple[str, _File]] = set()
+        """Move the new traces into `to` until `expected` have come or no more appear.
+
+        A file is fetched once it has stopped growing, and is kept only if it is complete.
+        """
+        paths: list[Path] = []
+        previous: dict[str, _TraceFile] = {}
+        tried: set[tuple[str, _TraceFile]] = set()
         changed_at = time.monotonic()
-        while len(taken) < expected and time.monotonic() - changed_at < _QUIET_SECONDS:
-            now = {name: found for name, found in self._listed().items() if name not in earlier}
-            for name, file in (now.items() & before.items()) - tried:
+        while len(paths) < expected and time.monotonic() - changed_at < _QUIET_SECONDS:
+            files = {
+                name: file for name, file in self._list_traces().items() if name not in earlier
+            }
+            for name, file in (files.items() & previous.items()) - tried:
                 tried.add((name, file))
-                write_file(path := to / re.sub(r"[^\w.-]", "_", name), self._chunks(name, file))
-                if _is_whole(path):
-                    taken.append(path)
-                    self._run(file.rank, _REMOVE, name)
+                path = to / re.sub(r"[^\w.-]", "_", name)
+                write_file(path, self._read_chunks(name, file))
+                if _is_complete(path):
+                    paths.append(path)
+                    self._run_script(file.rank, _REMOVE, name)
                 else:
                     path.unlink()
-            changed_at, before = changed_at if now == before else time.monotonic(), now
+            if files != previous:
+                changed_at = time.monotonic()
+            previous = files
             time.sleep(POLL_SECONDS)
-        return sorted(taken)
+        return sorted(paths)
 
     def _stop(self) -> None:
-        if self._is_running:
-            self._is_running = False
-            with contextlib.suppress(RunError):  # It may have stopped by itself just now.
-                self._tell("stop", {})
+        if self._needs_stopping:
+            self._needs_stopping = False
+            with contextlib.suppress(RunError):  # The profiler may just have stopped by itself.
+                self._tell_servers("stop", {})
 
-    def _tell(self, action: str, body: object) -> None:
-        """Each of a worker's API servers has a profiler of its own."""
+    def _tell_servers(self, action: str, body: object) -> None:
+        """Ask each of the worker's API servers to "start" or "stop" its own profiler."""
         path = str(self._probes.frontend.profiler_path(action))
 
         def tell(name: str) -> None:
+            server = self._record.plan.by_name[name]
             try:
-                status, text = self._probes.ask(
-                    self._live.plan.by_name[name], path, WRITING_SECONDS, body
-                )
+                status, text = self._probes.ask(server, path, WRITING_SECONDS, body)
             except HttpError as error:
                 status, text = 0, str(error)
             if status != 200:
@@ -153,52 +196,56 @@ class Profiler:
 
         for_each(tell, [server.name for server in self.worker.servers])
 
-    def _listed(self) -> dict[str, _File]:
-        """Nodes may share the folder, so a name counts once."""
-        lines = (
-            (r.name, line)
-            for r in self.worker.ranks
-            for line in self._run(r.name, _LIST).splitlines()
-        )
-        found = {
-            line.partition(" ")[2]: _File(rank, int(line.partition(" ")[0])) for rank, line in lines
-        }
-        return {name: file for name, file in found.items() if _TRACE.fullmatch(name)}
+    def _list_traces(self) -> dict[str, _TraceFile]:
+        """Return the traces on the worker's hosts by file name. Hosts may share their folder."""
+        files = {}
+        for rank in self.worker.ranks:
+            for line in self._run_script(rank.name, _LIST).splitlines():
+                size, _, name = line.partition(" ")
+                if _TRACE_NAME.fullmatch(name):
+                    files[name] = _TraceFile(rank.name, int(size))
+        return files
 
-    def _chunks(self, name: str, file: _File) -> Iterator[bytes]:
+    def _read_chunks(self, name: str, file: _TraceFile) -> Iterator[bytes]:
         for offset in range(0, file.size, CHUNK_BYTES):
-            yield base64.b64decode(
-                self._run(file.rank, _READ, name, str(offset + 1), str(CHUNK_BYTES))
-            )
+            encoded = self._run_script(file.rank, _READ, name, str(offset + 1), str(CHUNK_BYTES))
+            yield base64.b64decode(encoded)
 
-    def _run(self, rank: str, script: str, *words: str) -> str:
-        record, process = self._live.record, self._live.plan.by_name[rank]
-        printed: str = self._live.fleet[process.host].call(
+    def _run_script(self, rank: str, script: str, *arguments: str) -> str:
+        """Run a shell script where it sees the rank's files, as in its container. Return stdout."""
+        process = self._record.plan.by_name[rank]
+        output: str = self._fleet[process.host].call(
             "beside",
-            process=process_id(record, process),
-            container=container_of(record, process),
-            folder=self._how.folder,
-            argv=["sh", "-c", script, "sh", *words],
+            process=process_id(self._record, process),
+            container=container_of(self._record, process),
+            folder=self._request.folder,
+            argv=["sh", "-c", script, "sh", *arguments],
         )
-        return printed
+        return output
 
 
-def _chosen(plan: Plan, wanted: str | None) -> Worker:
-    """A role stands for its first worker. With no name, it is the role that makes the answers."""
-    names = {w.group.role: w for w in reversed(plan.workers)} | {
-        w.leader.name: w for w in plan.workers
-    }
-    if (name := wanted or plan.groups[-1].role) not in names:
-        remedy = suggest(name, names) or f"Name one of: {', '.join(sorted(names))}."
+def _choose_worker(plan: Plan, wanted: str | None) -> Worker:
+    """Return the worker with this name, or the first worker of the role with this name.
+
+    The default is the role that generates the tokens: decode, or the aggregated server.
+    """
+    workers: dict[str, Worker] = {worker.group.role: worker for worker in reversed(plan.workers)}
+    workers |= {worker.leader.name: worker for worker in plan.workers}
+    name = wanted or plan.groups[-1].role
+    if name not in workers:
+        remedy = suggest(name, workers) or f"Name one of: {', '.join(sorted(workers))}."
         raise InputError.of("bad-value", f'"{name}" is neither a role nor a worker', remedy)
-    return names[name]
+    return workers[name]
 
 
-def _is_whole(path: Path) -> bool:
+def _is_complete(path: Path) -> bool:
+    """Return whether a trace, which may be gzipped, reads to its end and closes its JSON object."""
+    open_file = gzip.open if path.suffix == ".gz" else open
     last = b""
-    with contextlib.suppress(EOFError, OSError, zlib.error):
-        with (gzip.open if path.suffix == ".gz" else open)(path, "rb") as file:
-            while data := file.read(CHUNK_BYTES):
-                last = data.rstrip() or last
-        return last.endswith(b"}")
-    return False
+    try:
+        with open_file(path, "rb") as file:
+            while chunk := file.read(CHUNK_BYTES):
+                last = chunk.rstrip() or last
+    except (EOFError, OSError, zlib.error):
+        return False
+    return last.endswith(b"}")

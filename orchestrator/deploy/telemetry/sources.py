@@ -1,4 +1,4 @@
-"""The places that are sampled: each process's metrics, and each node's GPUs and RDMA devices."""
+"""The things that can be sampled: each server's metrics, and each host's GPUs and RDMA devices."""
 
 import functools
 import json
@@ -10,20 +10,24 @@ from orchestrator.adapters.engines import ENGINES
 from orchestrator.adapters.engines.settings import GPU_MASKS
 from orchestrator.adapters.frontends import FRONTENDS, frontend_of
 from orchestrator.adapters.metrics import MetricsReader
+from orchestrator.deploy.fleet import Fleet, Node
 from orchestrator.deploy.fleet.http import HttpError, from_here
-from orchestrator.deploy.live import LiveDeployment
+from orchestrator.deploy.records import DeploymentRecord
+from orchestrator.deploy.watching.probes import Probes
 from orchestrator.results.store.series import Row, Table
 from orchestrator.spec.diagnostics import InputError, Origin
-from orchestrator.spec.plan import Group, Process, Worker
+from orchestrator.spec.plan import Group, Plan, Process, Worker
 
-SCRAPE_SECONDS = 10
-POWER_SECONDS = 1  # InferenceX's method allows no gap of over 3 s.
-COUNTER_SECONDS = 10
+SCRAPE_SECONDS = 10  # the timeout for reading one metrics page
+POWER_SECONDS = 1  # InferenceX's method of measuring energy allows no gap of over 3 s.
+COUNTER_SECONDS = 10  # the time between two readings of the GPUs' and NICs' counters
 _ROLES = ("prefill", "decode", "server", "router")
+_ROLE_AND_URL = re.compile(rf"({'|'.join(_ROLES)})=(https?://)?([\w.:\[\]-]+)(/\S*)?")
 
 Reading = dict[Table, list[Row]]
 
-# A page says by its names whose it is, and Dynamo's has both its own and its engine's.
+# One reader knows the metrics of every engine and front end. Their names do not clash, and a
+# Dynamo worker's page has both Dynamo's and its engine's.
 READER = MetricsReader(
     [
         *(signal for engine in ENGINES.values() for signal in engine.signals),
@@ -33,75 +37,91 @@ READER = MetricsReader(
 
 
 class Source(NamedTuple):
-    name: str
-    read: Callable[[], Reading]  # It may raise anything.
-    role: str = ""  # of the process whose metrics these are
-    every: float | None = None  # Without these seconds, the sampler chooses them.
+    """One thing to sample, such as a server's metrics page or a host's GPUs."""
+
+    name: str  # that of the process or the host
+    read: Callable[[], Reading]  # This takes one sample, or raises if it cannot.
+    role: str = ""  # the role of the process, or "" for a host's hardware
+    every: float | None = None  # the seconds between samples, or None to let the sampler choose
 
 
-def sources_of(live: LiveDeployment) -> list[Source]:
-    plan, frontend = live.plan, frontend_of(live.plan)
-
-    def metrics(process: Process, url: str) -> Source:
-        asked: dict[str, Any] = {"url": url, "seconds": SCRAPE_SECONDS, "pattern": READER.pattern}
-        page = functools.partial(live.fleet[process.host].call, "scrape", **asked)
-        is_follower = bool(process.rank) and not process.takes_requests
-        return _of_metrics(process.name, process.role, page, is_follower=is_follower)
-
-    # On a worker's later nodes, only DP ranks have anything that its first node lacks.
-    ranks = (r for w in plan.workers for r in (w.ranks if w.group.sizes[0] > 1 else w.servers))
-    found = [metrics(p, url) for p in (*ranks, *plan.routers) if (url := frontend.metrics_url(p))]
-    if not plan.uses_gpus:
-        return found
-    if not live.record.simulated:
-        hosts = dict.fromkeys(rank.host for rank in plan.ranks)
-        return [*found, *(source for host in hosts for source in _of_node(live, host))]
-    return [
-        *found,
-        *(_of_stand_in(live, each) for each in plan.workers if not frontend.simulator_module),
-    ]
+def sources_of(record: DeploymentRecord, fleet: Fleet) -> list[Source]:
+    """Return a source for each server's metrics, and sources for the workers' GPUs and NICs."""
+    plan = record.plan
+    frontend = frontend_of(plan)
+    sources = []
+    for process in _processes_with_metrics(plan):
+        if url := frontend.metrics_url(process):
+            read_page = functools.partial(_scrape, fleet[process.host], url)
+            is_follower = bool(process.rank) and not process.takes_requests
+            sources.append(_metrics_source(process.name, process.role, read_page, is_follower))
+    if plan.uses_gpus and not record.simulated:
+        for host in dict.fromkeys(rank.host for rank in plan.ranks):
+            sources += _hardware_sources(record, fleet[host])
+    elif plan.uses_gpus and not frontend.simulator_module:
+        probes = Probes(plan, fleet)
+        sources += [_simulated_hardware_source(probes, worker) for worker in plan.workers]
+    return sources
 
 
-def foreign_sources(given: Sequence[str]) -> list[Source]:
-    """Each is ROLE=URL, for a process that this machine can reach."""
+def foreign_sources(options: Sequence[str]) -> list[Source]:
+    """Parse the ROLE=URL values of --metrics into sources, for servers that orch did not start."""
     sources: list[Source] = []
-    for text in given:
-        found = re.fullmatch(
-            rf"({'|'.join(_ROLES)})=(https?://)?([\w.:\[\]-]+)(/\S*)?", text.strip()
-        )
-        if not found:
+    for option in options:
+        match = _ROLE_AND_URL.fullmatch(option.strip())
+        if not match:
+            message = f'"{option}" is not ROLE=URL'
             remedy = f"Write it like decode=http://node02:8000. The roles are {', '.join(_ROLES)}."
-            raise InputError.of(
-                "bad-value", f'"{text}" is not ROLE=URL', remedy, Origin("--metrics")
-            )
-        role, scheme, place, path = found.groups("")
-        url = f"{scheme or 'http://'}{place}{'/metrics' if path in ('', '/', '/v1') else path}"
-        name = f"{role}-{sum(source.role == role for source in sources)}"
-        source = _of_metrics(name, role, functools.partial(_page_at, url))
-        sources.append(source._replace(name=f"{role} at {place}"))
-    if "server" in (roles := {source.role for source in sources}) and roles & {"prefill", "decode"}:
-        message, remedy = (
-            "server is the role of an aggregated worker",
-            "Give prefill and decode, or server.",
-        )
+            raise InputError.of("bad-value", message, remedy, Origin("--metrics"))
+        role, scheme, address, path = match.groups("")
+        if path in ("", "/", "/v1"):
+            path = "/metrics"
+        url = f"{scheme or 'http://'}{address}{path}"
+        number = sum(source.role == role for source in sources)
+        source = _metrics_source(f"{role}-{number}", role, functools.partial(_get_page, url))
+        sources.append(source._replace(name=f"{role} at {address}"))
+    roles = {source.role for source in sources}
+    if "server" in roles and roles & {"prefill", "decode"}:
+        message = "server is the role of an aggregated worker"
+        remedy = "Give prefill and decode, or server."
         raise InputError.of("bad-value", message, remedy, Origin("--metrics"))
     return sources
 
 
-def _page_at(url: str) -> str:
-    if (reply := from_here(url, SCRAPE_SECONDS, None, None)).status != 200:
+def _processes_with_metrics(plan: Plan) -> list[Process]:
+    processes: list[Process] = []
+    for worker in plan.workers:
+        # A worker's later nodes have metrics of their own only if they hold data-parallel ranks.
+        has_data_parallelism = worker.group.sizes[0] > 1
+        processes += worker.ranks if has_data_parallelism else worker.servers
+    return [*processes, *plan.routers]
+
+
+def _scrape(node: Node, url: str) -> str:
+    """Have the host's agent fetch a metrics page, and return only the lines that orch knows."""
+    page: str = node.call("scrape", url=url, seconds=SCRAPE_SECONDS, pattern=READER.pattern)
+    return page
+
+
+def _get_page(url: str) -> str:
+    reply = from_here(url, SCRAPE_SECONDS, None, None)
+    if reply.status != 200:
         raise HttpError(f"HTTP {reply.status}")
     return reply.text
 
 
-def _of_metrics(
-    name: str, role: str, page: Callable[[], str], *, is_follower: bool = False
+def _metrics_source(
+    name: str, role: str, read_page: Callable[[], str], is_follower: bool = False
 ) -> Source:
+    """Return a source that turns a server's Prometheus page into one row for each of its ranks.
+
+    A follower is a worker's later node. Its metrics that name no rank are left out.
+    """
+
     def read() -> Reading:
-        ranks = READER.read(page()).items()
         rows = [
             {"process": name, "role": role, "rank": rank} | columns
-            for rank, columns in ranks
+            for rank, columns in READER.read(read_page()).items()
             if rank or not is_follower
         ]
         return {"servers": rows}
@@ -109,45 +129,63 @@ def _of_metrics(
     return Source(name, read, role)
 
 
-def _of_node(live: LiveDeployment, host: str) -> tuple[Source, Source]:
-    """Counters ask a device's firmware, which must not hold up the readings of power."""
-    plan, devices = live.plan, live.record.cluster.rdma_devices
-    ranks = [process for process in plan.on_host[host] if process.kind == "rank"]
-    owners = {str(n): p for p in ranks for n in _gpus_of(p, plan.worker_of(p).group)}
+def _hardware_sources(record: DeploymentRecord, node: Node) -> list[Source]:
+    """Return one source for a host's GPU sensors, and one for its GPUs' and NICs' counters.
+
+    They are separate because counters come from firmware, which must not delay readings of power.
+    """
+    plan = record.plan
+    rank_by_gpu: dict[str, Process] = {}
+    for process in plan.on_host[node.host]:
+        if process.kind == "rank":
+            numbers = _gpu_numbers(process, plan.worker_of(process).group)
+            rank_by_gpu |= dict.fromkeys(numbers, process)
 
     def read(method: str, **arguments: Any) -> Reading:
-        found = live.fleet[host].call(method, **arguments)
-        gpus, nics = found["gpus"].items(), found.get("nics", {}).items()
-        return {
-            "gpus": [_of_gpu(owners[n], n) | gpu for n, gpu in gpus if gpu and n in owners],
-            "nics": [{"host": host, "device": name} | nic for name, nic in nics if nic],
-        }
+        reply = node.call(method, **arguments)
+        gpus = [
+            _gpu_columns(rank_by_gpu[number], number) | values
+            for number, values in reply["gpus"].items()
+            if values and number in rank_by_gpu
+        ]
+        nics = [
+            {"host": node.host, "device": device} | values
+            for device, values in reply.get("nics", {}).items()
+            if values
+        ]
+        return {"gpus": gpus, "nics": nics}
 
-    counters = functools.partial(read, "counters", rdma_devices=devices)
-    return (
-        Source(host, functools.partial(read, "sensors"), every=POWER_SECONDS),
-        Source(host, counters, every=COUNTER_SECONDS),
-    )
+    read_counters = functools.partial(read, "counters", rdma_devices=record.cluster.rdma_devices)
+    return [
+        Source(node.host, functools.partial(read, "sensors"), every=POWER_SECONDS),
+        Source(node.host, read_counters, every=COUNTER_SECONDS),
+    ]
 
 
-def _gpus_of(rank: Process, group: Group) -> Sequence[object]:
-    """A topology may choose other GPUs than orch has placed it on."""
-    mask = next(filter(None, map(group.text, GPU_MASKS)), None)
-    return mask.split(",")[: len(rank.gpus)] if mask else rank.gpus
+def _gpu_numbers(rank: Process, group: Group) -> list[str]:
+    """Return the GPUs that a rank uses: those of the topology's own mask, or else the planned."""
+    for variable in GPU_MASKS:
+        if mask := group.text(variable):
+            return mask.split(",")[: len(rank.gpus)]
+    return [str(number) for number in rank.gpus]
 
 
-def _of_stand_in(live: LiveDeployment, worker: Worker) -> Source:
-    """A simulated worker invents one GPU and one NIC, which stand for all of its own."""
+def _simulated_hardware_source(probes: Probes, worker: Worker) -> Source:
+    """Return a source of the GPU and NIC readings that a simulated worker invents."""
+    leader = worker.leader
 
     def read() -> Reading:
-        found = json.loads(live.probes.page(worker.leader, "/simulated/sensors"))
-        return {
-            "gpus": [_of_gpu(p, str(n)) | found["gpu"] for p in worker.ranks for n in p.gpus],
-            "nics": [{"host": worker.leader.host, "device": worker.leader.name} | found["nic"]],
-        }
+        sensors = json.loads(probes.page(leader, "/simulated/sensors"))
+        gpus = [
+            _gpu_columns(rank, str(number)) | sensors["gpu"]
+            for rank in worker.ranks
+            for number in rank.gpus
+        ]
+        nic = {"host": leader.host, "device": leader.name} | sensors["nic"]
+        return {"gpus": gpus, "nics": [nic]}
 
-    return Source(worker.leader.host, read, every=POWER_SECONDS)
+    return Source(leader.host, read, every=POWER_SECONDS)
 
 
-def _of_gpu(rank: Process, number: str) -> Row:
+def _gpu_columns(rank: Process, number: str) -> Row:
     return {"process": rank.name, "role": rank.role, "host": rank.host, "gpu": number}

@@ -1,4 +1,4 @@
-"""Says which process failed first, and why. Those that fell after it only hide the cause."""
+"""Works out from the logs which process failed first and why, since later deaths hide the cause."""
 
 import contextlib
 from collections.abc import Mapping
@@ -13,90 +13,130 @@ from orchestrator.spec.diagnostics import Diagnostic, RunError
 from orchestrator.spec.plan import Plan, Process
 from orchestrator.spec.plan.secrets import mask, secrets_of
 
-HEAD_BYTES = 1 << 17  # the network libraries warn as they start
+HEAD_BYTES = 1 << 17  # The start of a log is read too, because network libraries warn there.
 TAIL_BYTES = 1 << 19
-MOST_CLUES = 3
+MAX_CLUES = 3
 
-Seen = Mapping[str, Observation]
-Logs = Mapping[str, str]
+Observations = Mapping[str, Observation]  # by process name
+Logs = Mapping[str, str]  # by process name
 
 _VANISHED = "Its supervisor went with it. Check `uptime` there, and who else uses the node."
 _UNKNOWN = "orch does not know this failure. Read its whole log, or look around with --keep."
 
 
-def diagnose(record: DeploymentRecord, fleet: Fleet, seen: Seen) -> list[Diagnostic]:
-    """Explains the failure of a deployment in which a process has ended."""
-    return explain_deaths(record.plan, *_gather(record, fleet, seen))
+def diagnose(
+    record: DeploymentRecord, fleet: Fleet, observations: Observations
+) -> list[Diagnostic]:
+    """Fetch the logs of a deployment in which a process has died, and explain the failure."""
+    observations, logs = _gather_evidence(record, fleet, observations)
+    return explain_deaths(record.plan, observations, logs)
 
 
-def read_living(record: DeploymentRecord, fleet: Fleet, seen: Seen) -> dict[str, Failure]:
-    """Reads each log, by name. It is for a hang or failed requests, when no process has ended."""
-    plan, logs = record.plan, _gather(record, fleet, seen)[1]
-    return {p.name: read_failure(logs.get(p.name, ""), plan, p) for p in plan.processes}
+def read_failures(
+    record: DeploymentRecord, fleet: Fleet, observations: Observations
+) -> dict[str, Failure]:
+    """Fetch each process's log, and return the errors in it by process name.
+
+    This is for a hang or for failed requests, when no process has died.
+    """
+    _, logs = _gather_evidence(record, fleet, observations)
+    return {
+        process.name: read_failure(logs.get(process.name, ""), record.plan, process)
+        for process in record.plan.processes
+    }
 
 
 def clues(plan: Plan, failures: Mapping[str, Failure]) -> list[Diagnostic]:
-    """Quotes the logs that say the most. Processes with the same cause are quoted once."""
-    telling: dict[object, str] = {}
-    for name, found in failures.items():
-        if found.cause or (found.errors and not found.was_survived):
-            telling.setdefault(found.cause or name, name)
-    names = sorted(telling.values(), key=lambda name: not _cause_in(failures[name]))
+    """Return notes that quote the few most useful errors in the logs, known causes first.
+
+    Processes whose logs show the same cause are quoted once.
+    """
+    name_by_cause: dict[object, str] = {}
+    for name, failure in failures.items():
+        if failure.cause or (failure.errors and not failure.was_survived):
+            name_by_cause.setdefault(failure.cause or name, name)
+    names = sorted(name_by_cause.values(), key=lambda name: not _cause_text(failures[name]))
     return [
         Diagnostic("note", "log-line", f"{_place(plan.by_name[name])} logged", str(failures[name]))
-        for name in names[:MOST_CLUES]
+        for name in names[:MAX_CLUES]
     ]
 
 
-def explain_deaths(plan: Plan, seen: Seen, logs: Logs) -> list[Diagnostic]:
-    dead = [process for process in plan.processes if seen[process.name].state == "exited"]
-    dead.sort(key=lambda process: seen[process.name].ended_at or 0)
+def explain_deaths(plan: Plan, observations: Observations, logs: Logs) -> list[Diagnostic]:
+    """Return an error for the process that failed first, and a note for each that died after it."""
+    dead = [process for process in plan.processes if observations[process.name].state == "exited"]
+    dead.sort(key=lambda process: observations[process.name].ended_at or 0)
     failures = {
-        p.name: read_failure(logs.get(p.name, ""), plan, p, has_died=p in dead)
-        for p in plan.processes
+        process.name: read_failure(
+            logs.get(process.name, ""), plan, process, has_died=process in dead
+        )
+        for process in plan.processes
     }
-    # A rank may log its error and then hang, while its peers die of it.
+    # A rank may log its error and then hang, while its peers die of that error.
     failing = [process for process in plan.processes if failures[process.name].is_dying]
-    # mpirun sends its daemons home when a rank fails, wherever that rank was.
-    dismissed = [p for p in dead if p.follows_mpi_leader and seen[p.name].exit_status == 0]
-    suspects = [
-        _most_telling(plan, p, failures) if p in dismissed or (p.spans and not p.rank) else p
-        for p in (*dead, *failing)
+    # When a rank fails on any host, mpirun tells its daemons to exit, and they do so with status 0.
+    dismissed = [
+        process
+        for process in dead
+        if process.follows_mpi_leader and observations[process.name].exit_status == 0
     ]
-    first = next((p for p in suspects if not failures[p.name].is_casualty), suspects[0])
-    dead = [process for process in dead if process not in dismissed]
-    about = seen[first.name]
-    still = "" if first in dismissed else ", and is still running"
-    ending = about.ending if first in dead else f"failed{still}"
-    after = f" after {about.seconds:.0f} s" if about.seconds and about.ended_at else ""
-    casualties = [f"{_place(p)} {seen[p.name].ending}" for p in dead if p != first]
-    message = f"{_place(first)} {ending}{after}" + (", the first to fail" if casualties else "")
-    notes = [Diagnostic("note", "casualty", f"then {casualty}") for casualty in casualties]
-    evidence = _evidence(about, failures[first.name])
+
+    def suspect_for(process: Process) -> Process:
+        is_mpi_leader = process.spans and not process.rank
+        if is_mpi_leader or process in dismissed:
+            return _mpi_part_with_error(plan, process, failures)
+        return process
+
+    suspects = [suspect_for(process) for process in (*dead, *failing)]
+    causes = [process for process in suspects if not failures[process.name].is_casualty]
+    first = (causes or suspects)[0]
+    observation = observations[first.name]
+    if first in dismissed:
+        message = f"{_place(first)} failed"
+    elif first in dead:
+        message = f"{_place(first)} {observation.ending}"
+    else:
+        message = f"{_place(first)} failed, and is still running"
+    if observation.seconds and observation.ended_at:
+        message += f" after {observation.seconds:.0f} s"
+    notes = [
+        Diagnostic(
+            "note", "casualty", f"then {_place(process)} {observations[process.name].ending}"
+        )
+        for process in dead
+        if process != first and process not in dismissed
+    ]
+    if notes:
+        message += ", the first to fail"
+    evidence = _evidence(observation, failures[first.name])
     return [Diagnostic("error", "process-exited", message, evidence), *notes]
 
 
-def _most_telling(plan: Plan, part: Process, failures: Mapping[str, Failure]) -> Process:
-    """Returns the part of an MPI launch whose log has a real error, or else its leader."""
+def _mpi_part_with_error(plan: Plan, part: Process, failures: Mapping[str, Failure]) -> Process:
+    """Return the process of this MPI launch whose log has a real error, or else its leader."""
     parts = plan.worker_of(part).ranks
-    told = (p for p in parts if (log := failures[p.name]).errors and not log.last_lines)
-    return next(told, parts[0])
+    for candidate in parts:
+        failure = failures[candidate.name]
+        if failure.errors and not failure.last_lines:
+            return candidate
+    return parts[0]
 
 
-def _evidence(seen: Observation, failure: Failure) -> str:
+def _evidence(observation: Observation, failure: Failure) -> str:
+    """Return the text under a death's headline: the telling lines of the log, and what to do."""
     if failure.cause:
         return str(failure)
     advice = _UNKNOWN
-    # An engine ends itself with SIGKILL too, but not without a word.
-    if seen.exit_status and seen.exit_status < 0 and not failure.errors:
-        how, remedy = explain_signal(-seen.exit_status)
+    # An engine also ends itself with SIGKILL, but then it logs an error first.
+    if observation.exit_status and observation.exit_status < 0 and not failure.errors:
+        how, remedy = explain_signal(-observation.exit_status)
         advice = f"It {how}.\n{remedy}"
-    elif seen.exit_status is None and seen.state == "exited" and not failure.errors:
+    elif observation.exit_status is None and observation.state == "exited" and not failure.errors:
         advice = _VANISHED
     return f"{str(failure) or 'Its log is empty.'}\n{advice}"
 
 
-def _cause_in(failure: Failure) -> str:
+def _cause_text(failure: Failure) -> str:
     return failure.cause.text if failure.cause else ""
 
 
@@ -104,26 +144,44 @@ def _place(process: Process) -> str:
     return f"{process.name} on {process.host}"
 
 
-def _gather(record: DeploymentRecord, fleet: Fleet, earlier: Seen) -> tuple[Seen, Logs]:
-    """Looks again, as the first death to be noticed is not always the first to happen."""
-    plan, seen, logs = record.plan, dict(earlier), {}
+def _gather_evidence(
+    record: DeploymentRecord, fleet: Fleet, earlier: Observations
+) -> tuple[Observations, Logs]:
+    """Return the earlier observations with any further deaths added, and each process's log.
+
+    The first death to be noticed is not always the first to have happened.
+    """
+    plan = record.plan
     secrets = secrets_of(plan)
+    observations = dict(earlier)
+    logs = {}
 
     def gather(node: Node) -> None:
-        seen.update({k: v for k, v in observe(record, node).items() if v.state == "exited"})
+        for name, observation in observe(record, node).items():
+            if observation.state == "exited":
+                observations[name] = observation
         for process in plan.on_host[node.host]:
             with contextlib.suppress(RunError):
-                log = _both_ends(node, process_id(record, process))
+                log = _head_and_tail(node, process_id(record, process))
                 logs[process.name] = mask(log, secrets).decode(errors="replace")
 
-    fleet.each(gather, {p.host for p in plan.processes if seen[p.name].state != "unreachable"})
-    return seen, logs
+    reachable = {
+        process.host
+        for process in plan.processes
+        if observations[process.name].state != "unreachable"
+    }
+    fleet.each(gather, reachable)
+    return observations, logs
 
 
-def _both_ends(node: Node, process: str) -> bytes:
-    """Lines that would be cut are dropped, since half a secret could not be masked."""
+def _head_and_tail(node: Node, process: str) -> bytes:
+    """Return the start and the end of a process's log, without the middle of a long one.
+
+    Lines that would be cut are dropped, since half of a secret could not be masked.
+    """
     tail = node.read_log(process, -TAIL_BYTES, TAIL_BYTES)
-    if not (skipped := tail.end - len(tail.data)):
+    skipped = tail.end - len(tail.data)
+    if not skipped:
         return tail.data
     head = node.read_log(process, 0, min(HEAD_BYTES, skipped)).data
     return b"\n".join([head.rpartition(b"\n")[0], tail.data.partition(b"\n")[2]])

@@ -1,7 +1,7 @@
-"""Reads processes' logs from their nodes."""
+"""Reads the logs of a deployment's processes from their hosts, for `orch logs`."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from orchestrator.deploy.fleet import Fleet
 from orchestrator.deploy.fleet.launches import process_id
@@ -13,45 +13,50 @@ from orchestrator.spec.plan.secrets import mask, secrets_of
 
 FOLLOW_SECONDS = 0.5
 READ_BYTES = 1 << 22
-
-
-def select_processes(plan: Plan, wanted: str | None) -> list[Process]:
-    """Picks the process with that name, those with that role, or else all."""
-    if chosen := [p for p in plan.processes if wanted in (None, p.name, p.role)]:
-        return chosen
-    names = [process.name for process in plan.processes]
-    remedy = suggest(str(wanted), names) or "`orch status` lists them."
-    raise InputError.of("no-such-process", f'{plan.name} has no process "{wanted}"', remedy)
+LINE_BYTES = 4096  # So many bytes are read from the end of a log for each line that is wanted.
 
 
 def read_logs(
-    record: DeploymentRecord, fleet: Fleet, processes: Sequence[Process], lines: int, follow: bool
+    record: DeploymentRecord, fleet: Fleet, wanted: str | None, lines: int, *, follow: bool
 ) -> Iterator[tuple[str, str]]:
-    """Gives the last lines of each log, with the process's name. With `follow` it goes on."""
-    by_name = {process.name: process for process in processes}
-    offsets = dict.fromkeys(by_name, -min(READ_BYTES, lines * 4096 + 1))
-    secrets = secrets_of(record.plan)
-    unfinished = dict.fromkeys(by_name, b"")
+    """Yield (process name, line) for the last `lines` lines of each log, with secrets masked.
 
-    def read(name: str) -> list[bytes]:
-        process, is_first = by_name[name], offsets[name] < 0
-        node, key = fleet[process.host], process_id(record, process)
-        data, offsets[name], _ = node.read_log(key, offsets[name], READ_BYTES)
-        found = (unfinished[name] + data).splitlines(keepends=True)
-        is_cut = follow and found and not found[-1].endswith((b"\n", b"\r"))
-        unfinished[name] = found.pop() if is_cut else b""
-        return found[max(len(found) - lines, 0) :] if is_first else found
+    `wanted` is the name of a process or a role, or None for all processes. With `follow`, this
+    goes on to yield new lines as they are written.
+    """
+    processes = {process.name: process for process in _select_processes(record.plan, wanted)}
+    offsets = dict.fromkeys(processes, -min(READ_BYTES, lines * LINE_BYTES + 1))
+    partial_lines = dict.fromkeys(processes, b"")
+    secrets = secrets_of(record.plan)
+
+    def read_new_lines(name: str) -> list[bytes]:
+        process = processes[name]
+        is_first_read = offsets[name] < 0
+        piece = fleet[process.host].read_log(process_id(record, process), offsets[name], READ_BYTES)
+        offsets[name] = piece.end
+        new_lines = (partial_lines[name] + piece.data).splitlines(keepends=True)
+        is_cut = follow and new_lines and not new_lines[-1].endswith((b"\n", b"\r"))
+        partial_lines[name] = new_lines.pop() if is_cut else b""
+        return new_lines[max(len(new_lines) - lines, 0) :] if is_first_read else new_lines
 
     while True:
         failures: list[Diagnostic] = []
-        for name, found in attempt_each(read, by_name).items():
-            if isinstance(found, RunError):
-                failures += found.diagnostics
-            else:
-                texts = (mask(line, secrets).decode(errors="replace") for line in found)
-                yield from ((name, text.rstrip("\r\n")) for text in texts)
+        for name, result in attempt_each(read_new_lines, processes).items():
+            if isinstance(result, RunError):
+                failures += result.diagnostics
+                continue
+            for line in result:
+                yield name, mask(line, secrets).decode(errors="replace").rstrip("\r\n")
         if failures:
             raise RunError(*dict.fromkeys(failures))
         if not follow:
             return
         time.sleep(FOLLOW_SECONDS)
+
+
+def _select_processes(plan: Plan, wanted: str | None) -> list[Process]:
+    chosen = [process for process in plan.processes if wanted in (None, process.name, process.role)]
+    if chosen:
+        return chosen
+    remedy = suggest(str(wanted), list(plan.by_name)) or "`orch status` lists them."
+    raise InputError.of("no-such-process", f'{plan.name} has no process "{wanted}"', remedy)

@@ -1,7 +1,7 @@
-"""Questions put to running servers.
+"""HTTP requests that ask running servers about themselves, such as health checks.
 
-They go through the agent on the server's own node, since a controller often cannot reach a
-compute node's ports.
+Each request goes through the agent on the server's own host, since the machine that runs orch often
+cannot reach a compute node's ports.
 """
 
 import contextlib
@@ -17,16 +17,19 @@ from orchestrator.spec.diagnostics import Diagnostic
 from orchestrator.spec.plan import Plan, Process
 from orchestrator.spec.plan.secrets import mask, mask_message, secrets_of
 
-HEALTH_SECONDS = 25  # SGLang allows its own probe 20
+HEALTH_SECONDS = 25  # SGLang's health check may itself take 20 seconds.
+FLUSH_SECONDS = 30
 FLUSH_ATTEMPTS = 25
 
-# What may be raised for an answer that never came, or that is not of the expected shape.
+# The errors that come of a reply that never arrived, or that is not of the expected shape.
 UNREADABLE = (HttpError, ValueError, LookupError, TypeError, AttributeError)
 
 _NO_REPORT = Disagreement("note", "did not describe itself, to be compared with the plan", "")
 
 
 class Problem(NamedTuple):
+    """Why a server failed a check: a code for programs, and a phrase for the user."""
+
     code: Literal[
         "not-listening", "no-answer", "bad-status", "not-routing", "bad-answer", "no-transfer"
     ]
@@ -37,25 +40,27 @@ NOT_LISTENING = Problem("not-listening", "not listening")
 
 
 class Probes:
+    """Makes HTTP requests to the running servers of one plan."""
+
     def __init__(self, plan: Plan, fleet: Fleet) -> None:
-        self.plan, self._fleet = plan, fleet
+        self.plan = plan
+        self._fleet = fleet
         self.frontend = frontend_of(plan)
         self.engine = self.frontend.engine
-        self.reach_engine = not self.frontend.discovers_workers  # They can use the engine's API.
+        # Workers behind a front end that discovers them, as Dynamo's does, lack the engine's API.
+        self.can_reach_engines = not self.frontend.discovers_workers
         self.workers = {worker.leader.name: worker for worker in plan.workers}
 
     def check(self, process: Process, timeout: float = HEALTH_SECONDS) -> Problem | None:
-        """Makes the process's own probe. Gives None if that shows it to be ready."""
-        assert process.probe
-        probe, asked = process.probe, self.plan.by_name[process.probe.asks]
+        """Run the process's health check. Return what is wrong, or None if the process is ready."""
+        probe = process.probe
+        assert probe
+        target = self.plan.by_name[probe.asks]
         if probe.kind == "tcp":
-            return (
-                None
-                if self._fleet[asked.host].connects(asked.address, asked.port)
-                else NOT_LISTENING
-            )
+            is_listening = self._fleet[target.host].can_connect(target.address, target.port)
+            return None if is_listening else NOT_LISTENING
         try:
-            reply = self.ask(asked, probe.path, timeout)
+            reply = self.ask(target, probe.path, timeout)
         except HttpError as error:
             is_slow = "timed out" in str(error)
             return Problem("no-answer", f"no answer in {timeout:g} s") if is_slow else NOT_LISTENING
@@ -65,6 +70,71 @@ class Probes:
             return None
         return Problem("bad-status", f"HTTP {reply.status}")
 
+    def lists_dead_workers(self, router: Process) -> bool:
+        """Return whether the router still lists more workers than the plan has."""
+        assert router.probe
+        try:
+            return self.frontend.lists_dead_workers(self.plan, self.page(router, router.probe.path))
+        except UNREADABLE:
+            return False
+
+    def flush_caches(self) -> bool:
+        """Ask every worker to empty its prefix cache, and return whether all of them did."""
+        return self.can_reach_engines and all(for_each(self._flush_cache, self.workers).values())
+
+    def reported_version(self) -> str:
+        """Return the engine's version as the first worker reports it, or "unknown"."""
+        return str(self.report(self.plan.ranks[0]).get("version", "unknown"))
+
+    def disagreements(self) -> list[Diagnostic]:
+        """Return a diagnostic for each setting that a worker reports otherwise than planned."""
+        if not self._report_paths:
+            return []
+        reports = for_each(lambda name: self.report(self.workers[name].leader), self.workers)
+        diagnostics = []
+        for name, worker in self.workers.items():
+            report = reports[name]
+            differences = (
+                self.engine.disagreements(worker.group, report) if report else [_NO_REPORT]
+            )
+            for level, what, remedy in differences:
+                message = f"{name} on {worker.leader.host} {mask_message(self.plan, what)}"
+                diagnostics.append(Diagnostic(level, "differs-from-plan", message, remedy))
+        return diagnostics
+
+    def report(self, leader: Process) -> dict[str, Any]:
+        """Return the settings that a worker's first process reports, or {} if it reports none."""
+        pages = {path: self.page(leader, path) for path in self._report_paths}
+        try:
+            return self.engine.read_report({path: text for path, text in pages.items() if text})
+        except UNREADABLE:
+            return {}
+
+    def page(self, process: Process, path: str) -> str:
+        """GET a path from a server, and return the text, or "" unless the status is 200."""
+        try:
+            reply = self.ask(process, path, HEALTH_SECONDS)
+        except HttpError:
+            return ""
+        return reply.text if reply.status == 200 else ""
+
+    def ask(
+        self, process: Process, path: str, timeout: float, body: Any = None, verb: str = ""
+    ) -> Reply:
+        """Make an HTTP request to a server with the plan's API key. Mask secrets in an error reply.
+
+        Without a `verb`, the request is a POST of `body` as JSON, or a GET if `body` is None.
+        """
+        node = self._fleet[process.host]
+        reply = node.http(process.url + path, timeout, self.plan.api_key, body, verb)
+        if reply.status == 200:
+            return reply
+        return Reply(reply.status, mask(reply.text, secrets_of(self.plan)))
+
+    @property
+    def _report_paths(self) -> tuple[str, ...]:
+        return self.engine.report_paths if self.can_reach_engines else ()
+
     def _routing_problem(self, reply: Reply) -> Problem | None:
         try:
             missing = self.frontend.missing_workers(self.plan, *reply)
@@ -72,73 +142,15 @@ class Probes:
             return NOT_LISTENING
         return Problem("not-routing", f"not routing to {', '.join(missing)}") if missing else None
 
-    def lists_too_many(self, router: Process) -> bool:
-        assert router.probe
-        with contextlib.suppress(*UNREADABLE):
-            return self.frontend.lists_dead_workers(self.plan, self.page(router, router.probe.path))
-        return False
-
-    def flush_caches(self) -> bool:
-        """Gives whether every worker has emptied its prefix cache."""
-        return self.reach_engine and all(for_each(self._flush, self.workers).values())
-
-    def _flush(self, worker: str) -> bool:
-        leader, path = self.workers[worker].leader, self.engine.flush_path
+    def _flush_cache(self, worker: str) -> bool:
+        path = self.engine.flush_path
+        if not path:
+            return False
         with contextlib.suppress(HttpError):
-            # A worker refuses while it still holds the last point's requests.
-            for _ in range(FLUSH_ATTEMPTS if path else 0):
-                if (status := self.ask(leader, str(path), 30, {}).status) in (200, 404):
+            # A worker refuses for as long as it holds requests of the previous measurement.
+            for _ in range(FLUSH_ATTEMPTS):
+                status = self.ask(self.workers[worker].leader, path, FLUSH_SECONDS, {}).status
+                if status in (200, 404):
                     return status == 200
                 time.sleep(0.2)
         return False
-
-    def reported_version(self) -> str:
-        return str(self.report(self.plan.ranks[0]).get("version", "unknown"))
-
-    def disagreements(self) -> list[Diagnostic]:
-        """Finds where what the workers say of themselves differs from the plan."""
-        if not self._report_paths:
-            return []
-        reports = for_each(lambda name: self.report(self.workers[name].leader), self.workers)
-        return [
-            Diagnostic(
-                level,
-                "differs-from-plan",
-                f"{name} on {worker.leader.host} {mask_message(self.plan, what)}",
-                remedy,
-            )
-            for name, worker in self.workers.items()
-            for level, what, remedy in (
-                self.engine.disagreements(worker.group, reports[name])
-                if reports[name]
-                else [_NO_REPORT]
-            )
-        ]
-
-    @property
-    def _report_paths(self) -> tuple[str, ...]:
-        return self.engine.report_paths if self.reach_engine else ()
-
-    def report(self, leader: Process) -> dict[str, Any]:
-        texts = {path: self.page(leader, path) for path in self._report_paths}
-        try:
-            return self.engine.read_report({path: text for path, text in texts.items() if text})
-        except UNREADABLE:
-            return {}
-
-    def page(self, process: Process, path: str) -> str:
-        """The text at that path, or nothing if the process does not serve it."""
-        with contextlib.suppress(HttpError):
-            if (reply := self.ask(process, path, HEALTH_SECONDS)).status == 200:
-                return reply.text
-        return ""
-
-    def ask(
-        self, process: Process, path: str, timeout: float, body: Any = None, verb: str = ""
-    ) -> Reply:
-        reply = self._fleet[process.host].http(
-            process.url + path, timeout, self.plan.api_key, body, verb
-        )
-        if reply.status == 200:
-            return reply
-        return Reply(reply.status, mask(reply.text, secrets_of(self.plan)))

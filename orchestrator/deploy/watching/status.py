@@ -1,6 +1,6 @@
-"""The state of each process now. The nodes are the authority, not the record."""
+"""The state of each process as `orch status` shows it, which is read from the hosts."""
 
-import contextlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -14,93 +14,135 @@ from orchestrator.spec.diagnostics import RunError
 from orchestrator.spec.plan import Process
 from orchestrator.spec.plan.fit import Capacity
 
-HEALTH_SECONDS = (5, 10)  # A busy worker gets a second, longer chance.
+FIRST_CHECK_SECONDS = 5
+SECOND_CHECK_SECONDS = 10  # A worker that has served may only be busy, so it is checked again.
 
 State = Literal["starting", "ready", "unhealthy", "exited", "unreachable"]
 
 
 @dataclass(frozen=True)
 class ProcessStatus:
+    """The current state of one process of a deployment."""
+
     name: str
     role: str
     host: str
     pid: int | None
     state: State
-    seconds: float | None
+    seconds: float | None  # how long the process has run
     exit_status: int | None
-    problem: str  # empty when all is well
+    problem: str  # what is wrong with the process, or "" if nothing is
     address: str
     port: int | None  # None for a rank that takes no requests
 
 
 @dataclass(frozen=True)
 class Status:
+    """The current state of a deployment and of each of its processes."""
+
     name: str
     url: str
-    model: str
+    model: str  # the model's name in requests
     ready: bool
     simulated: bool
     processes: list[ProcessStatus]
-    capacities: list[Capacity]
-    benchmark_only: list[str]  # the settings in force that make its text meaningless
-    canary_failure: str  # empty unless `up` took its answers for nonsense
+    capacities: list[Capacity]  # the size of each worker's KV cache
+    benchmark_only: list[str]  # the settings in force that make the model's text meaningless
+    canary_failure: str  # why `up` took the model's answers for nonsense, if it did
 
 
 def deployment_status(record: DeploymentRecord, fleet: Fleet, *, probe: bool = True) -> Status:
-    plan, observations = record.plan, observe_all(record, fleet)
+    """Ask the hosts for every process's state. Without `probe`, a running one counts as ready."""
+    plan = record.plan
+    observations = observe_all(record, fleet)
     probes = Probes(plan, fleet) if probe else None
 
-    def status(name: str) -> ProcessStatus:
-        process, seen = plan.by_name[name], observations[name]
-        state, problem = _state(record, process, seen, probes)
-        # An MPI launch is one process to the user, and it needs all its hosts.
-        for part in plan.worker_of(process).ranks[1:] if process.spans else ():
-            if (
-                seen.state == "running"
-                and (found := _state(record, part, observations[part.name], None))[1]
-            ):
-                state, problem = found[0], f"on {part.host}: {found[1]}"
-        pid, launch = seen.pid, agent_launch(record, process)
-        if seen.state == "running" and (launch["container"] or launch["is_parent"]):
-            pid, node = None, fleet[process.host]
-            with contextlib.suppress(RunError):
-                pid = node.call("engine_pid", pid=seen.pid, container=launch["container"])
-        own = (pid, state, seen.seconds, seen.exit_status, problem)
-        port = process.ports.get("http") if process.kind == "rank" else process.port
-        return ProcessStatus(name, process.role, process.host, *own, process.address, port)
+    def status_of(name: str) -> ProcessStatus:
+        return _process_status(record, fleet, plan.by_name[name], observations, probes)
 
-    processes = list(for_each(status, [process.name for process in plan.listed]).values())
+    processes = list(for_each(status_of, [process.name for process in plan.listed]).values())
     has_problems = record.canary_failure or any(process.problem for process in processes)
-    is_ready = record.ready and not has_problems
     return Status(
-        record.name,
-        plan.url,
-        plan.served_as,
-        is_ready,
-        record.runs_no_model,
-        processes,
-        record.capacities,
-        list(plan.benchmark_only),
-        record.canary_failure,
+        name=record.name,
+        url=plan.url,
+        model=plan.served_as,
+        ready=record.ready and not has_problems,
+        simulated=record.runs_no_model,
+        processes=processes,
+        capacities=record.capacities,
+        benchmark_only=list(plan.benchmark_only),
+        canary_failure=record.canary_failure,
     )
 
 
-def _state(
-    record: DeploymentRecord, process: Process, seen: Observation, probes: Probes | None
+def _process_status(
+    record: DeploymentRecord,
+    fleet: Fleet,
+    process: Process,
+    observations: Mapping[str, Observation],
+    probes: Probes | None,
+) -> ProcessStatus:
+    observation = observations[process.name]
+    state, problem = _state_and_problem(record, process, observation, probes)
+    if process.spans and observation.state == "running":
+        # The user sees an MPI launch as one process, which needs its parts on all of its hosts.
+        for part in record.plan.worker_of(process).ranks[1:]:
+            part_state, part_problem = _state_and_problem(
+                record, part, observations[part.name], None
+            )
+            if part_problem:
+                state, problem = part_state, f"on {part.host}: {part_problem}"
+    return ProcessStatus(
+        name=process.name,
+        role=process.role,
+        host=process.host,
+        pid=_engine_pid(record, fleet, process, observation),
+        state=state,
+        seconds=observation.seconds,
+        exit_status=observation.exit_status,
+        problem=problem,
+        address=process.address,
+        port=process.ports.get("http") if process.kind == "rank" else process.port,
+    )
+
+
+def _engine_pid(
+    record: DeploymentRecord, fleet: Fleet, process: Process, observation: Observation
+) -> int | None:
+    """Return the pid of the server itself, and not that of a container runtime that started it."""
+    launch = agent_launch(record, process)
+    if observation.state != "running" or not (launch["container"] or launch["is_parent"]):
+        return observation.pid
+    node = fleet[process.host]
+    try:
+        pid: int | None = node.call(
+            "engine_pid", pid=observation.pid, container=launch["container"]
+        )
+    except RunError:
+        return None
+    return pid
+
+
+def _state_and_problem(
+    record: DeploymentRecord, process: Process, observation: Observation, probes: Probes | None
 ) -> tuple[State, str]:
-    if seen.state == "unreachable":
-        return "unreachable", seen.tail
-    if seen.state == "absent":
+    if observation.state == "unreachable":
+        return "unreachable", observation.tail
+    if observation.state == "absent":
         return "starting", "`orch up` has not started it"
-    if seen.state != "running":
-        return "exited", seen.ending
+    if observation.state != "running":
+        return "exited", observation.ending
     if not probes:
         return "ready", ""
-    (first, second), has_served = HEALTH_SECONDS, record.instance(process).has_served
-    if (problem := probes.check(process, first)) and has_served and problem.code != "not-routing":
-        problem = probes.check(process, second)
-    if not has_served:  # A front end is ready only once `orch up` has passed a request through it.
-        is_ready = process.kind != "frontend" and not problem
-        return "ready" if is_ready else "starting", problem.text if problem else ""
-    is_sound = not problem or problem.code == "not-routing"  # That is the fault of a worker.
-    return "ready" if is_sound else "unhealthy", problem.text if problem else ""
+    problem = probes.check(process, FIRST_CHECK_SECONDS)
+    if not record.instance(process).has_served:
+        if problem:
+            return "starting", problem.text
+        # A front end is ready only once `orch up` has passed a request through it.
+        return ("starting" if process.kind == "frontend" else "ready"), ""
+    if problem and problem.code != "not-routing":
+        problem = probes.check(process, SECOND_CHECK_SECONDS)
+    if not problem:
+        return "ready", ""
+    # If a router does not route to a worker, the worker is at fault.
+    return ("ready" if problem.code == "not-routing" else "unhealthy"), problem.text

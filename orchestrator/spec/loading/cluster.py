@@ -76,9 +76,14 @@ def load_cluster(
     return ClusterFile(_with_paths_from(path.parent, spec) if path else spec, node)
 
 
+def enclosing_allocation_id() -> str:
+    """Return the id of the scheduler's job that this command runs in, or "" outside any job."""
+    return os.environ.get("SLURM_JOB_ID", "")
+
+
 def _in_allocation(spec: Cluster, *, keep_hosts: bool) -> Cluster:
     """Inside a job, the defaults are its nodes and srun."""
-    job, nodes = os.environ.get("SLURM_JOB_ID", ""), os.environ.get("SLURM_JOB_NODELIST")
+    job, nodes = enclosing_allocation_id(), os.environ.get("SLURM_JOB_NODELIST")
     if not (job.isdecimal() and nodes) or spec.slurm_job:
         return spec
     allocated = validate(

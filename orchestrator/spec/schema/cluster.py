@@ -87,6 +87,18 @@ class Ports(Schema):
     service: Port = 23000
 
 
+# A deployment can be found and stopped with these keys alone.
+_ACCESS_KEYS = (
+    "hosts",
+    "transport",
+    "ssh",
+    "agent_python",
+    "work_dir",
+    "slurm_job",
+    "slurm_cluster",
+)
+
+
 class Cluster(Schema):
     hosts: Annotated[list[str], parsed_by(expand_hosts, str | list[str])] = []
     transport: Annotated[TransportName, one_of(TransportName, "a supported transport")] = "ssh"
@@ -132,6 +144,25 @@ class Cluster(Schema):
     @property
     def is_nvidia(self) -> bool:
         return (self.gpu_arch or "").startswith("sm")
+
+    @property
+    def allocation_id(self) -> str:
+        """The id of the scheduler's job that holds the hosts, or "" if no job holds them."""
+        return str(self.slurm_job or "")
+
+    @property
+    def allocation_keys(self) -> set[str]:
+        """The keys whose values hold only in this job, and would be wrong for a later run."""
+        return {"slurm_job", "slurm_cluster", "hosts", "work_dir"} if self.allocation_id else set()
+
+    @property
+    def runs_job_steps(self) -> bool:
+        """Whether commands run on the hosts as steps of a scheduler's job, which can start MPI."""
+        return self.transport == "slurm"
+
+    def access_only(self) -> "Cluster":
+        """Return a cluster with only the keys that say how to reach the hosts."""
+        return Cluster().model_copy(update={key: getattr(self, key) for key in _ACCESS_KEYS})
 
     def interface_for(self, address: str) -> str | None:
         """Returns the interface that a process at this address uses, if that is known."""

@@ -2,7 +2,7 @@
 
 import pytest
 
-from orchestrator.deploy.watching.status import deployment_status
+from orchestrator.deploy.live import LiveDeployment
 from orchestrator.progress.events import Diagnosed
 from orchestrator.spec.diagnostics import RunError
 from orchestrator.spec.schema.sweep import QUESTIONS
@@ -51,8 +51,8 @@ def fluent_nonsense(_, request):
 
 def status_of(fake):
     record = fake.controller.store.get("dsr1-fp4-disagg-tp8")
-    with fake.controller.reach(record) as live:
-        return deployment_status(record, live.fleet)
+    with LiveDeployment(fake.controller, record) as live:
+        return live.status()
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 import pytest
 
 from orchestrator.adapters.engines import engine_for
-from orchestrator.deploy.checks.capacity import in_words, large_differences
+from orchestrator.deploy.checks.capacity import capacity_warnings, describe_capacities
 from orchestrator.spec.plan.fit import Capacity
 from tests.support.models import LLAMA_70B, sized
 
@@ -10,7 +10,7 @@ def differences(share, *changes):
     plan = sized(LLAMA_70B, "TP2", *changes)
     predicted = plan.groups[0].fit.kv_tokens
     capacity = Capacity("server-0", "server", int(share * predicted), predicted)
-    return [str(found) for found in large_differences(plan, [capacity])]
+    return [str(found) for found in capacity_warnings(plan, [capacity])]
 
 
 def test_only_a_large_difference_is_a_warning_and_only_a_loss_is_blamed_on_others():
@@ -26,7 +26,7 @@ def test_a_rough_guide_raises_no_alarm():
 
 def test_the_workers_of_a_role_share_one_sentence():
     found = [Capacity("p", "prefill", 5), *(Capacity("d", "decode", n, 9000) for n in (8100, 8000))]
-    assert list(in_words(found)) == [
+    assert list(describe_capacities(found)) == [
         "prefill reports 5 KV tokens",
         "decode reports 8,000 to 8,100 KV tokens, and 9,000 were predicted",
     ]

@@ -58,7 +58,7 @@ def test_every_front_end_is_asked_and_decode_alone_does_not_pass(uses_prefill, m
         return '{"usage": {"completion_tokens": 4}}'
 
     monkeypatch.setattr(transfer, "COUNTER_SECONDS", 0)
-    problem = transfer.pass_a_request(dynamo_probes(answer))
+    problem = transfer.try_requests(dynamo_probes(answer))
     assert set(asked) == {f"http://a:{port}/v1/completions" for port in (30000, 30020)}
     skipped = ("no-transfer", "decode answered 8 requests, and prefill saw 0 of them")
     assert problem == (None if uses_prefill else skipped)
@@ -79,7 +79,7 @@ def test_dynamos_health_is_judged_by_the_workers_that_it_lists(listed, said, is_
     rows = [{"component": name, "endpoint": endpoint} for name in listed for endpoint in endpoints]
     probes = dynamo_probes(lambda url: json.dumps({"status": "healthy", "instances": rows}))
     problem = probes.check(router := probes.plan.router)
-    assert (problem and problem.text, probes.lists_too_many(router)) == (said, is_stale)
+    assert (problem and problem.text, probes.lists_dead_workers(router)) == (said, is_stale)
 
 
 @pytest.mark.parametrize(

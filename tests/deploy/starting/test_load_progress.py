@@ -1,6 +1,6 @@
 import pytest
 
-from orchestrator.deploy.starting.load_progress import Activity, LoadProgress
+from orchestrator.deploy.starting.load_progress import LoadProgress, ResourceUse
 
 MIB = 1 << 20
 
@@ -8,14 +8,14 @@ MIB = 1 << 20
 @pytest.mark.parametrize(
     ("at", "line", "advances", "stirs"),
     [
-        (lambda s: Activity(0, 0, s * 50 * MIB, [], []), "", True, True),
-        (lambda s: Activity(0, s * 50 * MIB, 0, [], []), "", True, True),
-        (lambda s: Activity(0, 0, 0, [8000 + s], []), "", True, True),
-        (lambda s: Activity(s, 0, 0, [], []), "", False, True),
-        (lambda s: Activity(0, 0, 0, [], []), "waiting for a peer, {} s", False, True),
+        (lambda s: ResourceUse(0, 0, s * 50 * MIB, [], []), "", True, True),
+        (lambda s: ResourceUse(0, s * 50 * MIB, 0, [], []), "", True, True),
+        (lambda s: ResourceUse(0, 0, 0, [8000 + s], []), "", True, True),
+        (lambda s: ResourceUse(s, 0, 0, [], []), "", False, True),
+        (lambda s: ResourceUse(0, 0, 0, [], []), "waiting for a peer, {} s", False, True),
         (lambda s: None, "", False, True),
         (
-            lambda s: Activity(s / 50, s % 2 * 50 * MIB, s * 9000, [], []),
+            lambda s: ResourceUse(s / 50, s % 2 * 50 * MIB, s * 9000, [], []),
             '{} "GET /h',
             False,
             False,

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator.deploy.records import DeploymentStore
+from orchestrator.deploy.store import DeploymentStore
 from orchestrator.results.store.files import encode_document
 from orchestrator.results.store.run_folder import RunFolder
 

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from orchestrator.deploy.records import DeploymentRecord, DeploymentStore
-from orchestrator.deploy.store import save
+from orchestrator.deploy.records import DeploymentRecord
+from orchestrator.deploy.store import DeploymentStore
 from orchestrator.results.store.lock import hold_lock
 from orchestrator.results.store.run_folder import RunFolder
 from orchestrator.spec.diagnostics import InputError, RunError
@@ -22,7 +22,7 @@ def test_a_deployment_reads_back_as_it_was_saved(tmp_path):
     deployment = DeploymentRecord(
         "id", plan_of("decode.mtp=1"), Cluster(hosts="a,b"), "", simulated=True
     )
-    save(DeploymentStore(tmp_path), deployment)
+    DeploymentStore(tmp_path).save(deployment)
     assert DeploymentStore(tmp_path).get(deployment.key) == deployment
 
 

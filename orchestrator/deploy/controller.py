@@ -1,0 +1,21 @@
+"""The outside world of one orch command, which is passed in so that tests can replace it."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from orchestrator.deploy.fleet import Fleet, connect
+from orchestrator.deploy.store import DeploymentStore
+from orchestrator.progress.reporter import Reporter
+from orchestrator.spec.schema.cluster import Cluster
+
+
+@dataclass(frozen=True)
+class Controller:
+    """A command's access to the stored records, to its user and to the hosts.
+
+    A controller belongs to no particular deployment.
+    """
+
+    store: DeploymentStore
+    reporter: Reporter
+    connect: Callable[[Cluster, Iterable[str]], Fleet] = connect
