@@ -1,4 +1,6 @@
-"""Chooses the engine, the front end and the services that a topology names."""
+"""Chooses what a topology is made of: its engine, front end, services and groups of workers."""
+
+import math
 
 from orchestrator.adapters.engines import ENGINES, Engine, engine_for
 from orchestrator.adapters.frontends import FRONTENDS, Frontend
@@ -9,32 +11,37 @@ from orchestrator.spec.plan import Group
 from orchestrator.spec.schema.topology import GroupSpec, ServiceSpec
 from orchestrator.spec.schema.values import ROLES, Role
 
+MAX_PROCESSES = 16384
+
 
 def frontend_for(topology: LayeredTopology) -> Frontend:
-    """The front end comes with its engine."""
+    """Return the adapter of the topology's front end, whose `engine` is the engine's adapter."""
     spec, origin = topology.spec, topology.node.origin
     if spec.engine not in ENGINES:
         message = f'"{spec.engine}" is not a supported engine'
         raise InputError.of("bad-value", message, suggest(spec.engine, ENGINES), origin("engine"))
-    kind = FRONTENDS.get(name := spec.frontend.type or ENGINES[spec.engine].default_frontend)
-    if not kind or spec.engine not in kind.engines:
-        suitable = [known for known, each in FRONTENDS.items() if spec.engine in each.engines]
+    engine_class = ENGINES[spec.engine]
+    name = spec.frontend.type or engine_class.default_frontend
+    suitable = [known for known, frontend in FRONTENDS.items() if spec.engine in frontend.engines]
+    if name not in suitable:
         message = f'"{name}" is not a front end for {spec.engine}'
         remedy = f"Use {' or '.join(suitable)}."
         raise InputError.of("bad-value", message, remedy, origin("frontend", "type"))
-    for key in spec.frontend.model_dump(exclude_defaults=True).keys() - set(kind.spec_keys):
-        remedy = 'Remove it, or add "type: dynamo".'
-        raise InputError.of(
-            "unknown-key", f"means nothing to {name}", remedy, origin("frontend", key)
-        )
-    engine = ENGINES[spec.engine]
-    # An engine that is a part of its front end has that one's version.
-    version = spec.engine_version or (spec.frontend.version if engine.is_mock else None)
-    return kind(spec.frontend, spec.engine, engine_for(spec.engine, version))
+    frontend_class = FRONTENDS[name]
+    for key in spec.frontend.model_dump(exclude_defaults=True):
+        if key not in frontend_class.spec_keys:
+            message, remedy = f"means nothing to {name}", 'Remove it, or add "type: dynamo".'
+            raise InputError.of("unknown-key", message, remedy, origin("frontend", key))
+    # A mock engine ships as a part of its front end, and so has the front end's version.
+    version = spec.engine_version or (spec.frontend.version if engine_class.is_mock else None)
+    return frontend_class(spec.frontend, spec.engine, engine_for(spec.engine, version))
 
 
 def services_for(topology: LayeredTopology, frontend: Frontend) -> dict[str, Service]:
-    """Those that the front end needs, and then the topology's own. A null removes one."""
+    """Return the services by name: those that the front end needs, and then the topology's own.
+
+    A service that the topology sets to null is left out.
+    """
     specs = dict.fromkeys(frontend.services(), ServiceSpec()) | topology.spec.services
     for name, spec in specs.items():
         origin = topology.node.origin("services", name)
@@ -47,10 +54,8 @@ def services_for(topology: LayeredTopology, frontend: Frontend) -> dict[str, Ser
     return {name: service_kind(name)(spec) for name, spec in specs.items() if spec}
 
 
-MAX_PROCESSES = 16384
-
-
 def shape_groups(topology: LayeredTopology, gpus_per_node: int, engine: Engine) -> list[Group]:
+    """Return each role's group of workers, with its layout and size but no settings yet."""
     specs: dict[Role, GroupSpec] = {
         role: spec for role in ROLES if (spec := getattr(topology.spec, role))
     }
@@ -64,12 +69,13 @@ def shape_groups(topology: LayeredTopology, gpus_per_node: int, engine: Engine) 
     groups, problems = [], []
     for role, spec in specs.items():
         origin = topology.node.origin(role, "parallel")
-        if not (parallel := spec.parallel or engine.default_parallel):
+        parallel = spec.parallel or engine.default_parallel
+        if not parallel:
             remedy = 'Add a layout, such as "parallel: TP8".'
             problems.append(Diagnostic("error", "missing-key", "is missing", remedy, origin))
             continue
         gpus = parallel.gpus
-        nodes = -(-gpus // gpus_per_node)
+        nodes = math.ceil(gpus / gpus_per_node)
         if gpus % nodes:
             message = f"{parallel} does not divide evenly over {nodes} nodes"
             remedy = f"Use a multiple of gpus_per_node ({gpus_per_node}), or at most that many."
@@ -80,7 +86,8 @@ def shape_groups(topology: LayeredTopology, gpus_per_node: int, engine: Engine) 
         groups.append(
             Group(role, spec.workers, parallel.layout, gpus, nodes, mtp, mixed=parallel.mixed)
         )
-    if (count := sum(group.workers * group.nodes for group in groups)) > MAX_PROCESSES:
+    count = sum(group.workers * group.nodes for group in groups)
+    if count > MAX_PROCESSES:
         message = f"the topology has {count} processes, past the limit of {MAX_PROCESSES}"
         origin = topology.node.origin(groups[-1].role, "workers")
         problems.append(

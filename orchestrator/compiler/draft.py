@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from orchestrator.adapters.containers import MODEL_MOUNT, runtime_for
+from orchestrator.adapters.engines import Engine
 from orchestrator.compiler.components import frontend_for, services_for, shape_groups
 from orchestrator.compiler.node_facts import (
     add_hardware,
@@ -18,7 +19,7 @@ from orchestrator.compiler.node_facts import (
     lacks_traffic_class,
 )
 from orchestrator.compiler.placement import Placement, Placer, packing_advice
-from orchestrator.compiler.settings.assignments import Assignments, History
+from orchestrator.compiler.settings.assignments import Assignments
 from orchestrator.compiler.settings.resolve import Resolver
 from orchestrator.compiler.settings.secrets import check_shown_keys, settings_from_env
 from orchestrator.compiler.wiring import Wirer
@@ -84,33 +85,22 @@ def _build_plan(
     model = _model(spec.model, cluster.spec.model_dir, container)
 
     assignments = Assignments(topology, cluster, frontend)
-    histories: dict[str, History] = {g.role: assignments.of_group(g, model) for g in groups}
-    histories["router"] = assignments.of_router()
-    histories |= {name: assignments.of_service(name, each) for name, each in services.items()}
+    histories = assignments.histories(groups, model, services)
     resolver = Resolver(spec, engine, groups, histories)
-    groups = [resolver.resolved(group) for group in groups]
+    groups = [resolver.resolve_group(group) for group in groups]
     router_settings = resolver.settings("router")
     service_settings = {name: resolver.settings(name) for name in services}
+    settings: dict[str, tuple[Setting, ...]] = {group.role: group.settings for group in groups}
+    settings |= {"router": router_settings} | service_settings
 
     placer = functools.partial(Placer, topology, cluster.spec, frontend, facts.addresses)
     placement = placer(loaded).place(groups, services)
-    if loaded and placement.hosts_needed > len(cluster.spec.hosts):  # They leave gaps too small.
+    if loaded and placement.hosts_needed > len(cluster.spec.hosts):
+        # The gaps between the loaded workers are too small, so all workers are placed anew.
         placement = placer(None).place(groups, services)
     site = cluster.spec.model_copy(update={"container": container})
-    others = {"router": router_settings} | service_settings
-    processes = tuple(Wirer(topology, site, frontend, services, placement, others).processes())
-    in_force = [
-        setting
-        for setting in (*(s for group in groups for s in group.settings), *router_settings)
-        if setting.key.kind != "limit" and setting.value is not None
-    ]
-    is_sized = any(setting.follows_concurrency for setting in in_force)
-    benchmark_only = [
-        setting
-        for group in groups
-        for key, setting in group.active.items()
-        if engine.is_benchmark_only(key, setting.value) and not engine.is_inert(group, key)
-    ]
+    processes = tuple(Wirer(topology, site, frontend, services, placement, settings).processes())
+
     problems = [
         *topology.problems,
         *assignments.problems,
@@ -119,7 +109,9 @@ def _build_plan(
         *_image_problems(topology, cluster, processes, container),
         *notes,
     ]
-    settings = {group.role: group.settings for group in groups} | others
+    in_force = _settings_in_force(groups, router_settings)
+    is_sized = any(setting.follows_concurrency for setting in in_force)
+    benchmark_only = _benchmark_only_settings(engine, groups)
     plan = Plan(
         name=spec.name,
         engine=spec.engine,
@@ -133,12 +125,12 @@ def _build_plan(
         groups=tuple(groups),
         router_settings=router_settings,
         processes=processes,
-        sweep=_sweep(spec.sweep, groups),
+        sweep=_sweep_with_defaults(spec.sweep, groups),
         eval=spec.eval,
         labels=spec.labels,
         sized_for=spec.sizing.concurrency if is_sized else None,
         context_length=min(filter(None, map(engine.context_length, groups)), default=None),
-        benchmark_only=tuple(dict.fromkeys(map(_named, benchmark_only))),
+        benchmark_only=benchmark_only,
         uses_gpus=any(map(engine.uses_gpus, groups)),
         startup_timeout=spec.startup_timeout,
         hang_timeout=spec.hang_timeout,
@@ -157,20 +149,34 @@ def _build_plan(
     return replace(plan, diagnostics=mask_diagnostics(plan, dict.fromkeys(problems)))
 
 
+def _settings_in_force(
+    groups: Sequence[Group], router_settings: Sequence[Setting]
+) -> list[Setting]:
+    """Return the flags, variables and config keys that have a value. The router's come last."""
+    settings = [setting for group in groups for setting in group.settings] + list(router_settings)
+    return [
+        setting for setting in settings if setting.key.kind != "limit" and setting.value is not None
+    ]
+
+
 def _api_key(in_force: Sequence[Setting], flag: Key | None) -> str | None:
-    """Gives the key that clients send: the router's, if it has one. vLLM takes several."""
+    """Return the API key that clients must send, or None if the servers ask for none.
+
+    The router's key beats the workers'. Of vLLM's several keys, the first is used.
+    """
     values = [setting.value for setting in in_force if setting.key == flag]
     return values[-1][0] if values and isinstance(values[-1], tuple) else None
 
 
-def _sweep(sweep: Sweep, groups: Sequence[Group]) -> Sweep:
-    # Without the chat template, a draft model's acceptance rate is far from real use.
+def _sweep_with_defaults(sweep: Sweep, groups: Sequence[Group]) -> Sweep:
+    """Turn the chat template on for MTP, whose acceptance rate is unrealistic without it."""
     if sweep.chat_template is None and any(group.mtp for group in groups):
         return sweep.model_copy(update={"chat_template": True})
     return sweep
 
 
 def _model(name: str, model_dir: str | None, container: str) -> Model:
+    """Work out where the model is on a host, and by which path the engine sees it."""
     folder = model_folder(name, model_dir)
     if folder and container != "none" and not name.startswith("/"):
         return Model(name, f"{MODEL_MOUNT}/{posixpath.basename(folder)}", folder)
@@ -178,47 +184,61 @@ def _model(name: str, model_dir: str | None, container: str) -> Model:
 
 
 def _container_options(cluster: Cluster) -> dict[str, str]:
-    given = cluster.model_dump(include=_CONTAINER_KEYS, exclude_defaults=True)
+    """Return the text of each key in the cluster file that changes what a container gets."""
+    options = cluster.model_dump(include=_CONTAINER_KEYS, exclude_defaults=True)
     return {
         key: " ".join(value) if isinstance(value, list) else str(value)
-        for key, value in given.items()
+        for key, value in options.items()
     }
 
 
-def _named(setting: Setting) -> str:
-    key = setting.key
-    is_brief = key.kind == "flag" and setting.value is not True and "{" not in str(setting.value)
-    return f"{key} {show_value(setting.value)}" if is_brief else str(key)
+def _benchmark_only_settings(engine: Engine, groups: Sequence[Group]) -> tuple[str, ...]:
+    """Name the settings in force that gain speed by making the generated text meaningless."""
+    names = []
+    for group in groups:
+        for key, setting in group.active.items():
+            if not engine.is_benchmark_only(key, setting.value) or engine.is_inert(group, key):
+                continue
+            text = show_value(setting.value)
+            has_short_value = key.kind == "flag" and setting.value is not True and "{" not in text
+            names.append(f"{key} {text}" if has_short_value else str(key))
+    return tuple(dict.fromkeys(names))
 
 
 def _host_problems(
     topology: LayeredTopology, cluster: ClusterFile, placement: Placement
 ) -> Iterator[Diagnostic]:
+    """Yield an error if the cluster lists hosts, but fewer than the placement needs."""
+    available = len(cluster.spec.hosts)
+    if not 0 < available < placement.hosts_needed:
+        return
     per_node = cluster.spec.gpus_per_node
-    if 0 < (given := len(cluster.spec.hosts)) < placement.hosts_needed:
-        groups = {worker.group.role: worker.group for worker in placement.workers}.values()
-        size = "1 GPU" if per_node == 1 else f"{per_node} GPUs"
-        advice = packing_advice(topology.spec, groups, cluster.spec)
-        needs = " and ".join(f"{g.workers} x {g.parallel} {g.role}" for g in groups)
-        is_apart = placement.hosts_needed > len(
-            {r.host for w in placement.workers for r in w.ranks}
-        )
-        needs += ", with what is dedicated," if is_apart else ""
-        yield Diagnostic(
-            "error",
-            "too-few-hosts",
-            f"{needs} need {placement.hosts_needed} hosts of {size}, "
-            f"and there {'is' if given == 1 else 'are'} {given}",
-            f"Add hosts, or use fewer or smaller workers. {advice}".strip(),
-            cluster.node.origin("hosts"),
-        )
+    size = "1 GPU" if per_node == 1 else f"{per_node} GPUs"
+    groups = {worker.group.role: worker.group for worker in placement.workers}.values()
+    needs = " and ".join(f"{group.workers} x {group.parallel} {group.role}" for group in groups)
+    worker_hosts = {rank.host for worker in placement.workers for rank in worker.ranks}
+    if placement.hosts_needed > len(worker_hosts):
+        needs += ", with what is dedicated,"
+    advice = packing_advice(topology.spec, groups, cluster.spec)
+    yield Diagnostic(
+        "error",
+        "too-few-hosts",
+        f"{needs} need {placement.hosts_needed} hosts of {size}, "
+        f"and there {'is' if available == 1 else 'are'} {available}",
+        f"Add hosts, or use fewer or smaller workers. {advice}".strip(),
+        cluster.node.origin("hosts"),
+    )
 
 
 def _image_problems(
     topology: LayeredTopology, cluster: ClusterFile, processes: Sequence[Process], container: str
 ) -> Iterator[Diagnostic]:
-    # A service with no image runs on its node.
-    roles = {p.image: p.role for p in processes if p.image or p.kind != "service"}
+    """Yield an error for each image that is missing, or that the container runtime cannot run."""
+    roles = {
+        process.image: process.role
+        for process in processes
+        if process.image or process.kind != "service"  # A service with no image runs on its node.
+    }
     for image, role in roles.items():
         if container != "none" and not image:
             yield Diagnostic(

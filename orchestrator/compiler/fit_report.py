@@ -1,8 +1,8 @@
-"""The answer to `orch fit` for one topology. It is given even if a layout cannot work."""
+"""Answers `orch fit` for one topology, even if one of its layouts cannot work."""
 
 from dataclasses import dataclass, replace
 
-from orchestrator.compiler.draft import draft_plan
+from orchestrator.compiler.draft import make_draft
 from orchestrator.compiler.fit.advice import nearest_layouts
 from orchestrator.compiler.fit.assessment import assess
 from orchestrator.compiler.fit.faults import faults_of
@@ -16,69 +16,80 @@ from orchestrator.spec.plan import Group
 from orchestrator.spec.plan.fit import Fit
 from orchestrator.spec.plan.rules import Draft
 
-# These rules know nothing of the model, and yet they bear on the figures.
-_RELATED = {"request-too-long", "memory-fraction-cut", "unknown-flag", "layout-changed"}
+# These rules do not use the model's config, but their findings affect the figures.
+_RELATED_CODES = {"request-too-long", "memory-fraction-cut", "unknown-flag", "layout-changed"}
 
 
 @dataclass(frozen=True)
 class GroupFit:
-    entry: str | None  # its name in a suite
+    """One row of `orch fit`: how one role's workers fit on their GPUs."""
+
+    entry: str | None  # the topology's name in its suite, if it is a part of one
     role: str
     workers: int
     parallel: str
-    dp_ranks: int  # of each worker
+    dp_ranks: int  # in each worker
     concurrency: int | None  # the sweep's highest
     model: str
-    source: str | None  # of the model's config
+    source: str | None  # where the model's config was read
     architecture: str | None
     engine: str
     gpu: str | None
     fit: Fit | None  # None if the model is not known
-    can_work: bool | None
-    alternatives: list[str]  # Where this layout cannot work, these can.
+    can_work: bool | None  # None if the model is not known
+    alternatives: list[str]  # the nearest layouts that have no fault, if this one has any
 
 
 def fit_report(
     topology: LayeredTopology, cluster: ClusterFile, entry: str | None
 ) -> tuple[list[GroupFit], list[Diagnostic]]:
-    cluster = cluster.on([])  # How many hosts there are does not matter here.
-    draft = Draft(plan := draft_plan(topology, cluster), topology, cluster)
+    """Return a row for each role of the topology, and the diagnostics that bear on the rows."""
+    draft = make_draft(topology, cluster.on([]))  # The number of hosts does not matter here.
+    plan = draft.plan
     if plan.is_mock:
         message, remedy = "runs no model, so there is nothing to fit", "Name a real engine."
         raise InputError.of("no-model", message, remedy, topology.node.origin("engine"))
-    found = assess(draft)
-
-    def described(group: Group) -> GroupFit:
-        sized = found.groups.get(group.role)
-        faults, model = (faults_of(sized), sized.sizer.model) if sized else ([], None)
-        others = nearest_layouts(draft, group.role) if faults else []
-        return GroupFit(
-            entry=entry,
-            role=group.role,
-            workers=group.workers,
-            parallel=group.parallel,
-            dp_ranks=sized.sizer.effective.dp if sized else group.shape.dp,
-            concurrency=max(plan.sweep.concurrency, default=None),
-            model=plan.model.name,
-            source=_source(topology),
-            architecture=f"{model.family.model_type} with {model.layers} layers" if model else None,
-            engine=f"{plan.engine} {plan.engine_version}",
-            gpu=found.gpu or None,
-            fit=sized.fit if sized else None,
-            can_work=all(fault.level != "error" for fault in faults) if sized else None,
-            alternatives=[each.as_yaml for each in others],
-        )
-
-    judged = [x for x in check_rules(draft) if x.level == "error" or x.code in CODES | _RELATED]
-    if found.failure or not topology.checkpoint:  # Then the question has no answer.
-        judged = [replace(x, level="error") if x.code == "model-unchecked" else x for x in judged]
-    return list(map(described, plan.groups)), list(dict.fromkeys([*plan.diagnostics, *judged]))
+    has_answer = topology.checkpoint and not assess(draft).failure
+    diagnostics = list(plan.diagnostics)
+    for diagnostic in check_rules(draft):
+        if diagnostic.code == "model-unchecked" and not has_answer:
+            diagnostics.append(replace(diagnostic, level="error"))
+        elif diagnostic.level == "error" or diagnostic.code in CODES | _RELATED_CODES:
+            diagnostics.append(diagnostic)
+    rows = [_group_fit(draft, group, entry) for group in plan.groups]
+    return rows, list(dict.fromkeys(diagnostics))
 
 
-def _source(topology: LayeredTopology) -> str | None:
-    if not (checkpoint := topology.checkpoint):
-        return None
-    is_stated = checkpoint.source == MODEL_CONFIG
-    return (
-        topology.node.origin(MODEL_CONFIG, "architectures").file if is_stated else checkpoint.source
+def _group_fit(draft: Draft, group: Group, entry: str | None) -> GroupFit:
+    plan = draft.plan
+    assessment = assess(draft)
+    sized = assessment.groups.get(group.role)
+    faults = faults_of(sized) if sized else []
+    model = sized.sizer.model if sized else None
+    alternatives = nearest_layouts(draft, group.role) if faults else []
+    return GroupFit(
+        entry=entry,
+        role=group.role,
+        workers=group.workers,
+        parallel=group.parallel,
+        dp_ranks=sized.sizer.effective.dp if sized else group.shape.dp,
+        concurrency=max(plan.sweep.concurrency, default=None),
+        model=plan.model.name,
+        source=_config_source(draft.topology),
+        architecture=f"{model.family.model_type} with {model.layers} layers" if model else None,
+        engine=f"{plan.engine} {plan.engine_version}",
+        gpu=assessment.gpu or None,
+        fit=sized.fit if sized else None,
+        can_work=all(fault.level != "error" for fault in faults) if sized else None,
+        alternatives=[layout.as_yaml for layout in alternatives],
     )
+
+
+def _config_source(topology: LayeredTopology) -> str | None:
+    """Name the file that the model's config came from, or return None if there is no config."""
+    checkpoint = topology.checkpoint
+    if not checkpoint:
+        return None
+    if checkpoint.source == MODEL_CONFIG:
+        return topology.node.origin(MODEL_CONFIG, "architectures").file
+    return checkpoint.source

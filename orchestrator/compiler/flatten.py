@@ -1,4 +1,4 @@
-"""One topology file that compiles to a given plan, with no recipe and no override behind it."""
+"""Writes a plan back as one topology file, which needs no recipe and no override."""
 
 import contextlib
 import json
@@ -20,18 +20,24 @@ from orchestrator.spec.yaml.node import Formula, YamlNode
 from orchestrator.spec.yaml.writer import write_yaml
 
 _SECTIONS = {"flag": "flags", "env": "env", "limit": "limits", "config": "config"}
-_OF_A_ROLE = ("replicas", "hosts", "dedicated", "setup", "wrapper")
-_OF_A_SERVICE = ("command", "port", "health", "worker_env", "image", "setup", "host", "dedicated")
+_TOP_LEVEL_KEYS = {
+    "description", "engine", "model", "image", "mode", "packing", "observe", "startup_timeout",
+    "hang_timeout", "sized_for", "eval", "labels", "frontend", "slurm",
+}  # fmt: skip
+_ROLE_KEYS = ("replicas", "hosts", "dedicated", "setup", "wrapper")
+_SERVICE_KEYS = ("command", "port", "health", "worker_env", "image", "setup", "host", "dedicated")
 
 
 def flatten(plan: Plan, topology: LayeredTopology, *, keep_secrets: bool) -> str:
-    """Formulas stay formulas. Without `keep_secrets`, each is to be read from the environment."""
+    """Return the YAML text of a single topology file that compiles to this plan.
+
+    Expressions stay expressions. Without `keep_secrets`, each secret is written as `!env NAME`.
+    """
     marker = None if keep_secrets else PlanMarker(plan)
-    plan = marker.plan() if marker else plan
-    plain = {"description", "engine", "model", "image", "mode", "packing", "observe"}
-    plain |= {"startup_timeout", "hang_timeout", "sized_for", "eval", "labels", "frontend", "slurm"}
+    if marker:
+        plan = marker.plan()
     document: dict[str, Any] = {"name": plan.name, "engine_version": plan.engine_version}
-    document |= topology.spec.model_dump(mode="json", include=plain, exclude_unset=True)
+    document |= topology.spec.model_dump(mode="json", include=_TOP_LEVEL_KEYS, exclude_unset=True)
     layers = (*topology.files, *topology.overrides)
     document["waive"] = [code for layer in layers for code in layer.spec.waive]
     document["sweep"] = plan.sweep.model_dump(mode="json", exclude_defaults=True)
@@ -39,64 +45,84 @@ def flatten(plan: Plan, topology: LayeredTopology, *, keep_secrets: bool) -> str
         parallel = Parallel(group.layout, group.gpus, group.mixed).written
         document[group.role] = {"workers": group.workers, "parallel": parallel, "mtp": group.mtp}
     document |= _as_written(topology.node, marker, "setup", "wrapper")
-    for role, settings in plan.settings.items():
-        if role in plan.service_settings:
-            block = document.setdefault("services", {}).setdefault(role, {})
-            block |= _as_written(topology.node.child("services", role), marker, *_OF_A_SERVICE)
+    for owner, settings in plan.settings.items():
+        if owner in plan.service_settings:
+            block = document.setdefault("services", {}).setdefault(owner, {})
+            block |= _as_written(topology.node.child("services", owner), marker, *_SERVICE_KEYS)
         else:
-            block = document.setdefault(role, {})
-            block |= {"image": plan.images[role]} if plan.images[role] != plan.image else {}
-            block |= _as_written(topology.node.child(role), marker, *_OF_A_ROLE)
-        # The engine's defaults have no key. They follow from the layout and the cluster.
-        written = (s for s in settings if s.origin.key or (s.value and s.overrode))
-        for setting in (s for s in written if not (s.limit or s.is_from_file)):
+            block = document.setdefault(owner, {})
+            if plan.images[owner] != plan.image:
+                block["image"] = plan.images[owner]
+            block |= _as_written(topology.node.child(owner), marker, *_ROLE_KEYS)
+        for setting in filter(_must_be_written, settings):
             section = block.setdefault(_SECTIONS[setting.key.kind], {})
-            section[setting.key.name] = _written(setting)
+            section[setting.key.name] = _yaml_value(setting)
     document |= _as_written(topology.node, None, "model_config")
     if marker:
-        _mask_what_nothing_needs(document, marker)
+        _mask_unused_secrets(document, marker)
     return write_yaml(document)
 
 
+def _must_be_written(setting: Setting) -> bool:
+    """Return whether the setting would be lost if the flat topology left it out."""
+    if setting.limit or setting.is_from_file:  # It follows from a limit or from a --config file.
+        return False
+    # The engine's defaults have no key in their origin, and follow from the layout and the cluster.
+    return bool(setting.origin.key or (setting.value and setting.overrode))
+
+
 def _as_written(node: YamlNode | None, marker: PlanMarker | None, *keys: str) -> dict[str, Any]:
+    """Copy these keys from the node as the user wrote them. A `marker` marks their secrets."""
     children = {key: node.child(key) for key in keys if node}
     written = {key: child.plain() for key, child in children.items() if child}
     return {key: marker.written(key, value) if marker else value for key, value in written.items()}
 
 
-def _mask_what_nothing_needs(document: dict[str, Any], marker: PlanMarker) -> None:
-    """No server gets these two keys, so a rerun need not ask for their secrets."""
+def _mask_unused_secrets(document: dict[str, Any], marker: PlanMarker) -> None:
+    """Mask the secrets in `description` and `model_config`, in place.
+
+    No server is given these two keys, so a rerun should not have to supply their secrets.
+    """
     if description := document.get("description"):
-        given = marker.given(places.DESCRIPTION)
-        document["description"] = mask_marks(marker.marker.in_text("", description, given))
+        from_env = marker.from_env_at(places.DESCRIPTION)
+        document["description"] = mask_marks(marker.marker.in_text("", description, from_env))
     if config := document.get("model_config"):
-        document["model_config"] = _without_tokens(config)
+        document["model_config"] = _mask_credentials(config)
 
 
-def _without_tokens(value: Any) -> Any:
-    """Keys are not judged here, since a model's config has many that end in `token` or `key`."""
+def _mask_credentials(value: Any) -> Any:
+    """Mask the values in a model's config that look like credentials.
+
+    The keys' names are ignored, since such a config has many that end in `token` or `key`.
+    """
     if isinstance(value, dict):
-        return {key: _without_tokens(child) for key, child in value.items()}
-    if isinstance(value, str) and has_marks(marked := Marker().in_text("", value)):
-        return mask_marks(marked)
+        return {key: _mask_credentials(child) for key, child in value.items()}
+    if isinstance(value, str):
+        marked = Marker().in_text("", value)
+        return mask_marks(marked) if has_marks(marked) else value
     return value
 
 
-def _written(setting: Setting) -> object:
+def _yaml_value(setting: Setting) -> object:
+    """Return the setting's value in the form that a topology file gives it."""
     value = setting.value
     if setting.formula:
         return Formula(setting.formula)
     if setting.key.kind == "config":
         return json.loads(show_value(value))
     if isinstance(value, tuple):
-        return _word(value[0]) if len(value) == 1 else list(map(_word, value))
-    return _word(value) if isinstance(value, str) else value
+        return _yaml_word(value[0]) if len(value) == 1 else list(map(_yaml_word, value))
+    return _yaml_word(value) if isinstance(value, str) else value
 
 
-def _word(text: str) -> object:
-    """JSON that has a secret is written as a map, so that the secret is escaped when it is read."""
+def _yaml_word(text: str) -> object:
+    """Return the text unchanged or, if it is a JSON object with a secret in it, as a map.
+
+    A secret inside a map is escaped for JSON when the topology is read. One inside text is not.
+    """
     if any(map(escape_depth, MARK_PATTERN.finditer(text))):
         with contextlib.suppress(ValueError):
-            if isinstance(data := json.loads(text), dict):
+            data = json.loads(text)
+            if isinstance(data, dict):
                 return data
     return text

@@ -204,11 +204,10 @@ class NormalForm:
         """Split a command into its flags and the words before them, whose order is kept."""
         if process.kind == "service" and process.name not in SERVICES:
             # The user wrote this command for a program that orch does not know.
-            flags = self._settings[process.owner].items()
-            added = [str(label) for label, item in flags if label.kind == "flag" and item.text]
-            head = _without_last_flags(process.command, added)
+            head = self.plan.service_command(process)
             portable = tuple(map(self.plan.without_service_addresses, head))
-            command = Item(head, portable, " ".join(portable), is_setting=True)
+            command = self._chosen(process.owner, "command", portable, " ".join(portable))
+            command = command._replace(value=head)
         else:
             head = tuple(itertools.takewhile(lambda word: word[:2] != "--", process.command))
             command = _unshown(head)
@@ -290,14 +289,6 @@ def _order_items(flags: Iterable[Label]) -> Items:
 
 def _flag_label(catalog: Catalog | None, name: str) -> Label:
     return Label("flag", catalog.aliases.get(name, name) if catalog else name)
-
-
-def _without_last_flags(command: Words, flags: Sequence[str]) -> Words:
-    """Cut these flags and their values off the end of a command, where they stand in this order."""
-    for flag in reversed(flags):
-        starts = [index for index, word in enumerate(command) if word.partition("=")[0] == flag]
-        command = command[: max(starts, default=None)]
-    return command
 
 
 # ---- Giving each value one spelling

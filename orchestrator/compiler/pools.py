@@ -1,4 +1,4 @@
-"""Hands out ports and GPUs."""
+"""Hands out free ports and free GPUs."""
 
 import itertools
 from collections import defaultdict
@@ -8,13 +8,13 @@ from orchestrator.adapters.wiring import PortBlock
 from orchestrator.spec.diagnostics import InputError
 
 _LAST_PORT = 65535
-_PORT_STEP = 20  # leaves room for ports that another version of an engine derives
+_PORT_STEP = 20  # This leaves a gap for the ports that another version of an engine may derive.
 
 Place = tuple[str, tuple[int, ...]]  # a host, and GPUs on it
 
 
 class PortPool:
-    """Kept by address, not by host, because two host names may be one machine."""
+    """Tracks the ports in use on each address. Two host names may share one address."""
 
     def __init__(self) -> None:
         self._taken: dict[str, set[int]] = defaultdict(set)
@@ -22,50 +22,65 @@ class PortPool:
     def take(
         self, address: str, blocks: Iterable[PortBlock], former: Mapping[str, int] | None = None
     ) -> dict[str, int]:
-        """A process gets its `former` ports again, if it could have been given those now."""
-        taken, former = self._taken[address], former or {}
+        """Reserve each block of ports on the address, and return all the ports by name.
+
+        `former` are the ports that the process has in a running deployment. It gets them again if
+        they are free and within the block's range.
+        """
         ports: dict[str, int] = {}
         for block in blocks:
-            last = _LAST_PORT - max(block.offsets.values())
-            bases = range(block.first_choice, last + 1, _PORT_STEP)
-            had = [
-                former[name] - offset for name, offset in block.offsets.items() if name in former
-            ]
-            for base in itertools.chain((base for base in had[:1] if base in bases), bases):
-                chosen = {name: base + offset for name, offset in block.offsets.items()}
-                if taken.isdisjoint(chosen.values()):
-                    break
-            else:
-                raise InputError.of(
-                    "no-ports",
-                    f"the ports from {block.first_choice} up run out on {address}",
-                    "Lower them under ports in the cluster file.",
-                )
-            taken.update(chosen.values())
-            ports |= chosen
+            ports |= self._take_block(address, block, former or {})
         return ports
+
+    def _take_block(
+        self, address: str, block: PortBlock, former: Mapping[str, int]
+    ) -> dict[str, int]:
+        offsets = block.offsets
+        bases = range(block.first_choice, _LAST_PORT - max(offsets.values()) + 1, _PORT_STEP)
+        former_bases = [former[name] - offset for name, offset in offsets.items() if name in former]
+        preferred = [base for base in former_bases[:1] if base in bases]
+        for base in itertools.chain(preferred, bases):
+            ports = {name: base + offset for name, offset in offsets.items()}
+            if self._taken[address].isdisjoint(ports.values()):
+                self._taken[address].update(ports.values())
+                return ports
+        raise InputError.of(
+            "no-ports",
+            f"the ports from {block.first_choice} up run out on {address}",
+            "Lower them under ports in the cluster file.",
+        )
 
 
 class GpuPool:
-    """Hands out hosts in order. With packing, a worker goes to the first one that has room."""
+    """Hands out the GPUs of some hosts, in the hosts' order.
+
+    Without `packing`, every request gets a fresh host. With it, a request goes to the first host
+    that has enough adjacent free GPUs.
+    """
 
     def __init__(self, hosts: Iterator[str], per_node: int, packing: bool) -> None:
-        self._free, self._per_node, self._packing = hosts, per_node, packing
-        self._hosts: list[str] = []
+        self._fresh_hosts = hosts
+        self._per_node = per_node
+        self._packing = packing
+        self._hosts: list[str] = []  # those with some GPUs in use
         self._used: dict[str, set[int]] = {}
-        self._first_with_room: dict[int, int] = defaultdict(int)  # by size, so no search repeats
+        # For each number of GPUs: the index in `_hosts` before which no host has that many free.
+        self._search_start: dict[int, int] = defaultdict(int)
 
     def take(self, count: int, alone: bool) -> Place:
-        for index in range(self._first_with_room[count], len(self._hosts)):
-            if not self._packing or alone:
-                break
-            self._first_with_room[count], host = index, self._hosts[index]
-            runs = (range(first, first + count) for first in range(self._per_node - count + 1))
-            if gpus := next(filter(self._used[host].isdisjoint, runs), None):
-                return self.reserve((host, tuple(gpus)), alone)
-        return self.reserve((next(self._free), tuple(range(count))), alone)
+        """Reserve `count` adjacent GPUs on one host. With `alone`, nothing else may share it."""
+        if self._packing and not alone:
+            for index in range(self._search_start[count], len(self._hosts)):
+                self._search_start[count] = index
+                host = self._hosts[index]
+                for first in range(self._per_node - count + 1):
+                    gpus = tuple(range(first, first + count))
+                    if self._used[host].isdisjoint(gpus):
+                        return self.reserve((host, gpus), alone)
+        return self.reserve((next(self._fresh_hosts), tuple(range(count))), alone)
 
     def reserve(self, place: Place, alone: bool) -> Place:
+        """Mark these GPUs as used or, with `alone`, all the GPUs of their host. Return `place`."""
         host, gpus = place
         if host not in self._used:
             self._hosts.append(host)

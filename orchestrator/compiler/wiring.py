@@ -1,4 +1,4 @@
-"""Gives each placed process its command, its probe, and what it starts after."""
+"""Gives each placed process its command, its variables, its probe, and what it waits for."""
 
 import json
 import re
@@ -19,9 +19,15 @@ from orchestrator.spec.plan.settings import config_in
 from orchestrator.spec.schema.cluster import Cluster
 from orchestrator.spec.yaml.node import Formula
 
+# argparse would take such a value for the next flag, unless it is joined to its own flag with "=".
+_LOOKS_LIKE_A_FLAG = re.compile(r"-(?![\d.]+$)")
+
 
 class Wirer:
-    """`settings` are those of the router and of each service."""
+    """Completes the placed processes, with the help of the engine's and other adapters.
+
+    `site` is the cluster with its container runtime decided. `settings` are by role or service.
+    """
 
     def __init__(
         self,
@@ -39,25 +45,26 @@ class Wirer:
         self._settings = settings
 
     def processes(self) -> Iterator[Process]:
+        """Yield the complete processes: the workers' ranks, then the routers, then the services."""
         for worker in self._peers.workers:
             yield from (self._rank(worker, rank) for rank in worker.ranks)
         yield from map(self._router, self._peers.routers)
         yield from (self._service(*pair) for pair in self._services)
 
     def _rank(self, worker: Worker, rank: Process) -> Process:
-        rank = self._in_image(rank)
+        rank = self._add_container(rank)
         wiring = self._engine.wire_rank(worker, rank, self._site)
         if self._peers.routers:
             wiring = self._frontend.wire_rank(wiring, worker, rank, self._peers)
         wrapper = (*self._spec.wrapper_of(worker.group.role), *wiring.wrapper)
         client = worker.leader if rank.spans else rank
-        wiring = self._with_access(replace(wiring, wrapper=wrapper), client, self._services)
+        wiring = self._add_service_access(replace(wiring, wrapper=wrapper), client, self._services)
         after = (*(placed.name for _, placed in self._services), *self._gpu_sharers(worker))
         rank = replace(rank, probe=self._frontend.rank_probe(worker, rank), after=after)
-        return render(rank, wiring, worker.group.settings)
+        return _render(rank, wiring, worker.group.settings)
 
     def _gpu_sharers(self, worker: Worker) -> list[str]:
-        """Name the prefill ranks that have this decode worker's GPUs, and must load before it.
+        """Name the prefill ranks that share this decode worker's GPUs, and must load before it.
 
         An engine sizes its KV cache by how much free memory falls while it loads. If two loaded
         at once, each would count the other's memory as its own.
@@ -72,88 +79,111 @@ class Wirer:
         ]
 
     def _router(self, router: Process) -> Process:
-        frontend, wiring = self._frontend, self._frontend.wire(router, self._peers)
+        frontend = self._frontend
+        wiring = frontend.wire(router, self._peers)
         if self._spec.router.image and self._site.container != "none":
             wiring = frontend.wire_in_own_image(wiring)
-        after = [rank for worker in self._peers.workers for rank in worker.ranks]
+        ranks = [rank.name for worker in self._peers.workers for rank in worker.ranks]
+        after = ranks
         if frontend.discovers_workers:
-            used = [pair for pair in self._services if pair[0].is_infrastructure]
-            wiring = self._with_access(wiring, router, used)
-            after = [*(placed for _, placed in used), *(after if frontend.starts_last else ())]
-        router = replace(router, probe=frontend.probe(router), after=tuple(p.name for p in after))
-        return render(self._in_image(router), wiring, self._settings["router"])
+            used = [
+                (service, placed) for service, placed in self._services if service.is_infrastructure
+            ]
+            wiring = self._add_service_access(wiring, router, used)
+            after = [placed.name for _, placed in used]
+            if frontend.starts_last:
+                after += ranks
+        router = replace(router, probe=frontend.probe(router), after=tuple(after))
+        return _render(self._add_container(router), wiring, self._settings["router"])
 
-    def _service(self, service: Service, own: Process) -> Process:
-        spec, settings = service.spec, self._settings[own.name]
-        wiring = service.wire(own, config_in(settings), self._site)
+    def _service(self, service: Service, placed: Process) -> Process:
+        spec = service.spec
+        settings = self._settings[placed.name]
+        wiring = service.wire(placed, config_in(settings), self._site)
         if spec.command:
-            words = (self._text(word, own, "command") for word in spec.command)
+            words = (self._service_text(word, placed, "command") for word in spec.command)
             wiring = replace(wiring, program=tuple(words))
-        image = spec.image or (None if service.is_infrastructure else self._spec.image)
-        own = replace(own, probe=service.probe(own), setup=spec.setup or "")
-        return render(replace(own, image=image, skips_entrypoint=True), wiring, settings)
+        process = replace(
+            placed,
+            probe=service.probe(placed),
+            setup=spec.setup or "",
+            image=spec.image or (None if service.is_infrastructure else self._spec.image),
+            skips_entrypoint=True,
+        )
+        return _render(process, wiring, settings)
 
-    def _in_image(self, process: Process) -> Process:
-        """An image that is made for a router starts that router, whatever it is told to run."""
-        is_routers = process.kind == "frontend" and bool(self._spec.router.image)
+    def _add_container(self, process: Process) -> Process:
+        """Give a rank or a router its image and its set-up script."""
+        # The entrypoint of a router's own image starts that router, whatever the command is.
+        has_router_image = process.kind == "frontend" and bool(self._spec.router.image)
         scripts = (self._spec.setup_of(process.role), self._frontend.setup(self._site.python))
         return replace(
             process,
             image=self._spec.image_of(process.role),
-            skips_entrypoint=self._engine.has_image_entrypoint or is_routers,
+            skips_entrypoint=self._engine.has_image_entrypoint or has_router_image,
             imports_mpi=self._engine.uses_mpi,
             setup="\n".join(filter(None, map(str.strip, scripts))),
         )
 
-    def _with_access(
+    def _add_service_access(
         self, wiring: Wiring, client: Process, services: Sequence[tuple[Service, Process]]
     ) -> Wiring:
-        for service, own in services:
-            folder = client.folder_in(self._site.work_dir) if client.ports else ""
-            folder = folder or f"{own.folder_in(self._site.work_dir)}-{client.name}"
-            env, files = service.client_settings(
-                own, config_in(self._settings[own.name]), client, folder
-            )
-            given = service.spec.worker_env.items()
-            env |= {k: self._text(v, own, "worker_env") for k, v in given if v is not None}
-            folders = (*wiring.folders, *[folder] * bool(files))
+        """Add the variables and files with which the client process finds these services."""
+        work_dir = self._site.work_dir
+        for service, placed in services:
+            if client.ports:
+                folder = client.folder_in(work_dir)
+            else:
+                folder = f"{placed.folder_in(work_dir)}-{client.name}"
+            config = config_in(self._settings[placed.name])
+            env, files = service.client_settings(placed, config, client, folder)
+            env |= {
+                name: self._service_text(written, placed, "worker_env")
+                for name, written in service.spec.worker_env.items()
+                if written is not None
+            }
+            folders = (*wiring.folders, folder) if files else wiring.folders
             wiring = replace(
                 wiring, env=wiring.env | env, files=wiring.files | files, folders=folders
             )
         return wiring
 
-    def _text(self, written: object, own: Process, key: str) -> str:
-        """In a service's command and worker_env, an expression may use its address and port."""
+    def _service_text(self, written: object, service: Process, key: str) -> str:
+        """Return the text of a value under a service's `command` or `worker_env`, named by `key`.
+
+        An expression there may use the service's address and port.
+        """
         if not isinstance(written, Formula):
             return json.dumps(written) if isinstance(written, dict) else str(written)
 
         def look_up(name: str) -> object:
             if name not in ("address", "port"):
                 raise ExpressionError(f'"{name}" is not a known name', "Use address or port.")
-            return getattr(own, name)
+            return getattr(service, name)
 
         try:
             return str(evaluate(written.text, look_up, look_up).value)
         except ExpressionError as error:
-            origin = self._node.origin("services", own.name, key)
-            message = mask(str(error), written.from_env.values.values() if written.from_env else ())
+            origin = self._node.origin("services", service.name, key)
+            secrets = written.from_env.values.values() if written.from_env else ()
+            message = mask(str(error), secrets)
             raise InputError.of("bad-expression", message, error.remedy, origin) from None
 
 
-# argparse would take such a word for the next flag, unless it is joined to its own with "=".
-_LOOKS_LIKE_A_FLAG = re.compile(r"-(?![\d.]+$)")
-
-
-def render(process: Process, wiring: Wiring, settings: Sequence[Setting]) -> Process:
-    given = (s for s in settings if s.key.kind == "flag" and not s.is_from_file)
-    flags = wiring.flags | {setting.key.name: setting.value for setting in given}
-    flags |= wiring.final
-    # Unbuffered, or the last lines before a crash never reach the log.
+def _render(process: Process, wiring: Wiring, settings: Sequence[Setting]) -> Process:
+    """Join the adapters' wiring and the topology's settings into the process's argv and env."""
+    flags = dict(wiring.flags)
+    # Python's output must be unbuffered, or the last lines before a crash never reach the log.
     env: dict[str, Value] = {"PYTHONUNBUFFERED": "1", **wiring.env}
-    env |= {s.key.name: s.value for s in settings if s.key.kind == "env"}
+    for setting in settings:
+        if setting.key.kind == "flag" and not setting.is_from_file:
+            flags[setting.key.name] = setting.value
+        elif setting.key.kind == "env":
+            env[setting.key.name] = setting.value
+    flags |= wiring.final
     argv = [*wiring.wrapper, *wiring.program]
     for name, value in flags.items():
-        argv += _words(f"--{name}", value, is_joined=wiring.joins_values)
+        argv += _flag_words(f"--{name}", value, is_joined=wiring.joins_values)
     return replace(
         process,
         env={name: str(value) for name, value in sorted(env.items()) if value is not None},
@@ -164,7 +194,8 @@ def render(process: Process, wiring: Wiring, settings: Sequence[Setting]) -> Pro
     )
 
 
-def _words(flag: str, value: Value, *, is_joined: bool) -> tuple[str, ...]:
+def _flag_words(flag: str, value: Value, *, is_joined: bool) -> tuple[str, ...]:
+    """Return the argv words of one flag. With `is_joined`, a lone value is written --flag=value."""
     if value is None:
         return ()
     if value is True:

@@ -167,6 +167,24 @@ def test_a_secret_restarts_its_worker_and_is_a_difference_unless_it_is_a_credent
     assert reasons(first, new_value)["decode-0"] == named
 
 
+@pytest.mark.parametrize(
+    ("service", "named"),
+    [
+        ("{command: [store, !env N, !expr address]}", ["store command"]),
+        ("{command: [store], worker_env: {SIZE: !env N}}", ["prefill SIZE", "decode SIZE"]),
+    ],
+)
+def test_a_masked_value_of_a_service_is_a_difference(monkeypatch, service, named):
+    def plan(value, hosts):
+        monkeypatch.setenv("N", value)
+        return plan_of(f"services.store={service}", topology=TP8, hosts=hosts)
+
+    first = plan("small", "n[1-2]")
+    assert diff(first, plan("small", "n[3-4]")) == []
+    expected = [f"{name} <secret> -> <another secret>" for name in named]
+    assert diff(first, plan("large", "n[1-2]")) == expected
+
+
 def test_decode_is_counted_as_a_load_when_the_prefill_on_its_gpus_changes():
     shared = ("packing=gpu", UNSIZED)
     a = plan_of(*shared, topology=TP8)

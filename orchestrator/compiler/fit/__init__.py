@@ -1,1 +1,5 @@
-"""Sets a plan's groups against the model and the GPU: what fits, what cannot work, and what can."""
+"""Estimates whether a plan's workers fit on their GPUs, and what to change if they do not.
+
+`assessment.py` sizes each group with its engine's `Sizer`, `faults.py` finds why a layout cannot
+work, and `advice.py` finds changes that do work. `rules/model.py` reports the results.
+"""

@@ -1,55 +1,82 @@
-"""Finds why a group's layout cannot work. Another layout may mend each of these."""
+"""Finds the reasons why a group's layout cannot work. Another layout may avoid each of them."""
 
-import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from orchestrator.adapters.engines.sizer import GIB, Sizer
-from orchestrator.compiler.fit.assessment import WEIGHTS_DOUBT, Sized, longest_request, pools_of
+from orchestrator.compiler.fit.assessment import (
+    WEIGHTS_UNCERTAINTY,
+    Estimate,
+    SizedGroup,
+    estimate_kv_cache,
+    longest_request,
+)
 from orchestrator.spec.diagnostics import Level
 
 _MATRICES = {"dense": "the dense MLP", "shared": "the shared expert", "experts": "each expert"}
 
 
 class Fault(NamedTuple):
+    """One reason why a layout cannot work. `code` is the rule that reports it."""
+
     code: str
     message: str
     level: Level = "error"
     remedy: str = ""
-    is_of_memory: bool = False  # whether a larger GPU would mend it
-    lacks_cache: bool = False  # whether a larger cache on the same GPU might
+    is_of_memory: bool = False  # whether a larger GPU would fix it
+    lacks_cache: bool = False  # whether a larger cache on the same GPU might fix it
 
 
-def faults_of(sized: Sized) -> list[Fault]:
-    """If the model cannot be divided like this, nothing is said of its memory."""
+def faults_of(sized: SizedGroup) -> list[Fault]:
+    """List the faults of a group's layout: in dividing the model, and at most one in memory.
+
+    Memory is not judged if the model cannot be divided at all, or if its size is in doubt.
+    """
     sizer = sized.sizer
-    found = []
-    if sizer.settings.draft.plan.uses_gpus and not sizer.regroups_attention:  # CPUs pad the heads.
-        found = list(_uneven(sizer)) or list(_parted_blocks(sizer) if sized.has_true_format else ())
-    if any(fault.level == "error" for fault in found) or sized.weight_doubts:
-        return found
-    return [*found, *itertools.islice(_memory_faults(sized), 1)]
+    faults = []
+    # On a CPU, the engines pad the attention heads so that they divide evenly.
+    if sizer.settings.draft.plan.uses_gpus and not sizer.regroups_attention:
+        faults = list(_uneven_splits(sizer))
+        if not faults and sized.has_true_format:
+            faults = list(_split_blocks(sizer))
+    if any(fault.level == "error" for fault in faults) or sized.weight_doubts:
+        return faults
+    memory_fault = _memory_fault(sized)
+    return [*faults, memory_fault] if memory_fault else faults
 
 
-def _memory_faults(sized: Sized) -> Iterator[Fault]:
-    """The surest comes first. Two doubts, of the GPU and of the estimate, make it a note."""
-    tries: tuple[tuple[Level, Sizer, int], ...] = (
-        ("error", sized.at_best, 1),
-        ("warning", sized.sizer, 1),
-        ("warning" if sized.sizer.gpu == sized.at_best.gpu else "note", sized.sizer, 0),
+def _memory_fault(sized: SizedGroup) -> Fault | None:
+    """Return the group's most certain lack of memory, or None if it has enough.
+
+    It is an error if even the best estimate fails on the largest possible GPU. It is only a note if
+    it depends both on the estimate and on a guess at the GPU.
+    """
+    is_gpu_known = sized.sizer.gpu == sized.at_best.gpu
+    attempts: tuple[tuple[Level, Sizer, Estimate], ...] = (
+        ("error", sized.at_best, "high"),
+        ("warning", sized.sizer, "high"),
+        ("warning" if is_gpu_known else "note", sized.sizer, "likely"),
     )
-    for level, sizer, luck in tries:
-        cache_fault = None if sized.doubts else _cache_fault(sizer, luck)
-        if fault := _overflow(sizer, luck) or cache_fault:
-            # The figures are told for the GPU that the user most likely has.
-            fault = (level == "error" and _overflow(sized.sizer, luck)) or fault
-            hedge = ", though that is within the estimate's range" * (not luck)
-            yield fault._replace(level=level, message=fault.message + hedge, is_of_memory=True)
+    for level, sizer, estimate in attempts:
+        fault = _weights_fault(sizer, estimate)
+        if not fault and not sized.doubts:
+            fault = _cache_fault(sizer, estimate)
+        if not fault:
+            continue
+        if level == "error":  # The message gives the figures for the GPU that the user likely has.
+            fault = _weights_fault(sized.sizer, estimate) or fault
+        message = fault.message
+        if estimate == "likely":
+            message += ", though that is within the estimate's range"
+        return fault._replace(level=level, message=message, is_of_memory=True)
+    return None
 
 
-def _uneven(sizer: Sizer) -> Iterator[Fault]:
+def _uneven_splits(sizer: Sizer) -> Iterator[Fault]:
+    """Yield a fault for the heads, experts, layers or columns that the GPUs cannot share evenly."""
     model, sharding = sizer.model, sizer.sharding
-    tp, experts = sharding.attention, model.experts + sharding.redundant_experts
+    tp = sharding.attention
+    experts = model.experts + sharding.redundant_experts
 
     def uneven(count: int, what: str, ways: int, *, is_sure: bool = True) -> Fault:
         message = f"{count} {what} do not divide among {ways} GPUs"
@@ -71,53 +98,64 @@ def _uneven(sizer: Sizer) -> Iterator[Fault]:
             yield uneven(matrix.width, f"columns of {_MATRICES[matrix.kind]}", ways)
 
 
-def _parted_blocks(sizer: Sizer) -> Iterator[Fault]:
+def _split_blocks(sizer: Sizer) -> Iterator[Fault]:
+    """Yield a fault for each matrix whose share on one GPU would cut a quantization block."""
     for stored in sizer.weights.matrices_in(range(sizer.model.layers)):
-        matrix, (name, _, block) = stored.matrix, stored.format
+        matrix = stored.matrix
+        format_name, _, block = stored.format
         ways = sizer.sharding.shards(matrix.kind, sizer.model)
-        if matrix.kind not in _MATRICES or ways == 1 or not matrix.width // ways % block:
+        shard_width = matrix.width // ways
+        if matrix.kind not in _MATRICES or ways == 1 or shard_width % block == 0:
             continue
-        if not (takes := sizer.accepts_partial_blocks(stored)):
+        is_accepted = sizer.accepts_partial_blocks(stored)  # None means that it is not known.
+        if not is_accepted:
             message = (
                 f"{_MATRICES[matrix.kind]} is {matrix.width} wide, and {matrix.width} / {ways} = "
-                f"{matrix.width // ways} is no multiple of the {name} block of {block}"
+                f"{shard_width} is no multiple of the {format_name} block of {block}"
             )
-            level: Level = "error" if takes is False else "warning"
+            level: Level = "error" if is_accepted is False else "warning"
             yield Fault("quantization-block", message, level, sizer.partial_block_remedy(stored))
 
 
-def _overflow(sizer: Sizer, luck: int) -> Fault | None:
-    weights = max(map(sizer.weight_bytes, sizer.stages)) * (1 - luck * WEIGHTS_DOUBT)
-    is_too_large = sizer.gpu_bytes and weights > sizer.gpu_bytes
-    return Fault("weights-too-large", _weights_in_words(sizer)) if is_too_large else None
+def _weights_fault(sizer: Sizer, estimate: Estimate) -> Fault | None:
+    """Return a fault if the weights alone are larger than the GPU's memory."""
+    weights = max(map(sizer.weight_bytes, sizer.stages))
+    if estimate == "high":
+        weights *= 1 - WEIGHTS_UNCERTAINTY
+    if sizer.gpu_bytes and weights > sizer.gpu_bytes:
+        return Fault("weights-too-large", _describe_weights(sizer))
+    return None
 
 
-def _cache_fault(sizer: Sizer, luck: int) -> Fault | None:
-    if not (pools := pools_of(sizer, luck)):
+def _cache_fault(sizer: Sizer, estimate: Estimate) -> Fault | None:
+    """Return a fault if the KV cache is too small for one request, or for the engine to start."""
+    cache = estimate_kv_cache(sizer, estimate)
+    if not cache:
         return None
-    settings, fraction = sizer.settings, sizer.effective.memory_fraction.name
-    sweep, length = settings.draft.plan.sweep, longest_request(sizer)
-    if 0 < (((cap := sizer.effective.kv_pool_tokens) and cap.value) or 0) <= length:
+    sweep = sizer.settings.draft.plan.sweep
+    length = longest_request(sizer)
+    cap = sizer.effective.kv_pool_tokens
+    if cap and 0 < (cap.value or 0) <= length:
         return None  # The rule request-too-long reports that.
-    likely = pools_of(sizer) or pools
-    if sizer.gpu_bytes and not (likely.tokens and all(pools.by_stage.values())):
+    likely_tokens = (estimate_kv_cache(sizer) or cache).tokens
+    if sizer.gpu_bytes and not (likely_tokens and all(cache.bytes_by_stage.values())):
+        if cache.can_start and cache.requests(length):
+            return None
         whose = "" if sizer.stated_fraction else "the default "
-        at = f"{whose}{fraction} {sizer.memory_fraction:.3g}"
-        message = f"{_weights_in_words(sizer)}, and leave no KV cache at {at}"
-        is_starved = not (pools.holds_a_context and pools.requests(length))
-        return Fault("weights-too-large", message, lacks_cache=True) if is_starved else None
-    holds = f"its KV cache holds about {likely.tokens:,} tokens"
-    if not (pools.requests(length) or sweep.has_own_lengths):
+        fraction = f"{whose}{sizer.effective.memory_fraction.name} {sizer.memory_fraction:.3g}"
+        message = f"{_describe_weights(sizer)}, and leave no KV cache at {fraction}"
+        return Fault("weights-too-large", message, lacks_cache=True)
+    holds = f"its KV cache holds about {likely_tokens:,} tokens"
+    if not (cache.requests(length) or sweep.has_own_lengths):
         message = f"{holds}, and has no room for one of the sweep's requests, of {length:,}"
-        remark = pools.remark(length)
-        return Fault("request-exceeds-cache", message, remedy=remark, lacks_cache=True)
-    if not pools.holds_a_context:
+        return Fault("request-exceeds-cache", message, remedy=cache.note(length), lacks_cache=True)
+    if not cache.can_start:
         message = f"{holds}, and it starts only if a whole context of {sizer.context_length:,} fits"
-        shorter = settings.set_limit("context_length", sweep.isl + sweep.osl + 1)
+        shorter = sizer.settings.set_limit("context_length", sweep.isl + sweep.osl + 1)
         return Fault("request-exceeds-cache", message, remedy=f"To shorten the context: {shorter}")
     return None
 
 
-def _weights_in_words(sizer: Sizer) -> str:
+def _describe_weights(sizer: Sizer) -> str:
     gib = max(map(sizer.weight_bytes, sizer.stages)) / GIB
     return f"the weights take {gib:.1f} GiB on each GPU of {sizer.gpu.memory_gib:g} GiB"

@@ -1,8 +1,9 @@
 """Checks a draft plan against the rules, each of which reports one kind of mistake.
 
 To add a rule that holds for every engine, write a function with the `@rule` decorator in one of
-this package's modules, and list its code in docs/rules.md. A rule for one engine or one front end
-belongs to that adapter's `own_rules`.
+this package's modules, and list its code in docs/rules.md. The function's docstring is the reason
+that `orch explain CODE` prints. A rule for one engine or one front end belongs to that adapter's
+`own_rules`.
 """
 
 from collections.abc import Iterator

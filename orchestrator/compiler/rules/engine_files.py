@@ -16,10 +16,12 @@ _SOURCE = "the engine's argument parser"
 @rule("config-unread", "note", _SOURCE, each_complete_group)
 def config_unread(worker: GroupSettings) -> Iterator[Finding]:
     """The engine reads its --config file on its node, and orch can judge only one that is here."""
-    path, origin = worker.text(_CONFIG) or "", worker.origin(_CONFIG)
-    remedy = "Move its values into flags, where they are judged and stored with the run."
-    if not (file := worker.draft.topology.engine_files.get(path)):
+    path = worker.text(_CONFIG) or ""
+    file = worker.draft.topology.engine_files.get(path)
+    if not file:
         return
+    origin = worker.origin(_CONFIG)
+    remedy = "Move its values into flags, where they are judged and stored with the run."
     if file.fault:
         yield Finding(f"its values were not judged: {file.fault}", remedy, origin, "warning")
     elif not file.node:
@@ -33,24 +35,22 @@ def config_unread(worker: GroupSettings) -> Iterator[Finding]:
 def config_overridden(worker: GroupSettings) -> Iterator[Finding]:
     """The command line beats the --config file, and orch puts the layout and the ports there."""
     plan = worker.draft.plan
-    engine, argv = engine_for(plan.engine, plan.engine_version), worker.ranks[0].argv
+    engine = engine_for(plan.engine, plan.engine_version)
+    argv = worker.ranks[0].argv
     file = worker.draft.topology.engine_files.get(worker.text(_CONFIG) or "")
     if not (file and file.node):
         return
     for spelling, written in file.flags.items():
-        key, origin = Key("flag", engine.flag_name(spelling)), file.node.origin(spelling)
-        is_managed = key.name in engine.managed_flags and written not in (
-            False,
-            "1",
-            plan.model.name,
-        )
-        if str(key) not in argv and is_managed:
+        key = Key("flag", engine.flag_name(spelling))
+        origin = file.node.origin(spelling)
+        is_harmless = written in (False, "1", plan.model.name)
+        if str(key) not in argv and key.name in engine.managed_flags and not is_harmless:
             message = f"orch sets {key} itself, because other processes rely on it"
             remedy = f"Change {engine.managed_flags[key.name]} instead."
             yield Finding(message, remedy, origin, "error")
         elif str(key) in argv and isinstance(written, str):
-            wins = (*argv, "")[argv.index(str(key)) + 1]
+            in_command = (*argv, "")[argv.index(str(key)) + 1]
             is_address = key.name in ("host", "port")
-            if written not in (wins, plan.model.name):
-                message = f"is not used, since the command has {key} {wins}"
+            if written not in (in_command, plan.model.name):
+                message = f"is not used, since the command has {key} {in_command}"
                 yield Finding(message, "Remove it.", origin, "note" if is_address else None)

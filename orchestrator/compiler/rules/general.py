@@ -1,4 +1,4 @@
-"""The rules that hold for every engine."""
+"""The rules that hold for every engine, and that need neither a catalog nor the model."""
 
 import contextlib
 import re
@@ -20,17 +20,18 @@ _BRACED = re.compile(
     rf"\$\{{[A-Za-z_]\w*(:?[-=?][^{{}}]*)?\}}|\{{{_NAME}\}}|^\{{\{{? ?\w+ ?\}}?\}}$"
 )
 _UNBRACED = re.compile(rf"\${_NAME}|^\$[a-z_]\w*$|^\$\(.*\)$")
-_OF_SRTCTL = re.compile(r"\{(job_id|node|node_id)\}")
+_SRTCTL_PLACEHOLDER = re.compile(r"\{(job_id|node|node_id)\}")
 _ENGINE_VARIABLE = re.compile(r"(SGLANG|MORI|NCCL|RCCL|GLOO|AITER|VLLM|ATOM|HSA|HIP|CUDA)_")
-_PARTS_OF_A_SENTENCE = re.compile(r"""[\s"'`;]""")
+_SENTENCE_CHARACTERS = re.compile(r"""[\s"'`;]""")
 
 
 def each_setting(draft: Draft) -> list[Setting]:
+    """Return the settings of every role and service."""
     return [setting for settings in draft.plan.settings.values() for setting in settings]
 
 
 def each_text(draft: Draft) -> Iterator[tuple[str, str, Origin]]:
-    """Each piece of text that reaches a command, with its name and its origin."""
+    """Yield the name, text and origin of each value that could contain a placeholder."""
     yield "model", draft.topology.spec.model, draft.topology.node.origin("model")
     for role, image in draft.plan.images.items():
         yield "image", image or "", _image_origin(draft, role)
@@ -42,9 +43,11 @@ def each_text(draft: Draft) -> Iterator[tuple[str, str, Origin]]:
 
 
 def _image_origin(draft: Draft, role: str) -> Origin:
+    """Return where the image of a role or a service was written."""
     owner = ["services", role] if role in draft.plan.service_settings else [role]
-    is_own = draft.plan.images[role] != draft.plan.image
-    return draft.topology.node.origin(*(owner if is_own else []), "image")
+    if draft.plan.images[role] == draft.plan.image:
+        return draft.topology.node.origin("image")
+    return draft.topology.node.origin(*owner, "image")
 
 
 @rule("placeholder", "error", "InferenceX#1566", each_text)
@@ -55,14 +58,15 @@ def placeholder(named: tuple[str, str, Origin]) -> Iterator[Finding]:
     """
     name, text, origin = named
     braced, unbraced = _BRACED.search(text), _UNBRACED.search(text)
-    if not (found := braced or unbraced or _OF_SRTCTL.search(text)):
+    match = braced or unbraced or _SRTCTL_PLACEHOLDER.search(text)
+    if not match:
         return
     # In a sentence or a shell snippet, such text may well be meant.
-    is_one_word = found[0] == text or not _PARTS_OF_A_SENTENCE.search(text)
-    is_read = (braced or unbraced) and _ENGINE_VARIABLE.match(name)
-    is_certain = (braced and is_one_word) or found[0] == f"${name}" or is_read
+    is_one_word = match[0] == text or not _SENTENCE_CHARACTERS.search(text)
+    is_for_engine = (braced or unbraced) and _ENGINE_VARIABLE.match(name)
+    is_certain = (braced and is_one_word) or match[0] == f"${name}" or is_for_engine
     yield Finding(
-        f"{found[0]} looks like a placeholder, and nothing expands it",
+        f"{match[0]} looks like a placeholder, and nothing expands it",
         "Write the value itself, or use !expr. If the text is meant, waive this rule.",
         origin,
         None if is_certain else "warning",
@@ -76,7 +80,8 @@ def benchmark_only_dropped(setting: Setting) -> Iterator[Finding]:
     So accuracy mode drops every setting that is known to spoil the text, wherever it was written.
     """
     if setting.origin == ACCURACY_MODE:
-        dropped, verb = setting.overrode[0], "trims" if setting.value else "drops"
+        dropped = setting.overrode[0]
+        verb = "trims" if setting.value else "drops"
         yield Finding(
             f"accuracy mode {verb} {setting.key} {dropped.written}, which spoils the text",
             'Move it to a case with "when: {mode: throughput}".',
@@ -88,8 +93,9 @@ def benchmark_only_dropped(setting: Setting) -> Iterator[Finding]:
 def unreachable_bind(setting: Setting) -> Iterator[Finding]:
     """The router and the health checks call each server at its node's address."""
     address = show_value(setting.value)
-    is_given = setting.value and not setting.is_from_file  # a --config file's is overridden
-    if setting.key == Key("flag", "host") and is_given and address not in ("0.0.0.0", "::"):
+    # The command line overrides a --config file's address.
+    is_in_force = setting.value and not setting.is_from_file
+    if setting.key == Key("flag", "host") and is_in_force and address not in ("0.0.0.0", "::"):
         remedy = "Remove it, and set interface in the cluster file. 0.0.0.0 binds every one."
         yield Finding(f"{address} is not every node's own address", remedy, setting.origin)
 
@@ -98,7 +104,9 @@ def unreachable_bind(setting: Setting) -> Iterator[Finding]:
 def image_version(draft: Draft) -> Iterator[Finding]:
     """Flags are spelt for engine_version, and an image of another version may refuse them."""
     plan = draft.plan
-    for role in (group.role for group in plan.groups if plan.container != "none"):
+    if plan.container == "none":
+        return
+    for role in (group.role for group in plan.groups):
         version = r"\d{1,6}\.\d{1,6}\.\d{1,6}"
         tagged = re.search(rf"{plan.engine}[\w.-]*:v({version})", plan.images[role] or "")
         if (
@@ -119,7 +127,8 @@ def shared_gpu_memory(draft: Draft) -> Iterator[Finding]:
     plan = draft.plan
     if not (plan.shared_gpus and plan.uses_gpus and plan.groups[0].is_complete):
         return
-    engine, prefill = frontend_of(plan).engine, plan.groups[0]
+    engine = frontend_of(plan).engine
+    prefill = plan.groups[0]
     fraction = engine.effective(draft, prefill).memory_fraction
     with contextlib.suppress(ValueError):  # Without a number, the engine takes most.
         if float(str(fraction.value)) <= 0.5:
@@ -135,11 +144,13 @@ def shared_gpu_memory(draft: Draft) -> Iterator[Finding]:
 @rule("no-router", "warning", "the processes in the plan", whole)
 def no_router(draft: Draft) -> Iterator[Finding]:
     """A lone server takes the requests itself, so the router's settings reach nothing."""
-    for setting in () if draft.plan.router else draft.plan.router_settings:
+    if draft.plan.router:
+        return
+    for setting in draft.plan.router_settings:
         origin = setting.origin
-        # A recipe's are meant for those of its layouts that do have a router.
-        is_own = origin.key.startswith("router.") and not origin.file.startswith("recipes/")
-        if is_own and setting.value is not None:
+        # A recipe's router settings are meant for those of its layouts that do have a router.
+        is_users = origin.key.startswith("router.") and not origin.file.startswith("recipes/")
+        if is_users and setting.value is not None:
             message = f"{setting.key} has no effect, because a lone server has no router"
             yield Finding(message, "Remove it, or set server.workers to 2 or more.", origin)
 
@@ -167,7 +178,8 @@ def outgrown(draft: Draft) -> Iterator[Finding]:
 )
 def secret_in_ps(draft: Draft) -> Iterator[Finding]:
     """Every user of a node can read a program's arguments, and orch can hide only Python's."""
-    plan, marker = draft.plan, places.PlanMarker(draft.plan)
+    plan = draft.plan
+    marker = places.PlanMarker(plan)
     if not marker.secrets:
         return
     remedy = (
@@ -177,16 +189,16 @@ def secret_in_ps(draft: Draft) -> Iterator[Finding]:
     for owner, process in {process.owner: process for process in plan.listed}.items():
         words = marker.process(process).argv[: python_arguments_start(process)]
         block = ("services", owner) if process.kind == "service" else (owner,)
-        for program, own_words in (
+        for program, arguments in (
             (words[0], words[: process.wrapped]),
             (words[process.wrapped], words[process.wrapped :]),
         ):
-            if any(map(has_marks, own_words)):
+            if any(map(has_marks, arguments)):
                 name = "its program" if has_marks(program) else program
                 message = f"{name} gets a secret as an argument, which `ps` on its node shows"
                 yield Finding(message, remedy, draft.topology.node.origin(*block))
     runtime = runtime_of_process(plan.container, draft.cluster.spec, plan.ranks[0])
-    _, left = split_container_args(runtime, marker, is_marked=True)
-    if plan.container != "none" and any(map(has_marks, left)):
+    _, on_command_line = split_container_args(runtime, marker, is_marked=True)
+    if plan.container != "none" and any(map(has_marks, on_command_line)):
         message = f"{plan.container} gets a secret as an argument, which `ps` on its node shows"
         yield Finding(message, remedy, draft.cluster.node.origin("container_args"))

@@ -1,11 +1,20 @@
-"""The rules that need to know the model."""
+"""The rules that use the model's config: whether the model divides among the GPUs, and fits."""
 
 import sys
 from collections.abc import Iterator
 
 from orchestrator.adapters.models.architecture import BadConfigError
-from orchestrator.compiler.fit.advice import nearest_layouts, to_hold_one_request, to_hold_the_sweep
-from orchestrator.compiler.fit.assessment import Sized, assess, longest_request, pools_of
+from orchestrator.compiler.fit.advice import (
+    nearest_layouts,
+    ways_to_hold_one_request,
+    ways_to_hold_sweep,
+)
+from orchestrator.compiler.fit.assessment import (
+    SizedGroup,
+    assess,
+    estimate_kv_cache,
+    longest_request,
+)
 from orchestrator.compiler.fit.faults import faults_of
 from orchestrator.spec.loading.checkpoint import MODEL_CONFIG
 from orchestrator.spec.plan.rules import Draft, Finding, rule, rules_in, whole
@@ -16,7 +25,8 @@ _NAME_THE_GPU = 'Name it in the cluster file, as in "gpu: H200", or give gpu_mem
 _NO_LARGER_GPU = "No GPU that orch knows has enough. For a larger one, give gpu_memory_gib."
 
 
-def each_group(draft: Draft) -> list[Sized]:
+def each_group(draft: Draft) -> list[SizedGroup]:
+    """Return the memory estimate of each group, or an empty list if the model is not known."""
     return list(assess(draft).groups.values())
 
 
@@ -24,7 +34,7 @@ def each_group(draft: Draft) -> list[Sized]:
 def bad_model_config(draft: Draft) -> Iterator[Finding]:
     """Without all of its dimensions, a model's size would be a guess."""
     failure = assess(draft).failure
-    if isinstance(failure, BadConfigError) and _is_stated(draft):
+    if isinstance(failure, BadConfigError) and _has_stated_config(draft):
         origin = draft.topology.node.origin(MODEL_CONFIG, failure.key)
         yield Finding(failure.fault, "Copy it from the model's config.json.", origin)
 
@@ -32,47 +42,52 @@ def bad_model_config(draft: Draft) -> Iterator[Finding]:
 @rule("model-unchecked", "note", "what is known of the model and the GPU", whole)
 def model_unchecked(draft: Draft) -> Iterator[Finding]:
     """A plan with no finding is not known to fit, unless the model and the GPU are known."""
-    found, plan, origin = assess(draft), draft.plan, draft.topology.node.origin("model")
-    doubts = [what for each in found.groups.values() for what in each.doubts]
-    if plan.is_mock or (isinstance(found.failure, BadConfigError) and _is_stated(draft)):
+    assessment = assess(draft)
+    plan = draft.plan
+    origin = draft.topology.node.origin("model")
+    doubts = [doubt for sized in assessment.groups.values() for doubt in sized.doubts]
+    if plan.is_mock or (
+        isinstance(assessment.failure, BadConfigError) and _has_stated_config(draft)
+    ):
         return
     if not draft.topology.checkpoint:
         remedy = f"Set {MODEL_CONFIG} to its config.json. `orch up` also looks on the nodes."
         if any(layer.spec.stated_config for layer in draft.topology.files):
             remedy = f"The {MODEL_CONFIG} before it was of another model. Give one with this."
         yield Finding(f"the model's config is not at hand, so {_ALL_CHECKS}", remedy, origin)
-    elif found.failure:
-        yield Finding(f"{found.failure}, so {_ALL_CHECKS}", "", origin)
+    elif assessment.failure:
+        yield Finding(f"{assessment.failure}, so {_ALL_CHECKS}", "", origin)
     elif doubts:
         what = ", ".join(dict.fromkeys(doubts))
         yield Finding(
             f"whether it fits is not checked in full: orch cannot size {what}", "", origin
         )
-    elif plan.uses_gpus and not found.gpu:
+    elif plan.uses_gpus and not assessment.gpu:
         message = "the GPU is not known, so the room for the weights and the sweep is not checked"
         named = draft.cluster.spec.gpu
         sizes = f"{named} comes in several sizes, so name the variant or give gpu_memory_gib."
         yield Finding(message, sizes if named else _NAME_THE_GPU, None)
 
 
-def _is_stated(draft: Draft) -> bool:
+def _has_stated_config(draft: Draft) -> bool:
+    """Return whether the model's config is the topology's `model_config`, not a file found."""
     return bool(draft.topology.checkpoint and draft.topology.checkpoint.source == MODEL_CONFIG)
 
 
 @rule("uneven-split", "error", _SOURCE, each_group)
-def uneven_split(sized: Sized) -> Iterator[Finding]:
+def uneven_split(sized: SizedGroup) -> Iterator[Finding]:
     """An engine gives each GPU whole heads and whole experts, and the same number of them."""
     return _layout_findings(sized, "uneven-split")
 
 
 @rule("quantization-block", "error", "vllm#42384", each_group)
-def quantization_block(sized: Sized) -> Iterator[Finding]:
+def quantization_block(sized: SizedGroup) -> Iterator[Finding]:
     """The weights of one block share a scale, so a GPU's slice must be made of whole blocks."""
     return _layout_findings(sized, "quantization-block")
 
 
 @rule("weights-too-large", "error", _SOURCE, each_group)
-def weights_too_large(sized: Sized) -> Iterator[Finding]:
+def weights_too_large(sized: SizedGroup) -> Iterator[Finding]:
     """The weights and some KV cache must fit in the share of the GPU that the engine takes.
 
     It is an error only if they miss by more than the estimate's range, on any GPU that it may be.
@@ -81,24 +96,29 @@ def weights_too_large(sized: Sized) -> Iterator[Finding]:
 
 
 @rule("request-exceeds-cache", "error", _SOURCE, each_group)
-def request_exceeds_cache(sized: Sized) -> Iterator[Finding]:
+def request_exceeds_cache(sized: SizedGroup) -> Iterator[Finding]:
     """A request lies whole in one DP rank's cache. vLLM does not start unless the longest fits."""
     return _layout_findings(sized, "request-exceeds-cache")
 
 
-def _layout_findings(sized: Sized, code: str) -> Iterator[Finding]:
-    group, draft = sized.sizer.group, sized.sizer.settings.draft
-    for index, fault in enumerate(faults := faults_of(sized)):
+def _layout_findings(sized: SizedGroup, code: str) -> Iterator[Finding]:
+    """Yield the faults of the group's layout that have this code, each with ways to fix it."""
+    group = sized.sizer.group
+    draft = sized.sizer.settings.draft
+    is_gpu_assumed = draft.plan.uses_gpus and not draft.cluster.spec.gpu_memory_gib
+    faults = faults_of(sized)
+    for fault in faults:
         if fault.code != code:
             continue
-        is_assumed = draft.plan.uses_gpus and not draft.cluster.spec.gpu_memory_gib
-        gpu = _NO_LARGER_GPU if fault.level == "error" else f"The GPU is assumed. {_NAME_THE_GPU}"
-        remedies = [
-            _other_layouts(draft, group.role) if index == len(faults) - 1 else "",
-            fault.remedy,
-            *(to_hold_one_request(sized) if fault.lacks_cache else ()),
-            gpu if is_assumed and fault.is_of_memory and sized.at_best.gpu_bytes else "",
-        ]
+        remedies = []
+        if fault is faults[-1]:  # The other layouts are listed only once for the group.
+            remedies.append(_other_layouts(draft, group.role))
+        remedies.append(fault.remedy)
+        if fault.lacks_cache:
+            remedies += ways_to_hold_one_request(sized)
+        if is_gpu_assumed and fault.is_of_memory and sized.at_best.gpu_bytes:
+            is_error = fault.level == "error"
+            remedies.append(_NO_LARGER_GPU if is_error else f"The GPU is assumed. {_NAME_THE_GPU}")
         yield Finding(
             f"at {group.parallel}, {fault.message}",
             "\n".join(filter(None, remedies)),
@@ -108,19 +128,18 @@ def _layout_findings(sized: Sized, code: str) -> Iterator[Finding]:
 
 
 def _other_layouts(draft: Draft, role: str) -> str:
-    names = [each.as_yaml for each in nearest_layouts(draft, role)]
+    names = [layout.as_yaml for layout in nearest_layouts(draft, role)]
     return f"The nearest layouts that can work: {', '.join(names)}." if names else ""
 
 
 @rule("context-too-long", "error", _SOURCE, each_group)
-def context_too_long(sized: Sized) -> Iterator[Finding]:
+def context_too_long(sized: SizedGroup) -> Iterator[Finding]:
     """SGLang and vLLM refuse a context beyond the model's. TensorRT-LLM and ATOM shorten it."""
-    sizer, longest = sized.sizer, sized.sizer.max_context_length
-    settings, given, switch = (
-        sizer.settings,
-        sizer.effective.context_length,
-        sizer.long_context_switch,
-    )
+    sizer = sized.sizer
+    settings = sizer.settings
+    longest = sizer.max_context_length
+    context = sizer.effective.context_length
+    switch = sizer.long_context_switch
     if not longest:
         return
     is_allowed = switch and (settings.text(switch) or "").lower() in ("1", "true")
@@ -128,22 +147,24 @@ def context_too_long(sized: Sized) -> Iterator[Finding]:
     if needed > longest == sizer.context_length and not settings.draft.plan.sweep.has_own_lengths:
         message = f"the sweep's requests reach {needed:,} tokens, and the model takes {longest:,}"
         yield Finding(message, "Shorten them.", settings.draft.topology.node.origin("sweep", "isl"))
-    elif (given.value or 0) > longest and not is_allowed:
+    elif (context.value or 0) > longest and not is_allowed:
         forced = f" {switch}=1 forces it, and the text may then be wrong." if switch else ""
         yield Finding(
-            f"{given.name} is {given.value:,}, and the model takes {longest:,} tokens"
+            f"{context.name} is {context.value:,}, and the model takes {longest:,} tokens"
             + ("" if switch else ", to which the engine will cut it"),
             f"Give {longest} or less.{forced}",
-            settings.origin(given.key),
+            settings.origin(context.key),
             None if switch else "note",
         )
 
 
 @rule("sweep-exceeds-cache", "warning", "the schedulers' source", each_group)
-def sweep_exceeds_cache(sized: Sized) -> Iterator[Finding]:
+def sweep_exceeds_cache(sized: SizedGroup) -> Iterator[Finding]:
     """Once the KV cache is full, requests wait or are evicted, and the point measures that."""
-    sizer, fit, settings = sized.sizer, sized.fit, sized.sizer.settings
-    sweep, high = settings.draft.plan.sweep, pools_of(sizer, luck=1)
+    fit = sized.fit
+    settings = sized.sizer.settings
+    sweep = settings.draft.plan.sweep
+    high = estimate_kv_cache(sized.sizer, "high")
     if not (settings.generates and fit.requests and high) or sweep.has_own_lengths or sized.doubts:
         return
     highest = max(sweep.concurrency, default=0)
@@ -152,7 +173,7 @@ def sweep_exceeds_cache(sized: Sized) -> Iterator[Finding]:
         yield Finding(
             f"{settings.role}'s KV cache fills at a concurrency of about {fit.requests:,}, with "
             f"requests of {fit.request_tokens:,} tokens, and the sweep goes to {highest:,}",
-            "\n".join(to_hold_the_sweep(sized, running)),
+            "\n".join(ways_to_hold_sweep(sized, running)),
             settings.draft.topology.node.origin("sweep", "concurrency"),
             None if high.requests(fit.request_tokens) < running else "note",
         )
@@ -164,16 +185,20 @@ def unequal_tp(draft: Draft) -> Iterator[Finding]:
 
     The workers start, and then the first request fails or gets the wrong keys and values.
     """
-    if len(groups := each_group(draft)) < 2:
+    groups = each_group(draft)
+    if len(groups) < 2:
         return
-    prefill, decode = (each.sizer for each in groups)
-    ours, theirs = prefill.sharding.attention, decode.sharding.attention
-    if ours != theirs and (why := prefill.transfer_problem(decode)):
+    prefill, decode = (sized.sizer for sized in groups)
+    prefill_tp = prefill.sharding.attention
+    decode_tp = decode.sharding.attention
+    if prefill_tp == decode_tp:
+        return
+    if why := prefill.transfer_problem(decode):
         yield Finding(
-            f"attention's TP is {ours} on prefill and {theirs} on decode, and {why}",
+            f"attention's TP is {prefill_tp} on prefill and {decode_tp} on decode, and {why}",
             "Give both roles the same TP, and balance them with workers.",
             draft.topology.node.origin("decode", "parallel"),
         )
 
 
-CODES = {found.code for found in rules_in(sys.modules[__name__])}
+CODES = {model_rule.code for model_rule in rules_in(sys.modules[__name__])}

@@ -1,4 +1,4 @@
-"""Rules on names and values, against the catalog of the engine's version."""
+"""The rules that check flags and variables against the catalog of the engine's version."""
 
 import functools
 import re
@@ -15,7 +15,7 @@ from orchestrator.spec.schema.validation import describe
 from orchestrator.spec.schema.values import version_key
 
 _PARSER = "the engine's argument parser"
-_NAMED = 3
+_MAX_FLAGS_NAMED = 3
 _VALUE_PATTERNS = {
     "int": (r"\s*[+-]?\d+(_\d+)*\s*", "a whole number"),
     "float": (r"\s*[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf)\s*", "a number"),
@@ -29,11 +29,12 @@ class CatalogedSetting:
 
     setting: Setting
     engine: Engine
-    title: str
-    catalog: Catalog  # the nearest
-    catalogs: list[Catalog]  # of every known version
-    is_exact: bool
-    # The topology states no version, so it is judged by the default one but for what may be new.
+    title: str  # the program's name, for messages
+    catalog: Catalog  # the catalog that is nearest to the program's version
+    catalogs: list[Catalog]  # the catalogs of all known versions
+    is_exact: bool  # whether `catalog` is known to be that of the very version that will run
+    # True if the topology states no version and its image has a tag such as "nightly". The default
+    # version's catalog then applies, except that an unknown name may be a new one.
     is_assumed: bool = False
 
     @property
@@ -41,12 +42,13 @@ class CatalogedSetting:
         return self.setting.key.name
 
     @property
-    def doubt(self) -> Level | None:
+    def level(self) -> Level | None:
+        """ "warning" if the catalog may be of another version. None keeps the rule's own level."""
         return None if self.is_exact or self.is_assumed else "warning"
 
     @property
     def is_listed(self) -> bool:
-        """Whether the catalog has this flag, or the map of which it sets a field."""
+        """Whether the catalog has this flag or, for --flag.field, the flag before the dot."""
         spec = self.catalog.flags.get(self.name.partition(".")[0])
         return spec is not None and spec.replaced_by is None
 
@@ -55,51 +57,54 @@ class CatalogedSetting:
         return _is_misspelt(self.setting.key, *self.catalogs)
 
     def finding(self, message: str, remedy: str) -> Finding:
-        return Finding(message, remedy, self.setting.origin, self.doubt)
+        return Finding(message, remedy, self.setting.origin, self.level)
 
 
 @functools.lru_cache(maxsize=4096)  # The entries of a suite share nearly all their names.
 def _is_misspelt(key: Key, *catalogs: Catalog) -> bool:
-    """Whether no known version has this name, and one has nearly that name."""
+    """Return whether no catalog has this name, but one has a name about one letter away."""
     name = key.name.partition(".")[0]
-    tables = [c.spellings if key.kind == "flag" else c.variables for c in catalogs]
+    tables = [known.spellings if key.kind == "flag" else known.variables for known in catalogs]
     if any(name in table for table in tables):
         return False
-    known = (other for table in tables for other in table if abs(len(other) - len(name)) < 2)
-    return bool(nearest(name, known, cutoff=1 - 1.1 / max(len(name), 5)))
+    similar = (other for table in tables for other in table if abs(len(other) - len(name)) < 2)
+    return bool(nearest(name, similar, cutoff=1 - 1.1 / max(len(name), 5)))
 
 
-def _cataloged(draft: Draft, kind: Kind) -> Iterator[CatalogedSetting]:
-    plan, frontend = draft.plan, frontend_of(draft.plan)
+def _cataloged_settings(draft: Draft, kind: Kind) -> Iterator[CatalogedSetting]:
+    """Yield the workers' and the router's flags or variables for which there is a catalog."""
+    plan = draft.plan
+    frontend = frontend_of(plan)
     engine = frontend.engine
-    is_exact = version_key(engine.version) == version_key(engine.catalog.version)
     is_assumed = not draft.topology.spec.engine_version and _has_unversioned_image(plan)
-    for setting in (s for group in plan.groups for s in group.active.values()):
-        if setting.key.kind != kind or not engine.catalogs:
-            continue
-        name = setting.key.name
-        if kind != "flag" or name in engine.catalog.flags or not frontend.has_rank_flag(name):
-            catalogs = (engine.title, engine.catalog, engine.catalogs)
-            yield CatalogedSetting(
-                setting, engine, *catalogs, is_exact and not is_assumed, is_assumed
-            )
-    for setting in plan.router_settings if frontend.catalogs else ():
-        if setting.key.kind == kind == "flag" and setting.value is not None:
-            catalogs = (frontend.name, frontend.catalog, frontend.catalogs)
-            yield CatalogedSetting(setting, engine, *catalogs, frontend.is_catalog_exact)
+    is_exact = not is_assumed and version_key(engine.version) == version_key(engine.catalog.version)
+    for group in plan.groups:
+        for key, setting in group.active.items():
+            if key.kind != kind or not engine.catalogs:
+                continue
+            is_unlisted_flag = kind == "flag" and key.name not in engine.catalog.flags
+            if not (is_unlisted_flag and frontend.has_rank_flag(key.name)):
+                catalogs = (engine.title, engine.catalog, engine.catalogs)
+                yield CatalogedSetting(setting, engine, *catalogs, is_exact, is_assumed)
+    if kind == "flag" and frontend.catalogs:
+        for setting in plan.router_settings:
+            if setting.key.kind == "flag" and setting.value is not None:
+                catalogs = (frontend.name, frontend.catalog, frontend.catalogs)
+                yield CatalogedSetting(setting, engine, *catalogs, frontend.is_catalog_exact)
 
 
 def _has_unversioned_image(plan: Plan) -> bool:
+    """Return whether a worker runs in an image with a tag such as "nightly" or "latest"."""
     images = (rank.image for rank in plan.ranks if plan.container != "none")
     return any(re.search(r"[:-](nightly|latest|dev)", image or "") for image in images)
 
 
 def each_flag(draft: Draft) -> Iterator[CatalogedSetting]:
-    return _cataloged(draft, "flag")
+    return _cataloged_settings(draft, "flag")
 
 
 def each_variable(draft: Draft) -> Iterator[CatalogedSetting]:
-    return _cataloged(draft, "env")
+    return _cataloged_settings(draft, "env")
 
 
 @rule("unknown-version", "note", "the catalogs that orch ships", whole)
@@ -111,8 +116,12 @@ def unknown_version(draft: Draft) -> Iterator[Finding]:
     unsettled = dict.fromkeys(
         f"--{flag.name}" for flag in doubted if not flag.is_listed or _value_problem(flag)
     )
-    more = f" and {len(unsettled) - _NAMED} more" if len(unsettled) > _NAMED else ""
-    which = f"{', '.join(list(unsettled)[:_NAMED])}{more}" if unsettled else "its flags"
+    more = (
+        f" and {len(unsettled) - _MAX_FLAGS_NAMED} more"
+        if len(unsettled) > _MAX_FLAGS_NAMED
+        else ""
+    )
+    which = f"{', '.join(list(unsettled)[:_MAX_FLAGS_NAMED])}{more}" if unsettled else "its flags"
     titles = " or ".join(dict.fromkeys(flag.title for flag in doubted))
     yield Finding(
         f"orch has no catalog of this {titles}, so preflight will try {which} in the image",
@@ -141,6 +150,7 @@ def bad_flag_value(flag: CatalogedSetting) -> Iterator[Finding]:
 
 
 def _value_problem(flag: CatalogedSetting, *, with_choices: bool = True) -> Problem | None:
+    """Return what the parser would refuse in the flag's value, or None if it would take it."""
     spec = flag.catalog.flags.get(flag.name)
     if spec is None or spec.replaced_by is not None:
         return None
@@ -155,21 +165,20 @@ def unknown_variable(variable: CatalogedSetting) -> Iterator[Finding]:
     if name in engine.unread_variables:
         message = f"no release of {engine.title} reads {name}"
         yield Finding(message, engine.unread_variables[name], variable.setting.origin)
-    elif (
-        name not in variable.catalog.variables
-        and (variable.is_exact or variable.is_misspelt)
-        and (problem := engine.variable_problem(name))
-    ):
-        yield Finding(*problem, variable.setting.origin)
+    elif name not in variable.catalog.variables and (variable.is_exact or variable.is_misspelt):
+        problem = engine.variable_problem(name)
+        if problem:
+            yield Finding(*problem, variable.setting.origin)
 
 
 @rule("bad-variable-value", "error", "the engine's source", each_variable)
 def bad_variable_value(variable: CatalogedSetting) -> Iterator[Finding]:
     """An engine replaces a value that it cannot read with a default or false, or else it stops."""
-    kind, text = variable.catalog.variables.get(variable.name, ""), str(variable.setting.value)
+    kind = variable.catalog.variables.get(variable.name, "")
+    text = str(variable.setting.value)
     pattern, wanted = _VALUE_PATTERNS.get(kind, (".*", ""))
     if not re.fullmatch(pattern, text, re.IGNORECASE | re.DOTALL | re.ASCII):
         message = f"{variable.name} is {describe(text)}, which the engine may not read as you mean"
-        # Some of its readers take yes and no, and none stops at a bad switch.
-        level = "warning" if kind == "bool" else variable.doubt
+        # Some code in the engine also takes yes and no, and a bad switch never stops the engine.
+        level = "warning" if kind == "bool" else variable.level
         yield Finding(message, f"Give {wanted}.", variable.setting.origin, level)

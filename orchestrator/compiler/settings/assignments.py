@@ -1,7 +1,11 @@
-"""Lists, for a group, the router or a service, all that assigns a setting. The last one wins."""
+"""Lists every place that assigns a setting, for each group, the router and each service.
+
+The order is orch's defaults, each topology file, the cluster's env, and each override such as
+--set. The last assignment wins.
+"""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from orchestrator.adapters.frontends import Frontend
@@ -22,102 +26,134 @@ from orchestrator.spec.schema.topology import Condition
 from orchestrator.spec.schema.values import version_key
 from orchestrator.spec.yaml.node import YamlNode
 
-SHARED_FRACTION = "0.4"  # of the memory, for each of two workers on one GPU
+_SHARED_GPU_FRACTION = "0.4"  # the share of a GPU's memory for each of two workers on that GPU
 
 _Path = tuple[str | int, ...]
 
 
 @dataclass(frozen=True)
 class Assignment:
+    """One place that gives a setting a value. The value may still be an expression."""
+
     key: Key
     written: WrittenValue
     origin: Origin
-    limit: str = ""  # set when this flag or variable only carries a limit
-    is_from_file: bool = False
+    limit: str = ""  # the limit's name, if this flag or variable only carries a limit
+    is_from_file: bool = False  # True if it stands in the engine's --config file
 
 
-History = dict[Key, list[Assignment]]
+History = dict[Key, list[Assignment]]  # all the assignments of each setting, the winning one last
 
 
 class Assignments:
-    """The order is: the engine's defaults, each file, the cluster's env, each override."""
+    """Collects a topology's assignments. Those that are not allowed are listed in `problems`."""
 
     def __init__(self, topology: LayeredTopology, cluster: ClusterFile, frontend: Frontend) -> None:
-        self.topology, self.cluster = topology, cluster
-        self.frontend, self.engine = frontend, frontend.engine
+        self.topology = topology
+        self.cluster = cluster
+        self.frontend = frontend
+        self.engine = frontend.engine
         self.problems: list[Diagnostic] = []
 
-    def of_group(self, group: Group, model: Model) -> History:
-        origin = Origin(f"orch, for {group.role} {group.parallel}")
+    def histories(
+        self, groups: Sequence[Group], model: Model, services: Mapping[str, Service]
+    ) -> dict[str, History]:
+        """Return the history of each role and of each service, by its name."""
+        histories: dict[str, History] = {
+            group.role: self._group_history(group, model) for group in groups
+        }
+        histories["router"] = self._router_history()
+        for name, service in services.items():
+            histories[name] = self._service_history(name, service)
+        return histories
+
+    def _group_history(self, group: Group, model: Model) -> History:
+        assignments = list(self._defaults(group, model))
+        assignments += self._users_assignments(lambda layer: self._group_layer(layer, group))
+        assignments += self._from_engine_file(_last_written(assignments))
+        return _history(self._retarget_limits(assignments))
+
+    def _router_history(self) -> History:
+        def read_layer(layer: Layer) -> Iterator[Assignment]:
+            frontend = self.frontend
+            return self._launch_block(
+                layer.spec.router,
+                layer.node,
+                ("router",),
+                frontend.flag_name,
+                frontend.managed_flags,
+            )
+
+        return _history(self._users_assignments(read_layer))
+
+    def _service_history(self, name: str, service: Service) -> History:
+        managed = dict.fromkeys(service.managed_flags, f"services.{name}.port or its config")
+        path = ("services", name)
+
+        def read_layer(layer: Layer) -> Iterator[Assignment]:
+            if block := layer.spec.services.get(name):
+                yield from self._launch_block(block, layer.node, path, _without_dashes, managed)
+                yield from self._config(block.config, layer.node, path, service.has_config_file, {})
+
+        return _history(self._users_assignments(read_layer))
+
+    def _defaults(self, group: Group, model: Model) -> Iterator[Assignment]:
+        """Yield what orch itself sets for a group: for its layout, for packing and for metrics."""
         defaults = self.engine.defaults(group, model, self.cluster.spec)
         defaults |= self.frontend.rank_defaults(group, model)
-        first = [Assignment(key, value, origin) for key, value in defaults.items()]
-        shares_gpus = self.topology.spec.packing == "gpu" and group.role != "server"
-        if shares_gpus and self.engine.memory_fraction_flag:
-            of_packing = Origin("orch, for packing: gpu")
-            first.append(Assignment(self.engine.memory_fraction_flag, SHARED_FRACTION, of_packing))
+        origin = Origin(f"orch, for {group.role} {group.parallel}")
+        for key, value in defaults.items():
+            yield Assignment(key, value, origin)
+        fraction_flag = self.engine.memory_fraction_flag
+        if fraction_flag and self.topology.spec.packing == "gpu" and group.role != "server":
+            yield Assignment(fraction_flag, _SHARED_GPU_FRACTION, Origin("orch, for packing: gpu"))
         if self.topology.observe:
-            first += [
-                Assignment(*each, OBSERVE) for each in self.frontend.metrics_settings(group).items()
-            ]
-        ordered = self._ordered(first, lambda layer: self._group_layer(layer, group))
-        ordered += self._from_engine_file(_last_written(ordered))
-        return _by_key(self._retargeted(ordered))
+            for key, value in self.frontend.metrics_settings(group).items():
+                yield Assignment(key, value, OBSERVE)
 
-    def of_router(self) -> History:
-        def router_layer(layer: Layer) -> Iterator[Assignment]:
-            named, managed = self.frontend.flag_name, self.frontend.managed_flags
-            return self._launch_block(layer.spec.router, layer.node, ("router",), named, managed)
+    def _users_assignments(
+        self, read_layer: Callable[[Layer], Iterator[Assignment]]
+    ) -> Iterator[Assignment]:
+        """Yield the assignments of each file, of the cluster's env, and of each override."""
+        for layer in self.topology.files:
+            yield from read_layer(layer)
+        yield from _env(self.cluster.spec.env, self.cluster.node, ())
+        for layer in self.topology.overrides:
+            yield from read_layer(layer)
 
-        return _by_key(self._ordered([], router_layer))
-
-    def of_service(self, name: str, service: Service) -> History:
-        managed = dict.fromkeys(service.managed_flags, f"services.{name}.port or its config")
-
-        def service_layer(layer: Layer) -> Iterator[Assignment]:
-            if block := layer.spec.services.get(name):
-                node, path = layer.node, ("services", name)
-                yield from self._launch_block(block, node, path, _without_dashes, managed)
-                yield from self._config(block.config, node, path, service.has_config_file, {})
-
-        return _by_key(self._ordered([], service_layer))
-
-    def _ordered(
-        self, first: list[Assignment], read: Callable[[Layer], Iterator[Assignment]]
-    ) -> list[Assignment]:
-        return [
-            *first,
-            *(found for layer in self.topology.files for found in read(layer)),
-            *_env(self.cluster.spec.env, self.cluster.node, ()),
-            *(found for layer in self.topology.overrides for found in read(layer)),
-        ]
-
-    def _from_engine_file(self, given: Mapping[Key, WrittenValue]) -> Iterator[Assignment]:
-        """The engine takes from its --config file whatever its command line leaves out."""
-        file = self.topology.engine_files.get(str(given.get(Key("flag", CONFIG_FLAG))))
+    def _from_engine_file(
+        self, on_command_line: Mapping[Key, WrittenValue]
+    ) -> Iterator[Assignment]:
+        """Yield the flags in the engine's --config file that the command line leaves out."""
+        file = self.topology.engine_files.get(str(on_command_line.get(Key("flag", CONFIG_FLAG))))
         if not (file and file.node):
             return
         for spelling, written in file.flags.items():
             key = Key("flag", self.engine.flag_name(spelling))
-            is_left_out = given.get(key) is None or given[key] is False
+            is_left_out = on_command_line.get(key) is None or on_command_line[key] is False
             if is_left_out and written is not False:
                 yield Assignment(key, written, file.node.origin(spelling), is_from_file=True)
 
-    def _retargeted(self, ordered: list[Assignment]) -> Iterator[Assignment]:
-        """Which flag or variable takes a limit may depend on the group's backend."""
-        given = _last_written(ordered)
-        for found in ordered:
-            key = self.engine.limits[found.limit].key_under(given) if found.limit else found.key
-            yield replace(found, key=key)
+    def _retarget_limits(self, assignments: list[Assignment]) -> Iterator[Assignment]:
+        """Send each limit to the flag or variable that takes it under the group's backend."""
+        last_written = _last_written(assignments)
+        for assignment in assignments:
+            if assignment.limit:
+                key = self.engine.limits[assignment.limit].key_under(last_written)
+                yield replace(assignment, key=key)
+            else:
+                yield assignment
 
     def _group_layer(self, layer: Layer, group: Group) -> Iterator[Assignment]:
-        """Within a file the specific beats the general: the top, the group, then the cases."""
+        """Yield what one layer assigns to a group: at its top, under the role, and in its cases."""
         yield from self._worker_block(layer.spec, layer.node, ())
-        if own := getattr(layer.spec, group.role):
-            yield from self._worker_block(own, layer.node, (group.role,))
+        if role_block := getattr(layer.spec, group.role):
+            yield from self._worker_block(role_block, layer.node, (group.role,))
         for index, case in enumerate(layer.spec.cases):
-            block = list(self._worker_block(case, layer.node, ("cases", index)))
-            yield from block if self._holds(case.when, group, layer) else []
+            # A case that does not apply is read all the same, so that its mistakes are reported.
+            assignments = list(self._worker_block(case, layer.node, ("cases", index)))
+            if self._holds(case.when, group, layer):
+                yield from assignments
 
     def _modes_for(self, layer: Layer) -> set[str]:
         """Return the modes whose cases hold in this layer.
@@ -131,6 +167,7 @@ class Assignments:
         return {"serving", "throughput"} if is_own else {"serving"}
 
     def _holds(self, when: Condition, group: Group, layer: Layer) -> bool:
+        """Return whether the `when` of a case in this layer is true for the group."""
         if bound := when.engine_version:
             is_older = version_key(self.engine.version) < version_key(bound.lstrip("<>= "))
             if is_older != bound.startswith("<"):
@@ -146,22 +183,25 @@ class Assignments:
     def _worker_block(
         self, block: WorkerSettings, node: YamlNode, path: _Path
     ) -> Iterator[Assignment]:
+        """Yield the dtypes, limits, flags, variables and config keys in one block of a file."""
         for name in ("combine_dtype", "dispatch_dtype"):
-            origin, key = node.origin(*path, name), self.engine.typed_keys.get(name)
+            origin = node.origin(*path, name)
+            key = self.engine.typed_keys.get(name)
             if key and node.has(*path, name):
                 yield Assignment(key, getattr(block, name), origin)
             elif getattr(block, name):
-                self._refuse(
+                self._add_error(
                     "unknown-key", f"means nothing to {self.engine.title}", "Remove it.", origin
                 )
         for name, written in block.limits.items():
-            origin, limit = node.origin(*path, "limits", name), name.replace("-", "_")
+            origin = node.origin(*path, "limits", name)
+            limit = name.replace("-", "_")
             if target := self.engine.limits.get(limit):
                 yield Assignment(Key("limit", limit), written, origin)
                 yield Assignment(target.key, written, origin, limit)
             else:
                 remedy = suggest(name, self.engine.limits)
-                self._refuse(
+                self._add_error(
                     "unknown-limit", f"is not a known limit of {self.engine.title}", remedy, origin
                 )
         engine = self.engine
@@ -179,14 +219,20 @@ class Assignments:
         has_file: bool,
         managed: Mapping[str, str],
     ) -> Iterator[Assignment]:
+        """Yield the keys under a block's `config`, if the program has a config file.
+
+        `managed` maps each key that only orch may set to what the user should change instead.
+        """
         if config and not has_file:
-            message, origin = "is for a program with a config file", node.origin(*path, "config")
-            self._refuse("unknown-key", message, "Write these under flags.", origin)
-        for name, written in config.items() if has_file else ():
+            message = "is for a program with a config file"
+            origin = node.origin(*path, "config")
+            self._add_error("unknown-key", message, "Write these under flags.", origin)
+            return
+        for name, written in config.items():
             origin = node.origin(*path, "config", name)
-            if name in managed and written != ConfigValue(None):  # A null leaves a default unsaid.
+            if name in managed and written != ConfigValue(None):  # A null only omits the default.
                 message = f"orch sets {name} itself, because it decides how many ranks start"
-                self._refuse("managed-flag", message, f"Change {managed[name]} instead.", origin)
+                self._add_error("managed-flag", message, f"Change {managed[name]} instead.", origin)
             else:
                 yield Assignment(Key("config", name), written, origin)
 
@@ -198,21 +244,26 @@ class Assignments:
         flag_name: Callable[[str], str],
         managed: Mapping[str, str],
     ) -> Iterator[Assignment]:
+        """Yield a block's flags, under their canonical names, and its variables.
+
+        `managed` maps each flag that only orch may set to what the user should change instead.
+        """
         seen: dict[str, Origin] = {}
         for spelling, written in block.flags.items():
-            name, origin = flag_name(spelling), node.origin(*path, "flags", spelling)
+            name = flag_name(spelling)
+            origin = node.origin(*path, "flags", spelling)
             if name in managed:
                 message = f"orch sets --{name} itself, because other processes rely on it"
-                self._refuse("managed-flag", message, f"Change {managed[name]} instead.", origin)
+                self._add_error("managed-flag", message, f"Change {managed[name]} instead.", origin)
             elif name in seen:
                 message = f"is the same flag as {seen[name]}"
-                self._refuse("duplicate-key", message, "Keep one of them.", origin)
+                self._add_error("duplicate-key", message, "Keep one of them.", origin)
             else:
                 seen[name] = origin
                 yield Assignment(Key("flag", name), written, origin)
         yield from _env(block.env, node, path)
 
-    def _refuse(self, code: str, message: str, remedy: str, origin: Origin) -> None:
+    def _add_error(self, code: str, message: str, remedy: str, origin: Origin) -> None:
         self.problems.append(Diagnostic("error", code, message, remedy, origin))
 
 
@@ -220,15 +271,16 @@ def _without_dashes(flag: str) -> str:
     return flag.removeprefix("--")
 
 
-def _last_written(ordered: Iterable[Assignment]) -> dict[Key, WrittenValue]:
-    return {found.key: found.written for found in ordered}
+def _last_written(assignments: Iterable[Assignment]) -> dict[Key, WrittenValue]:
+    return {assignment.key: assignment.written for assignment in assignments}
 
 
-def _by_key(ordered: Iterable[Assignment]) -> History:
+def _history(assignments: Iterable[Assignment]) -> History:
+    """Group assignments by setting. The settings' order is that of the flags in the command."""
     history: History = defaultdict(list)
-    for assignment in ordered:
-        if [found.origin for found in history[assignment.key]] == [OBSERVE]:
-            # A flag stands where the user wrote it, whether or not observing would add it.
+    for assignment in assignments:
+        if [earlier.origin for earlier in history[assignment.key]] == [OBSERVE]:
+            # A flag stands where the user wrote it, whether or not `observe` would add it too.
             history[assignment.key] = history.pop(assignment.key)
         history[assignment.key].append(assignment)
     return dict(history)

@@ -17,10 +17,10 @@ from orchestrator.spec.secrets.marks import mask_credentials
 MAX_LENGTH = 1000
 MAX_MAGNITUDE = 1 << 63
 MAX_ITEMS = 1 << 16
-MAX_CHARACTERS = 1 << 19  # of any one value, written out
+MAX_CHARACTERS = 1 << 19  # for the text of any one value
 SHOWN_CHARACTERS = 200
 
-# No filters, tests, subscripts or methods: an expression is arithmetic and choices.
+# An expression may only compute and choose. Jinja's filters, tests and subscripts are not allowed.
 _ALLOWED = (
     nodes.Const, nodes.CondExpr, nodes.BinExpr, nodes.UnaryExpr, nodes.Compare, nodes.Operand,
 )  # fmt: skip
@@ -28,6 +28,8 @@ _TOKEN = re.compile(r"""flag\(\s*["']([^"']*)["']\s*\)|"[^"]*"|'[^']*'|[A-Za-z_]
 
 
 class ExpressionError(Exception):
+    """An expression is not valid, or its value cannot be computed."""
+
     def __init__(self, message: str, remedy: str) -> None:
         super().__init__(message)
         self.remedy = remedy
@@ -45,17 +47,21 @@ def _seq(first: int, last: int) -> list[int]:
     return list(range(first, last + 1))
 
 
-def _bounded(values: list[object]) -> list[object]:
-    """Checked before they are joined, since each may already be near the limit."""
-    if any(size > MAX_CHARACTERS for size in itertools.accumulate(len(str(v)) for v in values)):
+def _check_size(values: list[object]) -> list[object]:
+    """Return the values unchanged, or raise OverflowError if their text together is too long.
+
+    This runs before the values are joined, since each may already be near the limit.
+    """
+    running_totals = itertools.accumulate(len(str(value)) for value in values)
+    if any(total > MAX_CHARACTERS for total in running_totals):
         raise OverflowError(f"a value is limited to {MAX_CHARACTERS} characters")
     return values
 
 
-# These take the place of Jinja's nodes of the same names, which have no bound.
+# These take the place of Jinja's nodes of the same names, which do not limit their size.
 _CONSTRUCTORS: Mapping[str, Callable[..., object]] = {
-    "List": lambda *items: _bounded(list(items)),
-    "Concat": lambda *parts: "".join(map(str, _bounded(list(parts)))),
+    "List": lambda *items: _check_size(list(items)),
+    "Concat": lambda *parts: "".join(map(str, _check_size(list(parts)))),
 }
 FUNCTIONS: Mapping[str, Callable[..., object]] = {
     "min": min,
@@ -69,6 +75,8 @@ FUNCTIONS: Mapping[str, Callable[..., object]] = {
 
 
 class _Sandbox(SandboxedEnvironment):
+    """A Jinja sandbox whose operators take only numbers, and give results of a bounded size."""
+
     intercepted_binops = frozenset(SandboxedEnvironment.default_binop_table)
 
     def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
@@ -89,7 +97,11 @@ _SYNTAX = f"Use numbers, names, + - * // %, A if B else C, and {', '.join(FUNCTI
 def evaluate(
     text: str, look_up: Callable[[str], object], look_up_flag: Callable[[str], object]
 ) -> Evaluation:
-    """Names are looked up only when they are reached, so an untaken branch adds no dependency."""
+    """Compute an expression. `look_up` gives a name's value, and `look_up_flag` a flag's.
+
+    A name is looked up only when it is reached, so a branch that is not taken adds no dependency.
+    Raise ExpressionError if the expression is not valid or cannot be computed.
+    """
     inputs: dict[str, object] = {}
 
     def read(name: str) -> object:
@@ -116,6 +128,7 @@ def evaluate(
 
 
 def _literal(value: object) -> str:
+    """Write a value as it would stand in an expression. Of a long text, give only the length."""
     if isinstance(value, str) and len(value) > SHOWN_CHARACTERS:
         return f"({len(value)} characters)"
     return f'"{value}"' if isinstance(value, str) else str(value).lower()
@@ -123,6 +136,7 @@ def _literal(value: object) -> str:
 
 @functools.cache
 def _compile(text: str) -> Any:
+    """Compile an expression into a Jinja template that passes its value to `_result`."""
     if len(text) > MAX_LENGTH:
         raise ExpressionError(f"is longer than the limit of {MAX_LENGTH} characters", "Shorten it.")
     try:

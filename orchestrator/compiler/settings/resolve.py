@@ -15,14 +15,18 @@ from orchestrator.spec.schema.topology import Topology
 from orchestrator.spec.schema.values import parse_count
 from orchestrator.spec.yaml.node import Formula
 
-MAX_CHAIN = 16
-MAX_COMPUTED_CHARACTERS = 4 << 20  # of all expressions together
+MAX_CHAIN = 16  # how many expressions may depend on one another in a row
+MAX_COMPUTED_CHARACTERS = 4 << 20  # for the results of all expressions together
 ACCURACY_MODE = Origin("accuracy mode")
 _GROUP_FACTS = ("role", "layout", "gpus", "nodes", "workers", "mtp")
 
 
 class Resolver:
-    """`histories` has an entry for each group's role, for the router and for each service."""
+    """Computes settings from their assignments, each only once.
+
+    `histories` has an entry for each group's role, for the router and for each service. An
+    expression that cannot be computed is listed in `diagnostics`.
+    """
 
     def __init__(
         self,
@@ -31,64 +35,69 @@ class Resolver:
         groups: Sequence[Group],
         histories: Mapping[str, History],
     ) -> None:
-        self.spec, self.engine, self.histories = spec, engine, histories
+        self.spec = spec
+        self.engine = engine
+        self.histories = histories
         self.groups: dict[str, Group] = {group.role: group for group in groups}
         self.diagnostics: list[Diagnostic] = []
-        self._done: dict[tuple[str, Key], Setting] = {}
-        self._open: list[tuple[str, Key]] = []
+        self._resolved: dict[tuple[str, Key], Setting] = {}
+        self._in_progress: list[tuple[str, Key]] = []  # each one waits for the value of the next
         self._following_concurrency: set[tuple[str, Key]] = set()
         self._computed_characters = 0
 
-    def resolved(self, group: Group) -> Group:
+    def resolve_group(self, group: Group) -> Group:
+        """Return the group with its settings filled in."""
         settings = self.settings(group.role)
         is_complete = len(settings) == len(self.histories[group.role])
         return replace(group, settings=settings, is_complete=is_complete)
 
     def settings(self, role: str) -> tuple[Setting, ...]:
-        """Those that can be computed. The others are reported in `diagnostics`."""
-        found = []
+        """Return the settings of a role or a service, leaving out any that cannot be computed."""
+        settings = []
         for key in self.histories[role]:
             try:
-                found.append(self._setting(role, key))
+                settings.append(self._setting(role, key))
             except InputError as error:
                 self.diagnostics += error.diagnostics
-        return tuple(found)
+        return tuple(settings)
 
     def _setting(self, role: str, key: Key) -> Setting:
-        if (role, key) not in self._done:
-            self._refuse_cycle(role, key)
+        if (role, key) not in self._resolved:
+            self._check_for_cycle(role, key)
             *earlier, last = self.histories[role][key]
-            self._open.append((role, key))
+            self._in_progress.append((role, key))
             try:
-                setting = self._for_mode(self._compute(role, last))
+                setting = self._apply_accuracy_mode(self._compute(role, last))
             except ExpressionError as error:
                 raise InputError.of(
                     "bad-expression", str(error), error.remedy, last.origin
                 ) from None
             finally:
-                self._open.pop()
+                self._in_progress.pop()
             overrode = tuple(
-                Overridden(_as_written(a.written), a.origin) for a in reversed(earlier)
+                Overridden(_as_written(old.written), old.origin) for old in reversed(earlier)
             )
-            self._done[role, key] = replace(
+            self._resolved[role, key] = replace(
                 setting,
                 is_from_file=last.is_from_file,
                 overrode=setting.overrode + overrode,
                 follows_concurrency=(role, key) in self._following_concurrency,
             )
-        if self._done[role, key].follows_concurrency:
-            self._following_concurrency.update(self._open)
-        return self._done[role, key]
+        if self._resolved[role, key].follows_concurrency:
+            self._following_concurrency.update(self._in_progress)
+        return self._resolved[role, key]
 
-    def _refuse_cycle(self, role: str, key: Key) -> None:
-        if (role, key) in self._open:
-            # Told from the same member wherever it was entered, so that it is reported once.
-            cycle = self._open[self._open.index((role, key)) :]
+    def _check_for_cycle(self, role: str, key: Key) -> None:
+        """Raise InputError if the setting depends on itself, or ends too long a chain."""
+        if (role, key) in self._in_progress:
+            # The cycle is always told from the same member, so that it is reported only once.
+            cycle = self._in_progress[self._in_progress.index((role, key)) :]
             start = cycle.index(min(cycle))
             role, key = cycle[start]
-            chain = " -> ".join(f"{r}.{k.name}" for r, k in cycle[start:] + cycle[: start + 1])
+            members = cycle[start:] + cycle[: start + 1]
+            chain = " -> ".join(f"{owner}.{member.name}" for owner, member in members)
             message, remedy = f"depends on itself: {chain}", "Give one of them a number."
-        elif len(self._open) >= MAX_CHAIN:
+        elif len(self._in_progress) >= MAX_CHAIN:
             message = f"ends a chain of more than {MAX_CHAIN} expressions"
             remedy = "Give one of them a value."
         else:
@@ -98,16 +107,16 @@ class Resolver:
         )
 
     def _compute(self, role: str, last: Assignment) -> Setting:
+        """Return the setting that its last assignment results in."""
         if last.limit:
             limit = self._setting(role, Key("limit", last.limit))
             counts_up = self.engine.limits[last.limit].counts_up
-            value = _final(last.key.kind, _one_to(limit.value) if counts_up else limit.value)
-            value = (
-                self.engine.flag_words(last.key.name, value) if isinstance(value, tuple) else value
-            )
+            value = _to_value(last.key.kind, _one_to(limit.value) if counts_up else limit.value)
+            if isinstance(value, tuple):
+                value = self.engine.flag_words(last.key.name, value)
             return Setting(last.key, value, last.origin, limit.formula, limit.worked, last.limit)
         if not isinstance(last.written, Formula):
-            value = _final(last.key.kind, self._merged(role, last))
+            value = _to_value(last.key.kind, self._merge_maps(role, last))
             if isinstance(value, tuple) and role in self.groups:
                 value = self.engine.flag_words(last.key.name, value)
             return Setting(last.key, value, last.origin)
@@ -120,14 +129,16 @@ class Resolver:
             lambda name: self._look_up_flag(role, name),
         )
         self._computed_characters += len(str(result.value))
-        value = _final(last.key.kind, result.value)
+        value = _to_value(last.key.kind, result.value)
         return Setting(last.key, value, last.origin, last.written.text, result.worked)
 
-    def _merged(self, role: str, last: Assignment) -> WrittenValue:
-        """JSON maps merge over the maps before them, as every map in a topology does."""
-        return functools.reduce(_overlaid, (a.written for a in self.histories[role][last.key]))
+    def _merge_maps(self, role: str, last: Assignment) -> WrittenValue:
+        """Return the last written value. If it is a map, merge it over the maps before it."""
+        assignments = self.histories[role][last.key]
+        return functools.reduce(_overlay, (assignment.written for assignment in assignments))
 
-    def _for_mode(self, setting: Setting) -> Setting:
+    def _apply_accuracy_mode(self, setting: Setting) -> Setting:
+        """In accuracy mode, remove the part of a setting that makes the text meaningless."""
         if self.spec.mode != "accuracy":
             return setting
         if not self.engine.is_benchmark_only(setting.key, setting.value):
@@ -137,42 +148,49 @@ class Resolver:
         return Setting(setting.key, rest, ACCURACY_MODE, overrode=overrode)
 
     def _look_up(self, role: str, name: str) -> object:
+        """Return the value of a name, such as `isl` or `decode.gpus`, in a role's expression."""
         sizing = self.spec.sizing
         if name == "concurrency":
             if not sizing.concurrency:
                 remedy = "Add sweep: {concurrency: [128, 256]} to the topology, or pass --conc."
                 raise ExpressionError("is derived from the concurrency, and none is given", remedy)
-            self._following_concurrency.update(self._open)
+            self._following_concurrency.update(self._in_progress)
             return sizing.concurrency
         shared = {"isl": sizing.isl, "osl": sizing.osl, "mode": self.spec.mode or "throughput"}
         if name in shared:
             return shared[name]
         owner, _, field = name.rpartition(".")
         # A recipe's `decode.x` means the group that generates, which may be an aggregated one.
-        owner = "server" if owner in ("prefill", "decode") and "server" in self.groups else owner
+        if owner in ("prefill", "decode") and "server" in self.groups:
+            owner = "server"
         group = self.groups.get(owner or role)
         if group and field in _GROUP_FACTS:
             return getattr(group, field)
         if group and field in self.engine.limits:
             return self._value(group.role, Key("limit", field))
-        own = [*_GROUP_FACTS, *self.engine.limits]
-        known = ["concurrency", *shared, *(f"{r}.{n}" for r in self.groups for n in own)]
-        known += own if role in self.groups else []
-        remedy = suggest(name, known) or f"Use concurrency, isl, osl, mode, {', '.join(own)}."
+        fields = [*_GROUP_FACTS, *self.engine.limits]
+        known = ["concurrency", *shared]
+        known += [f"{other}.{field}" for other in self.groups for field in fields]
+        if role in self.groups:
+            known += fields
+        remedy = suggest(name, known) or f"Use concurrency, isl, osl, mode, {', '.join(fields)}."
         raise ExpressionError(f'"{name}" is not a known name', remedy)
 
     def _look_up_flag(self, role: str, name: str) -> object:
+        """Return the value of `flag(name)` in a role's expression, as a number if it is one."""
         value = self._value(role, Key("flag", self.engine.flag_name(name)))
         if not isinstance(value, tuple):
             return value
         text = " ".join(value)
-        return text if (number := parse_count(text)) is None else number
+        number = parse_count(text)
+        return text if number is None else number
 
     def _value(self, role: str, key: Key) -> Value:
         return self._setting(role, key).value if key in self.histories[role] else None
 
 
 def _one_to(last: Value) -> list[int] | None:
+    """Return the list 1, 2, ..., `last`, or None if `last` is not a number."""
     if not isinstance(last, int):
         return None
     if not 1 <= last <= MAX_ITEMS:
@@ -180,15 +198,17 @@ def _one_to(last: Value) -> list[int] | None:
     return list(range(1, last + 1))
 
 
-def _overlaid(earlier: WrittenValue, later: WrittenValue) -> WrittenValue:
+def _overlay(earlier: WrittenValue, later: WrittenValue) -> WrittenValue:
+    """Merge two maps at every depth. If either value is not a map, the later one wins."""
     if isinstance(earlier, ConfigValue) and isinstance(later, ConfigValue):
-        return ConfigValue(_overlaid(earlier.value, later.value))
+        return ConfigValue(_overlay(earlier.value, later.value))
     if not (isinstance(earlier, dict) and isinstance(later, dict)):
         return later
-    return earlier | {key: _overlaid(earlier.get(key), value) for key, value in later.items()}
+    return earlier | {key: _overlay(earlier.get(key), value) for key, value in later.items()}
 
 
-def _final(kind: Kind, value: object) -> Value:
+def _to_value(kind: Kind, value: object) -> Value:
+    """Convert a written or computed value to the type that a setting of this kind holds."""
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     if value is None:
@@ -210,12 +230,14 @@ def _final(kind: Kind, value: object) -> Value:
 
 
 def _word(value: object) -> str:
+    """Return the text of one word of a command, or of one variable."""
     if isinstance(value, list) or "\0" in str(value):
         raise ExpressionError(f"comes to {value!r:.60}, where text is needed", "Give one value.")
     return json.dumps(value, ensure_ascii=False) if isinstance(value, dict | bool) else str(value)
 
 
 def _as_written(written: WrittenValue) -> str:
+    """Show an overridden value much as its file has it."""
     if isinstance(written, Formula):
         return written.text
     if isinstance(written, ConfigValue):

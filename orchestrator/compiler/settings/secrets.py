@@ -1,8 +1,9 @@
-"""Finds where `!env` has put a value, and the places at which a secret cannot be hidden."""
+"""Finds where `!env` has put a value, and refuses a secret where it could not be hidden."""
 
 import functools
 import operator
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from orchestrator.compiler.settings.assignments import History
@@ -14,7 +15,9 @@ from orchestrator.spec.plan import marking as places
 from orchestrator.spec.secrets.environment import FromEnv, can_hide, describe_variables
 from orchestrator.spec.secrets.marks import MARK_PATTERN, EnvSetting, EnvValue, Marker, has_marks
 from orchestrator.spec.secrets.recognition import is_secret, is_secret_name, variable_for
-from orchestrator.spec.yaml.node import Formula
+from orchestrator.spec.yaml.node import Formula, YamlNode
+
+_Path = Sequence[str | int]
 
 _PLACES = {
     "setup": places.SETUP,
@@ -33,53 +36,59 @@ def settings_from_env(
     histories: Mapping[str, History],
     settings: Mapping[str, Sequence[Setting]],
 ) -> tuple[EnvSetting, ...]:
-    """Lists each value that `!env` gave, with its place. `settings` are by role or service."""
-    given = [*topology.from_env, *_credentials_in_container_args(cluster)]
+    """List each value that `!env` gave, with the place in the plan where it must be masked.
+
+    `histories` and `settings` are by role or service.
+    """
+    from_env = [*topology.from_env, *_credentials_in_container_args(cluster)]
+    # The `!env` values at or below each origin. The bool says that a value is all that is there.
+    by_origin: dict[Origin, list[tuple[bool, EnvValue]]] = defaultdict(list)
     layers = [layer.node for layer in (*topology.files, *topology.overrides)]
-    read: dict[Origin, list[tuple[bool, EnvValue]]] = {}
     for node in (*layers, cluster.node):
-        plain = node.plain()
-        for path, text in node.texts():
-            if not (isinstance(text, FromEnv) and can_hide(path)):
-                continue
-            is_formula = isinstance(functools.reduce(operator.getitem, path, plain), Formula)
-            values = [EnvValue.of(text), *(_variables_of(text) if is_formula else ())]
+        for path, value, is_formula in _env_values(node):
             if place := _place_at(path):
-                given += [EnvSetting("", place, value) for value in values]
+                from_env.append(EnvSetting("", place, value))
             for length in range(1, len(path) + 1):
                 is_whole = length == len(path) and not is_formula
-                read.setdefault(node.origin(*path[:length]), []).extend(
-                    (is_whole, value) for value in values
-                )
-    for owner, own_settings in settings.items() if read else ():
-        in_force = {setting.key: setting.origin for setting in own_settings}
-        for key, assignments in histories[owner].items():
-            for origin in (assignment.origin for assignment in assignments):
-                is_in_force = origin == in_force.get(key)
-                given += [
-                    EnvSetting(owner, places.place_of(key), value, is_whole and is_in_force)
-                    for is_whole, value in read.get(origin, ())
-                ]
-        given += list(_computed(owner, own_settings, given))
-    return tuple(given)
+                by_origin[node.origin(*path[:length])].append((is_whole, value))
+    if by_origin:
+        for owner, owners_settings in settings.items():
+            from_env += _assigned_values(owner, histories[owner], owners_settings, by_origin)
+            from_env += list(_derived_values(owner, owners_settings, from_env))
+    return tuple(from_env)
 
 
 def _credentials_in_container_args(cluster: ClusterFile) -> Iterator[EnvSetting]:
-    """A plan has these words joined, and only a word's own end says where its credential ends."""
-    marker, words = Marker(), cluster.spec.container_args
+    """Yield the words of the cluster's `container_args` that contain a credential.
+
+    They are found here because a plan joins these words, which hides where a credential ends.
+    """
+    marker = Marker()
+    words = cluster.spec.container_args
     for word, marked in zip(words, marker.in_words(words), strict=True):
         if has_marks(marked):
             template = MARK_PATTERN.sub(r"${\g<variable>}", marked.replace("${", "$${"))
             yield EnvSetting("", places.CONTAINER_ARGS, EnvValue(word, template, marker.secrets))
 
 
-def _variables_of(text: FromEnv) -> list[EnvValue]:
-    """An expression's result has its variables' values in it, and not its own text."""
-    return [EnvValue(value, f"${{{name}}}", {name: value}) for name, value in text.values.items()]
+def _env_values(node: YamlNode) -> Iterator[tuple[_Path, EnvValue, bool]]:
+    """Yield each `!env` value that can be masked: its path, the value, and if it is a formula."""
+    plain = node.plain()
+    for path, text in node.texts():
+        if not (isinstance(text, FromEnv) and can_hide(path)):
+            continue
+        is_formula = isinstance(functools.reduce(operator.getitem, path, plain), Formula)
+        yield path, EnvValue.of(text), is_formula
+        if is_formula:  # Its result contains the variables' values, and not the formula's text.
+            for name, value in text.values.items():
+                yield path, EnvValue(value, f"${{{name}}}", {name: value}), True
 
 
-def _place_at(path: Sequence[str | int]) -> str:
-    """Names the place if it is no setting. A service's `worker_env` goes by each variable."""
+def _place_at(path: _Path) -> str:
+    """Name the place, such as the setup, that a YAML path leads into. Return "" for a setting.
+
+    Each variable under a service's `worker_env` is a place of its own.
+    """
     if len(path) > 3 and path[0] == "services" and path[2] == "worker_env":
         return str(path[3])
     keys = path[2:] if path[0] == "services" else path
@@ -87,32 +96,58 @@ def _place_at(path: Sequence[str | int]) -> str:
     return _PLACES.get(str(key), "")
 
 
-def _computed(
-    owner: str, settings: Sequence[Setting], given: Sequence[EnvSetting]
+def _assigned_values(
+    owner: str,
+    history: History,
+    settings: Sequence[Setting],
+    by_origin: Mapping[Origin, Sequence[tuple[bool, EnvValue]]],
 ) -> Iterator[EnvSetting]:
-    """What an expression makes of a secret flag is secret too."""
-    flags = {variable_for(x.name[2:]): x.value for x in given if x.owner == owner and x.is_whole}
+    """Yield the `!env` values in the assignments of a role or a service, overridden or not."""
+    winning_origins = {setting.key: setting.origin for setting in settings}
+    for key, assignments in history.items():
+        for assignment in assignments:
+            is_in_force = assignment.origin == winning_origins.get(key)
+            for is_whole, value in by_origin.get(assignment.origin, ()):
+                yield EnvSetting(owner, places.place_of(key), value, is_whole and is_in_force)
+
+
+def _derived_values(
+    owner: str, settings: Sequence[Setting], from_env: Sequence[EnvSetting]
+) -> Iterator[EnvSetting]:
+    """Yield the settings whose expression reads a secret flag, since those are secret too."""
+    secret_flags = {
+        variable_for(secret.name[2:]): secret.value
+        for secret in from_env
+        if secret.owner == owner and secret.is_whole
+    }
     for setting in settings:
-        named = map(variable_for, _FLAG_IN_A_FORMULA.findall(setting.formula))
-        if source := next((flags[name] for name in named if name in flags), None):
-            text, variable = show_value(setting.value), variable_for(setting.key.name)
+        flags_read = map(variable_for, _FLAG_IN_A_FORMULA.findall(setting.formula))
+        source = next((secret_flags[name] for name in flags_read if name in secret_flags), None)
+        if not source:
+            continue
+        text = show_value(setting.value)
+        if source.text and source.text in text and not source.text.isdecimal():
+            pieces = (piece.replace("${", "$${") for piece in text.split(source.text))
+            value = EnvValue(text, source.template.join(pieces), source.values)
+        else:
+            variable = variable_for(setting.key.name)
             value = EnvValue(text, f"${{{variable}}}", {variable: text})
-            if source.text and source.text in text and not source.text.isdecimal():
-                pieces = (piece.replace("${", "$${") for piece in text.split(source.text))
-                value = EnvValue(text, source.template.join(pieces), source.values)
-            yield EnvSetting(owner, places.place_of(setting.key), value, is_whole=True)
+        yield EnvSetting(owner, places.place_of(setting.key), value, is_whole=True)
 
 
 def check_shown_keys(topology: LayeredTopology, cluster: ClusterFile) -> list[Diagnostic]:
-    """Raises InputError for a credential under a key that orch must show. Notes an `!env` there."""
+    """Check the keys that orch cannot mask, such as `model` and `image`.
+
+    Raise InputError if one has a credential. Return a note for each that has any other `!env`.
+    """
     errors, notes = [], []
     for node in (topology.node, cluster.node):
         for path, text in node.texts():
             if can_hide(path) or path[0] == "model_config":
                 continue
             variables = text.values if isinstance(text, FromEnv) else {}
-            is_named_so = any(is_secret_name(name, is_sure=True) for name in variables)
-            if (is_named_so and not text.startswith("/")) or is_secret("", text):
+            has_secret_name = any(is_secret_name(name, is_sure=True) for name in variables)
+            if (has_secret_name and not text.startswith("/")) or is_secret("", text):
                 message = "has a secret, and orch cannot keep this key out of results and commands"
                 remedy = "Give the secret under env instead, as `NAME: !env NAME`."
                 errors.append(

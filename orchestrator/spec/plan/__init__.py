@@ -1,6 +1,7 @@
-"""The frozen types that everything after the compiler speaks.
+"""The plan, which is the compiler's output, and the frozen types that it is made of.
 
-Plans are stored with deployments and runs, so a new field needs a default.
+Start at `model.py`. Plans are stored with deployments and runs, so a field must keep its name, and
+a new field needs a default.
 """
 
 from orchestrator.spec.plan.model import Group, Model, Plan, Probe, Process, ProcessRole, Worker

@@ -1,11 +1,14 @@
-"""What a group's GPUs are predicted to hold, and what its engine then reports."""
+"""The predicted memory use of a group of workers, and the KV capacity that a worker reports."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Fit:
-    """Sizes are for one GPU, and tokens for one DP rank. What is not known is None."""
+    """The estimate of how a group's weights and KV cache fit on its GPUs.
+
+    Sizes are for one GPU, and token counts for one DP rank. A figure that is not known is None.
+    """
 
     weights_gib: float
     weights_format: str
@@ -18,16 +21,16 @@ class Fit:
     kv_gib: float | None = None
     kv_tokens: int | None = None
     kv_tokens_range: tuple[int, int] | None = None
-    requests: int | None = None  # So many fit in the caches of all the role's workers at once.
-    running_limit: int | None = None  # The workers' own limit on requests, if one is set.
+    requests: int | None = None  # how many fit in the caches of all the role's workers at once
+    running_limit: int | None = None  # how many requests the workers' settings let them run in all
     is_default_fraction: bool = False
-    remark: str = ""  # It says why the tokens do not divide into the requests, if they do not.
-    unmodelled: tuple[str, ...] = ()  # With any of these, the figures are a rough guide only.
+    remark: str = ""  # why `requests` is not simply the tokens divided by a request's length
+    unmodelled: tuple[str, ...] = ()  # what the estimate leaves out, which makes it only rough
 
 
 @dataclass(frozen=True)
 class Capacity:
-    """The KV tokens of one DP rank of a worker that has started."""
+    """The KV cache tokens of one DP rank of a started worker, as reported and as predicted."""
 
     worker: str
     role: str

@@ -1,4 +1,4 @@
-"""Marks the secrets of a plan, each at the place where it stands.
+"""Replaces each secret in a plan with a mark, which names a variable that stands for the secret.
 
 A value from `!env` is marked only in the setting that it was given for, since "1" or a path may
 stand anywhere else by chance. Only a distinctive credential is also looked for elsewhere.
@@ -26,49 +26,55 @@ from orchestrator.spec.secrets.recognition import (
 from orchestrator.spec.yaml.node import Formula
 
 # The names of the places that are not a flag, a variable or a key of a config file.
-SETUP, WRAPPER, COMMAND = "the setup", "the wrapper", "the command"
-CONTAINER_ARGS, AIPERF_ARGS, DESCRIPTION = (
-    "the container_args",
-    "the aiperf_args",
-    "the description",
-)
+SETUP = "the setup"
+WRAPPER = "the wrapper"
+COMMAND = "the command"
+CONTAINER_ARGS = "the container_args"
+AIPERF_ARGS = "the aiperf_args"
+DESCRIPTION = "the description"
 _CONFIG = "the config"
 
 
 def place_of(key: Key) -> str:
+    """Return the name by which an `EnvSetting` refers to this setting."""
     return f"{_CONFIG} {key.name}" if key.kind == "config" else str(key)
 
 
 class PlanMarker:
-    """Making one finds the plan's secrets. `from_env` replaces the plan's own list."""
+    """Finds the secrets of one plan, and returns parts of that plan with the secrets marked.
+
+    `from_env` replaces the plan's own list of the values that `!env` gave.
+    """
 
     def __init__(self, plan: Plan, from_env: Iterable[EnvSetting] | None = None) -> None:
         self._plan = plan
-        self._from_env: dict[str, list[EnvSetting]] = defaultdict(list)
-        read: dict[str, str] = {}
-        for given in plan.from_env if from_env is None else from_env:
-            self._from_env[given.name].append(given)
-            read |= given.value.values
-        self.marker = Marker(read)
-        self._survey()
+        self._from_env: dict[str, list[EnvSetting]] = defaultdict(list)  # by place
+        variables: dict[str, str] = {}  # each variable that `!env` read, with its value
+        for env_setting in plan.from_env if from_env is None else from_env:
+            self._from_env[env_setting.name].append(env_setting)
+            variables |= env_setting.value.values
+        self.marker = Marker(variables)
+        self._find_secrets()
+        # The secrets that are tokens or passwords, as opposed to other values from `!env`.
         self.credentials = self.marker.credentials | {
-            value for name, value in read.items() if is_secret_name(name)
+            value for name, value in variables.items() if is_secret_name(name)
         }
-        for name, value in read.items():
+        for name, value in variables.items():
             self.marker.mark(value, name)
             self.credentials |= _credentials_inside(name, value)
-        if self.secrets:
-            copied = {*self.credentials, *filter(looks_random, read.values())}
-            secrets, self.marker = self.secrets, Marker(self.secrets, distinctive_secrets(copied))
+        if secrets := self.secrets:
+            # From here on, a distinctive secret is also marked wherever it has been copied to.
+            copied = {*self.credentials, *filter(looks_random, variables.values())}
+            self.marker = Marker(secrets, distinctive_secrets(copied))
             self.marker.secrets |= secrets
 
     @property
     def secrets(self) -> dict[str, str]:
-        """Each secret that has been marked, by its variable."""
+        """Each secret that has been marked, by the name of the variable that stands for it."""
         return self.marker.secrets
 
-    def _survey(self) -> None:
-        """Marks all settings and one process of each owner, which have every secret."""
+    def _find_secrets(self) -> None:
+        """Mark enough of the plan to meet every secret: one process stands for its whole role."""
         for owner, settings in self._plan.settings.items():
             self.settings(owner, settings)
         for process in {process.owner: process for process in self._plan.processes}.values():
@@ -76,16 +82,18 @@ class PlanMarker:
         self.sweep(self._plan.sweep)
         self._container_options()
 
-    def given(self, name: str, owner: str = "") -> list[EnvValue]:
-        """What `!env` gave at one place."""
-        return [x.value for x in self._from_env.get(name, ()) if x.owner in ("", owner)]
+    def from_env_at(self, place: str, owner: str = "") -> list[EnvValue]:
+        """Return the values that `!env` gave at a place, such as a flag, for a role or service."""
+        env_settings = self._from_env.get(place, ())
+        return [setting.value for setting in env_settings if setting.owner in ("", owner)]
 
     def plan(self) -> Plan:
-        plan, key = self._plan, self._plan.api_key
-        keys = [given.value for given in self._from_env.get("--api-key", ())]
+        """Return the whole plan with its secrets marked."""
+        plan = self._plan
+        api_keys = [setting.value for setting in self._from_env.get("--api-key", ())]
         return replace(
             plan,
-            api_key=key and self.marker.in_text("api-key", key, keys),
+            api_key=plan.api_key and self.marker.in_text("api-key", plan.api_key, api_keys),
             groups=tuple(
                 replace(group, settings=self.settings(group.role, group.settings))
                 for group in plan.groups
@@ -102,78 +110,87 @@ class PlanMarker:
         )
 
     def settings(self, owner: str, settings: Sequence[Setting]) -> tuple[Setting, ...]:
+        """Return the settings of a role or a service with their secrets marked."""
         return tuple(self._setting(owner, setting) for setting in settings)
 
     def _setting(self, owner: str, setting: Setting) -> Setting:
-        key, value, given = setting.key, setting.value, self.given(place_of(setting.key), owner)
-        if key.kind == "limit":  # Its number is shown, but not a secret that went into it.
-            return replace(setting, worked=setting.formula) if given else setting
+        key, value = setting.key, setting.value
+        from_env = self.from_env_at(place_of(key), owner)
+        if key.kind == "limit":  # A limit's number is shown, but not a secret that went into it.
+            return replace(setting, worked=setting.formula) if from_env else setting
 
-        def text(written: str) -> str:
+        def mark_text(written: str) -> str:
             if key.kind == "config" and written.startswith('"'):
-                return self._json(key.name, written, given)
-            return self.marker.in_text(key.name, written, given)
+                return self._json(key.name, written, from_env)
+            return self.marker.in_text(key.name, written, from_env)
 
         if key.kind == "config" and isinstance(value, str):
-            value = self._json(key.name, value, given)
+            value = self._json(key.name, value, from_env)
         elif isinstance(value, str):
-            value = text(value)
-        elif whole := self._whole(owner, place_of(setting.key)):
-            value = (text(whole.text),) if isinstance(value, tuple) else value
+            value = mark_text(value)
+        elif whole := self._whole_value(owner, place_of(setting.key)):
+            value = (mark_text(whole.text),) if isinstance(value, tuple) else value
         elif isinstance(value, tuple):
-            value = self.marker.in_words(value, lambda _: given, key.name)
+            value = self.marker.in_words(value, lambda _: from_env, key.name)
         # An expression's own text is no credential, even if its result is one.
         formula, worked = (
-            self.marker.in_text("", written, given) for written in (setting.formula, setting.worked)
+            self.marker.in_text("", written, from_env)
+            for written in (setting.formula, setting.worked)
         )
         return replace(
             setting,
             value=value,
             formula=formula,
             worked=formula if has_marks(show_value(value)) else worked,
-            overrode=tuple(replace(old, written=text(old.written)) for old in setting.overrode),
+            overrode=tuple(
+                replace(old, written=mark_text(old.written)) for old in setting.overrode
+            ),
         )
 
-    def _json(self, name: str, text: str, given: Sequence[EnvValue]) -> str:
+    def _json(self, name: str, text: str, from_env: Sequence[EnvValue]) -> str:
         data = json.loads(text)
-        marked = self.marker.in_data(name, data, given, is_nested=True)
+        marked = self.marker.in_data(name, data, from_env, is_nested=True)
         return text if marked == data else json.dumps(marked, ensure_ascii=False)
 
-    def _whole(self, owner: str, name: str) -> EnvValue | None:
-        wholes = (x for x in self._from_env.get(name, ()) if x.is_whole and x.owner == owner)
-        return next((given.value for given in wholes), None)
+    def _whole_value(self, owner: str, place: str) -> EnvValue | None:
+        """Return what `!env` gave at a place, if that is the whole of the value in force there."""
+        for setting in self._from_env.get(place, ()):
+            if setting.is_whole and setting.owner == owner:
+                return setting.value
+        return None
 
     def process(self, process: Process) -> Process:
-        """Its command keeps the number of its words."""
+        """Return the process with its secrets marked. Its argv keeps its number of words."""
         owner, marker = process.owner, self.marker
         wrapper = self.words(WRAPPER, process.argv[: process.wrapped])
         return replace(
             process,
             argv=(*wrapper, *self._command(owner, process.command)),
             env={
-                name: marker.in_text(name, value, self.given(name, owner))
+                name: marker.in_text(name, value, self.from_env_at(name, owner))
                 for name, value in process.env.items()
             },
             files={path: self._file(path, text) for path, text in process.files.items()},
-            setup=marker.in_text("setup", process.setup, self.given(SETUP)),
+            setup=marker.in_text("setup", process.setup, self.from_env_at(SETUP)),
         )
 
     def words(self, place: str, words: Sequence[str]) -> tuple[str, ...]:
-        return self.marker.in_words(words, lambda _: self.given(place))
+        """Mark the secrets in a list of words that stands at a place such as `WRAPPER`."""
+        return self.marker.in_words(words, lambda _: self.from_env_at(place))
 
     def written(self, key: str, value: Any) -> Any:
-        """Marks a key that is no setting, such as `setup`, as it stands in a topology."""
+        """Mark the secrets in the YAML value of a topology key that is no setting, as `setup`."""
         if key == "worker_env":
             return {name: self._written(name, text, name) for name, text in value.items()}
         place = {"setup": SETUP, "wrapper": WRAPPER, "command": COMMAND}.get(key)
         return self._written(key, value, place) if place else value
 
     def _written(self, name: str, value: Any, place: str) -> Any:
-        given = self.given(place)
+        from_env = self.from_env_at(place)
         if isinstance(value, Formula):
-            return Formula(self.marker.in_text("", str(value.text), given))
+            return Formula(self.marker.in_text("", str(value.text), from_env))
         if not isinstance(value, list):
-            return self.marker.in_data(name, value, given)
+            return self.marker.in_data(name, value, from_env)
         if place == SETUP:
             return [self._written(name, line, place) for line in value]
         words = self.words(place, [word if isinstance(word, str) else "" for word in value])
@@ -183,35 +200,43 @@ class PlanMarker:
         ]
 
     def _command(self, owner: str, words: Sequence[str]) -> list[str]:
-        def given(flag: str) -> list[EnvValue]:
-            return [*self.given(f"--{flag}", owner), *self.given(COMMAND, owner)]
+        def from_env_for(flag: str) -> list[EnvValue]:
+            return [*self.from_env_at(f"--{flag}", owner), *self.from_env_at(COMMAND, owner)]
 
-        marked, flag = list(self.marker.in_words(words, given)), ""
+        marked = list(self.marker.in_words(words, from_env_for))
+        flag = ""
         for index, word in enumerate(words):
             head = ""
             if word.startswith("--"):
                 flag, equals, word = word.partition("=")
                 head = flag + equals
-            whole = self._whole(owner, flag) if word else None
-            if whole and word != whole.text:  # An adapter has split it, or added to its JSON.
+            whole = self._whole_value(owner, flag) if word else None
+            if whole and word != whole.text:  # An adapter split the value, or added to its JSON.
                 marked[index] = head + self.marker.mark(word, variable_for(flag[2:]))
         return marked
 
     def _file(self, path: str, text: str) -> str:
-        """Every file that orch writes for a process is JSON or YAML."""
-        given = [x.value for name, xs in self._from_env.items() if _CONFIG in name for x in xs]
+        """Mark the secrets in a file that orch writes for a process. Each is JSON or YAML."""
+        from_env = [
+            setting.value
+            for place, settings in self._from_env.items()
+            if _CONFIG in place
+            for setting in settings
+        ]
         load: Callable[[str], Any] = yaml.safe_load if path.endswith(".yaml") else json.loads
         try:
             data = load(text)
         except (ValueError, yaml.YAMLError):
-            return self.marker.in_text("", text, given)
-        if (marked := self.marker.in_data("", data, given)) == data:
+            return self.marker.in_text("", text, from_env)
+        marked = self.marker.in_data("", data, from_env)
+        if marked == data:
             return text
         if path.endswith(".yaml"):
             return yaml.safe_dump(marked, sort_keys=False, allow_unicode=True, width=1 << 20)
         return json.dumps(marked, indent=1) + "\n"
 
     def sweep(self, sweep: Sweep) -> Sweep:
+        """Return the sweep with the secrets in its `aiperf_args` marked."""
         words = self.words(AIPERF_ARGS, sweep.aiperf_args)
         return sweep.model_copy(update={"aiperf_args": list(words)})
 
@@ -219,12 +244,17 @@ class PlanMarker:
         options = self._plan.container_options
         if not (options and "container_args" in options):
             return options
-        joined = self.marker.in_text("", options["container_args"], self.given(CONTAINER_ARGS))
+        joined = self.marker.in_text(
+            "", options["container_args"], self.from_env_at(CONTAINER_ARGS)
+        )
         return options | {"container_args": joined}
 
 
 def _credentials_inside(name: str, value: str) -> set[str]:
-    """Finds what a server may print of a longer value, such as the password in a URL."""
+    """Find credentials inside a longer value, such as the password in a URL.
+
+    A server may print such a part by itself.
+    """
     marker = Marker()
     marker.in_text(name, value)
     return marker.credentials | set(filter(looks_random, re.findall(r"[\w+=-]+", value)))

@@ -22,9 +22,11 @@ ProcessKind = Literal["rank", "frontend", "service"]
 
 @dataclass(frozen=True)
 class Model:
-    name: str  # as the topology has it
-    path: str  # what the engine loads: a folder as it sees it, or a hub name
-    host_folder: str | None  # that folder outside any container
+    """The model's name, and where its files are."""
+
+    name: str  # as the topology gives it
+    path: str  # what the engine is told to load: a folder as the engine sees it, or a hub name
+    host_folder: str | None  # the folder outside any container, or None for a model from the hub
 
 
 @dataclass(frozen=True)
@@ -36,35 +38,38 @@ class Group:
     layout: Layout
     gpus: int  # per worker
     nodes: int  # per worker
-    mtp: int
+    mtp: int  # speculative steps, or 0 for none
     settings: tuple[Setting, ...] = ()
     is_complete: bool = True  # whether every setting could be computed
     # The sizes of DP attention and expert parallelism, if flags make them other than the layout's.
     changed_sizes: tuple[int, int] | None = None
-    mixed: Sizes | None = None  # set if no name such as DEP8 has its sizes
+    mixed: Sizes | None = None  # the parallel sizes, if no layout name such as DEP8 describes them
     fit: Fit | None = None  # None if the model is not known
-    # If its settings limit the running requests: the number as it is set, and a DP rank's share.
+    # The limit on running requests as the flag states it, and one DP rank's share. None if not set.
     request_limit: int | None = None
     requests_per_rank: int | None = None
 
     @property
     def shape(self) -> Sizes:
+        """The parallel sizes that the topology's `parallel` asks for."""
         return self.mixed or Sizes.of(self.layout, self.gpus)
 
     @property
     def sizes(self) -> tuple[int, int]:
-        """The sizes of DP attention and of expert parallelism that it runs with."""
+        """The sizes of DP attention and of expert parallelism that the workers really run with."""
         return self.changed_sizes or (self.shape.dp, self.shape.ep)
 
     @property
     def label(self) -> str:
-        """Its layout as results show it."""
-        return self.parallel + (
-            " run as DP{} EP{}".format(*self.sizes) if self.changed_sizes else ""
-        )
+        """The layout as results show it, such as "DEP8" or "DEP8 run as DP4 EP8"."""
+        if not self.changed_sizes:
+            return self.parallel
+        dp, ep = self.changed_sizes
+        return f"{self.parallel} run as DP{dp} EP{ep}"
 
     @property
     def parallel(self) -> str:
+        """The layout's name with its size, such as "TP8"."""
         return str(Parallel(self.layout, self.gpus, self.mixed))
 
     @property
@@ -77,15 +82,16 @@ class Group:
 
     @cached_property
     def active(self) -> dict[Key, Setting]:
-        """The settings that have a value."""
+        """The group's settings that have a value, by key. Those that were removed are left out."""
         return {setting.key: setting for setting in self.settings if setting.value is not None}
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        """What its settings put in the engine's config file."""
+        """The content that the group's settings give to the engine's config file."""
         return config_in(self.settings)
 
     def text(self, key: Key) -> str | None:
+        """Return a setting's value as text, or None if the group does not set it."""
         return show_value(self.active[key].value) if key in self.active else None
 
 
@@ -98,9 +104,9 @@ class Probe:
     """
 
     kind: Literal["health", "routing", "tcp"]
-    asks: str  # the name of the process that answers it
+    asks: str  # the name of the process that the request is sent to
     path: str
-    or_text: str = ""  # An answer that holds this passes, whatever its status.
+    or_text: str = ""  # an answer that contains this text passes, whatever its status
 
 
 @dataclass(frozen=True)
@@ -109,33 +115,33 @@ class Process:
 
     name: str
     role: ProcessRole
-    worker: int
-    rank: int
+    worker: int  # the number of its worker within the role, or of the router or the service
+    rank: int  # its number within its worker. Rank 0 is the leader.
     host: str
     address: str
     gpus: tuple[int, ...]
-    ports: dict[str, int]
+    ports: dict[str, int]  # by purpose, such as "http" or "bootstrap"
     env: dict[str, str] = field(default_factory=dict)
     argv: tuple[str, ...] = ()
     image: str | None = None
-    skips_entrypoint: bool = False  # of its image
+    skips_entrypoint: bool = False  # whether the image's own entrypoint is bypassed
     kind: ProcessKind = "rank"
-    probe: Probe | None = None  # None only until it has been wired
-    # It starts once these processes are ready, and restarts when one of them does.
+    probe: Probe | None = None  # None only while the plan is being compiled
+    # The names of the processes that must be ready before it starts. It restarts with any of them.
     after: tuple[str, ...] = ()
-    # Its container gets these from its node: variables by name, and (source, target, is_readonly).
+    # What its container gets from its node: variables by name, and (source, target, is_readonly).
     node_variables: tuple[str, ...] = ()
     node_mounts: tuple[tuple[str, str, bool], ...] = ()
-    files: dict[str, str] = field(default_factory=dict)  # The text is written for it, by path.
-    # These are made for it, and removed with the last process that has them.
+    files: dict[str, str] = field(default_factory=dict)  # the text of each file to write, by path
+    # Folders to create for it. Each is removed with the last process that lists it.
     folders: tuple[str, ...] = ()
-    setup: str = ""  # This script runs before it, in its container.
-    wrapped: int = 0  # So many words of `argv`, such as numactl's, precede its own program.
-    takes_requests: bool = False  # beside its worker's leader, which always does
-    # MPI runs `argv` once for each GPU on these hosts. Each has a process, and the leader's starts
-    # the ranks of all.
+    setup: str = ""  # a shell script that runs before the command, in the same container
+    wrapped: int = 0  # how many of the first words of `argv` are a wrapper, such as numactl
+    takes_requests: bool = False  # True for a rank that serves HTTP although it is not the leader
+    # If MPI starts the worker: its hosts, on each of whose GPUs `argv` runs once. Each host has one
+    # `Process`, and the leader's starts the MPI ranks of all hosts.
     spans: tuple[str, ...] = ()
-    # Its engine's package starts MPI when it is imported, which fails in a step that has none.
+    # True if importing the engine starts MPI, which fails in a SLURM step that has no MPI set up.
     imports_mpi: bool = False
     secret_variables: tuple[str, ...] = ()  # the names in `env` whose values no command may show
 
@@ -145,15 +151,17 @@ class Process:
 
     @property
     def port(self) -> int:
+        """The process's HTTP port, or its first port if it serves no HTTP."""
         return self.ports.get("http") or next(iter(self.ports.values()))
 
     @property
     def owner(self) -> str:
-        """The role or the service whose settings it has."""
+        """The key of this process in `Plan.settings`: its role or, for a service, its name."""
         return self.name if self.kind == "service" else self.role
 
     @property
     def command(self) -> tuple[str, ...]:
+        """The process's `argv` without the wrapper."""
         return self.argv[self.wrapped :]
 
     @property
@@ -162,16 +170,20 @@ class Process:
 
     @property
     def follows_mpi_leader(self) -> bool:
+        """Whether MPI starts this process's work, from the host of its worker's leader."""
         return bool(self.spans and self.rank)
 
     def folder_in(self, work_dir: str) -> str:
-        """No other live process has its address and port, so none has this folder."""
+        """Return the path of this process's own folder under `work_dir`.
+
+        The path contains the address and the port, which no other running process has.
+        """
         return f"{work_dir.rstrip('/')}/orch-{self.address}-{self.port}"
 
 
 @dataclass(frozen=True)
 class Worker:
-    """One copy of the model, with a process on each node that it spans."""
+    """One copy of the model, with at least one process on each node that it spans."""
 
     group: Group
     ranks: tuple[Process, ...]
@@ -182,7 +194,7 @@ class Worker:
 
     @cached_property
     def gpu_places(self) -> set[tuple[str, int]]:
-        """The host and the number of each of its GPUs."""
+        """The host and the number of each GPU that the worker uses."""
         return {(rank.host, gpu) for rank in self.ranks for gpu in rank.gpus}
 
     @property
@@ -193,6 +205,8 @@ class Worker:
 
 @dataclass(frozen=True)
 class Plan:
+    """Everything that `up` starts for one topology, and how the result is to be measured."""
+
     name: str
     engine: str
     engine_version: str
@@ -200,30 +214,33 @@ class Plan:
     model: Model
     served_as: str  # the name that requests ask for
     api_key: str | None
-    container: str
-    image: str | None  # the topology's. A role may have its own, which its processes name
+    container: str  # the container runtime's name, or "none"
+    image: str | None  # the topology's default. `images` has the image that each role runs.
     groups: tuple[Group, ...]
     router_settings: tuple[Setting, ...]
     processes: tuple[Process, ...]
     sweep: Sweep
     eval: Eval
     labels: Labels
-    sized_for: int | None  # the concurrency that a launch line was derived from, if one was
+    sized_for: int | None  # the concurrency that settings were derived from, or None if none was
     context_length: int | None  # the shortest that any worker was given
     benchmark_only: tuple[str, ...]  # settings in force that make the text meaningless
     uses_gpus: bool
     startup_timeout: float
     diagnostics: tuple[Diagnostic, ...] = ()
     hang_timeout: float = 600
-    frontend: str = ""  # the name of its adapter, even if a lone server needs no front end
-    # The cluster's keys that shape a container. It is None in the plans of an earlier release.
+    frontend: str = ""  # the front end's name, even if a single server runs without one
+    # The cluster's keys that change what a container gets. None in a plan of an earlier release.
     container_options: dict[str, str] | None = None
     frontend_spec: FrontendSpec = field(default_factory=FrontendSpec)
     service_settings: dict[str, tuple[Setting, ...]] = field(default_factory=dict)  # by name
-    is_mock: bool = False  # Its engine only pretends to run a model.
-    observe: bool | None = None  # With None it is observed, and no metrics were turned on for that.
-    from_env: tuple[EnvSetting, ...] = ()  # what `!env` gave. It is empty once the plan is masked
-    fingerprints: dict[str, str] = field(default_factory=dict)  # These tell masked values apart.
+    is_mock: bool = False  # True if the engine only pretends to run a model
+    # Whether metrics are collected. None is for a deployment of an earlier release, whose metrics
+    # are collected although orch did not turn them on.
+    observe: bool | None = None
+    from_env: tuple[EnvSetting, ...] = ()  # the values that `!env` gave. Masking empties it.
+    # In a masked plan: a short hash of each masked value that is not a credential, by "ROLE NAME".
+    fingerprints: dict[str, str] = field(default_factory=dict)
     worker_variables: tuple[str, ...] = ()  # the names under its services' `worker_env`
 
     @cached_property
@@ -232,8 +249,10 @@ class Plan:
 
     @cached_property
     def waves(self) -> list[list[Process]]:
-        """The processes in starting order. Those of a wave depend only on earlier waves."""
-        graph = graphlib.TopologicalSorter({p.name: p.after for p in self.processes})
+        """The processes in batches that start together. Each batch waits only for earlier ones."""
+        graph = graphlib.TopologicalSorter(
+            {name: process.after for name, process in self.by_name.items()}
+        )
         graph.prepare()
         waves = []
         while ready := set(graph.get_ready()):
@@ -243,16 +262,17 @@ class Plan:
 
     @cached_property
     def on_host(self) -> dict[str, list[Process]]:
-        found: dict[str, list[Process]] = {}
+        """The processes on each host, by the host's name."""
+        by_host: dict[str, list[Process]] = {}
         for process in self.processes:
-            found.setdefault(process.host, []).append(process)
-        return found
+            by_host.setdefault(process.host, []).append(process)
+        return by_host
 
     @cached_property
     def workers(self) -> list[Worker]:
         groups: dict[str, Group] = {group.role: group for group in self.groups}
-        ranks = itertools.groupby(self.ranks, lambda process: (process.role, process.worker))
-        return [Worker(groups[role], tuple(found)) for (role, _), found in ranks]
+        by_worker = itertools.groupby(self.ranks, lambda process: (process.role, process.worker))
+        return [Worker(groups[role], tuple(ranks)) for (role, _), ranks in by_worker]
 
     @cached_property
     def shared_gpus(self) -> int:
@@ -269,17 +289,17 @@ class Plan:
 
     @property
     def settings(self) -> dict[str, tuple[Setting, ...]]:
-        """By role, or by a service's name."""
-        found: dict[str, tuple[Setting, ...]] = {g.role: g.settings for g in self.groups}
-        return (
-            found
-            | ({"router": self.router_settings} if self.router else {})
-            | self.service_settings
-        )
+        """The settings of each role and of each service, by its name."""
+        settings: dict[str, tuple[Setting, ...]] = {
+            group.role: group.settings for group in self.groups
+        }
+        if self.router:
+            settings["router"] = self.router_settings
+        return settings | self.service_settings
 
     @property
     def images(self) -> dict[str, str | None]:
-        """By role, or by a service's name."""
+        """The container image of each role and of each service, by its name."""
         return {process.owner: process.image for process in self.processes}
 
     @property
@@ -288,6 +308,7 @@ class Plan:
 
     @property
     def router(self) -> Process | None:
+        """The first front end process, or None if clients talk to the workers directly."""
         return next(iter(self.routers), None)
 
     @cached_property
@@ -296,26 +317,37 @@ class Plan:
 
     @property
     def entries(self) -> list[Process]:
-        """All that take a client's requests."""
+        """All the processes that take clients' requests: the routers, or else the servers."""
         return self.routers or [server for worker in self.workers for server in worker.servers]
 
     @property
     def listed(self) -> tuple[Process, ...]:
-        """The processes as users see them, with one for each MPI launch."""
+        """The processes that users are shown. A worker that MPI starts is listed only once."""
         return tuple(process for process in self.processes if not process.follows_mpi_leader)
 
     @property
     def ranks(self) -> list[Process]:
+        """The processes of all workers, without routers and services."""
         return [process for process in self.processes if process.kind == "rank"]
 
     @property
     def entry(self) -> Process:
-        """Where requests go. A lone aggregated server has no router."""
+        """The process at the deployment's URL: the first router, or else the first server."""
         return self.router or self.processes[0]
 
     @property
     def url(self) -> str:
         return self.entry.url
+
+    def service_command(self, service: Process) -> tuple[str, ...]:
+        """Return a service's command without the flags that its settings add at the end."""
+        command = service.command
+        for setting in reversed(self.service_settings[service.name]):
+            if setting.key.kind == "flag" and setting.value is not None:
+                names = [word.partition("=")[0] for word in command]
+                starts = [index for index, name in enumerate(names) if name == str(setting.key)]
+                command = command[: max(starts, default=None)]
+        return command
 
     def without_service_addresses(self, text: str) -> str:
         """Replace each service's address and port in the text with "{address}" and "{port}"."""

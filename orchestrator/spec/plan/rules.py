@@ -1,4 +1,4 @@
-"""Rules: small checks on a compiled plan, each with a stable code."""
+"""Defines what a rule is: a small check on a draft plan, with a stable code."""
 
 import inspect
 from collections.abc import Callable, Iterable
@@ -10,12 +10,12 @@ from orchestrator.spec.loading.cluster import ClusterFile
 from orchestrator.spec.loading.topology import LayeredTopology
 from orchestrator.spec.plan.model import Plan
 
-Judged = TypeVar("Judged")
+Subject = TypeVar("Subject")
 
 
 @dataclass(frozen=True, eq=False)
 class Draft:
-    """A plan that no rule has judged yet, with what it was compiled from."""
+    """A plan that has not been checked against the rules yet, with what it was compiled from."""
 
     plan: Plan
     topology: LayeredTopology
@@ -24,32 +24,40 @@ class Draft:
 
 @dataclass(frozen=True)
 class Finding:
+    """One mistake that a rule has found, how to fix it, and where it was written."""
+
     message: str
     remedy: str
     origin: Origin | None
-    level: Level | None = None  # in place of the rule's, when the evidence is weaker
+    level: Level | None = None  # replaces the rule's level, such as when the evidence is weaker
 
 
-Check = Callable[[Judged], Iterable[Finding]]
+Check = Callable[[Subject], Iterable[Finding]]
 
 
 @dataclass(frozen=True)
 class Rule:
     code: str
-    level: Level  # what will fail is an error; what is reported or depends on the image, a warning
-    reason: str
-    source: str
+    # What is sure to fail is an error. What others have reported, or what depends on the image, is
+    # a warning.
+    level: Level
+    reason: str  # what `orch explain CODE` prints
+    source: str  # the public evidence, such as an upstream issue
     check: Check[Draft]
 
 
 def rule(
-    code: str, level: Level, source: str, over: Callable[[Draft], Iterable[Judged]]
-) -> Callable[[Check[Judged]], Rule]:
-    """Makes a rule of a function, whose docstring is the reason. `over` gives what it judges."""
+    code: str, level: Level, source: str, over: Callable[[Draft], Iterable[Subject]]
+) -> Callable[[Check[Subject]], Rule]:
+    """Return a decorator that turns a checking function into a `Rule`.
 
-    def make(check: Check[Judged]) -> Rule:
+    `over` selects from a draft the things to check, such as each flag, and the function is called
+    with each of them. The function's docstring becomes the reason that users are shown.
+    """
+
+    def make(check: Check[Subject]) -> Rule:
         def check_all(draft: Draft) -> list[Finding]:
-            return [finding for judged in over(draft) for finding in check(judged)]
+            return [finding for subject in over(draft) for finding in check(subject)]
 
         reason = " ".join((inspect.getdoc(check) or "").split())
         return Rule(code, level, reason, source, check_all)
@@ -58,8 +66,10 @@ def rule(
 
 
 def whole(draft: Draft) -> list[Draft]:
+    """Select the draft itself, as the `over` of a rule that checks a plan as a whole."""
     return [draft]
 
 
 def rules_in(*modules: object) -> list[Rule]:
-    return [found for module in modules for found in vars(module).values() if type(found) is Rule]
+    """Return the rules that these modules define, in their order."""
+    return [value for module in modules for value in vars(module).values() if type(value) is Rule]

@@ -1,4 +1,4 @@
-"""A flag, variable or limit, together with how it got its value."""
+"""A setting: a flag, a variable, a limit or a config key, and how it got its value."""
 
 import json
 from collections.abc import Iterable
@@ -14,10 +14,13 @@ Kind = Literal["flag", "env", "limit", "config"]
 Value = bool | int | str | tuple[str, ...] | None
 
 
-OBSERVE = Origin("orch, for observe")  # of the settings that turn an engine's metrics on
+# The origin of the settings that orch adds to turn an engine's metrics on.
+OBSERVE = Origin("orch, for observe")
 
 
 class Key(NamedTuple):
+    """Identifies a setting. A flag's name has no leading dashes."""
+
     kind: Kind
     name: str
 
@@ -27,24 +30,29 @@ class Key(NamedTuple):
 
 @dataclass(frozen=True)
 class Overridden:
+    """An earlier value of a setting, which a later assignment replaced."""
+
     written: str
     origin: Origin
 
 
 @dataclass(frozen=True)
 class Setting:
+    """The final value of one flag, variable, limit or config key, and where it came from."""
+
     key: Key
     value: Value
     origin: Origin
-    formula: str = ""
+    formula: str = ""  # the expression that computed the value, if one did
     worked: str = ""  # the formula with its inputs filled in
     limit: str = ""  # the limit whose value this flag or variable carries
-    follows_concurrency: bool = False
+    follows_concurrency: bool = False  # whether the value is derived from the sweep's concurrency
     overrode: tuple[Overridden, ...] = ()  # latest first
-    is_from_file: bool = False  # the engine reads it through --config, so it is in no command
+    is_from_file: bool = False  # True if the engine reads it from a --config file, not from argv
 
 
 def show_value(value: Value) -> str:
+    """Return a setting's value as text for users, such as "on", "not set" or "1 to 512"."""
     if value is None or value is True:
         return "on" if value else "not set"
     if not isinstance(value, tuple):
@@ -54,5 +62,9 @@ def show_value(value: Value) -> str:
 
 
 def config_in(settings: Iterable[Setting]) -> dict[str, Any]:
-    found = (s for s in settings if s.key.kind == "config" and s.value is not None)
-    return {setting.key.name: json.loads(str(setting.value)) for setting in found}
+    """Return the content of the config file that these settings describe."""
+    return {
+        setting.key.name: json.loads(str(setting.value))
+        for setting in settings
+        if setting.key.kind == "config" and setting.value is not None
+    }
