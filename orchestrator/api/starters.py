@@ -8,9 +8,12 @@ from typing import Any, NamedTuple
 
 from orchestrator.adapters.engines import ENGINES
 from orchestrator.campaign.suite.schedule import schedule_suite
-from orchestrator.importers import inferencex, rocm, srtctl
+from orchestrator.importers.description import Description
 from orchestrator.importers.pool import in_processes
-from orchestrator.importers.source import Imported
+from orchestrator.importers.readers.inferencex import read_inferencex
+from orchestrator.importers.readers.rocm import read_rocm
+from orchestrator.importers.readers.srtctl import read_srtctl
+from orchestrator.importers.writer import render_files
 from orchestrator.results.store.files import write_file
 from orchestrator.spec.assets import TEMPLATES, TOPOLOGIES
 from orchestrator.spec.diagnostics import Diagnostic, InputError, Origin
@@ -53,7 +56,7 @@ def write_starters(folder: Path) -> dict[Path, bool]:
 
 
 def import_rocm(file: Path, out: Path, *, force: bool) -> Written:
-    return _write(rocm.import_rocm(file), out, force)
+    return _write(read_rocm(file), out, force)
 
 
 def import_inferencex(
@@ -65,27 +68,29 @@ def import_inferencex(
     force: bool,
     recipes: Sequence[Path] = (),
 ) -> Written:
-    return _write(inferencex.import_inferencex(file, models, key, recipes), out, force)
+    return _write(read_inferencex(file, models, key, recipes), out, force)
 
 
 def import_srtctl(path: Path, out: Path, *, site: Path | None, force: bool) -> Written:
-    return _write(srtctl.import_srtctl(path, out, site), out, force)
+    return _write(read_srtctl(path, out, site), out, force)
 
 
 def import_commands(
     files: Sequence[Path], out: Path, *, given: Mapping[str, Sequence[str]], force: bool
 ) -> Written:
-    from orchestrator.importers import commands  # Its parser is a slow import.
+    # The shell's parser is a slow import.
+    from orchestrator.importers.readers.commands import read_commands
 
-    made = commands.import_commands(files, given)
+    made = read_commands(files, given)
     written = _write(made, out, force)
     # The rules would only name the same gaps again, at their lines in the topology.
-    is_open = any(found.level == "error" for found in made.diagnostics)
-    return written._replace(diagnostics=[*dict.fromkeys(made.diagnostics)]) if is_open else written
+    reported = list(dict.fromkeys(made.report.diagnostics))
+    is_open = any(found.level == "error" for found in reported)
+    return written._replace(diagnostics=reported) if is_open else written
 
 
-def _write(made: Imported, folder: Path, force: bool) -> Written:
-    files = {folder / name: text.encode() for name, text in made.files.items()}
+def _write(made: Description, folder: Path, force: bool) -> Written:
+    files = {folder / name: text.encode() for name, text in render_files(made).items()}
     edited = [path for path, data in files.items() if path.is_file() and path.read_bytes() != data]
     if edited and not force:
         message = f"{edited[0]} exists, and differs from what would be written"
@@ -93,10 +98,9 @@ def _write(made: Imported, folder: Path, force: bool) -> Written:
         raise InputError.of("bad-out", message, remedy, Origin("--out"))
     for path, data in files.items():
         write_file(path, data)
-    at_the_top = dict.fromkeys(name for name in made.files if "/" not in name)
-    topologies = {folder / name: nodes for name, nodes in (made.assumed or at_the_top).items()}
+    topologies = {folder / topology.path: topology.nodes for topology in made.topologies}
     faults = in_processes(_faults, list(topologies.items()))
-    diagnostics = dict.fromkeys(itertools.chain(made.diagnostics, *faults))
+    diagnostics = dict.fromkeys(itertools.chain(made.report.diagnostics, *faults))
     return Written(list(files), list(topologies), list(diagnostics))
 
 

@@ -9,12 +9,13 @@ from typing import TypeVar
 T = TypeVar("T")
 Item = TypeVar("Item")
 
-_ITEMS_FOR_A_PROCESS = 32  # With fewer, starting it costs more than it saves.
-_MOST_PROCESSES = 8  # This may be a login node that others share.
+_MIN_ITEMS_PER_PROCESS = 32  # With fewer items, starting a process costs more than it saves.
+_MAX_PROCESSES = 8  # The machine may be a login node that other people share.
 
 
 def in_processes(function: Callable[[Item], T], items: Sequence[Item]) -> list[T]:
-    count = min(len(items) // _ITEMS_FOR_A_PROCESS, os.cpu_count() or 1, _MOST_PROCESSES)
+    """Return `function(item)` for each item, in order. Many items are spread over processes."""
+    count = min(len(items) // _MIN_ITEMS_PER_PROCESS, os.cpu_count() or 1, _MAX_PROCESSES)
     if count < 2:
         return list(map(function, items))
     with multiprocessing.get_context("fork").Pool(count, _leave_signals_to_the_parent) as pool:

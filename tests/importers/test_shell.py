@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from orchestrator.importers.shell.script import Script, Walk
-from orchestrator.importers.shell.variables import Variables
+from orchestrator.importers.readers.commands.shell.script import Script, Walk
+from orchestrator.importers.readers.commands.shell.variables import Variables
 from orchestrator.spec.diagnostics import InputError, Origin
 from tests.support.system import require
 

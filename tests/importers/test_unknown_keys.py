@@ -5,8 +5,8 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from orchestrator.importers.inferencex import import_inferencex
-from orchestrator.importers.rocm import import_rocm
+from orchestrator.importers.readers.inferencex import read_inferencex
+from orchestrator.importers.readers.rocm import read_rocm
 from orchestrator.spec.diagnostics import InputError
 from tests.importers import test_inferencex as older
 from tests.importers import test_inferencex_843c6254 as newer
@@ -33,11 +33,11 @@ def inferencex(master, models, *entries):
         files = [yaml.safe_load(master), yaml.safe_load(models)]
         return files, [files[0]["tiny"], *(files[1][name] for name in entries)]
 
-    return load, lambda paths: import_inferencex(*paths, "tiny")
+    return load, lambda paths: read_inferencex(*paths, "tiny")
 
 
 def rocm():
-    return lambda: ([yaml.safe_load(CATALOGUE)],) * 2, lambda paths: import_rocm(*paths)
+    return lambda: ([yaml.safe_load(CATALOGUE)],) * 2, lambda paths: read_rocm(*paths)
 
 
 @pytest.mark.parametrize(
@@ -62,7 +62,7 @@ def test_no_unknown_key_goes_unmentioned(tmp_path, load, run, name, value):
         for path, content in zip(paths, files, strict=True):
             path.write_text(yaml.dump(content, Dumper=yaml.CSafeDumper))
         try:
-            said = run(paths).diagnostics
+            said = run(paths).report.diagnostics
         except InputError as refusal:
             said = refusal.diagnostics
         assert [found for found in said if found.level != "note" and name in found.message], section

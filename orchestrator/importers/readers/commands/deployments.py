@@ -1,0 +1,241 @@
+"""Sorts a script's servers into roles and deployments, and describes each one as a launch."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from orchestrator.adapters.frontends import FRONTENDS
+from orchestrator.importers.description import (
+    Frontend,
+    Launch,
+    Report,
+    Router,
+    WorkerGroup,
+    inexpressible,
+)
+from orchestrator.importers.readers.commands.programs import Call
+from orchestrator.importers.readers.commands.resolver import Resolver
+from orchestrator.importers.readers.commands.servers import Server, read_server
+from orchestrator.spec.schema.cluster import Ports
+from orchestrator.spec.schema.values import UNKNOWN_VERSION, Role, parse_count
+
+_ROUTER_ADDRESS_FLAGS = ("host", "prometheus-host", "http-host")
+
+
+@dataclass
+class _RoleServers:
+    """The servers of one role, which differ only in where they run."""
+
+    workers: WorkerGroup  # What each one of the servers starts.
+    servers: list[Server]
+
+
+@dataclass
+class Deployment:
+    """Servers that work together, with the router or proxy that stands before them."""
+
+    resolver: Resolver
+    roles: dict[Role, _RoleServers] = field(default_factory=dict)
+    router: Call | None = None
+
+    @property
+    def first_server(self) -> Server:
+        return next(iter(self.roles.values())).servers[0]
+
+    def accepts(self, role: Role, workers: WorkerGroup, server: Server) -> bool:
+        """Return whether a server fills the missing role, or is one more worker of a role."""
+        if not self.roles:
+            return True
+        if server.call.program != self.first_server.call.program:
+            return False
+        if role in self.roles:
+            same_model = self._is_same(server.model, self.first_server.model)
+            return same_model and workers == self.roles[role].workers
+        return "server" not in (role, *self.roles)
+
+    def describe(self) -> Launch:
+        """Return the deployment as a launch, without a name or a workload."""
+        first = self.first_server
+        program, image = first.call.program, first.call.wrappers.image
+        if not first.model:
+            remedy = "Name it in the command, or in a --config file beside the script."
+            raise inexpressible("a server with no model", remedy, first.call.origin)
+        launch = Launch(
+            engine=program.name,
+            engine_version=first.engine.version,
+            model=self.resolver.text(first.model, "the model"),
+            image=self.resolver.text(image, "the image") if image else None,
+            frontend=self._frontend(),
+            router=self._describe_router(),
+            packing=self._shares_a_node(),
+        )
+        for role in sorted(self.roles, key=lambda role: role != "prefill"):
+            launch.groups[role] = self._describe_role(role)
+        if list(self.roles) in (["prefill"], ["decode"]):
+            message = (
+                f"there is a command for {next(iter(self.roles))}, and none for the other role"
+            )
+            remedy = (
+                "Name both files. If a variable picks the role, "
+                "give each of its values: --var ROLE=prefill --var ROLE=decode."
+            )
+            self.resolver.report.add("error", "missing-role", message, remedy, first.call.origin)
+        return launch
+
+    def _describe_role(self, role: Role) -> WorkerGroup:
+        """Return a role's workers: one for each command, or more if the router lists more."""
+        servers = self.roles[role].servers
+        server = servers[0]
+        listed = len(_listed_workers(self.router, role)) if self.router else 0
+        count = max(len({server.placement for server in servers}), listed)
+        if listed < 2:
+            self._warn_of_uncertain_count(server, count)
+        workers = self.roles[role].workers
+        group = replace(workers, workers=count * workers.workers)
+        if not self._is_same(server.model, self.first_server.model):
+            why = "A topology has one model, and it is the first."
+            self.resolver.report.left_out(f"{role}'s own model", why, server.call.origin)
+        image = server.call.wrappers.image
+        if image and not self._is_same(image, self.first_server.call.wrappers.image):
+            group.image = self.resolver.text(image, "the image")
+        return group
+
+    def _warn_of_uncertain_count(self, server: Server, count: int) -> None:
+        """Warn if a loop of unknown length, or srun, may start more workers than were counted."""
+        call, unknowns = server.call, self.resolver.unknowns
+        if server.spans_nodes:
+            return  # What is repeated here are the nodes of one worker.
+        if call.uncounted_loop:
+            what = f"the number of workers, which is taken to be {count},"
+            self.resolver.text(unknowns.mark(call.uncounted_loop), what, "warning")
+        elif option := call.wrappers.srun_tasks:
+            why = f"If each task is a worker, set workers. It is taken to be {count}."
+            what = f"srun's {unknowns.with_placeholders(option)}"
+            self.resolver.report.left_out(what, why, call.origin)
+
+    def _is_same(self, one: str | None, other: str | None) -> bool:
+        """Return whether two texts would be written alike, with placeholders for their unknowns."""
+        with_placeholders = self.resolver.unknowns.with_placeholders
+        return with_placeholders(one or "") == with_placeholders(other or "")
+
+    def _shares_a_node(self) -> bool:
+        """Return whether the servers run on different GPUs of one host."""
+        servers = [server for role in self.roles.values() for server in role.servers]
+        on_one_host = len({server.host for server in servers}) == 1
+        return on_one_host and len({server.gpu_selection for server in servers}) > 1
+
+    def _frontend(self) -> Frontend | None:
+        """Return the front end, or None if it is the one that the engine has by default."""
+        first = self.first_server
+        if self.router and self.router.program.kind == "router":
+            program = self.router.program
+            if not program.is_dynamo and program.name != first.engine.default_frontend:
+                return Frontend(program.name)
+        return Frontend("dynamo", UNKNOWN_VERSION) if first.call.program.is_dynamo else None
+
+    def _describe_router(self) -> Router:
+        call, report = self.router, self.resolver.report
+        if not call:
+            return Router()
+        if call.program.kind == "proxy":
+            why = f"{self.first_server.engine.default_frontend} takes its place."
+            report.left_out("the proxy", why, call.origin)
+            return Router()
+        flags = call.parse_flags()
+        skipped = (*FRONTENDS[call.program.name].managed_flags, *_ROUTER_ADDRESS_FLAGS, "mini-lb")
+        settings = self.resolver.flags(flags, skipped)
+        port = parse_count(flags.first_word("port", "http-port"))
+        if port and port != Ports().router:
+            why = f"It is {Ports().router}, unless cluster.yaml has ports: {{router: {port}}}."
+            report.not_needed("the router's port", why, call.origin)
+        # The script's exports are meant for the workers, so the router gets only its own variables.
+        env = self.resolver.env(replace(call, wrappers=replace(call.wrappers, env={})))
+        return Router(env=env, flags=settings)
+
+
+def group_into_deployments(calls: Sequence[Call], resolver: Resolver) -> list[Deployment]:
+    """Sort a script's calls, of which at least one starts a server, into deployments.
+
+    The calls are taken in order. A server that does not fit the current deployment begins another.
+    """
+    routers = [call for call in calls if call.program.kind in ("router", "proxy")]
+    servers = {
+        index: read_server(call, resolver)
+        for index, call in enumerate(calls)
+        if call.program.kind == "server"
+    }
+    # A worker on several nodes is described by its leader, which is the command of its first node.
+    leaders = [server for server in servers.values() if not server.is_follower]
+    leaders = leaders or list(servers.values())[:1]
+    deployments = [Deployment(resolver)]
+    last_leader = None
+    for index, call in enumerate(calls):
+        server = servers.get(index)
+        if server and server in leaders:
+            role = _infer_role(server, leaders, routers)
+            workers = server.describe(resolver)
+            if not deployments[-1].accepts(role, workers, server):
+                deployments.append(Deployment(resolver))
+            deployments[-1].roles.setdefault(role, _RoleServers(workers, [])).servers.append(server)
+            last_leader = server
+        elif server and last_leader and server.stated_role == last_leader.stated_role:
+            _report_follower_differences(server, last_leader, resolver)
+        elif call.program.kind in ("router", "proxy") and not deployments[-1].router:
+            deployments[-1].router = call
+    return deployments
+
+
+def _infer_role(server: Server, servers: Sequence[Server], routers: Sequence[Call]) -> Role:
+    """Return a server's role, from its own flags or else from the commands around it.
+
+    Dynamo's plain worker decodes if it stands beside a prefill worker. For vLLM's kv_both the clues
+    are the ports that a router lists, then a comment or the log's name, then the order.
+    """
+    if server.stated_role:
+        return server.stated_role
+    program = server.call.program
+    stated = {other.stated_role for other in servers if other.call.program == program}
+    if program.is_dynamo and "prefill" in stated and "decode" not in stated:
+        return "decode"
+    if not server.transfers_kv:
+        return "server"
+
+    roles: list[Role] = ["prefill", "decode"]
+    port = server.flags.first_word("port") or "8000"
+    by_port = [role for role in roles if port in _listed_ports(routers, role)]
+    by_hint = [role for role in roles if role in server.call.role_hint.lower()]
+    for candidates in (by_port, by_hint):
+        if len(candidates) == 1:
+            return candidates[0]
+    peers = [other for other in servers if other.transfers_kv]
+    return roles[peers.index(server)] if len(peers) == 2 else "server"
+
+
+def _listed_workers(router: Call, role: Role) -> list[str]:
+    """Return the URLs that a router is given for a role's workers, or a proxy's URLs or ports."""
+    flag = "worker-urls" if role == "server" else f"{role}(e?r)?(-(ports?|urls?|instances))?"
+    listed = []
+    for name, words in router.parse_flags().occurrences:
+        if re.fullmatch(flag, name):
+            listed += words
+    if router.program.kind == "router":  # A prefill's URL may be followed by its bootstrap port.
+        return [word for word in listed if "://" in word]
+    return listed
+
+
+def _listed_ports(routers: Sequence[Call], role: Role) -> set[str]:
+    workers = (worker for router in routers for worker in _listed_workers(router, role))
+    return {worker.split(":")[-1].rstrip("/") for worker in workers}
+
+
+def _report_follower_differences(follower: Server, leader: Server, resolver: Resolver) -> None:
+    """Warn of flags and variables that a worker's later node has, and that its first node lacks."""
+    silent = replace(resolver, report=Report())  # Its reports would repeat the leader's.
+    of_follower, of_leader = follower.describe(silent), leader.describe(silent)
+    names = [
+        name for name, value in of_follower.flags.items() if of_leader.flags.get(name) != value
+    ]
+    names += [name for name, value in of_follower.env.items() if of_leader.env.get(name) != value]
+    if names:
+        why = "Every node of a worker gets the settings of its first."
+        resolver.report.left_out(f"this node's own {', '.join(names)}", why, follower.call.origin)

@@ -1,0 +1,110 @@
+"""Reads the words before a program, such as `docker run` or `srun`, for its image and variables."""
+
+import itertools
+import posixpath
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+_CONTAINER_COMMAND = re.compile(r"(docker|podman|nerdctl) run|(apptainer|singularity) (exec|run)")
+# After these options of a container command, the next word is not the option's value.
+_COMPLETE_OPTION = re.compile(
+    r"-[itdP]+|-[evp]\S+|--(rm|privileged|init|detach|interactive|tty|nv|rocm)|\S+=.*"
+)
+_SEVERAL_SRUN_TASKS = re.compile(r"srun\b.* ((-[Nn] ?|--(nodes|ntasks)[= ])(?!1\b)\S+)")
+_ASSIGNMENT = re.compile(r"(?s)([A-Za-z_]\w*)=(.*)")
+_WORDS_BEFORE_AN_ASSIGNMENT = ("-e", "--env", "-x", "env", "sudo", "-E")
+_COMMANDS_THAT_DROP_EXPORTS = ("ssh", "docker", "podman", "nerdctl")
+_IRRELEVANT_WORD = re.compile(r"(\S*/)?(python[\d.]*|nohup|exec|setsid|time|-m|-u)")
+
+
+@dataclass(frozen=True)
+class Wrappers:
+    """All that stands around a program, from the outermost shell to its own command."""
+
+    words: Sequence[str] = ()  # The words of the wrapping commands.
+    image: str | None = None
+    env: Mapping[str, str] = field(default_factory=dict)  # The exports that the program inherits.
+    inline: Mapping[str, str] = field(default_factory=dict)  # The variables set for it alone.
+
+    def nest(
+        self, words: Sequence[str], exported: Mapping[str, str], inline: Mapping[str, str]
+    ) -> "Wrappers":
+        """Return the wrappers of a command that runs in the shell which these wrappers started.
+
+        `words` stand before that command's program. `exported` are the variables that the command
+        inherits, and `inline` are those that are assigned in front of it.
+        """
+        if any(posixpath.basename(word) in _COMMANDS_THAT_DROP_EXPORTS for word in words):
+            # Only a variable that is named, as in `docker run -e NAME`, is passed on.
+            exported = {
+                name: text for name, text in {**exported, **inline}.items() if name in words
+            }
+            inline = {}
+        relevant = [
+            word for word in words if " " not in word and not _IRRELEVANT_WORD.fullmatch(word)
+        ]
+        image, _ = find_image(words)
+        inline = {**inline, **dict(_assignments_in(words))}
+        return Wrappers([*self.words, *relevant], image or self.image, exported, inline)
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """All the variables that the program gets from the script."""
+        return {**self.env, **self.inline}
+
+    @property
+    def ssh_target(self) -> str | None:
+        """A text that differs for each host that ssh reaches, or None if there is no ssh."""
+        return " ".join(self.words[:8]) if "ssh" in self.words else None
+
+    @property
+    def srun_tasks(self) -> str | None:
+        """The option with which srun starts the program several times, or None if it has none."""
+        match = _SEVERAL_SRUN_TASKS.search(" ".join(self.words))
+        return match[1] if match else None
+
+
+def _assignments_in(words: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """Yield the name and value of each variable that `env`, `-e`, `--export` and the like set."""
+    may_be_assignment = False
+    for previous, word in itertools.pairwise(["", *words]):
+        option, _, value = word.partition("=")
+        if option == "--export":
+            candidates = value.split(",")
+        elif previous == "--export":
+            candidates = word.split(",")
+        elif option == "--env":
+            candidates = [value]
+        elif word.startswith("-e"):
+            candidates = [word[2:]]
+        elif may_be_assignment or previous in _WORDS_BEFORE_AN_ASSIGNMENT:
+            candidates = [word]
+        else:
+            candidates = []
+        matches = [match for match in map(_ASSIGNMENT.fullmatch, candidates) if match]
+        # Assignments come in a row, and may also follow ssh's host.
+        may_be_assignment = bool(matches) or previous == "ssh"
+        yield from ((match[1], match[2]) for match in matches)
+
+
+def find_image(words: Sequence[str]) -> tuple[str | None, int]:
+    """Return the container image that a command names, or None, and the index of the next word."""
+    for index, word in enumerate(words):
+        next_word = words[index + 1] if index + 1 < len(words) else None
+        option, _, value = word.partition("=")
+        image = value or next_word
+        if option in ("--container-image", "--image") and image is not None:
+            return image.replace("#", "/", 1), index + 1  # Pyxis writes registry#repository.
+        if _CONTAINER_COMMAND.fullmatch(f"{posixpath.basename(word)} {next_word}"):
+            position = _skip_options(words, index + 2)
+            return (words[position] if position < len(words) else None), position + 1
+    return None, 0
+
+
+def _skip_options(words: Sequence[str], index: int) -> int:
+    """Return the index of the first word from `index` on that is not an option or its value."""
+    while index < len(words) and (words[index].startswith("-") or "=" in words[index]):
+        precedes_option = index + 1 < len(words) and words[index + 1].startswith("-")
+        index += 1 if precedes_option or _COMPLETE_OPTION.fullmatch(words[index]) else 2
+    return index

@@ -1,0 +1,173 @@
+"""The format of one key of InferenceX's master config, which AMD's and NVIDIA's keys share."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, NamedTuple
+
+from pydantic import Field
+
+from orchestrator.importers.description import Launch, Report, TopologyFile
+from orchestrator.importers.readers.sources import SourceSchema, line_of
+from orchestrator.spec.diagnostics import InputError, Origin
+from orchestrator.spec.filesystem import safe_file_name
+from orchestrator.spec.schema.values import MAX_CONCURRENCY, Concurrencies, Text, whole_number
+from orchestrator.spec.yaml.node import YamlNode
+
+FIXED_SCENARIO = "fixed-seq-len"
+AGENTIC_SCENARIO = "agentic-coding"
+
+_ROLE_LETTERS = {"prefill": "P", "decode": "D", "server": ""}
+
+_Count = Annotated[int, whole_number(1, 1 << 22)]
+_Concurrency = Annotated[int, whole_number(1, MAX_CONCURRENCY)]
+
+
+class Component(SourceSchema):
+    name: Text
+    version: Text | None = None
+
+
+class StackLabels(SourceSchema):
+    """The router and the KV transfer that a key or a row names. They only label its results."""
+
+    router: Component | None = None
+    transfer: Text | None = Field(None, alias="kv-p2p-transfer")
+
+
+class RowWorkers(SourceSchema):
+    # An aggregated row has its workers under prefill, and 0 under decode.
+    count: Annotated[int, whole_number(0, 1 << 22)] = Field(1, alias="num-worker")
+    tp: _Count
+    ep: _Count = 1
+    pp: _Count = 1
+    dcp: _Count = Field(1, alias="dcp-size")
+    pcp: _Count = Field(1, alias="pcp-size")
+    dp_attention: bool = Field(False, alias="dp-attn")
+    settings: list[Text] = Field([], alias="additional-settings")
+
+
+class Row(StackLabels):
+    """One item of a key's search space: a layout of workers, and the concurrencies to measure."""
+
+    prefill: RowWorkers
+    decode: RowWorkers
+    conc_list: Concurrencies = Field([], alias="conc-list")
+    conc_start: _Concurrency | None = Field(None, alias="conc-start")
+    conc_end: _Concurrency | None = Field(None, alias="conc-end")
+    speculation: Text = Field("none", alias="spec-decoding")
+
+    @property
+    def settings(self) -> list[str]:
+        """The NAME=VALUE settings of both roles, which InferenceX exports for the whole job."""
+        return [*self.prefill.settings, *self.decode.settings]
+
+
+class AgenticRow(Row):
+    offloading: Text = Field("none", alias="kv-offloading")
+    offloader: Component | None = Field(None, alias="kv-offload-backend")
+
+
+class FixedScenario(SourceSchema):
+    isl: _Count
+    osl: _Count
+    rows: list[Row] = Field(alias="search-space")
+
+
+class AgenticScenario(SourceSchema):
+    dram_utilization: Text | None = Field(None, alias="dram-utilization")
+    rows: list[AgenticRow] = Field(alias="search-space")
+
+
+class Scenarios(SourceSchema):
+    fixed: list[FixedScenario] = Field([], alias="fixed-seq-len")
+    agentic: list[AgenticScenario] = Field([], alias="agentic-coding")
+
+
+class KeyConfig(StackLabels):
+    image: Text
+    model: Text
+    model_prefix: Text = Field("unknown", alias="model-prefix")
+    runner: Text = "unknown"
+    precision: Text = "unknown"
+    framework: Text
+    multinode: bool = True
+    disagg: bool = True
+    scenarios: Scenarios = Scenarios.model_construct()
+    # Master configs from before `scenarios` list their fixed lengths here.
+    seq_len_configs: list[FixedScenario] = Field([], alias="seq-len-configs")
+
+    @property
+    def model_name(self) -> str:
+        """The model's name without its organization."""
+        return self.model.rpartition("/")[2]
+
+
+class FixedRow(NamedTuple):
+    """A row that is measured at fixed input and output lengths."""
+
+    row: Row
+    origin: Origin
+    isl: int
+    osl: int
+
+
+def fixed_rows(config: KeyConfig, node: YamlNode) -> Iterator[FixedRow]:
+    """Yield each row of the key's scenarios of fixed lengths. `node` is the key's YAML."""
+    scenarios_by_path = {
+        ("seq-len-configs",): config.seq_len_configs,
+        ("scenarios", FIXED_SCENARIO): config.scenarios.fixed,
+    }
+    for path, scenarios in scenarios_by_path.items():
+        for scenario_index, scenario in enumerate(scenarios):
+            for index, row in enumerate(scenario.rows):
+                origin = line_of(node, *path, scenario_index, "search-space", index)
+                yield FixedRow(row, origin, scenario.isl, scenario.osl)
+
+
+def agentic_rows(config: KeyConfig, node: YamlNode) -> Iterator[tuple[AgenticRow, Origin]]:
+    """Yield each row that replays agent sessions, with its line. `node` is the key's YAML."""
+    for scenario_index, scenario in enumerate(config.scenarios.agentic):
+        for index, row in enumerate(scenario.rows):
+            path = ("scenarios", AGENTIC_SCENARIO, scenario_index, "search-space", index)
+            yield row, line_of(node, *path)
+
+
+def row_concurrencies(row: Row, origin: Origin, report: Report) -> list[int]:
+    """Return the row's conc-list, or else the doublings from its conc-start up to its conc-end."""
+    if row.conc_list:
+        if row.conc_start or row.conc_end:
+            report.left_out("conc-start and conc-end", "conc-list is used.", origin)
+        return row.conc_list
+    if not (row.conc_start and row.conc_end):
+        raise InputError.of("missing-key", "has no concurrency", "Add conc-list.", origin)
+    concurrencies = []
+    concurrency = row.conc_start
+    while concurrency < row.conc_end:
+        concurrencies.append(concurrency)
+        concurrency *= 2
+    return [*concurrencies, row.conc_end]
+
+
+def report_replay_differences(report: Report) -> None:
+    """Warn that orch's replay of agent sessions lacks two features of InferenceX's."""
+    report.left_out(
+        "the replay's warm-up of each lane, and its cap on idle gaps",
+        "They need InferenceX's fork of aiperf, so the load is not the published one.",
+    )
+
+
+def variant_name(launch: Launch, workload: str) -> str:
+    """Return a name for a row's launch, such as 1PxTP8-2DxDEP8-mtp1-1024x1024-c256."""
+    parts = [
+        f"{group.workers}{_ROLE_LETTERS[role]}x{group.parallel}"
+        for role, group in launch.groups.items()
+    ]
+    decode = launch.groups.get("decode") or launch.groups["server"]
+    if decode.mtp:
+        parts.append(f"mtp{decode.mtp}")
+    return "-".join([*parts, workload, f"c{max(launch.sweep.concurrency)}"])
+
+
+def key_suite(key: str, master: Path, launches: list[Launch]) -> TopologyFile:
+    """Return the suite that is named after a key, with a variant for each launch."""
+    return TopologyFile(f"{safe_file_name(key)}.yaml", master.name, launches, suite_name=key)

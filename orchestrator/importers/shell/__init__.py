@@ -1,1 +1,0 @@
-"""Follows a shell script as far as its text alone decides. Nothing is ever run."""
