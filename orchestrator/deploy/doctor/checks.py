@@ -1,4 +1,4 @@
-"""Judges one node. Nothing here does I/O."""
+"""Judges what one node has reported against what is needed of it. Nothing here does I/O."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,70 +15,75 @@ from orchestrator.spec.plan import Plan, Process
 from orchestrator.spec.schema.cluster import Cluster
 
 GIB = 1 << 30
+# A GPU counts as in use if its used memory is above both of these.
 IDLE_GPU_MIB = 2048
 IDLE_GPU_FRACTION = 0.03
-LEAST_DISK, COMFORTABLE_DISK = 64 << 20, 2 * GIB
-_HOW_TO_LOAD = ("load-format", "load-dummy")  # Dummy weights are asked for with one of these.
+LEAST_DISK = 64 << 20
+COMFORTABLE_DISK = 2 * GIB
+_DUMMY_WEIGHT_FLAGS = ("load-format", "load-dummy")
 
 
 @dataclass(frozen=True)
 class Needs:
-    """What a node must offer. With no topology, that is what the cluster file says it has."""
+    """What a node must have. Without a topology, that is whatever the cluster file claims."""
 
     gpus: tuple[int, ...]
     rdma_devices: list[str]
     open_files: int
-    has_own_limits: bool  # whether the runtime sets them
-    own_gpus: tuple[int, ...] = ()  # held by the deployment itself
+    has_own_limits: bool  # True if the container runtime sets the resource limits itself
+    own_gpus: tuple[int, ...] = ()  # the GPUs that the deployment's own running workers hold
 
 
-def judge_survey(found: Survey, needs: Needs, cluster: Cluster) -> Iterator[Check]:
-    yield Check("python", "ok", found.python)
-    if found.address:
-        yield Check("address", "ok", found.address)
+def judge_survey(survey: Survey, needs: Needs, cluster: Cluster) -> Iterator[Check]:
+    """Check a node's Python, address, GPUs, RDMA devices, limits and free disk space."""
+    yield Check("python", "ok", survey.python)
+    if survey.address:
+        yield Check("address", "ok", survey.address)
     else:
-        yield Check("address", "failed", *found.address_problem)
+        yield Check("address", "failed", *survey.address_problem)
     if needs.gpus:
-        yield _gpus(found, needs, cluster.gpu_arch)
+        yield _judge_gpus(survey, needs, cluster.gpu_arch)
     if needs.rdma_devices:
-        yield _rdma(found.rdma, needs.rdma_devices)
-    yield _limits(found.limits, needs)
-    free = f"{found.free_bytes / GIB:.1f} GiB free in {cluster.work_dir}"
-    if found.free_bytes >= COMFORTABLE_DISK:
+        yield _judge_rdma(survey.rdma, needs.rdma_devices)
+    yield _judge_limits(survey.limits, needs)
+    free = f"{survey.free_bytes / GIB:.1f} GiB free in {cluster.work_dir}"
+    if survey.free_bytes >= COMFORTABLE_DISK:
         yield Check("disk", "ok", free)
     else:
-        status: CheckStatus = "failed" if found.free_bytes < LEAST_DISK else "warning"
+        status: CheckStatus = "failed" if survey.free_bytes < LEAST_DISK else "warning"
         yield Check("disk", status, f"only {free}", "Free some, or set work_dir for the logs.")
 
 
-def _gpus(found: Survey, needs: Needs, arch: str | None) -> Check:
-    gpus, wanted = found.gpus, needs.gpus
+def _judge_gpus(survey: Survey, needs: Needs, arch: str | None) -> Check:
+    gpus = survey.gpus
+    wanted = needs.gpus
     if isinstance(gpus, str):
-        return _unread_gpus(gpus)
+        return _judge_unread_gpus(gpus)
     if len(gpus) <= max(wanted):
         remedy = "Fix gpus_per_node. Under SLURM, ask for them with gres."
         return Check("gpus", "failed", f"it shows {len(gpus)} GPUs, not {max(wanted) + 1}", remedy)
-    if arch and found.arch and arch != found.arch:
-        return Check("gpus", "failed", f"its GPUs are {found.arch}, not {arch}", "Fix gpu_arch.")
-    others = {n: gpus[n] for n in wanted if n not in needs.own_gpus}
+    if arch and survey.arch and arch != survey.arch:
+        return Check("gpus", "failed", f"its GPUs are {survey.arch}, not {arch}", "Fix gpu_arch.")
+    others = {number: gpus[number] for number in wanted if number not in needs.own_gpus}
     if held := held_gpus(others):
         remedy = "Have its owner stop it, or use another host. orch stops only what it started."
         return Check("gpus", "failed", held, remedy)
-    if unknown := [str(n) for n, gpu in others.items() if gpu.used_mib is None]:
+    if unknown := [str(number) for number, gpu in others.items() if gpu.used_mib is None]:
         return Check("gpus", "warning", f"the free memory of GPU {', '.join(unknown)} is unknown")
-    return Check("gpus", "ok", f"{len(gpus)} x {found.arch or 'unknown architecture'}")
+    return Check("gpus", "ok", f"{len(gpus)} x {survey.arch or 'unknown architecture'}")
 
 
 def held_gpus(gpus: Mapping[int, Gpu]) -> str:
-    """Says which of them are in use and by whom, or is empty if none is."""
-    if not (busy := {n: gpu for n, gpu in gpus.items() if _is_busy(gpu)}):
+    """Say which of these GPUs are in use and by what, or return "" if all are idle."""
+    busy = {number: gpu for number, gpu in gpus.items() if _is_busy(gpu)}
+    if not busy:
         return ""
     gib = sum(gpu.used_mib or 0 for gpu in busy.values()) / 1024
     holders = ", ".join(_holders(list(busy.values()))) or "a process that is hidden from you"
     return f"{gib:.0f} GiB of GPU {', '.join(map(str, busy))} is held, by {holders}"
 
 
-def _unread_gpus(why: str) -> Check:
+def _judge_unread_gpus(why: str) -> Check:
     if GPU_FAULT.search(why):
         return Check("gpus", "failed", why, "Have the node reset, or use another host.")
     if "No devices were found" in why:
@@ -91,27 +96,31 @@ def _is_busy(gpu: Gpu) -> bool:
 
 
 def _holders(gpus: Sequence[Gpu]) -> list[str]:
-    """The largest come first. The tools also list processes that only have a GPU open."""
+    """Name the few processes that hold the most memory on these GPUs, the largest first.
+
+    The tools also list processes that only have a GPU open, and those are left out.
+    """
     sizes: Counter[str] = Counter()
     for name, size in (holder for gpu in gpus for holder in gpu.holders if holder.size != 0):
         sizes[name] += size or 0
     return [name for name, _ in sizes.most_common(8)]
 
 
-def _rdma(present: Mapping[str, RdmaDevice], wanted: list[str]) -> Check:
+def _judge_rdma(present: Mapping[str, RdmaDevice], wanted: list[str]) -> Check:
     if missing := [name for name in wanted if name not in present]:
         remedy = f"Fix rdma_devices. It has: {', '.join(present) or 'none'}."
         return Check("rdma", "failed", f"it has no RDMA device {', '.join(missing)}", remedy)
     if down := [name for name in wanted if not present[name].is_active]:
         remedy = "See `rdma link` there, or use another host."
         return Check("rdma", "failed", f"{', '.join(down)} has no active port", remedy)
-    if len(links := {present[name].link: name for name in reversed(wanted)}) > 1:
+    links = {present[name].link: name for name in reversed(wanted)}
+    if len(links) > 1:
         listed = ", and ".join(f"{name} is {link}" for link, name in links.items())
         return Check("rdma", "warning", listed, "List the devices of one fabric in rdma_devices.")
     return Check("rdma", "ok", f"{len(wanted)} active")
 
 
-def _limits(limits: Mapping[str, int], needs: Needs) -> Check:
+def _judge_limits(limits: Mapping[str, int], needs: Needs) -> Check:
     remedy = "Have it raised in /etc/security/limits.conf or, under SLURM, for slurmd."
     if needs.has_own_limits:
         return Check("limits", "ok", "set by the container runtime")
@@ -125,28 +134,31 @@ def _limits(limits: Mapping[str, int], needs: Needs) -> Check:
 
 
 def loads_weights(plan: Plan, host: str) -> bool:
-    """Whether a worker on this host reads the model's weights, and does not make up its own."""
+    """Return whether a worker on this host reads the model's weights, not dummy ones."""
     engine = engine_for(plan.engine, plan.engine_version)
     dummy_roles = {
         group.role
         for group in plan.groups
         for key, setting in group.active.items()
-        if key.name.replace("_", "-") in _HOW_TO_LOAD
+        if key.name.replace("_", "-") in _DUMMY_WEIGHT_FLAGS
         and engine.is_benchmark_only(key, setting.value)
     }
     ranks = [rank for rank in plan.ranks if rank.host == host] or plan.ranks
     return not plan.is_mock and any(rank.role not in dummy_roles for rank in ranks)
 
 
-def judge_model(folder: str, found: Mapping[str, Any], *, needs_weights: bool = True) -> Check:
+def judge_model(folder: str, report: Mapping[str, Any], *, needs_weights: bool = True) -> Check:
+    """Check that the model's folder is complete, given the agent's `report` on that folder.
+
+    Without `needs_weights`, only the config has to be there.
+    """
     remedy = "Download it again, or fix model_dir."
-    if found["unreadable"]:
-        return Check("model", "not run", f"cannot read {folder}: {found['unreadable']}")
-    missing, short = (
-        [name for name in found[key] if needs_weights or name.startswith(("config", "everything"))]
-        for key in ("missing", "short")
-    )
-    for names, fault in ((missing, "lacks"), (short, "has only a part of")):
+    if report["unreadable"]:
+        return Check("model", "not run", f"cannot read {folder}: {report['unreadable']}")
+    for key, fault in (("missing", "lacks"), ("short", "has only a part of")):
+        names = report[key]
+        if not needs_weights:
+            names = [name for name in names if name.startswith(("config", "everything"))]
         if names:
             more = f" and {len(names) - 3} more" if len(names) > 3 else ""
             return Check(
@@ -154,37 +166,40 @@ def judge_model(folder: str, found: Mapping[str, Any], *, needs_weights: bool = 
             )
     if not needs_weights:
         return Check("model", "ok", "has its config, and no weights are loaded")
-    return Check("model", "ok", f"{found['bytes'] / GIB:.1f} GiB")
+    return Check("model", "ok", f"{report['bytes'] / GIB:.1f} GiB")
 
 
-def judge_traffic_class(found: Survey) -> Iterator[Check]:
-    """Says why MoRI was given no lossless class, on a node that should have one."""
-    drivers = {device.driver for device in found.rdma.values()}
-    if found.qos is None or (drivers and not any("ionic" in driver for driver in drivers)):
+def judge_traffic_class(survey: Survey) -> Iterator[Check]:
+    """Warn that MoRI gets no lossless traffic class, if this node's NICs should have one."""
+    drivers = {device.driver for device in survey.rdma.values()}
+    if survey.qos is None or (drivers and not any("ionic" in driver for driver in drivers)):
         return
     remedy = "Set MORI_RDMA_TC and MORI_IO_TC under env in the cluster file"
-    if value := found.lossless_class.get("MORI_RDMA_TC"):
+    if value := survey.lossless_class.get("MORI_RDMA_TC"):
         message = (
             f"its lossless traffic class is {value}, and another host's is not, so none is set"
         )
         yield Check("qos", "warning", message, f"{remedy}.")
     else:
-        said = " ".join(found.qos.split())[-200:]
-        message = f"MoRI gets no lossless traffic class, as `nicctl show qos` gave none: {said}"
+        output = " ".join(survey.qos.split())[-200:]
+        message = f"MoRI gets no lossless traffic class, as `nicctl show qos` gave none: {output}"
         yield Check("qos", "warning", message, f'{remedy}, or "sudo: true" if nicctl needs root.')
 
 
 def judge_send_queue(
-    found: Survey, devices: Sequence[str], processes: Sequence[Process]
+    survey: Survey, devices: Sequence[str], processes: Sequence[Process]
 ) -> Iterator[Check]:
-    """Finds Broadcom NICs that a site has renamed, which the plan's rule cannot know."""
+    """Warn if a process asks for a deeper send queue than the node's Broadcom NICs allow.
+
+    A rule catches this by the devices' names. This check finds NICs that a site has renamed.
+    """
     renamed = [
         name
-        for name, device in found.rdma.items()
+        for name, device in survey.rdma.items()
         if name in devices and "bnxt" in device.driver and "bnxt" not in name
     ]
-    asked = (process.env.get(SEND_QUEUE.name, "") for process in processes)
-    depth = max((int(text) for text in asked if text.isdecimal()), default=0)
+    depths = (process.env.get(SEND_QUEUE.name, "") for process in processes)
+    depth = max((int(text) for text in depths if text.isdecimal()), default=0)
     if renamed and depth > BNXT_SEND_QUEUE:
         message = (
             f"{SEND_QUEUE} is {depth}, and {renamed[0]} is a Broadcom NIC, "

@@ -1,4 +1,4 @@
-"""Puts the checks to every node at once."""
+"""Checks all the nodes at once: their hardware, network, ports, mounts and copy of the model."""
 
 import ipaddress
 import sys
@@ -17,7 +17,7 @@ from orchestrator.deploy.doctor.checks import (
     loads_weights,
 )
 from orchestrator.deploy.doctor.fabric import fabric_of
-from orchestrator.deploy.doctor.findings import Check, Findings, Surveys, gathered
+from orchestrator.deploy.doctor.findings import Check, Findings, Surveys, check_all_nodes
 from orchestrator.deploy.doctor.survey import Survey
 from orchestrator.deploy.fleet import Fleet, Node
 from orchestrator.deploy.fleet.launches import runtimes_on
@@ -26,18 +26,23 @@ from orchestrator.deploy.records import DeploymentRecord
 from orchestrator.spec.plan import Process
 from orchestrator.spec.schema.cluster import Cluster
 
-FILES_TO_A_STREAM = 3  # the router has a socket to the client, to prefill and to decode
+_FILES_PER_STREAM = 3  # The router has a socket each to the client, to prefill and to decode.
 
 
 @dataclass(frozen=True)
 class Scope:
+    """The processes that are about to start, and those that already run."""
+
     starting: Sequence[Process]
     # The deployment's running processes, whose GPUs and ports are either kept or about to be freed.
     running: Sequence[Process] = ()
 
 
 class Examination:
-    """Without a deployment, it checks only what the cluster file claims."""
+    """Checks whether the surveyed nodes can run a deployment.
+
+    Without a deployment's `record`, it checks only what the cluster file claims.
+    """
 
     def __init__(
         self,
@@ -48,36 +53,46 @@ class Examination:
         scope: Scope | None = None,
     ) -> None:
         scope = scope or Scope(record.plan.processes if record else ())
-        self._starting, self._running = _by_host(scope.starting), _by_host(scope.running)
-        self._cluster, self._fleet, self._record = cluster, fleet, record
+        self._starting = _by_host(scope.starting)
+        self._running = _by_host(scope.running)
+        self._cluster = cluster
+        self._fleet = fleet
+        self._record = record
         self._surveys = surveys
-        self._answers = {h: found for h, found in surveys.items() if isinstance(found, Survey)}
-        self._addresses = {h: found.address for h, found in self._answers.items() if found.address}
-        self._first_at = {address: host for host, address in reversed(self._addresses.items())}
-        self._archs = [found.arch for found in self._answers.values() if found.arch]
-        order = list(self._addresses)
-        # A ring and a star, so that the cost grows with the hosts and not with their pairs.
-        self._peers = {h: {order[0], order[n - 1]} - {h} for n, h in enumerate(order)}
+        self._answers = {
+            host: answer for host, answer in surveys.items() if isinstance(answer, Survey)
+        }
+        self._addresses = {
+            host: answer.address for host, answer in self._answers.items() if answer.address
+        }
+        self._first_host_at = {address: host for host, address in reversed(self._addresses.items())}
+        self._archs = [answer.arch for answer in self._answers.values() if answer.arch]
+        # Each host tries to reach the first host and the one before it, so that the cost grows
+        # with the number of hosts and not with the number of pairs.
+        hosts = list(self._addresses)
+        self._peers = {
+            host: {hosts[0], hosts[index - 1]} - {host} for index, host in enumerate(hosts)
+        }
         self._lacks_traffic_class = bool(record and lacks_traffic_class(record.plan))
 
     def of_nodes(self) -> Findings:
-        return gathered(self._fleet, self._surveys, self._node)
+        """Run every check on every node, and return the results by host."""
+        return check_all_nodes(self._fleet, self._surveys, self._check_node)
 
-    def _node(self, node: Node) -> Iterator[Check]:
-        record, host, survey = self._record, node.host, self._answers[node.host]
-        ours = {port for process in self._running[host] for port in process.ports.values()}
-        wanted = {port: p.name for p in self._starting[host] for port in p.ports.values()}
-        owners = {
-            port: name for port, name in wanted.items() if survey.address and port not in ours
-        }
+    def _check_node(self, node: Node) -> Iterator[Check]:
+        record = self._record
+        host = node.host
+        survey = self._answers[host]
+        owners = self._ports_to_check(host) if survey.address else {}
         is_real = record and not record.simulated
         folder = record.plan.model.host_folder if record and is_real else None
         accesses = (runtime.check_access() for runtime in self._runtimes(host))
         commands = {"runtime": next(filter(None, accesses), None)}
         if record and record.simulated:
             commands["simulator"] = readiness_check(record.plan, record.cluster)
-        port, is_contained = self._cluster.ports.worker, bool(commands["runtime"])
-        found = node.call(
+        port = self._cluster.ports.worker
+        is_contained = bool(commands["runtime"])
+        reply = node.call(
             "examine",
             address=survey.address,
             ports=list(owners),
@@ -89,27 +104,36 @@ class Examination:
         yield Check("reach", "ok", f"over {self._cluster.transport}")
         yield from judge_survey(survey, self._needs(host), self._cluster)
         yield from judge_send_queue(survey, self._cluster.rdma_devices, self._starting[host])
-        yield from self._network(host, survey, found["unreached"])
-        yield from _ports(owners, found["busy_ports"])
-        yield from self._commands(found["commands"])
-        for path in found["missing_mounts"]:
+        yield from self._judge_network(host, survey, reply["unreached"])
+        yield from _judge_ports(owners, reply["busy_ports"])
+        yield from self._judge_commands(reply["commands"])
+        for path in reply["missing_mounts"]:
             yield Check(
                 "mounts", "failed", f"it has no {path} to mount", "Create it, or fix mounts."
             )
-        yield from self._likeness(host, survey)
-        yield from self._file_discovery(host, survey)
+        yield from self._compare_with_other_hosts(host, survey)
+        yield from self._judge_file_discovery(host, survey)
         if folder and record:
             yield judge_model(
-                folder, found["model"], needs_weights=loads_weights(record.plan, host)
+                folder, reply["model"], needs_weights=loads_weights(record.plan, host)
             )
 
-    def _likeness(self, host: str, survey: Survey) -> Iterator[Check]:
-        """Finds what is wrong with a host only when it is set beside the others."""
+    def _ports_to_check(self, host: str) -> dict[int, str]:
+        """Map each port that must be free on the host to the name of the process that needs it."""
+        held = {port for process in self._running[host] for port in process.ports.values()}
+        return {
+            port: process.name
+            for process in self._starting[host]
+            for port in process.ports.values()
+            if port not in held
+        }
+
+    def _compare_with_other_hosts(self, host: str, survey: Survey) -> Iterator[Check]:
+        """Check that the host is a machine of its own, with the same hardware as the others."""
         if not self._needs(host).gpus:
             return
-        if (other := self._first_at.get(survey.address, host)) != host and not _is_loopback(
-            survey.address
-        ):
+        other = self._first_host_at.get(survey.address, host)
+        if other != host and not _is_loopback(survey.address):
             message = f"it is the same machine as {other}, so they would share GPUs"
             yield Check("hosts", "failed", message, "List each machine once.")
         if survey.arch and self._archs[0] != survey.arch:
@@ -117,17 +141,21 @@ class Examination:
             yield Check("hosts", "failed", message, "Use hosts of one kind.")
         if not self._record or len(self._answers) == 1:
             return
-        # Detected devices count as set, so they are unset only where the nodes disagree.
+        # Detected devices count as set, so the key is unset only if the nodes disagree.
         if "rdma_devices" not in self._cluster.model_fields_set:
-            own = ", ".join(fabric_of(survey.rdma)) or "none"
-            message = f"the hosts' RDMA devices differ, so the engine is given none (here: {own})"
+            devices = ", ".join(fabric_of(survey.rdma)) or "none"
+            message = (
+                f"the hosts' RDMA devices differ, so the engine is given none (here: {devices})"
+            )
             yield Check("rdma", "warning", message, "See `rdma link`, or set rdma_devices.")
         if self._lacks_traffic_class:
             yield from judge_traffic_class(survey)
 
-    def _file_discovery(self, host: str, survey: Survey) -> Iterator[Check]:
-        if not (plan := self._record and self._record.plan):
+    def _judge_file_discovery(self, host: str, survey: Survey) -> Iterator[Check]:
+        """Warn if workers register in files, and this host is not the front end's machine."""
+        if not self._record:
             return
+        plan = self._record.plan
         first = self._answers.get(plan.entry.host, survey)
         if plan.frontend_spec.discovery == "file" and survey.machine != first.machine:
             message = (
@@ -149,16 +177,16 @@ class Examination:
                 tuple(range(cluster.gpus_per_node)), cluster.rdma_devices, 4096, sets_limits
             )
         plan = record.plan
-        files = FILES_TO_A_STREAM * max(plan.sweep.concurrency, default=0) + 256
+        files = _FILES_PER_STREAM * max(plan.sweep.concurrency, default=0) + 256
         if record.simulated or not plan.uses_gpus:
             return Needs((), [], files, sets_limits)
-        gpus, ours = (
-            tuple(gpu for process in processes[host] for gpu in process.gpus)
-            for processes in (self._starting, self._running)
-        )
-        return Needs(gpus, cluster.rdma_devices, files, sets_limits, ours)
+        gpus = tuple(gpu for process in self._starting[host] for gpu in process.gpus)
+        own_gpus = tuple(gpu for process in self._running[host] for gpu in process.gpus)
+        return Needs(gpus, cluster.rdma_devices, files, sets_limits, own_gpus)
 
-    def _network(self, host: str, survey: Survey, unreached: Mapping[str, str]) -> Iterator[Check]:
+    def _judge_network(
+        self, host: str, survey: Survey, unreached: Mapping[str, str]
+    ) -> Iterator[Check]:
         remedy = "Set interface in the cluster file to a network that the nodes share."
         peers = self._peers.get(host, set())
         # Debian maps a machine's own name to 127.0.1.1, which its peers cannot use.
@@ -178,7 +206,8 @@ class Examination:
         elif peers:
             yield Check("peers", "ok", f"reaches {', '.join(sorted(peers))}")
 
-    def _commands(self, outputs: Mapping[str, tuple[int, str]]) -> Iterator[Check]:
+    def _judge_commands(self, outputs: Mapping[str, tuple[int, str]]) -> Iterator[Check]:
+        """Judge the commands that tried out the container runtime and the simulator."""
         for name, (status, output) in outputs.items():
             what = self._record.plan.container if self._record else self._cluster.container
             remedy = 'Get access to it, set "sudo: true", or choose another container.'
@@ -194,13 +223,13 @@ class Examination:
 
 
 def _by_host(processes: Sequence[Process]) -> Mapping[str, list[Process]]:
-    found = defaultdict(list)
+    by_host = defaultdict(list)
     for process in processes:
-        found[process.host].append(process)
-    return found
+        by_host[process.host].append(process)
+    return by_host
 
 
-def _ports(owners: Mapping[int, str], busy: list[int]) -> Iterator[Check]:
+def _judge_ports(owners: Mapping[int, str], busy: list[int]) -> Iterator[Check]:
     if busy:
         listed = "; ".join(f"port {port}, which {owners[port]} needs, is in use" for port in busy)
         remedy = "See `orch status` and `ss -ltnp` there, or change ports in the cluster file."

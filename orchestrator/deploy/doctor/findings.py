@@ -1,4 +1,4 @@
-"""What the checks find, and how that is told."""
+"""The results of the checks on nodes, and how they become diagnostics."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Literal, NamedTuple
@@ -7,10 +7,14 @@ from orchestrator.deploy.doctor.survey import Survey
 from orchestrator.deploy.fleet import Fleet, Node
 from orchestrator.spec.diagnostics import Diagnostic, Level, RunError
 
+_MAX_HOSTS_NAMED = 8
+
 CheckStatus = Literal["ok", "warning", "failed", "not run"]
 
 
 class Check(NamedTuple):
+    """The result of one check on one host. `check` is the check's name, such as "gpus"."""
+
     check: str
     status: CheckStatus
     detail: str
@@ -18,22 +22,23 @@ class Check(NamedTuple):
 
 
 Findings = dict[str, list[Check]]  # by host
-Surveys = Mapping[str, Survey | RunError]
+Surveys = Mapping[str, Survey | RunError]  # by host, with an error for one that did not answer
 
 
-def gathered(
+def check_all_nodes(
     fleet: Fleet, surveys: Surveys, examine: Callable[[Node], Iterable[Check]]
 ) -> Findings:
-    """Examines every node at once. One that does not answer fails a check of its own."""
+    """Run `examine` on all nodes at once. A node that does not answer fails the "reach" check."""
 
-    def results(node: Node) -> list[Check]:
-        if isinstance(found := surveys[node.host], RunError):
-            raise found
+    def check_node(node: Node) -> list[Check]:
+        answer = surveys[node.host]
+        if isinstance(answer, RunError):
+            raise answer
         return list(examine(node))
 
     return {
-        host: [_unreachable(host, found)] if isinstance(found, RunError) else found
-        for host, found in fleet.attempt(results).items()
+        host: [_unreachable(host, outcome)] if isinstance(outcome, RunError) else outcome
+        for host, outcome in fleet.attempt(check_node).items()
     }
 
 
@@ -43,7 +48,7 @@ def _unreachable(host: str, error: RunError) -> Check:
 
 
 def as_diagnostics(findings: Findings) -> list[Diagnostic]:
-    """Gives one diagnostic for each distinct problem, with the hosts that have it."""
+    """Return one diagnostic for each distinct problem, naming the hosts that have it."""
     hosts: dict[Check, list[str]] = {}
     for host, results in findings.items():
         for result in dict.fromkeys(results):
@@ -52,7 +57,9 @@ def as_diagnostics(findings: Findings) -> list[Diagnostic]:
     diagnostics = []
     for result, named in hosts.items():
         level: Level = "error" if result.status == "failed" else "warning"
-        where = ", ".join(named[:8]) + (f" and {len(named) - 8} more" if len(named) > 8 else "")
+        where = ", ".join(named[:_MAX_HOSTS_NAMED])
+        if len(named) > _MAX_HOSTS_NAMED:
+            where += f" and {len(named) - _MAX_HOSTS_NAMED} more"
         what = f"{result.check} not checked: " if result.status == "not run" else ""
         message = f"{where}: {what}{result.detail}"
         diagnostics.append(Diagnostic(level, f"node-{result.check}", message, result.remedy))

@@ -1,4 +1,4 @@
-"""Reads what amd-smi, rocm-smi and nvidia-smi print."""
+"""Parses the GPUs, and the processes that hold them, from amd-smi, rocm-smi and nvidia-smi."""
 
 import contextlib
 import csv
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 MIB = 1 << 20
 
-# Each name's program is the first word. The first tool that is understood on a node is used.
+# The commands to run for each tool. On a node, the first tool whose output is understood is used.
 GPU_TOOLS: dict[str, dict[str, list[str]]] = {
     "amd-smi": {
         "asic": ["amd-smi", "static", "--asic", "--bus", "--json"],
@@ -38,12 +38,14 @@ GPU_TOOLS: dict[str, dict[str, list[str]]] = {
 # nvidia-smi prints one of these for a GPU that has failed, whatever its exit status.
 GPU_FAULT = re.compile(r"Unable to determine the device handle.*|GPU is lost|GPU requires reset")
 
-Outputs = Mapping[str, str]
-_MISREAD = (LookupError, TypeError, AttributeError, ValueError)
+Outputs = Mapping[str, str]  # what each of a tool's commands printed, by its name in GPU_TOOLS
+_PARSE_ERRORS = (LookupError, TypeError, AttributeError, ValueError)
 
 
 class Holder(NamedTuple):
-    name: str  # with its pid
+    """A process that has memory on a GPU."""
+
+    name: str  # the process's name, followed by its pid
     size: int | None  # in the tool's own unit, if it is known
 
 
@@ -57,50 +59,55 @@ class Gpu:
 
 
 def read_gpus(tool: str, outputs: Outputs) -> list[Gpu] | None:
-    """Gives None for output of a shape that it does not know."""
+    """Parse one tool's outputs into GPUs. Return None if the output has an unknown shape."""
     read, read_holders = _READERS[tool]
     try:
         gpus = read(outputs)
-    except _MISREAD:
+    except _PARSE_ERRORS:
         return None
     held: list[tuple[int, Holder]] = []
-    with contextlib.suppress(*_MISREAD):  # with no process, some releases print a sentence instead
+    # If no process runs, some releases print a sentence in the place of the list.
+    with contextlib.suppress(*_PARSE_ERRORS):
         held = list(read_holders(outputs["holders"], gpus))
     return [
-        replace(gpu, holders=tuple(holder for at, holder in held if at == number))
+        replace(gpu, holders=tuple(holder for gpu_number, holder in held if gpu_number == number))
         for number, gpu in enumerate(gpus)
     ]
 
 
 def in_runtime_order(gpus: Sequence[Gpu], order: Sequence[str]) -> dict[int, Gpu] | None:
-    """The GPUs by their numbers in `order`, or None if the tool and the kernel do not agree."""
+    """Number the GPUs as HIP or CUDA does, given the PCI addresses in that `order`.
+
+    Return None if the GPUs from the vendor's tool do not match those addresses.
+    """
     by_bus = {gpu.bus: gpu for gpu in gpus}
-    found = {number: by_bus[bus] for number, bus in enumerate(order) if bus and bus in by_bus}
-    # Either may list GPUs that a cgroup hides from the other.
+    by_number = {number: by_bus[bus] for number, bus in enumerate(order) if bus and bus in by_bus}
+    # The tool and the kernel may each list GPUs that a cgroup hides from the other.
     expected = min(len(gpus), len(list(filter(None, order))))
-    return found if len(by_bus) == len(gpus) and 0 < len(found) == expected else None
+    return by_number if len(by_bus) == len(gpus) and 0 < len(by_number) == expected else None
 
 
 def _json(output: str) -> Any:
-    """The tools may print warnings before it."""
+    """Parse the JSON in a tool's output, skipping any warnings that are printed before it."""
     start = re.search(r"^\s*[\[{]", output, re.MULTILINE)
     return json.JSONDecoder().raw_decode(output[start.end() - 1 if start else 0 :])[0]
 
 
 def _number(value: object, unit: int = 1) -> int | None:
-    """Reads a number, with or without a map around it. The tools print N/A for what they lack."""
+    """Read a number, bare or as {"value": N}, and divide it by `unit`. Return None for "N/A"."""
     text = str(value.get("value") if isinstance(value, dict) else value)
     return int(text) // unit if text.isdecimal() else None
 
 
 def _bus(text: str) -> str:
-    return text.lower()[-len("0000:00:00.0") :]  # nvidia-smi's domain has eight digits
+    return text.lower()[-len("0000:00:00.0") :]  # nvidia-smi prints the domain with 8 digits.
 
 
 def _arch(text: object) -> str | None:
-    # Some releases print a last digit that follows a 0 as two decimal ones: gfx9010 for gfx90a.
-    if found := re.fullmatch(r"(gfx(?:9|1\d)0)(0\d|1[0-5])", str(text)):
-        return f"{found[1]}{int(found[2]):x}"
+    """Return an AMD architecture such as "gfx942", or None if the text names none."""
+    # Some releases print the last hex digit in decimal if it follows a 0: gfx9010 for gfx90a.
+    if match := re.fullmatch(r"(gfx(?:9|1\d)0)(0\d|1[0-5])", str(text)):
+        return f"{match[1]}{int(match[2]):x}"
     return text if isinstance(text, str) and re.fullmatch(r"gfx[0-9a-f]{3,4}", text) else None
 
 
@@ -128,8 +135,9 @@ def _amd_smi_gpus(outputs: Outputs) -> list[Gpu]:
 def _amd_smi_holders(output: str, gpus: Sequence[Gpu]) -> Iterator[tuple[int, Holder]]:
     for number, row in enumerate(_amd_rows(output)):
         # Before ROCm 6.2, the list has another name, or its one process stands in the row itself.
-        for each in row.get("process_list") or row.get("values") or [row]:
-            if isinstance(info := each["process_info"], dict):
+        for entry in row.get("process_list") or row.get("values") or [row]:
+            info = entry["process_info"]
+            if isinstance(info, dict):
                 size = _number(info.get("memory_usage", {}).get("vram_mem"))
                 yield number, Holder(f"{info['name']} (pid {info['pid']})", size)
 
@@ -148,7 +156,7 @@ def _rocm_smi_gpus(outputs: Outputs) -> list[Gpu]:
 
 
 def _rocm_smi_holders(output: str, gpus: Sequence[Gpu]) -> Iterator[tuple[int, Holder]]:
-    """It does not say which GPUs a process is on, so each is given to all."""
+    """Yield each process for every GPU, since rocm-smi does not say which GPUs it is on."""
     for key, row in _json(output)["system"].items():
         if key.startswith("PID"):
             name, _, size, *_ = row.rsplit(", ", 4)

@@ -1,6 +1,6 @@
-"""Runs where a worker will run, with that Python, and prints what the worker would miss.
+"""Runs in a worker's container, with the worker's Python, and prints what the worker would lack.
 
-It is sent as text, so it uses only Python 3.8's standard library. It touches no GPU.
+This file is sent as text, so it uses only Python 3.8's standard library. It touches no GPU.
 """
 
 from __future__ import annotations
@@ -21,16 +21,18 @@ def missing_modules(names: list[str]) -> list[str]:
 
 
 def unreadable_model_files(folder: str) -> list[str] | None:
-    """Gives each with the reason, or None if nothing is mounted there."""
+    """Describe the model's files that cannot be opened. Return None if the folder is not there."""
     try:
         names = sorted(os.listdir(folder))
     except OSError as error:
         is_absent = isinstance(error, FileNotFoundError) and not os.path.islink(folder)
         return None if is_absent else [_fault(folder, error)]
-    return unreadable([os.path.join(folder, x) for x in names if x.endswith(_MODEL_SUFFIXES)])
+    model_files = [name for name in names if name.endswith(_MODEL_SUFFIXES)]
+    return unreadable([os.path.join(folder, name) for name in model_files])
 
 
 def unreadable(paths: list[str]) -> list[str]:
+    """Describe each of these files that cannot be opened, with the reason."""
     faults = []
     for path in paths:
         try:
@@ -46,7 +48,7 @@ def _fault(path: str, error: OSError) -> str:
 
 
 def verbs_problem(wanted: list[str]) -> str:
-    """Says why libibverbs cannot open these RDMA devices, or gives "" if it can."""
+    """Say why libibverbs cannot open these RDMA devices, or return "" if it can."""
     try:
         verbs = ctypes.CDLL("libibverbs.so.1", use_errno=True)
     except OSError as error:
@@ -61,22 +63,23 @@ def verbs_problem(wanted: list[str]) -> str:
     if absent := [name for name in wanted if name not in devices]:
         return f"does not find {', '.join(absent)} (it finds {', '.join(devices) or 'no device'})"
     for name in wanted:
-        if not (context := verbs.ibv_open_device(devices[name])):
+        context = verbs.ibv_open_device(devices[name])
+        if not context:
             return f"cannot open {name} ({os.strerror(ctypes.get_errno())})"
         verbs.ibv_close_device(ctypes.c_void_p(context))
     return ""
 
 
 def main() -> None:
-    os.dup2(1, 2)  # libibverbs gives its reasons on stderr
-    asked = json.loads(sys.argv[1])
-    found = {
-        "modules": missing_modules(asked["modules"]),
-        "files": unreadable(asked["files"]),
-        "model": unreadable_model_files(asked["folder"]) if asked["folder"] else [],
-        "verbs": verbs_problem(asked["devices"]) if asked["devices"] else "",
+    os.dup2(1, 2)  # libibverbs gives its reasons on stderr.
+    wanted = json.loads(sys.argv[1])
+    problems = {
+        "modules": missing_modules(wanted["modules"]),
+        "files": unreadable(wanted["files"]),
+        "model": unreadable_model_files(wanted["folder"]) if wanted["folder"] else [],
+        "verbs": verbs_problem(wanted["devices"]) if wanted["devices"] else "",
     }
-    print(PREFIX + json.dumps(found))
+    print(PREFIX + json.dumps(problems))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The programs that a process needs beside its engine: its wrapper, MPI, or a service's own."""
+"""Lists the programs that a process needs beside its engine, such as a wrapper or mpirun."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,27 +16,32 @@ _FIND_PLUGIN = ("sh", "-c", 'srun --mpi=list 2>&1 | grep -w "$0" || { echo not f
 
 @dataclass(frozen=True)
 class Program:
+    """A program that must be installed, and how to test for it."""
+
     name: str
-    user: str  # This is what needs it.
-    trial: tuple[str, ...]  # This command fails without it.
+    needed_by: str
+    test: tuple[str, ...]  # a command that fails if the program is missing
     remedy: str
     if_missing: CheckStatus = "failed"
-    is_on_node: bool = False  # It is not looked for in the process's container.
+    is_on_node: bool = False  # True to look on the node itself, not in the process's container
 
-    def judged(self, status: int, output: str) -> Check:
+    def judge(self, status: int, output: str) -> Check:
+        """Turn the exit status and the output of the `test` command into a check's result."""
         if not status:
             return Check("programs", "ok", f"has {self.name}")
         why = output.rpartition("\n")[2][-200:]
         return Check(
-            "programs", self.if_missing, f"{self.user} needs {self.name}: {why}", self.remedy
+            "programs", self.if_missing, f"{self.needed_by} needs {self.name}: {why}", self.remedy
         )
 
 
 def needed_programs(record: DeploymentRecord, process: Process) -> Iterator[Program]:
+    """Yield the programs that this process needs, apart from its engine or router."""
     if process.kind == "service":
-        yield from _of_service(record, process)
+        yield from _service_programs(record, process)
     if process.wrapped and not record.simulated:
-        name, remedy = process.argv[0], "Use an image that has it, or change wrapper."
+        name = process.argv[0]
+        remedy = "Use an image that has it, or change wrapper."
         yield Program(name, process.role, (*_LOOK_UP, name), remedy)
     if not process.spans:
         return
@@ -44,23 +49,22 @@ def needed_programs(record: DeploymentRecord, process: Process) -> Iterator[Prog
         remedy = "Install Open MPI where the worker runs. Debian's package is openmpi-bin."
         yield Program("mpirun", process.role, (*_LOOK_UP, "mpirun"), remedy)
     else:
-        plugin, remedy = (
-            record.cluster.mpi,
-            "Set mpi in the cluster file to one that `srun --mpi=list` shows.",
-        )
-        trial = (*_FIND_PLUGIN, plugin)
-        yield Program(f"SLURM's {plugin} plugin", process.role, trial, remedy, is_on_node=True)
+        plugin = record.cluster.mpi
+        remedy = "Set mpi in the cluster file to one that `srun --mpi=list` shows."
+        test = (*_FIND_PLUGIN, plugin)
+        yield Program(f"SLURM's {plugin} plugin", process.role, test, remedy, is_on_node=True)
 
 
-def _of_service(record: DeploymentRecord, process: Process) -> Iterator[Program]:
-    kind, name = service_kind(process.name), process.command[0]
+def _service_programs(record: DeploymentRecord, process: Process) -> Iterator[Program]:
+    kind = service_kind(process.name)
+    name = process.command[0]
     if not kind.is_infrastructure:
         if not record.simulated:
             yield Program(name, f"the service {process.name}", (*_LOOK_UP, name), kind.how_to_get)
         return
-    trial = (name, "--version")  # Its image may have no shell.
+    test = (name, "--version")  # The service's image may have no shell.
     if record.simulated and is_skipped(process, record.cluster):
         remedy = f"The rehearsal goes on with a stand-in. {kind.how_to_get}"
-        yield Program(name, "a real launch", trial, remedy, "warning")
+        yield Program(name, "a real launch", test, remedy, "warning")
     else:
-        yield Program(name, record.plan.frontend, trial, kind.how_to_get)
+        yield Program(name, record.plan.frontend, test, kind.how_to_get)

@@ -1,4 +1,4 @@
-"""Checks each image, and what is in it. This takes longer, and may need a pull first."""
+"""Checks each image and the software in it. This is slower than the checks on the nodes."""
 
 import json
 import re
@@ -13,7 +13,7 @@ from orchestrator.adapters.failures.log import plain_lines
 from orchestrator.adapters.frontends import FRONTENDS, frontend_of
 from orchestrator.deploy.doctor import inside
 from orchestrator.deploy.doctor.checks import loads_weights
-from orchestrator.deploy.doctor.findings import Check, Findings, Surveys, gathered
+from orchestrator.deploy.doctor.findings import Check, Findings, Surveys, check_all_nodes
 from orchestrator.deploy.doctor.programs import needed_programs
 from orchestrator.deploy.fleet import Fleet, Node
 from orchestrator.deploy.fleet.launches import launch_of, runtime_of, runtimes_on
@@ -26,61 +26,67 @@ TRY_SECONDS = 300
 SETUP_SECONDS = 3600
 _FLAGS_THAT_NAME_FILES = (CONFIG_FLAG, "chat-template")
 _SEVERITY = ("ok", "not run", "warning", "failed")
-# Docker and Podman, then Apptainer, then Pyxis say so when a container does not start.
+# How Docker, Podman, Apptainer and Pyxis begin the line that says why a container did not start.
 _NO_CONTAINER = re.compile(r"^(docker: |Error: |FATAL:|ERROR  : |.*error: pyxis: ).*", re.MULTILINE)
 
 
 @dataclass(frozen=True)
 class Contents:
-    """What a worker must find where it runs."""
+    """What a worker must be able to use from inside its container, or on its node."""
 
-    modules: Mapping[str, str]  # the setting that needs each
-    folder: str | None
-    devices: Sequence[str]
-    files: Sequence[str] = ()  # those that its flags name
+    modules: Mapping[str, str]  # Python modules, each with the setting that needs it
+    folder: str | None  # the model's folder
+    devices: Sequence[str]  # RDMA devices
+    files: Sequence[str] = ()  # the files that its flags name
 
 
 class SoftwareExamination:
+    """Checks that the `starting` processes' images are there, and can run those processes."""
+
     def __init__(self, record: DeploymentRecord, starting: Sequence[Process]) -> None:
-        self._record, self._plan, self._starting = record, record.plan, starting
+        self._record = record
+        self._plan = record.plan
+        self._starting = starting
         self._frontend = frontend_of(record.plan)
         self._secrets = secrets_of(record.plan)
         self._digests: dict[str, dict[str, str]] = defaultdict(dict)  # by image, then by host
 
     def of(self, fleet: Fleet, surveys: Surveys) -> Findings:
-        """Of several checks with one name on a host, the worst comes last."""
-        findings = gathered(fleet, surveys, self._node)
+        """Run the checks on every node, and return the results by host, with the worst last."""
+        findings = check_all_nodes(fleet, surveys, self._check_node)
         for image, digests in self._digests.items():
             usual = Counter(filter(None, map(digests.get, findings))).most_common(1)[0][0]
             for host, digest in digests.items():
-                message = f"its {image} is {digest}, and other hosts have {usual}"
-                findings[host].insert(
-                    0,
-                    Check("image", "ok", digest)
-                    if digest == usual
-                    else Check("image", "failed", message, "Pull it again on each."),
-                )
+                check = Check("image", "ok", digest)
+                if digest != usual:
+                    message = f"its {image} is {digest}, and other hosts have {usual}"
+                    check = Check("image", "failed", message, "Pull it again on each.")
+                findings[host].insert(0, check)
         return {
             host: sorted(dict.fromkeys(checks), key=lambda check: _SEVERITY.index(check.status))
             for host, checks in findings.items()
         }
 
-    def _node(self, node: Node) -> Iterator[Check]:
-        owners = {p.owner: p for p in self._starting if p.host == node.host}
+    def _check_node(self, node: Node) -> Iterator[Check]:
+        # One process stands for all those of its role.
+        samples = {
+            process.owner: process for process in self._starting if process.host == node.host
+        }
         for runtime in runtimes_on(self._record, node.host):
-            if absence := list(self._absence(node, runtime)):
-                yield from absence
+            if problems := list(self._check_image(node, runtime)):
+                yield from problems
                 continue
             if runtime.inspect_image() and node.host not in self._digests.get(runtime.image, ()):
                 yield Check("image", "not run", "it has no digest to compare")
-            for process in owners.values():
-                own = runtime_of(self._record, process)
-                if (own.image, own.setup) == (runtime.image, runtime.setup):
-                    yield from _before_setup(runtime, self._process(node, process))
+            for process in samples.values():
+                process_runtime = runtime_of(self._record, process)
+                if (process_runtime.image, process_runtime.setup) == (runtime.image, runtime.setup):
+                    yield from _excuse_if_setup_pending(runtime, self._check_process(node, process))
 
-    def _absence(self, node: Node, runtime: Runtime) -> Iterator[Check]:
-        """Yields nothing if the image is there, and then notes its digest."""
-        if not (inspect := runtime.inspect_image()):
+    def _check_image(self, node: Node, runtime: Runtime) -> Iterator[Check]:
+        """Yield checks that say the image is missing. If it is there, only record its digest."""
+        inspect = runtime.inspect_image()
+        if not inspect:
             return
         status, output = node.call("run", argv=inspect)
         if status and not runtime.pull_image(node.host):
@@ -93,33 +99,39 @@ class SoftwareExamination:
         elif digest := digest_in(output):
             self._digests[runtime.image][node.host] = digest
 
-    def _process(self, node: Node, process: Process) -> Iterator[Check]:
+    def _check_process(self, node: Node, process: Process) -> Iterator[Check]:
+        """Check the programs that a process needs, its flags, and what a worker must find."""
         for needed in needed_programs(self._record, process):
             if needed.is_on_node:
-                yield needed.judged(*node.call("run", argv=needed.trial))
+                yield needed.judge(*node.call("run", argv=needed.test))
             else:
-                yield needed.judged(*self._try(node, process, needed.trial))
+                yield needed.judge(*self._run_as(node, process, needed.test))
         if self._record.simulated or process.kind == "service":
             return
-        is_rank, frontend = process.kind == "rank", self._frontend
-        for package, argv in (
-            frontend.rank_parser_commands(process)
-            if is_rank
-            else [frontend.parser_command(process)]
-        ):
-            answer = self._try(node, process, argv)
-            yield (parsed := judge_engine(process.name.partition(".")[0], *answer, package))
-            if not is_rank or "cannot start" in parsed.detail:
+        is_rank = process.kind == "rank"
+        if is_rank:
+            parsers = self._frontend.rank_parser_commands(process)
+        else:
+            parsers = [self._frontend.parser_command(process)]
+        for package, argv in parsers:
+            status, output = self._run_as(node, process, argv)
+            check = judge_engine(process.name.partition(".")[0], status, output, package)
+            yield check
+            if not is_rank or "cannot start" in check.detail:
                 return
-        wanted = self._contents(process)
-        if any((asked := asdict(wanted)).values()):
-            question = json.dumps(asked)
-            program = Path(inside.__file__).read_text(encoding="utf-8")
-            output = self._try(
-                node, process, (self._record.cluster.python, "-c", program, question)
-            )[1]
-            place = process.image if self._plan.container != "none" else self._record.cluster.python
-            yield from judge_contents(str(place), wanted, output)
+        yield from self._check_contents(node, process)
+
+    def _check_contents(self, node: Node, rank: Process) -> Iterator[Check]:
+        """Run `inside.py` in the rank's container, and judge what it prints."""
+        wanted = self._contents(rank)
+        question = asdict(wanted)
+        if not any(question.values()):
+            return
+        python = self._record.cluster.python
+        program = Path(inside.__file__).read_text(encoding="utf-8")
+        _, output = self._run_as(node, rank, (python, "-c", program, json.dumps(question)))
+        place = python if self._plan.container == "none" else str(rank.image)
+        yield from judge_contents(place, wanted, output)
 
     def _contents(self, process: Process) -> Contents:
         plan = self._plan
@@ -135,10 +147,14 @@ class SoftwareExamination:
             [path for path in named if path.startswith("/")],
         )
 
-    def _try(self, node: Node, process: Process, argv: tuple[str, ...]) -> tuple[int, str]:
-        """Runs a command with the process's own image, mounts, devices and variables."""
+    def _run_as(self, node: Node, process: Process, argv: tuple[str, ...]) -> tuple[int, str]:
+        """Run a command with the process's own image, mounts, devices and variables.
+
+        Return the exit status and the output, with secrets masked.
+        """
         runtime = runtime_of(self._record, process)
-        # A launch would repeat a set-up that is not kept, and fail just as soon on a bad flag.
+        # A set-up script whose effect does not last is skipped. The launch would have to repeat it,
+        # and would then fail on a bad flag just as soon as this check.
         setup = runtime.setup if runtime.keeps_setup else ""
         trial = replace(process, argv=argv, wrapped=0, setup=setup, spans=(), files={}, folders=())
         launch = launch_of(self._record, trial, f"{process.name}-check")
@@ -150,8 +166,11 @@ class SoftwareExamination:
         return status, mask_message(self._plan, text) if status else text
 
 
-def _before_setup(runtime: Runtime, checks: Iterable[Check]) -> Iterator[Check]:
-    """What is missing from an image may be just what its set-up script installs."""
+def _excuse_if_setup_pending(runtime: Runtime, checks: Iterable[Check]) -> Iterator[Check]:
+    """Turn failures into "not run" if the process's set-up script was skipped.
+
+    What is missing from the image may be just what that script installs.
+    """
     for check in checks:
         if check.status == "ok" or runtime.keeps_setup or not runtime.setup:
             yield check
@@ -160,7 +179,10 @@ def _before_setup(runtime: Runtime, checks: Iterable[Check]) -> Iterator[Check]:
 
 
 def judge_engine(name: str, status: int, output: str, package: str) -> Check:
-    """`status` and `output` are those of the engine's own parser, given the process's flags."""
+    """Judge whether an engine or a router accepts the flags of the process called `name`.
+
+    `status` and `output` come from running only the argument parser of its Python `package`.
+    """
     lines = output.splitlines() or [f"exit status {status}"]
     last = next((line for line in lines if status == 2 and "error:" in line), lines[-1])[-400:]
     if status == 0:
@@ -168,7 +190,7 @@ def judge_engine(name: str, status: int, output: str, package: str) -> Check:
     if SETUP_FAILED in output:
         return Check("engine", "failed", " ".join(lines[-2:])[-400:], "Check setup.")
     if status == 2 and "error:" in last:
-        also = f" and frontend.version that of {package}," * (package in FRONTENDS)
+        also = f" and frontend.version that of {package}," if package in FRONTENDS else ""
         remedy = f"Make engine_version that of the installed engine,{also} or remove the flag."
         return Check("engine", "failed", f"it refuses {name}'s flags: {last}", remedy)
     if (
@@ -178,36 +200,40 @@ def judge_engine(name: str, status: int, output: str, package: str) -> Check:
     ):
         remedy = "Check image, or set python in the cluster file to the interpreter that has it."
         return Check("engine", "failed", f"{name} cannot start: {last}", remedy)
-    said = _NO_CONTAINER.search(output)
-    # Pyxis and Apptainer's starter exit with 1, as an engine does, so only their words tell.
-    if said and (status in (125, 126, 255) or re.search("pyxis|^ERROR  :", said[0])):
+    refusal = _NO_CONTAINER.search(output)
+    # Pyxis and Apptainer's starter exit with 1, as an engine does, so only their messages tell.
+    if refusal and (status in (125, 126, 255) or re.search("pyxis|^ERROR  :", refusal[0])):
         remedy = "Check image, and the container's keys in the cluster file."
-        return Check("engine", "failed", f"{name} cannot start: {said[0][-400:]}", remedy)
+        return Check("engine", "failed", f"{name} cannot start: {refusal[0][-400:]}", remedy)
     return Check("engine", "not run", f"{name}'s flags were not parsed: {last}")
 
 
 def judge_contents(place: str, wanted: Contents, output: str) -> Iterator[Check]:
-    """`output` is what `inside` printed in `place`, which is an image or an interpreter."""
+    """Judge whether a worker finds all that it needs, from the `output` of `inside.py`.
+
+    `place` names the image or the Python in which that script ran.
+    """
     noise, _, answer = output.partition(inside.PREFIX)
     if not answer.startswith("{"):
         last = output.rpartition("\n")[2][-400:]
         yield Check("contents", "not run", f"nothing could be asked of {place}: {last}")
         return
-    found = json.JSONDecoder().raw_decode(answer)[0]
+    report = json.JSONDecoder().raw_decode(answer)[0]
     problems = [
         (
             f"{place} has no module {name}, which {wanted.modules[name]} needs",
             "Use an image or a python that has it, or change that setting.",
         )
-        for name in found["modules"]
+        for name in report["modules"]
     ]
     remedy = "Put it on every node, and under mounts if the worker has a container."
-    problems += [(f"the worker cannot read {file}", remedy) for file in found["files"]]
-    if files := found["model"]:
+    problems += [(f"the worker cannot read {file}", remedy) for file in report["files"]]
+    files = report["model"]
+    if files:
         more = f" and {len(files) - 1} more" if files[1:] else ""
         remedy = "Add what a link leads to under mounts, or let the container's user read it."
         problems.append((f"the container cannot read {files[0]}{more}", remedy))
-    if found["verbs"]:
+    if report["verbs"]:
         warnings = re.findall(r"^libibverbs: (?:Warning: )?(.*)", noise, re.MULTILINE)
         remedy = (
             "It needs /dev/infiniband, and a provider library that suits the host's driver. In a "
@@ -215,7 +241,7 @@ def judge_contents(place: str, wanted: Contents, output: str) -> Iterator[Check]
             'mounts. To go without RDMA, set "rdma_devices: []".'
         )
         problems.append(
-            ("; ".join([f"libibverbs in {place} {found['verbs']}", *warnings[:1]]), remedy)
+            ("; ".join([f"libibverbs in {place} {report['verbs']}", *warnings[:1]]), remedy)
         )
     yield from (Check("contents", "failed", *problem) for problem in problems)
     if files is None:
@@ -225,5 +251,6 @@ def judge_contents(place: str, wanted: Contents, output: str) -> Iterator[Check]
 
 
 def digest_in(output: str) -> str | None:
-    found = re.search(r"(sha256:)?([0-9a-f]{64})", output)
-    return f"sha256:{found[2]}" if found else None
+    """Return the sha256 digest in the output of an image's inspection, or None if it has none."""
+    match = re.search(r"(sha256:)?([0-9a-f]{64})", output)
+    return f"sha256:{match[2]}" if match else None

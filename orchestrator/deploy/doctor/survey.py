@@ -25,40 +25,47 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Survey:
+    """What one node reports about its network, limits, GPUs and Hugging Face set-up."""
+
     address: str  # empty if `address_problem` says why there is none
     address_problem: list[str]  # a message and a remedy
-    python: str
-    limits: dict[str, int]  # hard ones; -1 is unlimited
-    free_bytes: int
+    python: str  # the version of the Python that runs the agent
+    limits: dict[str, int]  # the hard resource limits, where -1 is unlimited
+    free_bytes: int  # in the cluster's work_dir
     rdma: dict[str, RdmaDevice]
-    gpus: list[Gpu] | str  # those that may be used, as an engine counts them, or why none are known
+    gpus: list[Gpu] | str  # the usable GPUs in an engine's order, or why they could not be read
     qos: str | None = None  # what nicctl printed, if it is installed
-    interface: str | None = None  # the one that has the address
+    interface: str | None = None  # the network interface that has the address
     # The numbers of a SLURM job's GPUs, for a process in the job's cgroup and for one outside it.
     gpus_inside: Sequence[int] = ()
     gpus_outside: Sequence[int] = ()
-    machine: str = ""  # Two hosts that are one machine have the same.
-    hub_home: str | None = None
-    hub_variables: Sequence[str] = ()  # the names of those that are set
-    link_targets: Mapping[str, str] = field(default_factory=dict)  # the host's path, by container's
-    labels: Sequence[str] = ()  # of the supervisors that run on its machine
+    machine: str = ""  # an id that is equal for two host names of one machine
+    hub_home: str | None = None  # This field and the next two are described in `HostFacts`.
+    hub_variables: Sequence[str] = ()
+    link_targets: Mapping[str, str] = field(default_factory=dict)
+    labels: Sequence[str] = ()  # the labels of all orch processes that run on the machine
 
     @property
     def tenants(self) -> list[Tenant]:
+        """The processes of any user's orch deployments that run on this host."""
         return list(tenants_in(self.labels, self.address))
 
     @property
     def arch(self) -> str | None:
-        return None if isinstance(self.gpus, str) else next((g.arch for g in self.gpus), None)
+        """The architecture of the first GPU, such as "gfx950", or None if it is not known."""
+        if isinstance(self.gpus, str) or not self.gpus:
+            return None
+        return self.gpus[0].arch
 
     @property
     def gpu_memory_gib(self) -> float | None:
-        """A node may also have a small GPU for its display, which no worker is given."""
+        """The memory of the largest GPU, since a node may also have a small one for a display."""
         sizes = [] if isinstance(self.gpus, str) else [gpu.total_mib or 0 for gpu in self.gpus]
         return round(max(sizes, default=0) / 1024, 2) or None
 
     @property
     def lossless_class(self) -> dict[str, str]:
+        """MoRI's variables for the node's lossless traffic class. Empty if it has none."""
         return lossless_class(self.qos or "")
 
     @property
@@ -74,58 +81,77 @@ class Survey:
 
 
 def survey(node: Node, cluster: Cluster, model: Model | None = None, *, hardware: bool) -> Survey:
-    """`model` is given if it is to be mounted in a container."""
-    found = node.call(
+    """Ask one node about itself. Only with `hardware` are its GPU and NIC tools run.
+
+    Give `model` if it will be mounted in a container, to learn where its symbolic links lead.
+    """
+    reply = node.call(
         "survey",
         host=node.network_name,
         interface=cluster.interface,
         programs=[*GPU_TOOLS, "nicctl"] if hardware else [],
         model=[model.host_folder, model.path] if model and model.host_folder else None,
     )
-    programs, order, step = (found.pop(key) for key in ("programs", "gpu_order", "step_gpus"))
-    found["rdma"] = {name: RdmaDevice(**device) for name, device in found["rdma"].items()}
+    programs = reply.pop("programs")
+    gpu_order = reply.pop("gpu_order")
+    step_gpus = reply.pop("step_gpus")
+    reply["rdma"] = {name: RdmaDevice(**device) for name, device in reply["rdma"].items()}
     gpus = _read_gpus(node, [tool for tool in GPU_TOOLS if tool in programs])
     qos = _read_qos(node, programs["nicctl"], sudo=cluster.sudo) if "nicctl" in programs else None
-    inside, outside = step["inside"], step["on_node"]
+    inside, outside = step_gpus["inside"], step_gpus["on_node"]
     if not isinstance(gpus, str):
-        gpus, numbers = usable_gpus(gpus, order, inside)
+        gpus, numbers = usable_gpus(gpus, gpu_order, inside)
         # SLURM's own numbers follow gres.conf, whose order need not be that of HIP or CUDA.
-        outside = numbers if len(numbers) == len(outside) else outside
-    return Survey(**found, gpus=gpus, qos=qos, gpus_inside=inside, gpus_outside=outside)
+        if len(numbers) == len(outside):
+            outside = numbers
+    return Survey(**reply, gpus=gpus, qos=qos, gpus_inside=inside, gpus_outside=outside)
 
 
 def usable_gpus(
     listed: list[Gpu], order: Sequence[str], mask: Sequence[int]
 ) -> tuple[list[Gpu], list[int]]:
-    """The GPUs as an engine counts them and, if they are known, their numbers on the whole node."""
-    known = in_runtime_order(listed, order)
-    numbered = list((known or dict(enumerate(listed))).items())
+    """Return the GPUs that an engine will see, in its order, and their numbers on the whole node.
+
+    `listed` is from the vendor's tool, `order` has the PCI addresses in HIP's or CUDA's order, and
+    `mask` selects a SLURM job's GPUs. The list of numbers is empty if they are not known.
+    """
+    by_number = in_runtime_order(listed, order)
+    numbered = list(by_number.items() if by_number else enumerate(listed))
     if mask and max(mask) < len(numbered):
         numbered = [numbered[index] for index in mask]
-    return [gpu for _, gpu in numbered], [number for number, _ in numbered if known]
+    numbers = [number for number, _ in numbered] if by_number else []
+    return [gpu for _, gpu in numbered], numbers
 
 
 def _read_gpus(node: Node, tools: Sequence[str]) -> list[Gpu] | str:
-    """Tries each tool, since a node may also have another vendor's or an outdated one."""
-    partial: list[Gpu] = []
+    """Return the node's GPUs from the first tool that works, or else a text that says why none did.
+
+    Each tool is tried, since a node may also have another vendor's tool or an outdated one.
+    """
+    without_arch: list[Gpu] = []
     problems = []
     for tool in tools:
         outputs = node.call("run_all", commands=GPU_TOOLS[tool])
         status, printed = outputs["memory"]
         if status or GPU_FAULT.search(printed):
-            said = [line for line in printed.splitlines() if GPU_FAULT.search(line)]
-            problems.append(f"{tool} failed: {said[0] if said else printed[-200:]}")
-        elif not (gpus := read_gpus(tool, {name: text for name, (_, text) in outputs.items()})):
+            faults = [line for line in printed.splitlines() if GPU_FAULT.search(line)]
+            problems.append(f"{tool} failed: {faults[0] if faults else printed[-200:]}")
+            continue
+        gpus = read_gpus(tool, {name: text for name, (_, text) in outputs.items()})
+        if not gpus:
             problems.append(f"{tool} lists no GPU that orch can read: {printed[:200]!r}")
         elif gpus[0].arch:
             return gpus
-        else:
-            partial = partial or gpus
-    return partial or "; ".join(problems) or f"there is no {' or '.join(GPU_TOOLS)}"
+        elif not without_arch:
+            without_arch = gpus
+    return without_arch or "; ".join(problems) or f"there is no {' or '.join(GPU_TOOLS)}"
 
 
 def _read_qos(node: Node, nicctl: str, *, sudo: bool) -> str:
-    """Some releases of nicctl answer only root, and exit with 0 all the same."""
+    """Return the output of `nicctl show qos`, trying sudo if it is allowed and seems needed.
+
+    Some releases of nicctl answer only root, and exit with 0 for anybody else all the same.
+    """
     argv = [nicctl, "show", "qos"]
     printed: str = node.call("run", argv=argv)[1]
     if sudo and not lossless_class(printed):
