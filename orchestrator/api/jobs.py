@@ -19,6 +19,7 @@ from orchestrator.campaign.suite.run import check_entries, require_same_entries
 from orchestrator.campaign.suite.schedule import schedule_suite
 from orchestrator.campaign.tuning.account import describe_search
 from orchestrator.campaign.tuning.topologies import compile_for_tuning
+from orchestrator.deploy.allocations import sbatch
 from orchestrator.progress.reporter import Reporter
 from orchestrator.progress.tasks import CancelToken
 from orchestrator.results.store.files import translate_write_errors, write_file
@@ -40,7 +41,7 @@ class Job:
         """
         if self.id is None:
             raise ValueError("a dry run submits no job")
-        return job.follow(self.id, self.folder, Reporter(on_event, cancel or CancelToken()))
+        return sbatch.follow(self.id, self.folder, Reporter(on_event, cancel or CancelToken()))
 
 
 def submit(
@@ -109,13 +110,13 @@ def submit(
     arguments += [f"--budget={seconds:.0f}s"] if (seconds := seconds_in(budget, "--budget")) else []
 
     def job_in(folder: Path) -> Job:
-        script = job.job_script(
+        script = sbatch.job_script(
             suite.name,
             hosts,
             cluster.spec,
-            job.topology_directives(specs, pins),
+            sbatch.topology_directives(specs, pins),
             arguments,
-            frozen["files"],
+            job.encode_frozen_files(frozen["files"]),
             folder.absolute(),
             simulated=sim,
         )
@@ -133,12 +134,12 @@ def submit(
         if not tune:
             require_same_entries(planned, folder)
         if not resume:
-            job.refuse_queued(folder.path)
+            sbatch.refuse_queued(folder.path)
     queued = job_in(folder.path)
     with translate_write_errors(folder.path):
         folder.path.mkdir(parents=True, exist_ok=True)  # for the job's log
     try:
-        number = job.submit(queued.script, env, folder.path)
+        number = sbatch.submit(queued.script, env, folder.path)
     except RunError:
         folder.remove_if_empty()
         raise

@@ -1,4 +1,4 @@
-"""What the agent runs for a planned process, and the name that it knows the process by."""
+"""Works out what an agent runs for a planned process: its command, its container and its id."""
 
 from collections.abc import Hashable
 from dataclasses import asdict, replace
@@ -18,14 +18,16 @@ from orchestrator.spec.plan.marking import PlanMarker
 
 
 def process_id(record: DeploymentRecord, process: Process) -> str:
+    """Return the id by which the host's agent knows the current start of this process."""
     return f"{record.id}/{record.instance(process).id}"
 
 
 def runtime_of(record: DeploymentRecord, process: Process) -> Runtime:
+    """Return the container runtime that runs this process, set up with the process's image."""
     plan, cluster = record.plan, record.cluster
     if not record.simulated:
         return runtime_of_process(plan.container, cluster, process)
-    # A rehearsal downloads and installs nothing, so it uses only an image that is a path.
+    # A simulation downloads and installs nothing, so it uses only an image that is a path.
     is_usable = cluster.container and (process.image or "").startswith("/")
     container = plan.container if is_usable else "none"
     cluster = with_interpreter_mounted(cluster)
@@ -33,35 +35,40 @@ def runtime_of(record: DeploymentRecord, process: Process) -> Runtime:
 
 
 def runtimes_on(record: DeploymentRecord, host: str) -> list[Runtime]:
-    """One runtime for each distinct image and set-up on the host."""
+    """Return one container runtime for each distinct image and set-up script on the host."""
     distinct = {(process.image, process.setup): process for process in record.plan.on_host[host]}
     return [runtime_of(record, process) for process in distinct.values()]
 
 
 def awaits_daemon(record: DeploymentRecord, process: Process) -> bool:
-    """Whether its command is known only once its leader's mpirun has asked for it."""
+    """Return whether the process runs an MPI daemon, whose command only mpirun can supply."""
     return process.follows_mpi_leader and not runtime_of(record, process).mpi_by_srun
 
 
 def agent_launch(record: DeploymentRecord, process: Process, daemon: str = "") -> dict[str, Any]:
+    """Return the JSON object that tells a host's agent how to start this process.
+
+    `daemon` is the command that mpirun has asked for, if the process runs an MPI daemon.
+    """
     if daemon:
         process = replace(process, env=process.env | {mpi.DAEMON: daemon})
     elif process.spans and runtime_of(record, process).mpi_by_srun:
         markers = (process_id(record, rank) for rank in record.plan.worker_of(process).ranks)
         process = replace(process, env=process.env | {mpi.MARKERS: ",".join(markers)})
-    process = _as_it_runs(record, process)
-    launch = launch_of(record, process, record.instance(process).id)
-    needs = {"folders": process.folders, "files": process.files} if process.folders else {}
+    if record.simulated:
+        process = simulated_process(record.plan, record.cluster, process)
+    launch = asdict(launch_of(record, process, record.instance(process).id))
+    if process.folders:
+        launch |= {"folders": process.folders, "files": process.files}
     # Some routers' launchers exit and leave a child serving. A worker that does so has failed.
-    return (
-        asdict(launch)
-        | needs
-        | {"may_detach": process.kind == "frontend", "label": label_of(record, process)}
-    )
+    return launch | {"may_detach": process.kind == "frontend", "label": label_of(record, process)}
 
 
 def container_of(record: DeploymentRecord, process: Process) -> dict[str, Any] | None:
-    """The commands that find and remove the process's container, if a daemon owns that."""
+    """Return the commands that find and remove the process's container.
+
+    Return None unless a daemon, such as Docker's, owns that container.
+    """
     bare = replace(process, name=record.instance(process).id, argv=(), env={})
     commands = runtime_of(record, process).launch(bare, None, record.id).container
     return asdict(commands) if commands else None
@@ -89,13 +96,10 @@ def launch_context(record: DeploymentRecord, process: Process) -> dict[str, Hash
     }
 
 
-def _as_it_runs(record: DeploymentRecord, process: Process) -> Process:
-    return simulated_process(record.plan, record.cluster, process) if record.simulated else process
-
-
 def launch_of(record: DeploymentRecord, process: Process, name: str) -> Launch:
-    """The process in its container, which gets this name, with no secret in its command."""
-    runtime, marker = runtime_of(record, process), PlanMarker(record.plan)
+    """Wrap the process's command in a container called `name`, with no secret in its arguments."""
+    runtime = runtime_of(record, process)
+    marker = PlanMarker(record.plan)
     return private_launch(runtime, process, marker, _mounted_model(record), record.id, name=name)
 
 

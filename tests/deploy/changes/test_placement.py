@@ -70,3 +70,11 @@ def test_a_deployment_that_has_lost_all_its_hosts_can_move(fake):
     with pytest.raises(RunError, match="add --forget"):
         fake.up()
     assert fake.up(forget=True).plan.hosts == fake.hosts[2:]
+
+
+def test_a_simulation_with_no_cluster_can_shrink_and_asks_only_the_hosts_that_it_uses(fake):
+    fake.hosts = None
+    fake.up({"decode.workers": 2})
+    with fake.prepared({"decode.workers": 1}) as live:
+        assert len(live.record.cluster.hosts) == 3
+        assert list(live.observe()) == ["prefill-0", "router", "decode-0"]

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from orchestrator.campaign.job import follow
+from orchestrator.deploy.allocations.sbatch import follow
 from orchestrator.deploy.allocations.slurm import SlurmAllocation
 from orchestrator.progress.reporter import Reporter
 from orchestrator.spec.diagnostics import RunError
