@@ -5,8 +5,8 @@ import re
 import pytest
 
 from orchestrator.cli.main import app
-from tests.importers.test_inferencex import MASTER, MODELS
-from tests.importers.test_rocm import CATALOGUE
+from tests.importers.readers.test_inferencex import MASTER, MODELS
+from tests.importers.readers.test_rocm import CATALOGUE
 from tests.support.cli import SHORT
 from tests.support.lm_eval import with_lm_eval
 from tests.support.plans import HEADLINE

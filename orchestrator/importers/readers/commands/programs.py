@@ -94,10 +94,14 @@ class CallFinder:
     shells: list[Variables] = field(default_factory=list)  # The variables of each shell followed.
     sourced_files: list[Word] = field(default_factory=list)
     stray_flags: list[Origin] = field(default_factory=list)  # The lines that begin with a flag.
+    mentions: list[Origin] = field(default_factory=list)  # The lines that name a known program.
     _written_files: dict[str, str] = field(default_factory=dict)
 
     def find_calls(self, script: str, start: Origin, pinned: Mapping[str, str]) -> Iterator[Call]:
         """Yield the calls in a script that begins at `start`. `pinned` has the values of --var."""
+        for number, line in enumerate(script.split("\n"), start.line or 1):
+            if ANY_PROGRAM.search(line.partition("#")[0]):
+                self.mentions.append(Origin(start.file, number))
         return self._calls_in_shell(script, start, _ShellContext(pinned))
 
     def _calls_in_shell(self, text: str, start: Origin, context: _ShellContext) -> Iterator[Call]:

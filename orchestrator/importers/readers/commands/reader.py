@@ -39,14 +39,13 @@ def read_commands(paths: Sequence[Path], variables: Mapping[str, Sequence[str]])
     """
     report = Report()
     finder = CallFinder()
-    mentions: list[Origin] = []
-    all_calls = _find_calls(paths, _combinations(variables), finder, report, mentions)
+    all_calls = _find_calls(paths, _combinations(variables), finder, report)
     calls = list(itertools.islice(all_calls, MAX_CALLS + 1))
     if len(calls) > MAX_CALLS:
         message, remedy = f"starts over {MAX_CALLS} programs", "Import only one launch."
         raise InputError.of("input-too-large", message, remedy, calls[-1].origin)
     if not any(call.program.kind == "server" for call in calls):
-        raise _no_server_error(paths[0], calls, mentions)
+        raise _no_server_error(paths[0], calls, finder.mentions)
 
     names_read = {name for shell in finder.shells for name in shell.names_read}
     resolver = Resolver(report, finder.walk.unknowns, names_read)
@@ -90,9 +89,8 @@ def _find_calls(
     combinations: Sequence[Mapping[str, str]],
     finder: CallFinder,
     report: Report,
-    mentions: list[Origin],
 ) -> Iterator[Call]:
-    """Yield the calls in the files, and add each line that names a known program to `mentions`."""
+    """Yield the calls in the files. A script is followed once for each combination of --var."""
     for path in paths:
         text = read_file_text(path, str(path))
         is_config_file = _MODEL_KEY.search(text) and not ANY_PROGRAM.search(re.sub("#.*", "", text))
@@ -106,9 +104,6 @@ def _find_calls(
             except RecursionError:
                 remedy = "Import only its launches."
                 raise inexpressible("so deep a nesting", remedy, Origin(str(path))) from None
-        for number, line in enumerate(script.split("\n"), 1):
-            if ANY_PROGRAM.search(line.partition("#")[0]):
-                mentions.append(Origin(str(path), number))
         if "#SBATCH" in script:
             why = "Those of your site go under slurm in cluster.yaml."
             report.not_needed("the #SBATCH lines", why)

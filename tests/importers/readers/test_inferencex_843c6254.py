@@ -3,7 +3,7 @@
 import pytest
 import yaml
 
-from tests.importers.test_inferencex import REAL
+from tests.importers.readers.test_inferencex import REAL
 from tests.support.plans import flags, process, schedule_of
 
 WORKERS = """

@@ -249,3 +249,15 @@ def test_a_benchmarks_load_is_kept_or_named(imported):
     sweep = imported(f"{VLLM} &\n{bench}")["sweep"]
     assert sweep == {"isl": 9, "range_ratio": 1, "request_rate": "2.5"}
     assert "s.sh:2: not carried over: the benchmark's --num-prompts" in imported.said
+
+
+def test_a_line_that_starts_with_an_operator_is_read_on(imported):
+    assert imported(f"{SGLANG}\n  && --tp 2")["server"]["parallel"] == "TP1"
+    assert "s.sh:2: not carried over: the flags that begin" in imported.said
+
+
+@pytest.mark.parametrize(
+    "line", ["srun --container-image=", "set -- {1..40}; for n; do sleep 1; done"]
+)
+def test_an_odd_line_beside_the_launch_does_not_stop_the_import(imported, line):
+    assert imported(f"{line}\n{SGLANG} --tp 2")["server"]["parallel"] == "TP2"

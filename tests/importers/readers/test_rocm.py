@@ -138,3 +138,11 @@ def test_every_real_model_compiles_without_a_warning(orch):
         ):
             plan = plan_of(f"mode={mode}", topology=path, gpu_arch=arch)
             assert [found.code for found in plan.diagnostics] == ["model-unchecked"]
+
+
+def test_a_size_among_the_extra_args_becomes_part_of_the_layout(orch):
+    text = CATALOGUE.replace("enforce-eager: False", "data-parallel-size: 2")
+    said = orch("import", "rocm", orch.write("c.yaml", text), "--out", "new").err
+    assert "own data-parallel-size for accuracy" in said
+    launched = flags(plan_of(topology=orch.folder / "new" / "tiny-fp8.yaml").entry)
+    assert (launched["tensor-parallel-size"], launched["data-parallel-size"]) == ("4", "2")

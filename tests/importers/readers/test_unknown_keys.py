@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from orchestrator.importers.readers.inferencex import read_inferencex
 from orchestrator.importers.readers.rocm import read_rocm
 from orchestrator.spec.diagnostics import InputError
-from tests.importers import test_inferencex as older
-from tests.importers import test_inferencex_843c6254 as newer
-from tests.importers.test_rocm import CATALOGUE
+from tests.importers.readers import test_inferencex as older
+from tests.importers.readers import test_inferencex_843c6254 as newer
+from tests.importers.readers.test_rocm import CATALOGUE
 
 # The keys of these maps are the user's own words, and not those of a schema.
 OPEN_MAPS = ("env", "extra_args", "components", "arch_overrides")

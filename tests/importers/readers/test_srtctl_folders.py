@@ -6,8 +6,8 @@ import pytest
 import yaml
 
 from orchestrator.spec.loading.cluster import load_cluster
-from tests.importers.test_inferencex import REAL
-from tests.importers.test_srtctl import RECIPE, changed, imported
+from tests.importers.readers.test_inferencex import REAL
+from tests.importers.readers.test_srtctl import RECIPE, changed, imported
 from tests.support.plans import flags, process, schedule_of
 
 BASE = "base:" + textwrap.indent(RECIPE, "  ")

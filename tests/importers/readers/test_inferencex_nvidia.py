@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from tests.importers.test_inferencex import REAL
-from tests.importers.test_srtctl import SERVER, changed
-from tests.importers.test_srtctl_folders import BASE, VARIANTS
+from tests.importers.readers.test_inferencex import REAL
+from tests.importers.readers.test_srtctl import SERVER, changed
+from tests.importers.readers.test_srtctl_folders import BASE, VARIANTS
 from tests.support.plans import flags, process, schedule_of
 
 RECIPES = "benchmarks/multi_node/srt-slurm-recipes"
