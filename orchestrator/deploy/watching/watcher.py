@@ -11,7 +11,7 @@ from orchestrator.adapters.failures.log import plain_lines
 from orchestrator.deploy.fleet import Fleet, Node
 from orchestrator.deploy.fleet.launches import process_id
 from orchestrator.deploy.records import DeploymentRecord
-from orchestrator.node.agent.inspection import unreached
+from orchestrator.node.agent.network import unreachable_peers
 from orchestrator.progress.tasks import TaskGroup
 from orchestrator.spec.diagnostics import RunError
 from orchestrator.spec.plan import Process
@@ -125,8 +125,9 @@ class Watcher:
         entry_peer = {entry_host: peers.pop(entry_host)}
 
         def poll_from_here() -> None:
-            if not unreached(entry_peer):  # Many machines can never reach a compute node's ports.
-                self._poll_links("this machine", lambda: unreached(entry_peer))
+            # Many machines can never reach a compute node's ports.
+            if not unreachable_peers(entry_peer):
+                self._poll_links("this machine", lambda: unreachable_peers(entry_peer))
 
         def try_from_entry_host() -> Any:
             return self._fleet[entry_host].call("unreached", peers=peers)

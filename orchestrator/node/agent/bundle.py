@@ -1,18 +1,20 @@
-"""Makes one file of the agent, which the controller sends over each connection."""
+"""Packs the agent's modules into one program, which the controller sends over each connection."""
 
 from pathlib import Path
 
-# Each imports only from those before it.
+# The modules are run in this order, so each may import only from those before it.
 MODULES = (
-    "commands", "processes", "inspection", "devices", "weights", "checkpoints", "survey",
-    "amd_sensors", "nvidia_sensors", "sensors", "folders", "supervisor", "requests", "protocol",
+    "commands", "processes", "folders", "supervisor", "network", "devices", "checkpoints",
+    "survey", "sensors", "requests", "protocol",
 )  # fmt: skip
+# A supervisor starts for every server, and starts sooner if it compiles only these.
+_SUPERVISOR_MODULES = ("agent", "commands", "processes", "folders", "supervisor")
 
 _PROGRAM = """
 import gc, sys, types
 gc.set_threshold(50000)
 for name, text in {sources!r}.items():
-    if __name__ == "__main__" and name.rpartition(".")[2] not in {few!r}:
+    if __name__ == "__main__" and name.rpartition(".")[2] not in {supervisor_modules!r}:
         continue
     sys.modules[name] = module = types.ModuleType(name)
     exec(compile(text, name, "exec"), vars(module))
@@ -21,14 +23,17 @@ if __name__ == "__main__":
 else:
     serve = module.serve
 """
-# A supervisor starts for each server, and is quicker for compiling no more than these.
-_OF_A_SUPERVISOR = ("agent", "commands", "processes", "folders", "supervisor")
 
 
 def bundle() -> str:
-    files = {f"{__package__}.{name}": f"{name}.py" for name in MODULES}
-    sources = {
-        name: Path(__file__).with_name(file).read_text(encoding="utf-8")
-        for name, file in {str(__package__): "__init__.py", **files}.items()
-    }
-    return _PROGRAM.format(sources=sources, package=__package__, few=_OF_A_SUPERVISOR)
+    """Return the source of the whole agent as one program.
+
+    Run as a script, the program is a supervisor. Executed under any other name, it defines `serve`.
+    """
+    folder = Path(__file__).parent
+    sources = {__package__: (folder / "__init__.py").read_text(encoding="utf-8")}
+    for name in MODULES:
+        sources[f"{__package__}.{name}"] = (folder / f"{name}.py").read_text(encoding="utf-8")
+    return _PROGRAM.format(
+        sources=sources, package=__package__, supervisor_modules=_SUPERVISOR_MODULES
+    )

@@ -1,7 +1,8 @@
-"""The folders and files that are made for a process.
+"""Makes the folders and files that a server needs, and removes them when the server is forgotten.
 
-Several processes may have one folder, even on several nodes of one file system. Each leaves a link
-to its own record there, and the last to go removes the folder.
+Several servers may share one folder, even from several nodes of one file system. Each claims the
+folder with a link to its `owner`, which is the folder of that server's own record and log. The last
+server to release a shared folder removes it.
 """
 
 from __future__ import annotations
@@ -16,17 +17,21 @@ from pathlib import Path
 from orchestrator.node.agent.commands import RefusedError
 
 _CLAIMS = ".orch-claims"
-_TRACES = "traces.json"
+_CLAIMED_FOLDERS = "folders.json"
+_EXPECTED_TRACES = "traces.json"
 
 
 def make_private(folder: Path) -> None:
-    """Its name can be guessed, so somebody else may have put a folder or a link there."""
+    """Create a folder that only this user can enter, or refuse one that others could have changed.
+
+    The folder's name can be guessed, so somebody else may have put a folder or a link there.
+    """
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    found = folder.lstat()
-    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o022:
+    status = folder.lstat()
+    if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.getuid() or status.st_mode & 0o022:
         message = f"{folder} is not a folder that only you can write to"
         raise RefusedError(message, "Remove it, or set work_dir in the cluster file.")
-    if found.st_mode & 0o077:
+    if status.st_mode & 0o077:
         folder.chmod(0o700)
 
 
@@ -39,27 +44,43 @@ def write_atomically(path: Path, text: str, mode: int | None = None) -> None:
 
 
 def claim(owner: Path, folders: list[str], files: dict[str, str]) -> None:
-    """`owner` is the folder of the process's record."""
-    write_atomically(owner / "folders.json", json.dumps(folders))
+    """Create these folders and files for the server whose own folder is `owner`."""
+    write_atomically(owner / _CLAIMED_FOLDERS, json.dumps(folders))
     for folder in map(Path, folders):
         make_private(folder)
         (folder / _CLAIMS).mkdir(exist_ok=True)
         with contextlib.suppress(FileExistsError):
-            _claim_of(owner, folder).symlink_to(owner)
+            _claim_link(owner, folder).symlink_to(owner)
     for path, text in files.items():
         # The folder keeps others out, and a container's own user must be able to read the file.
         write_atomically(Path(path), text, 0o644)
 
 
+def release(owner: Path) -> None:
+    """Remove a server's leftover traces, and its folders unless another server claims them."""
+    _remove_traces(owner)
+    with contextlib.suppress(OSError, ValueError):
+        for folder in map(Path, json.loads((owner / _CLAIMED_FOLDERS).read_text())):
+            with contextlib.suppress(OSError):
+                _claim_link(owner, folder).unlink()
+                # The link of a server whose own folder was lost leads nowhere, and does not count.
+                if not any(link.exists() for link in (folder / _CLAIMS).iterdir()):
+                    shutil.rmtree(folder, ignore_errors=True)
+
+
 def note_traces(owner: Path, folder: str | None, earlier: list[str]) -> None:
-    """Has `release` remove the traces that appear in this folder. None takes the note back."""
+    """Record that `release` must remove the profiler traces in `folder`, except the `earlier` ones.
+
+    A `folder` of None cancels that.
+    """
     if owner.is_dir():
-        write_atomically(owner / _TRACES, json.dumps({"folder": folder, "earlier": earlier}))
+        note = {"folder": folder, "earlier": earlier}
+        write_atomically(owner / _EXPECTED_TRACES, json.dumps(note))
 
 
 def _remove_traces(owner: Path) -> None:
     with contextlib.suppress(OSError, ValueError):
-        note = json.loads((owner / _TRACES).read_text())
+        note = json.loads((owner / _EXPECTED_TRACES).read_text())
         if note["folder"]:
             folder = Path(note["folder"])
             for trace in folder.rglob("*.trace.json*"):
@@ -68,16 +89,5 @@ def _remove_traces(owner: Path) -> None:
             folder.rmdir()
 
 
-def release(owner: Path) -> None:
-    _remove_traces(owner)
-    with contextlib.suppress(OSError, ValueError):
-        for folder in map(Path, json.loads((owner / "folders.json").read_text())):
-            with contextlib.suppress(OSError):
-                _claim_of(owner, folder).unlink()
-                # The link of a process that was lost without a trace leads nowhere.
-                if not any(link.exists() for link in (folder / _CLAIMS).iterdir()):
-                    shutil.rmtree(folder, ignore_errors=True)
-
-
-def _claim_of(owner: Path, folder: Path) -> Path:
+def _claim_link(owner: Path, folder: Path) -> Path:
     return folder / _CLAIMS / "-".join(owner.parts[-2:])

@@ -1,4 +1,4 @@
-"""The process table: which processes are ours, and what they are doing."""
+"""Reads /proc: which processes are ours, what they use, and which sockets they hold."""
 
 from __future__ import annotations
 
@@ -12,33 +12,43 @@ from typing import Any, Iterator, NamedTuple
 
 from orchestrator.node.agent.commands import Json
 
+# This variable holds a server's id in all the processes that the server starts.
 MARKER = "ORCH_PROCESS"
-LABEL = "--orch-holds="
+# A supervisor has this option in its command line, with a label that says whose server it runs.
+LABEL_OPTION = "--orch-holds="
+_LABEL_POSITION = 5  # The command is: python -I -S PROGRAM FOLDER --orch-holds=LABEL
 
-_ESTABLISHED, _LISTEN = "01", "0A"
+# These are two states of a socket in /proc/net/tcp.
+_ESTABLISHED = "01"
+_LISTEN = "0A"
 
 
-class Entry(NamedTuple):
+class OsProcess(NamedTuple):
+    """One row of the operating system's process table."""
+
     pid: int
     parent: int
-    born: int  # with the boot id and the pid, this tells a process from any later one
-    ticks: int  # of CPU time, with that of its ended children
-    pages: int
+    start_ticks: int  # With the boot id and the pid, this tells a process from any later one.
+    cpu_ticks: int  # The CPU time of the process, and of its children that have ended.
+    resident_pages: int
 
 
 class Listener(NamedTuple):
+    """A listening TCP socket."""
+
     port: int
     uid: int
-    link: str  # how it shows among a process's files
+    link: str  # What a link to this socket reads as, in /proc/PID/fd.
 
 
 def _read(pid: int, name: str) -> bytes:
-    """A large node has thousands of processes, and pathlib would double the time of a scan."""
+    # A large node has thousands of processes, and pathlib would double the time of a scan.
     with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
         return file.read()
 
 
-def look_up(pid: int) -> Entry | None:
+def find_process(pid: int) -> OsProcess | None:
+    """Return the process with this pid, or None if there is none or it has exited."""
     try:
         fields = _read(pid, "stat").rpartition(b")")[2].split()
     except OSError:
@@ -46,14 +56,19 @@ def look_up(pid: int) -> Entry | None:
     # A zombie leader may still have threads that hold ports and memory.
     if not fields or (fields[0] in b"ZX" and int(fields[17]) <= 1):
         return None
-    return Entry(
-        pid, int(fields[1]), int(fields[19]), sum(map(int, fields[11:15])), int(fields[21])
+    return OsProcess(
+        pid,
+        parent=int(fields[1]),
+        start_ticks=int(fields[19]),
+        cpu_ticks=sum(map(int, fields[11:15])),
+        resident_pages=int(fields[21]),
     )
 
 
-def process_table() -> list[Entry]:
-    entries = (look_up(int(name)) for name in os.listdir("/proc") if name.isdigit())
-    return [entry for entry in entries if entry]
+def process_table() -> list[OsProcess]:
+    """Return every living process on the node."""
+    processes = (find_process(int(name)) for name in os.listdir("/proc") if name.isdigit())
+    return [process for process in processes if process]
 
 
 def boot_id() -> str:
@@ -61,77 +76,142 @@ def boot_id() -> str:
 
 
 def identity(pid: int) -> list[Any]:
-    entry = look_up(pid)
-    return [pid, entry and entry.born, boot_id()]
+    """Return [pid, start time, boot id], which no later process with the same pid will match."""
+    process = find_process(pid)
+    return [pid, process.start_ticks if process else None, boot_id()]
 
 
 def is_alive(recorded: list[Any] | None) -> bool:
+    """Return whether the very process whose `identity` was recorded is still running."""
     return recorded is not None and recorded[1] is not None and identity(recorded[0]) == recorded
 
 
-def marked(table: list[Entry], processes: list[str]) -> set[int]:
-    """The pids of this user's that carry the marker of one of these processes."""
-    markers, found = {f"{MARKER}={process}".encode() for process in processes}, set()
-    for entry in table:
+def marked_pids(table: list[OsProcess], server_ids: list[str]) -> set[int]:
+    """Return the pids of this user's processes whose environment names one of these servers."""
+    markers = {f"{MARKER}={server_id}".encode() for server_id in server_ids}
+    pids = set()
+    for process in table:
         with contextlib.suppress(OSError):
-            is_mine = os.stat(f"/proc/{entry.pid}/environ").st_uid == os.getuid()
-            if is_mine and markers.intersection(_read(entry.pid, "environ").split(b"\0")):
-                found.add(entry.pid)
-    return found
+            is_mine = os.stat(f"/proc/{process.pid}/environ").st_uid == os.getuid()
+            if is_mine and markers.intersection(_read(process.pid, "environ").split(b"\0")):
+                pids.add(process.pid)
+    return pids
 
 
-def supervised_pid(members: list[Entry], folder: Path) -> int | None:
-    """The oldest of these whose parent is the supervisor, which has the folder as an argument."""
-    for entry in sorted(members, key=lambda entry: entry.born):
+def supervised_pid(members: list[OsProcess], folder: Path) -> int | None:
+    """Return the oldest of these processes whose parent is the supervisor for `folder`, if any."""
+    for process in sorted(members, key=lambda process: process.start_ticks):
         with contextlib.suppress(OSError):
-            if os.fsencode(folder) in _read(entry.parent, "cmdline").split(b"\0"):
-                return entry.pid
+            if os.fsencode(folder) in _read(process.parent, "cmdline").split(b"\0"):
+                return process.pid
     return None
 
 
-def labels() -> list[str]:
-    """Each supervisor says in its command whose process it holds, where every user can read it."""
-    found: set[str] = set()
-    for entry in process_table():
-        with contextlib.suppress(OSError):
-            words = _read(entry.pid, "cmdline").decode(errors="replace").split("\0")
-            found.update(word[len(LABEL) :] for word in words[5:6] if word.startswith(LABEL))
-    return sorted(found)
+def supervisor_labels() -> list[str]:
+    """Return the labels of every user's supervisors, which say whose servers run on this node."""
+    labels = set()
+    for process in process_table():
+        with contextlib.suppress(OSError, IndexError):
+            argv = _read(process.pid, "cmdline").decode(errors="replace").split("\0")
+            if argv[_LABEL_POSITION].startswith(LABEL_OPTION):
+                labels.add(argv[_LABEL_POSITION][len(LABEL_OPTION) :])
+    return sorted(labels)
 
 
-def is_file_system(pid: int) -> bool:
-    """Without root, Apptainer starts FUSE programs to mount an image."""
+def is_fuse_helper(pid: int) -> bool:
+    """Return whether this is a FUSE program, which rootless Apptainer starts to mount an image."""
     with contextlib.suppress(OSError):
         return "fuse" in Path(f"/proc/{pid}/comm").read_text(errors="replace")
     return False
 
 
-def with_descendants(roots: set[int], table: list[Entry]) -> list[Entry]:
-    found = set(roots)
-    while children := {entry.pid for entry in table if entry.parent in found} - found:
-        found |= children
-    return [entry for entry in table if entry.pid in found]
+def with_descendants(roots: set[int], table: list[OsProcess]) -> list[OsProcess]:
+    """Return the processes with these pids, and all their descendants."""
+    pids = set(roots)
+    while children := {process.pid for process in table if process.parent in pids} - pids:
+        pids |= children
+    return [process for process in table if process.pid in pids]
 
 
-def send(entry: Entry, signal_number: int) -> None:
-    current = look_up(entry.pid)
-    if current and current.born == entry.born:
+def send_signal(process: OsProcess, signal_number: int) -> None:
+    """Signal a process, unless it has ended or another process has taken its pid."""
+    current = find_process(process.pid)
+    if current and current.start_ticks == process.start_ticks:
         with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.kill(entry.pid, signal_number)
+            os.kill(process.pid, signal_number)
 
 
-def usage(entries: list[Entry]) -> Json:
-    """Totals that grow while a model loads. Another user's I/O cannot be read."""
-    moved = 0
-    for entry in entries:
-        with contextlib.suppress(OSError):
-            counters = Path(f"/proc/{entry.pid}/io").read_text()
-            moved += sum(map(int, re.findall(r"(?:char|read_bytes): (\d+)", counters)))
+def resource_usage(processes: list[OsProcess]) -> Json:
+    """Return the total CPU time, memory and I/O of these processes, which grow as a model loads."""
+    io_bytes = 0
+    for process in processes:
+        with contextlib.suppress(OSError):  # Another user's I/O cannot be read.
+            counters = Path(f"/proc/{process.pid}/io").read_text()
+            io_bytes += sum(map(int, re.findall(r"(?:char|read_bytes): (\d+)", counters)))
+    ticks = sum(process.cpu_ticks for process in processes)
+    pages = sum(process.resident_pages for process in processes)
     return {
-        "cpu_seconds": sum(entry.ticks for entry in entries) / os.sysconf("SC_CLK_TCK"),
-        "memory_bytes": sum(entry.pages for entry in entries) * os.sysconf("SC_PAGE_SIZE"),
-        "io_bytes": moved,
+        "cpu_seconds": ticks / os.sysconf("SC_CLK_TCK"),
+        "memory_bytes": pages * os.sysconf("SC_PAGE_SIZE"),
+        "io_bytes": io_bytes,
     }
+
+
+# ---- Sockets
+
+
+def listeners(address: str | None = None, ports: list[int] | None = None) -> list[Listener]:
+    """Return the sockets that listen on this address and these ports. None stands for any."""
+    sockets = []
+    for rows in _socket_tables():
+        # The kernel lists listeners first, and a busy node has many other sockets.
+        for row in itertools.takewhile(lambda row: row[3] == _LISTEN, rows):
+            port = _local_port(row)
+            if (ports is None or port in ports) and (address is None or _is_bound_to(row, address)):
+                sockets.append(Listener(port, uid=int(row[7]), link=f"socket:[{row[9]}]"))
+    return sockets
+
+
+def open_connections(address: str, port: int) -> int:
+    """Count the connections that clients hold open to this port."""
+    return sum(
+        row[3] == _ESTABLISHED and _local_port(row) == port and _is_bound_to(row, address)
+        for rows in _socket_tables()
+        for row in rows
+    )
+
+
+def oldest_listening(members: list[OsProcess], sockets: list[Listener]) -> OsProcess | None:
+    """Return the oldest of these processes that holds one of the sockets, or None if none does.
+
+    That process is the server itself, as opposed to its wrappers and its children.
+    """
+    links = {listener.link for listener in sockets}
+    for process in sorted(members, key=lambda process: (process.start_ticks, process.pid)):
+        with contextlib.suppress(OSError):
+            if not links.isdisjoint(_open_files(process)):
+                return process
+    return None
+
+
+def may_hold(process: OsProcess, listener: Listener) -> bool:
+    """Return whether a process holds a socket.
+
+    If the process's files cannot be read, as root's in a container, having the same user is enough.
+    """
+    with contextlib.suppress(OSError):
+        try:
+            return listener.link in _open_files(process)
+        except PermissionError:
+            return f"Uid:\t{listener.uid}\t".encode() in _read(process.pid, "status")
+    return False
+
+
+def _open_files(process: OsProcess) -> Iterator[str]:
+    folder = f"/proc/{process.pid}/fd"
+    for name in os.listdir(folder):
+        with contextlib.suppress(FileNotFoundError):
+            yield os.readlink(f"{folder}/{name}")
 
 
 def _socket_tables() -> Iterator[Iterator[list[str]]]:
@@ -147,57 +227,6 @@ def _local_port(row: list[str]) -> int:
 
 
 def _is_bound_to(row: list[str], address: str) -> bool:
+    """Return whether a row's socket is bound to this IPv4 address, or to every address."""
     bound = row[1].partition(":")[0]
     return bound.endswith(socket.inet_aton(address)[::-1].hex().upper()) or not int(bound, 16)
-
-
-def listeners(address: str | None = None, ports: list[int] | None = None) -> list[Listener]:
-    """List the sockets that listen on this address and these ports. None stands for any."""
-    return [
-        Listener(_local_port(row), int(row[7]), f"socket:[{row[9]}]")
-        for rows in _socket_tables()
-        # The kernel lists listeners first, and a busy node has many other sockets.
-        for row in itertools.takewhile(lambda row: row[3] == _LISTEN, rows)
-        if ports is None or _local_port(row) in ports
-        if address is None or _is_bound_to(row, address)
-    ]
-
-
-def open_connections(address: str, port: int) -> int:
-    """Count the connections that clients hold open to this port."""
-    return sum(
-        row[3] == _ESTABLISHED and _local_port(row) == port and _is_bound_to(row, address)
-        for rows in _socket_tables()
-        for row in rows
-    )
-
-
-def server_among(members: list[Entry], listening: list[Listener]) -> Entry | None:
-    """Find the server itself among its wrappers and children: the oldest that has such a socket."""
-    links = {listener.link for listener in listening}
-    for entry in sorted(members, key=lambda entry: (entry.born, entry.pid)):
-        with contextlib.suppress(OSError):
-            if not links.isdisjoint(_open_files(entry)):
-                return entry
-    return None
-
-
-def _open_files(entry: Entry) -> Iterator[str]:
-    folder = f"/proc/{entry.pid}/fd"
-    for name in os.listdir(folder):
-        with contextlib.suppress(FileNotFoundError):
-            yield os.readlink(f"{folder}/{name}")
-
-
-def may_hold(entry: Entry, listener: Listener) -> bool:
-    """Where its files are hidden, as root's are in a container, the user has to match."""
-    try:
-        return listener.link in _open_files(entry)
-    except PermissionError:
-        with contextlib.suppress(OSError):
-            return f"Uid:\t{listener.uid}\t" in Path(f"/proc/{entry.pid}/status").read_text(
-                "latin1"
-            )
-    except OSError:
-        pass
-    return False

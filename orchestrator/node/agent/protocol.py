@@ -1,4 +1,8 @@
-"""One JSON request to a line. Each runs in a thread, and its reply carries its id."""
+"""Reads the controller's requests from stdin, and writes the replies to stdout.
+
+A request is one line of JSON, with an id, a method of `Agent` and its arguments. Each request runs
+in a thread of its own, so replies may come in any order, and each carries its request's id.
+"""
 
 from __future__ import annotations
 
@@ -13,47 +17,58 @@ from orchestrator.node.agent import REPLY_PREFIX
 from orchestrator.node.agent.commands import Json, RefusedError
 from orchestrator.node.agent.requests import Agent
 
-# After a partition no end of input ever comes. The controller connects again if it needs to.
+# The agent exits once it has been idle for this long, because after a network partition its input
+# would never end. The controller connects again if it needs to.
 IDLE_SECONDS = 120
-# These only ask, so the agent does not stay for them once the controller has gone.
+# These requests change nothing, so the agent does not stay for them once the controller has gone.
 ABANDONED_ON_EXIT = ("fetch", "unreached", "scrape", "sensors", "counters")
 
 
-class Conversation:
+def serve(work_dir: str, source: str) -> None:
+    """Answer requests until stdin ends. `source` is the bundled agent, for starting supervisors."""
+    _Session(Agent(work_dir, source)).listen()
+
+
+class _Session:
+    """One connection from the controller."""
+
     def __init__(self, agent: Agent) -> None:
         self._agent = agent
-        self._writing = threading.Lock()
+        self._write_lock = threading.Lock()
         self._unanswered: set[int] = set()
-        self._active_at = time.monotonic()
+        self._last_reply_at = time.monotonic()
 
     def listen(self) -> None:
         threading.Thread(target=self._exit_when_idle, daemon=True).start()
         for request in map(json.loads, sys.stdin):
             self._unanswered.add(request["id"])
-            is_abandoned = request["method"] in ABANDONED_ON_EXIT
-            threading.Thread(target=self._answer, args=[request], daemon=is_abandoned).start()
+            may_abandon = request["method"] in ABANDONED_ON_EXIT
+            threading.Thread(target=self._answer, args=[request], daemon=may_abandon).start()
 
     def _answer(self, request: Json) -> None:
-        try:
-            reply = {"result": getattr(self._agent, request["method"])(**request["arguments"])}
-        except RefusedError as refusal:
-            reply = {"error": refusal.args[0], "remedy": refusal.args[1]}
-        except OSError as error:
-            reply = {"error": str(error), "remedy": "Check the node's permissions and free space."}
-        except Exception as error:
-            reply = {"error": f"its agent failed: {error!r}", "remedy": "This is a fault in orch."}
-        line = f"{REPLY_PREFIX}{json.dumps({'id': request['id'], **reply})}\n".encode()
-        with self._writing, contextlib.suppress(OSError):  # the controller may have gone
+        reply = {"id": request["id"], **self._carry_out(request)}
+        line = f"{REPLY_PREFIX}{json.dumps(reply)}\n".encode()
+        with self._write_lock, contextlib.suppress(OSError):  # The controller may have gone.
             while line:
                 line = line[os.write(1, line) :]
-        self._active_at = time.monotonic()
+        self._last_reply_at = time.monotonic()
         self._unanswered.discard(request["id"])
 
+    def _carry_out(self, request: Json) -> Json:
+        """Run a request, and return either its "result" or an "error" with a "remedy"."""
+        try:
+            return {"result": getattr(self._agent, request["method"])(**request["arguments"])}
+        except RefusedError as refusal:
+            return {"error": refusal.args[0], "remedy": refusal.args[1]}
+        except OSError as error:
+            return {"error": str(error), "remedy": "Check the node's permissions and free space."}
+        except Exception as error:  # Nobody reads the agent's stderr, so a bug goes in the reply.
+            import traceback
+
+            remedy = f"This is a fault in orch.\n{traceback.format_exc().rstrip()}"
+            return {"error": f"its agent failed: {error!r}", "remedy": remedy}
+
     def _exit_when_idle(self) -> None:
-        while self._unanswered or time.monotonic() - self._active_at < IDLE_SECONDS:
+        while self._unanswered or time.monotonic() - self._last_reply_at < IDLE_SECONDS:
             time.sleep(IDLE_SECONDS / 10)
         os._exit(0)
-
-
-def serve(work_dir: str, source: str) -> None:
-    Conversation(Agent(work_dir, source)).listen()

@@ -1,4 +1,9 @@
-"""The parent of one server. It outlives the controller's connection, and keeps the exit status."""
+"""The parent process of one server. It outlives the controller's connection.
+
+A supervisor keeps the server's log and its record.json, which has the identities of the
+"supervisor" and of the server's "main" process, the times at which the server "started" and
+"ended", and its "exit_status".
+"""
 
 from __future__ import annotations
 
@@ -14,33 +19,41 @@ import sys
 import time
 from pathlib import Path
 
-from orchestrator.node.agent.commands import Json, RefusedError, remove_containers
+from orchestrator.node.agent.commands import CANNOT_RUN, Json, RefusedError, remove_containers
 from orchestrator.node.agent.folders import write_atomically
 from orchestrator.node.agent.processes import (
     MARKER,
     identity,
     process_table,
-    send,
+    send_signal,
     with_descendants,
 )
 
-# A server inherits only these, so that a stray `export` cannot change a launch.
+# A server inherits only these variables, so that a stray `export` cannot change a launch.
 INHERITED = {"PATH", "HOME", "USER", "LOGNAME", "LANG", "LC_ALL", "TZ", "TMPDIR", "LD_LIBRARY_PATH"}
 INHERITED |= {"HF_HOME", "HF_TOKEN", "HF_ENDPOINT", "SSL_CERT_FILE", "REQUESTS_CA_BUNDLE"}
+# In a SLURM step it also inherits these, with which SLURM gives the step its GPUs.
 SLURM_GPUS = {"CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"}
 
 PR_SET_CHILD_SUBREAPER = 36
+_RECORD = "record.json"
+
+
+def main() -> None:
+    supervise(Path(sys.argv[1]), in_foreground="--foreground" in sys.argv)
 
 
 def read_record(folder: Path) -> Json:
+    """Return the record that a supervisor keeps in a server's folder, or {} if there is none."""
     try:
-        return dict(json.loads((folder / "record.json").read_text()))
+        return dict(json.loads((folder / _RECORD).read_text()))
     except (OSError, ValueError):
         return {}
 
 
 def supervise(folder: Path, in_foreground: bool) -> None:
-    import ctypes  # slow imports are put off, because every connection runs this file
+    """Run the launch that stdin describes, record how it ends, and kill what it leaves behind."""
+    import ctypes  # This import is slow, and every connection to the agent loads this module.
 
     launch = json.load(sys.stdin)
     log = os.open(folder / "log", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
@@ -51,23 +64,25 @@ def supervise(folder: Path, in_foreground: bool) -> None:
     # this process stays the ancestor of them all.
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     for limit in (resource.RLIMIT_NOFILE, resource.RLIMIT_MEMLOCK):
-        resource.setrlimit(limit, (resource.getrlimit(limit)[1],) * 2)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # as when a job is cancelled
+        _, hard = resource.getrlimit(limit)
+        resource.setrlimit(limit, (hard, hard))
+    # SLURM sends SIGTERM when a job is cancelled, and the clean-up below must still run.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     record = {"supervisor": identity(os.getpid()), "started": time.time()}
     # Without SPT_NOENV, setproctitle overwrites the marker.
     launch["env"].update({MARKER: "/".join(folder.parts[-2:]), "SPT_NOENV": "1"})
-    status = 127
+    status = CANNOT_RUN
     try:
         argv, env = command_of(launch)
         server = subprocess.Popen(
             argv, env=env, stdin=subprocess.DEVNULL, stdout=log, start_new_session=True
         )
         record["main"] = identity(server.pid)
-        write_atomically(folder / "record.json", json.dumps(record))
-        os.dup2(log, sys.stdout.fileno())  # `start` waits for this pipe to close
-        status = wait_for(server.pid, launch["may_detach"])
+        write_atomically(folder / _RECORD, json.dumps(record))
+        os.dup2(log, sys.stdout.fileno())  # The `start` request waits for the old stdout to close.
+        status = _wait_for_exit(server.pid, launch["may_detach"])
     except OSError as error:
-        with contextlib.suppress(OSError):  # the disk may be full
+        with contextlib.suppress(OSError):  # The disk may be full.
             print(f"cannot run {launch['argv'][0]}: {error.strerror}", file=sys.stderr, flush=True)
     except KeyboardInterrupt:
         status = -signal.SIGTERM
@@ -75,28 +90,35 @@ def supervise(folder: Path, in_foreground: bool) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         record.update(exit_status=status, ended=time.time())
         with contextlib.suppress(OSError):
-            write_atomically(folder / "record.json", json.dumps(record))
+            write_atomically(folder / _RECORD, json.dumps(record))
         if launch["container"]:
-            with contextlib.suppress(RefusedError):  # `stop` tries again, and reports it
+            with contextlib.suppress(RefusedError):  # The `stop` request tries again, and reports.
                 remove_containers(launch["container"])
-        kill_descendants()
+        _kill_descendants()
 
 
 def command_of(launch: Json) -> tuple[list[bytes], dict[bytes, bytes]]:
-    keep = INHERITED | (SLURM_GPUS if "SLURM_STEP_ID" in os.environ else set())
-    pattern = launch["client_env"] if launch["is_client"] else "|".join(keep)
-    inherited = {k: v for k, v in os.environ.items() if re.fullmatch(pattern, k)}
-    if not launch["is_client"]:
-        inherited = {**stand_in_account(), **inherited}
-    copied = launch.get("copied_env", {})
-    inherited.update((k, os.environ[v]) for k, v in copied.items() if v in os.environ)
+    """Return the argv of a launch, and its whole environment with what it inherits from ours."""
+    if launch["is_client"]:
+        # The command is a container runtime's client, which needs variables of its own.
+        pattern = launch["client_env"]
+        inherited = {}
+    else:
+        pattern = "|".join(INHERITED | SLURM_GPUS if "SLURM_STEP_ID" in os.environ else INHERITED)
+        inherited = _name_for_unknown_user()
+    for name, value in os.environ.items():
+        if re.fullmatch(pattern, name):
+            inherited[name] = value
+    for name, source in launch.get("copied_env", {}).items():
+        if source in os.environ:
+            inherited[name] = os.environ[source]
     env = {os.fsencode(name): os.fsencode(value) for name, value in inherited.items()}
     env.update((name.encode(), value.encode()) for name, value in launch["env"].items())
     return [word.encode() for word in launch["argv"]], env
 
 
-def stand_in_account() -> dict[str, str]:
-    """Names a uid that has no entry in /etc/passwd, since PyTorch fails on a user with no name."""
+def _name_for_unknown_user() -> dict[str, str]:
+    """Return a USER variable if /etc/passwd lacks this uid, since PyTorch fails without a name."""
     try:
         pwd.getpwuid(os.getuid())
     except KeyError:
@@ -104,26 +126,26 @@ def stand_in_account() -> dict[str, str]:
     return {}
 
 
-def wait_for(main: int, may_detach: bool) -> int:
-    """The main process's exit status, negative for a signal."""
+def _wait_for_exit(main_pid: int, may_detach: bool) -> int:
+    """Wait for the server to end, and return its exit status, which is negative for a signal.
+
+    With `may_detach`, a main process that exits with 0 may have left a child serving. The wait then
+    goes on until a descendant fails or none is left.
+    """
     pid, status = os.wait()
-    while pid != main:
+    while pid != main_pid:
         pid, status = os.wait()
     with contextlib.suppress(ChildProcessError):
         while may_detach and status == 0:
-            status = os.wait()[1]
+            _, status = os.wait()
     return -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
 
 
-def kill_descendants() -> None:
-    """What a dead server leaves behind would hold its GPUs."""
+def _kill_descendants() -> None:
+    """Kill all that the server has left running, which would otherwise keep holding its GPUs."""
     with contextlib.suppress(ChildProcessError):
         while True:
-            for entry in with_descendants({os.getpid()}, process_table()):
-                if entry.pid != os.getpid():
-                    send(entry, signal.SIGKILL)
+            for process in with_descendants({os.getpid()}, process_table()):
+                if process.pid != os.getpid():
+                    send_signal(process, signal.SIGKILL)
             os.wait()
-
-
-def main() -> None:
-    supervise(Path(sys.argv[1]), in_foreground="--foreground" in sys.argv)

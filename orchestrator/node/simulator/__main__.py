@@ -1,13 +1,16 @@
-"""Starts a simulated engine: `python -m orchestrator.node.simulator ENGINE ARGV...`."""
+"""Starts a simulated program: `python -m orchestrator.node.simulator NAME ARGV...`."""
 
 import gc
 import importlib
 import os
 import sys
 
-# These halve its start: aiohttp would load every certificate authority, which no server needs.
+name, *argv = sys.argv[1:]
+
+# These two settings halve the time to start. aiohttp would otherwise load every certificate
+# authority, which only the router may need, since that is a real program.
 gc.set_threshold(50_000)
-if sys.argv[1] != "router":  # It is a real one, which may well need them.
+if name != "router":
     os.environ["SSL_CERT_FILE"] = os.devnull
 
-importlib.import_module(f"orchestrator.node.simulator.{sys.argv[1]}").main(sys.argv[2:], os.environ)
+importlib.import_module(f"orchestrator.node.simulator.programs.{name}").main(argv, os.environ)

@@ -1,4 +1,4 @@
-"""Faults that can be asked for by name, through a worker's env."""
+"""The faults and delays that a simulated engine can be given, through its environment variables."""
 
 import asyncio
 import logging
@@ -38,13 +38,15 @@ FAULTS = {
 
 @dataclass(frozen=True)
 class Behaviour:
+    """How one simulated process should behave: its faults, and how long it takes to start."""
+
     faults: frozenset[str]
     load_seconds: float
-    pauses: str | None  # a folder
+    pauses_folder: str | None  # While this folder has a file named for a phase, that phase waits.
 
     @classmethod
     def from_env(cls, env: Mapping[str, str]) -> Self:
-        """Raises ValueError for an unknown fault or a bad time."""
+        """Read the ORCH_SIM_ variables. Raise ValueError for an unknown fault or a bad time."""
         faults = frozenset(env.get(FAULTS_VARIABLE, "").replace(",", " ").split())
         if unknown := sorted(faults - FAULTS.keys()):
             raise ValueError(f'{FAULTS_VARIABLE}: "{unknown[0]}" is not a simulated fault')
@@ -53,13 +55,15 @@ class Behaviour:
         except ValueError:
             raise ValueError(f"{LOAD_VARIABLE} is not a number of seconds") from None
 
-    async def spend(self, share: float, phase: str = "") -> None:
-        """That share of the loading time, and longer while a file of the phase's name exists.
+    async def keep_busy(self, share: float, phase: str = "") -> None:
+        """Wait for this share of `load_seconds`, and for longer while the named phase is paused.
 
-        It reads all the while, as a real load does.
+        The process reads a file meanwhile, so that it shows activity as a real model load does.
         """
-        end, pause = time.monotonic() + share * self.load_seconds, Path(self.pauses or "", phase)
-        if is_paused := bool(self.pauses and phase and pause.exists()):
+        end = time.monotonic() + share * self.load_seconds
+        pause = Path(self.pauses_folder or "", phase)
+        is_paused = bool(self.pauses_folder and phase and pause.exists())
+        if is_paused:
             log.warning("Paused: %s", phase)
         while (is_paused and pause.exists()) or time.monotonic() < end:
             with open("/dev/zero", "rb", buffering=0) as weights:

@@ -1,4 +1,4 @@
-"""The words of a simulated model. Each is one token."""
+"""The vocabulary of the simulated model, in which every word is one token."""
 
 import functools
 import itertools
@@ -10,7 +10,10 @@ WORDS = ["".join(pair) for pair in itertools.product(_SYLLABLES, repeat=2)]
 
 @functools.cache
 def model_files() -> dict[str, str]:
-    """Returns a model with no weights, for a front end that tokenizes. Any other word is <unk>."""
+    """Return the text of each file of a model that has a tokenizer and no weights, by file name.
+
+    A front end that tokenizes prompts, as Dynamo's does, needs such a model in a simulation.
+    """
     vocabulary = {token: number for number, token in enumerate(["<unk>", "</s>", *WORDS])}
     template = "{% for message in messages %}{{ message.content }}{% endfor %}"
     files = {

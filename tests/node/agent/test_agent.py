@@ -176,3 +176,14 @@ def test_the_hosts_own_address_is_used_where_it_lies_on_the_interface(server):
     assert address("127.0.3.4", "lo")["address"] == "127.0.3.4"
     assert address("192.0.2.1", "lo")["address"] == "127.0.0.1"
     assert "one of: lo" in address("127.0.3.4", "nothing0")["address_problem"][1]
+
+
+def test_a_bug_in_the_agent_is_reported_with_its_traceback(server):
+    with pytest.raises(RunError) as failure:
+        server.node.call("status", processes=None)
+    assert "Traceback" in failure.value.diagnostics[0].remedy
+
+
+def test_the_bundle_has_every_module():
+    files = {path.stem for path in Path(bundle.__file__).parent.glob("*.py")}
+    assert files == {*bundle.MODULES, "__init__", "bundle"}

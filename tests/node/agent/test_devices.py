@@ -1,8 +1,8 @@
 import pytest
 
+from orchestrator.node.agent.checkpoints import link_targets
 from orchestrator.node.agent.devices import gpu_order, rdma_devices
-from orchestrator.node.agent.inspection import interface_of
-from orchestrator.node.agent.weights import link_targets
+from orchestrator.node.agent.network import interface_of
 
 
 def write(root, files):

@@ -1,17 +1,18 @@
-"""A service in a rehearsal. It takes an address and a port, and answers every request there."""
+"""A simulated helper service. It takes an address and a port, and answers every GET there."""
 
 from collections.abc import Mapping, Sequence
 
 from aiohttp import web
 
 from orchestrator.node.simulator.faults import Behaviour
-from orchestrator.node.simulator.process import Ranks, listen, run
+from orchestrator.node.simulator.process import Rendezvous, listen, run_engine
 
 
 def main(argv: Sequence[str], env: Mapping[str, str]) -> None:
     async def answer(request: web.Request) -> web.Response:
         return web.Response(text="simulated")
 
+    address, port = argv[0], int(argv[1])
     application = web.Application()
     application.add_routes([web.get("/{path:.*}", answer)])
-    run(lambda: listen(application, argv[0], int(argv[1])), Behaviour.from_env({}), Ranks(), "info")
+    run_engine(lambda: listen(application, address, port), Behaviour.from_env({}), Rendezvous())

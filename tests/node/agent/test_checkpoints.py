@@ -1,6 +1,6 @@
 import pytest
 
-from orchestrator.node.agent.weights import model_files
+from orchestrator.node.agent.checkpoints import check_model_files
 from tests.support.node import write_model
 
 
@@ -16,9 +16,9 @@ from tests.support.node import write_model
 )
 def test_a_file_that_is_not_whole_is_found(tmp_path, name, content):
     folder = write_model(tmp_path)
-    assert model_files(folder)["short"] == []
+    assert check_model_files(folder)["short"] == []
     (folder / name).write_bytes(content)
-    assert len(model_files(folder)["short"]) == 1
+    assert len(check_model_files(folder)["short"]) == 1
 
 
 def test_a_missing_shard_is_found_without_the_index(tmp_path):
@@ -26,4 +26,4 @@ def test_a_missing_shard_is_found_without_the_index(tmp_path):
     (folder / "model.safetensors.index.json").unlink()
     for old, new in ((1, 1), (2, 3)):
         (folder / f"model-{old}.safetensors").rename(folder / f"m-0000{new}-of-00003.safetensors")
-    assert model_files(folder)["missing"] == ["m-00002-of-00003.safetensors"]
+    assert check_model_files(folder)["missing"] == ["m-00002-of-00003.safetensors"]
