@@ -25,6 +25,8 @@ from orchestrator.campaign.tuning.run import TuneRun
 from orchestrator.deploy.live import LaunchOptions
 from orchestrator.progress.tasks import CancelToken
 from orchestrator.results.runs import Results, read_results
+from orchestrator.results.store.run_folder import RunFolder
+from orchestrator.spec.diagnostics import Diagnostic, OrchError, RunError
 from orchestrator.spec.loading.inputs import Inputs
 
 
@@ -59,9 +61,12 @@ def run(
     ).with_stored(as_path(out), names_cluster=bool(keywords.get("cluster")))
     suite, cluster = request.load_suite()
     with results_folder(out, suite.name, "run", controller.reporter, resume=resume) as folder:
-        run_suite(controller, request, suite, cluster, folder)
+        try:
+            run_suite(controller, request, suite, cluster, folder)
+        except RunError as error:
+            raise RunError(*error.diagnostics, *_report_failure(folder)) from None
     results = read_results(folder.path)
-    if results.runs:
+    if results.runs or results.failures:
         report(folder.path)
     return results
 
@@ -124,6 +129,15 @@ def tune(
 def load_tuning(folder: AnyPath) -> Tuning:
     """Read the results of an earlier `tune` from its folder."""
     return Tuning.read(Path(folder))
+
+
+def _report_failure(folder: RunFolder) -> list[Diagnostic]:
+    """Write the report of a run that has failed. Return a note of its path, if it was written."""
+    try:
+        return [Diagnostic("note", "report", f"the report is {report(folder.path)}")]
+    except OrchError:
+        # The run failed before its launch, or the disk is full. Its own error says which.
+        return []
 
 
 def _inputs(

@@ -1,5 +1,6 @@
 """Records what a run ran on, and refuses to add results to the folder of a different run."""
 
+import contextlib
 import platform
 from dataclasses import replace
 from importlib.metadata import version
@@ -18,7 +19,7 @@ from orchestrator.deploy.live import LiveDeployment
 from orchestrator.deploy.records import DeploymentRecord
 from orchestrator.results import Point, RunRecord
 from orchestrator.results.schema.point import METHOD_VERSION
-from orchestrator.results.store.run_folder import RunFolder
+from orchestrator.results.store.run_folder import DIAGNOSIS, RunFolder
 from orchestrator.results.verdict import NOTED_CLUMPED_FRACTION
 from orchestrator.spec.diagnostics import InputError, RunError
 from orchestrator.spec.loading.cluster import ClusterFile
@@ -81,6 +82,18 @@ def record_run(
         folder.set_accuracy_aside()
     folder.write_run(run)
     _write_inputs(subject.record, sweep, folder)
+
+
+def record_failure(live: LiveDeployment, error: RunError, folder: RunFolder) -> None:
+    """Store why a run failed, so that its report and the list of past runs can show it.
+
+    A run whose servers never came up gets a record here, with only what its plan says.
+    """
+    if not (folder.logs / DIAGNOSIS).exists():
+        live.save_diagnosis(error.diagnostics, folder.logs)
+    if not folder.has_run:
+        with contextlib.suppress(RunError):  # A full disk must not hide the first error.
+            folder.write_run(describe_run(live, live.plan.sweep))
 
 
 def update_recorded_sweep(live: LiveDeployment, sweep: Sweep, folder: RunFolder) -> None:

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from orchestrator.bench.accuracy import evaluate, lm_eval_command
 from orchestrator.bench.checks import check_sweep
-from orchestrator.bench.record import update_recorded_sweep
+from orchestrator.bench.record import record_failure, update_recorded_sweep
 from orchestrator.bench.sweep import PointChooser, missing_points, run_sweep
 from orchestrator.campaign.request import RunRequest
 from orchestrator.campaign.strategy import Trial
@@ -117,10 +117,15 @@ class Lane:
                 if trial.is_whole_run:
                     # Only these checks show that the request fits the folder's earlier points.
                     self._request.save(folder)
-                if needs_eval(trial, folder):
-                    self._evaluate(trial, cluster, live, folder)
-                if needs_points(trial, folder) and not needs_eval(trial, folder):
-                    self._sweep(trial, live, folder, chooser)
+                try:
+                    if needs_eval(trial, folder):
+                        self._evaluate(trial, cluster, live, folder)
+                    if needs_points(trial, folder) and not needs_eval(trial, folder):
+                        self._sweep(trial, live, folder, chooser)
+                except RunError as error:
+                    if trial.is_whole_run:  # A suite or a search records its trials' failures.
+                        record_failure(live, error, folder)
+                    raise
         except RunError:
             self._has_failed = True
             raise

@@ -43,6 +43,7 @@ from orchestrator.deploy.watching.status import Status, deployment_status
 from orchestrator.deploy.watching.watcher import Observation, Watcher, observe_all
 from orchestrator.progress.events import Progress
 from orchestrator.results.store.files import write_file
+from orchestrator.results.store.run_folder import DIAGNOSIS
 from orchestrator.spec.diagnostics import Diagnostic, RunError
 from orchestrator.spec.plan import Plan, Process
 from orchestrator.spec.plan.secrets import mask, secrets_of
@@ -248,7 +249,7 @@ class LiveDeployment:
         text = "".join(f"{diagnostic.level}: {diagnostic}\n" for diagnostic in diagnostics)
         masked_text = mask(text, distinctive_secrets(secrets_of(self.plan)))
         with contextlib.suppress(RunError):  # The caller also prints the text, so nothing is lost.
-            write_file(logs / "diagnosis.txt", masked_text.encode(errors="replace"))
+            write_file(logs / DIAGNOSIS, masked_text.encode(errors="replace"))
 
     # The steps of `start`
 

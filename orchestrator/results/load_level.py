@@ -41,6 +41,11 @@ class LoadLevel:
         return self.verdict != "invalid"
 
     @property
+    def reasons(self) -> list[str]:
+        """The reasons for this level's verdict, from the first repeat that has that verdict."""
+        return next(point.reasons for point in self.repeats if point.verdict == self.verdict)
+
+    @property
     def is_sustained(self) -> bool:
         """Whether every repeat kept up with its request rate. True if no rate was set."""
         return all(point.sustained for point in self.repeats)
@@ -74,9 +79,13 @@ class LoadLevel:
         return list(launches.values())
 
     def mean(self, measure: Measure) -> float | None:
-        """Return the mean of one figure over the repeats, or None if no repeat measured it."""
+        """Return the mean of one figure over the repeats, or None if no repeat measured it.
+
+        The mean is geometric, as in a comparison. So every page and table gives one value for a
+        figure, and the mean interactivity is exactly 1000 / the mean TPOT.
+        """
         values = self.values(measure)
-        return statistics.fmean(values) if values else None
+        return _geometric_mean(values) if values else None
 
     def latency(self, limit: SloLimit) -> float | None:
         """Return the latency that an SLO limit is about, in ms, or None if a repeat lacks it.
@@ -88,9 +97,9 @@ class LoadLevel:
         if len(measured) < len(self.repeats):
             return None
         if limit.latency == "tpot":
-            return statistics.fmean(measured)
+            return _geometric_mean(measured)
         waited = self.mean(lambda point: point.figure(f"{limit.statistic}_wait_ms"))
-        return statistics.fmean(measured) + (waited or 0)
+        return _geometric_mean(measured) + (waited or 0)
 
     def tightest_limit(self, slo: Slo) -> SloLimit:
         """Return the SLO's limit that this level exceeds by most, or else comes closest to."""
@@ -112,6 +121,11 @@ class LoadLevel:
 
     def _ratio_to(self, limit: SloLimit) -> float:
         return (self.latency(limit) or math.inf) / limit.ms
+
+
+def _geometric_mean(values: Sequence[float]) -> float:
+    # Logarithms would turn 100 into 100.00000000000004, which misses a limit of 100.
+    return values[0] if len(set(values)) == 1 else statistics.geometric_mean(values)
 
 
 def load_levels_of(points: Iterable[Point]) -> list[LoadLevel]:

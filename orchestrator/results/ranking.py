@@ -143,11 +143,23 @@ class Ranking:
         unverified = [point for point in repeats if point.verdict == "unverified"]
         if doubts := [reason for point in unverified for reason in point.reasons]:
             sentences.append(f"That point is unverified: {doubts[0]}.")
-        if self.lead:
-            sentences.append(self._describe_lead(self.lead))
-        elif len(self.standings) > 1:
-            sentences.append("No other meets the SLO.")
+        if len(self.standings) > 1:
+            sentences.append(self.lead_text)
         return " ".join(sentences)
+
+    @property
+    def lead_text(self) -> str:
+        """A sentence that gives the winner's lead over the runner-up, and says if it is certain."""
+        if not self.lead:
+            return "No other meets the SLO." if self.slo else "No other has a usable result."
+        ahead = f"Its lead of {change_of(self.lead):.1%} over {self.standings[1].name}"
+        interval = self.lead.interval()
+        if not interval:
+            return f"{ahead} cannot be set against the noise, which takes --repeat 2 or more."
+        return (
+            f"{ahead} is {'clear of' if self.is_clear else 'within'} the noise between "
+            f"{self.lead.covers} (95% interval {interval.low:+.1%} to {interval.high:+.1%})."
+        )
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -180,16 +192,6 @@ class Ranking:
             latencies = (limit.describe_result(level.latency(limit)) for limit in self.slo.limits)
             text += f", where {' and '.join(latencies)}"
         return f"{text}."
-
-    def _describe_lead(self, lead: RatioEstimate) -> str:
-        ahead = f"Its lead of {change_of(lead):.1%} over {self.standings[1].name}"
-        interval = lead.interval()
-        if not interval:
-            return f"{ahead} cannot be set against the noise, which takes --repeat 2 or more."
-        return (
-            f"{ahead} is {'clear of' if self.is_clear else 'within'} the noise between "
-            f"{lead.covers} (95% interval {interval.low:+.1%} to {interval.high:+.1%})."
-        )
 
 
 def rank(named: Sequence[tuple[str, Run]], slo: Slo | None = None) -> list[Ranking]:

@@ -29,10 +29,11 @@ def _load_template(name: str) -> "jinja2.Template":
     import jinja2
 
     environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(TEMPLATES),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         keep_trailing_newline=True,
         autoescape=".html" in name,
     )
     environment.filters["quote"] = lambda value: shlex.quote(str(value))
-    return environment.from_string((TEMPLATES / name).read_text(encoding="utf-8"))
+    return environment.get_template(name)

@@ -1,6 +1,5 @@
 """Past runs, by their names and tags."""
 
-import json
 import os
 import re
 import shutil
@@ -13,6 +12,7 @@ from orchestrator.results import Accuracy, SuiteRecord
 from orchestrator.results.schema.records import TuneRecord
 from orchestrator.results.store.index import add_to_index
 from orchestrator.results.store.run_folder import RunFolder
+from tests.support.reports import text_of
 from tests.support.runs import write_run
 
 DAY = 86_400
@@ -46,7 +46,8 @@ def test_they_are_listed_from_the_newest_and_filtered(orch, night):
     shutil.rmtree(gone)
     write_run(orch.folder / "results" / "earlier", [], name="begun")
     begun, other, first = sorted(listed(orch), key=lambda run: run["name"] != "begun")
-    assert (first["tput_per_gpu"], first["concurrency"], first["verdict"]) == (100, 32, "valid")
+    assert first["tput_per_gpu"] == pytest.approx((1599 * 1600 * 1601) ** (1 / 3) / 16, rel=1e-12)
+    assert (first["concurrency"], first["verdict"]) == (32, "valid")
     assert first["layout"] == "prefill 1 x TP8, decode 1 x TP8"
     assert (other["tput_per_gpu"], other["verdict"]) == (None, "invalid")
     assert begun["verdict"] == "unfinished"
@@ -80,10 +81,10 @@ def test_the_report_of_a_name_has_its_trend(orch, night):
     for number, throughput in enumerate((100, 110, 90)):
         night(number, throughput, verdict="invalid" if number == 1 else "valid")
     orch("report", "nightly")
-    page = (orch.folder / "report.html").read_text().partition("Trend of nightly")[2]
-    (line,) = json.loads(re.search(r'application/json">(.*?)</script>', page)[1])["data"]
-    assert line["y"] == [100, None, 90]
-    assert line["x"] == sorted(line["x"])
+    page = text_of((orch.folder / "report.html").read_text())
+    assert "Trend of nightly" in page
+    # The folders are named 9, 8 and 7, and the table has the newest run first.
+    assert re.search(r"7 passed \S+ \S+ 90.0 -10.0% 8 failed .* 9 passed \S+ \S+ 100 ", page)
 
 
 def test_a_baseline_is_of_the_same_deployment_and_has_every_point(orch, night):

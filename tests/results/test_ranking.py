@@ -1,7 +1,5 @@
 import csv
 import io
-import json
-import re
 
 from orchestrator import api
 from orchestrator.results import SuiteRecord
@@ -62,7 +60,7 @@ def test_another_model_or_workload_has_its_own_ranking_and_front(tmp_path):
     for name, change in {"a": "sweep.seed=1", "b": "model=org/other", "c": "sweep.osl=7"}.items():
         write_run(tmp_path / name, [at(8, 100)], change, name=name)
     assert len(api.rank(tmp_path)) == 3
-    assert api.report(tmp_path).read_text().count('"name": "Pareto front"') == 3
+    assert api.report(tmp_path).read_text().count("<h2>Throughput and latency") == 3
 
 
 def test_the_report_draws_an_slo_that_is_given_afterwards(tmp_path, orch):
@@ -70,16 +68,13 @@ def test_the_report_draws_an_slo_that_is_given_afterwards(tmp_path, orch):
     slo = "p99_ttft:500,median_interactivity:40"
     assert orch("report", "s", "--slo", slo, "--json").json["rankings"][0]["winner"] == "a"
     page = (tmp_path / "s" / "report.html").read_text()
-    assert "a is best, with 100 tokens/s a GPU at concurrency 8" in page
-    front, ttft, tpot = (
-        json.loads(text)["layout"] for text in re.findall(r'application/json">(.*?)</script>', page)
-    )
-    assert (front["shapes"][0]["x0"], ttft["shapes"][0]["y0"], tpot["shapes"][0]["y0"]) == (
-        40,
-        500,
-        25,
-    )
-    assert ttft["yaxis"]["title"]["text"] == "p99 TTFT, ms"
+    assert "within the SLO is 100 tokens/s per GPU, at concurrency 8" in page
+    front, ttft, tpot = page.split('<figure class="chart">')[1:]
+    # The axes end at 100 tokens/s per user, 1,000 ms and 100 ms, and y is measured from the top.
+    assert '<line class="guide" x1="40.0%"' in front
+    assert '<line class="guide" x2="100%" y1="50.0%"' in ttft
+    assert '<line class="guide" x2="100%" y1="75.0%"' in tpot
+    assert "p99 TTFT, ms" in ttft
     assert "--slo" in orch("report", "s", "--slo", "ttft", code=2).err
 
 

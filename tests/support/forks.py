@@ -18,7 +18,7 @@ from pathlib import Path
 
 # `cli` reads the terminal's settings and the time as it is imported, so each fork imports it anew.
 _PACKAGES = ("api", "campaign", "bench", "deploy", "results")
-_LIBRARIES = ("typer", "rich.table", "rich.live", "numpy.random", "plotly.offline", "tokenizers")
+_LIBRARIES = ("typer", "rich.table", "rich.live", "numpy.random", "tokenizers")
 _CLONE_NEWNET = 0x40000000
 
 

@@ -174,8 +174,9 @@ def test_a_buffered_stream_has_no_latency_to_show_meet_plot_or_export(orch, habi
     assert "No concurrency down to 1" in said
 
     orch("report", "run")
-    assert '"y": [' in (page := (orch.folder / "run/report.html").read_text())
-    assert str(point["median_ttft_ms"]) not in page
+    page = (orch.folder / "run/report.html").read_text()
+    assert '<td data-label="Median TTFT, ms">-</td>' in page
+    assert 'class="mark"' not in page
     orch("export", "run")
     (row,) = csv.DictReader((orch.folder / "run/export/points.csv").read_text().splitlines())
     assert (row["median_ttft_ms"], row["median_tpot_ms"]) == ("", "")

@@ -9,6 +9,7 @@ import pytest
 from tests.support.cli import SHORT
 from tests.support.lm_eval import with_lm_eval
 from tests.support.plans import HEADLINE
+from tests.support.reports import opening_of
 from tests.support.system import eventually
 
 SECRET = 'hf_"é"_hush-hush'
@@ -100,3 +101,19 @@ def test_a_failed_gate_exits_3_and_spares_the_second_launch(local):
     )
     assert "is below 0.91" in result.out
     assert result.err.count("Starting") == 1
+
+
+def test_a_crash_while_loading_gets_a_report_and_counts_as_a_past_run(local):
+    crash = ("--set", "decode.env.ORCH_SIM_FAULT=crash-on-load", "--conc", "4,8")
+    failed = local("run", HEADLINE, "--sim", *SHORT, *crash, "--out", "run", code=1)
+    assert "run/report.html" in failed.err
+    opening = opening_of(local.folder / "run" / "report.html")
+    for expected in (
+        "This run failed while its servers were starting.",
+        "decode-0 on",
+        "Likely cause: the weights leave no GPU memory for the KV cache.",
+        "Concurrency 4 and 8 never ran.",
+    ):
+        assert expected in opening
+    (listed,) = local("runs", "--json").json["runs"]
+    assert (listed["verdict"], listed["tput_per_gpu"]) == ("unfinished", None)

@@ -28,6 +28,7 @@ from orchestrator.results.comparison.methods import (
     have_different_tpot_methods,
     remove_delayed_ack,
 )
+from orchestrator.results.schema.point import Slot
 from orchestrator.results.schema.records import Accuracy
 
 ChangeVerdict = Literal["better", "worse", "same", "inconclusive"]
@@ -65,6 +66,15 @@ class Comparison:
         """The name of the point or the accuracy task that this row is about."""
         key = PointKey(self.entry, self.isl, self.osl, self.concurrency, self.request_rate)
         return _row_label(key, self.task)
+
+    @property
+    def place_text(self) -> str:
+        """The point or the accuracy task that this row is about, in words."""
+        if self.task:
+            return self.label
+        load = Slot(self.concurrency, self.request_rate, repeat=1).load_level
+        lengths = f"{self.isl} in, {self.osl} out" if self.isl else ""
+        return ", ".join(filter(None, (self.entry, lengths, f"concurrency {load}")))
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from orchestrator.results.comparison.compare import ComparisonOutcome, as_sentence
 from orchestrator.results.comparison.rows import Comparison, figure_text, percent_text
+from orchestrator.results.comparison.summary import interval_text
 
 SIMULATED = "These figures are simulated, and predict no performance."
 _WINNERS = {"better": "B", "worse": "A", "same": "same", "inconclusive": "?"}
@@ -31,25 +32,27 @@ class TextTable(NamedTuple):
 
 def tables_of(outcome: ComparisonOutcome) -> list[TextTable]:
     """Return the comparison's tables, leaving out those that are empty."""
+    interval = f"{percent_text(outcome.confidence)} interval"
+    own_bands = {row.metric: row.band for row in outcome.comparisons if row.band != outcome.band}
+    exceptions = "".join(f"; {metric}: {percent_text(band)}" for metric, band in own_bands.items())
+    changes = TextTable(
+        f"B against A, where the same means within {percent_text(outcome.band)}{exceptions}",
+        ("point", "metric", "A", "B", "change", interval, "verdict", "to settle it"),
+        [_cells_of(row) for row in outcome.comparisons],
+    )
+    return [changes, *side_tables(outcome)] if changes.rows else side_tables(outcome)
+
+
+def side_tables(outcome: ComparisonOutcome) -> list[TextTable]:
+    """Return the tables that explain a comparison's changes, leaving out those that are empty."""
     settings = [
         (setting.role, setting.name, setting.a or "not set", setting.b or "not set")
         for setting in outcome.differences
     ]
-    interval = f"{percent_text(outcome.confidence)} interval"
-    own_bands = {row.metric: row.band for row in outcome.comparisons if row.band != outcome.band}
-    exceptions = "".join(f"; {metric}: {percent_text(band)}" for metric, band in own_bands.items())
+    moved = [astuple(change) for change in outcome.moved]
     tables = [
         TextTable("Settings that differ", ("role", "name", "A", "B"), settings),
-        TextTable(
-            f"B against A, where the same means within {percent_text(outcome.band)}{exceptions}",
-            ("point", "metric", "A", "B", "change", interval, "verdict", "to settle it"),
-            [_cells_of(row) for row in outcome.comparisons],
-        ),
-        TextTable(
-            "What moved in the servers",
-            ("point", "what", "A", "B"),
-            [astuple(change) for change in outcome.moved],
-        ),
+        TextTable("What moved in the servers", ("point", "what", "A", "B"), moved),
         *_winner_maps(outcome),
     ]
     return [table for table in tables if table.rows]
@@ -144,12 +147,7 @@ def _winner(comparison: Comparison | None) -> str:
 
 
 def _cells_of(row: Comparison) -> tuple[str, ...]:
-    interval = ""
-    if row.low is not None and row.high is not None:
-        is_unbounded = row.high > 10 * max(row.change, 1)
-        high = "far more" if is_unbounded else f"{row.high:+.1%}"
-        interval = f"{row.low:+.1%} to {high}"
-    figures = (figure_text(row.a), figure_text(row.b), f"{row.change:+.1%}", interval)
+    figures = (figure_text(row.a), figure_text(row.b), f"{row.change:+.1%}", interval_text(row))
     return (row.label, row.metric, *figures, row.verdict, row.to_settle)
 
 

@@ -1,1 +1,5 @@
-"""One HTML file that shows runs, and needs no network."""
+"""The HTML report: one file that needs no network, and that opens with the reader's answer.
+
+`page.py` chooses what the page holds. `answers.py` and `trend.py` word its first screen, and the
+other modules build its charts. The markup, style and script are in `templates/report/`.
+"""

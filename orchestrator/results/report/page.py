@@ -1,135 +1,204 @@
-"""Gathers what the report shows, and fills its template."""
+"""Decides what a report shows, and in what order, and fills its template."""
 
-import json
-import shlex
-from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-from plotly.offline import get_plotlyjs
-
-from orchestrator.results import Point, RunRecord
-from orchestrator.results.comparison import text
-from orchestrator.results.comparison.compare import compare
+from orchestrator.results.comparison import methods, summary, text
+from orchestrator.results.comparison.compare import ComparisonOutcome, compare
 from orchestrator.results.comparison.criteria import Criteria
-from orchestrator.results.comparison.methods import DELAYED_ACK_WARNING, has_delayed_ack
-from orchestrator.results.comparison.rows import figure_text
+from orchestrator.results.load_level import LoadLevel
 from orchestrator.results.other_tools import TOOLS, align_workloads, read_any_results
-from orchestrator.results.ranking import rank
-from orchestrator.results.report import charts
-from orchestrator.results.report.charts import (
-    Series,
-    series_of,
+from orchestrator.results.ranking import Ranking, rank
+from orchestrator.results.report import charts, server_charts, wording
+from orchestrator.results.report.answers import (
+    Answer,
+    comparison_answer,
+    failed_suite_answer,
+    ranking_answer,
+    run_answer,
 )
-from orchestrator.results.report.server_charts import observed_in
+from orchestrator.results.report.charts import ShownRun
+from orchestrator.results.report.svg import Axis, Chart, Tick, number_text
 from orchestrator.results.report.trend import trends_in
-from orchestrator.results.runs import Run, Section, distinct_runs, labels_of, sides_to_compare
+from orchestrator.results.runs import (
+    Results,
+    Section,
+    distinct_runs,
+    labels_of,
+    read_results,
+    sides_to_compare,
+)
 from orchestrator.results.schema.point import REPLAY_DEFINITIONS
 from orchestrator.results.store.run_folder import RunFolder
 from orchestrator.spec.assets import render_template
 from orchestrator.spec.diagnostics import InputError
 from orchestrator.spec.plan.commands import process_text
 from orchestrator.spec.schema.slo import Slo
-from orchestrator.spec.schema.sweep import Sweep, Tag
 
-_OF_THE_POINT = ("isl", "osl", "num_prompts")
+
+class _Comparison(NamedTuple):
+    """A comparison of two sides, with the names that the page calls them."""
+
+    a: str
+    b: str
+    outcome: ComparisonOutcome
+
+
+class _Curves(NamedTuple):
+    """The charts of the runs that share a model and a workload."""
+
+    section: Section
+    slo: Slo | None
+    frontier: Chart
+    latencies: list[Chart]
 
 
 def render_report(folders: Sequence[Path], criteria: Criteria, slo: Slo | None = None) -> str:
-    each = align_workloads([read_any_results(folder) for folder in folders])
-    runs = distinct_runs(run for found in each for run in found.runs)
-    suites = [found for found in each if found.is_suite]
-    names = labels_of(runs)
-    by_section: dict[Section, list[Series]] = {}
-    colours = []
-    for name, run in zip(names, runs, strict=True):
-        curves = by_section.setdefault(run.section, [])
-        colours.append(charts.colour_of(len(curves)))
-        curves += [series_of(name, len(curves), run.points)] if run.points else []
-    tunings = list(filter(None, (RunFolder(found.folder).read_tuning() for found in each)))
-    rankings = rank(named := list(zip(names, runs, strict=True)), slo)
-    winners = {each.winner.name for each in rankings if each.winner and (each.slo or suites)}
-    trends = trends_in(runs)
-    by_interest = named[::-1] if trends else named  # The last night comes first.
-    sections = []
-    for section, curves in sorted(by_section.items()):
-        own = [ranking for ranking in rankings if ranking.section == section]
-        only = own[0] if len(own) == 1 else None  # A chart can show one SLO.
-        drawn = only.slo if only else None
-        if curves:
-            front = charts.frontier(section, curves, only)
-            sections.append((section, drawn, front, charts.latencies(section, curves, drawn)))
+    """Return the HTML of the report on these folders. `slo` replaces the runs' own SLOs."""
+    results = align_workloads([_read(folder) for folder in folders])
+    runs = distinct_runs(run for result in results for run in result.runs)
+    labelled = list(zip(labels_of(runs), runs, strict=True))
+    shown = [ShownRun(label, number, run) for number, (label, run) in enumerate(labelled)]
+    rankings = rank(labelled, slo)
+    trends = trends_in(shown)
+    try:
+        comparison, refusal = _compare_sides(folders, criteria), ""
+    except InputError as error:
+        # Two folders are often just two curves, so it is no fault if they cannot be compared.
+        comparison, refusal = None, error.diagnostics[0].message
+
+    if trends:
+        answers = [trend.answer for trend in trends]
+    else:
+        answers = _answers(results, shown, rankings, comparison, slo)
+    winners = {ranking.winner.name for ranking in rankings if ranking.winner}
+    by_interest = shown[::-1] if trends else sorted(shown, key=lambda run: run.label not in winners)
     return render_template(
-        "report.html.j2",
-        title=suites[0].name if len(suites) == len(folders) == 1 else _title(runs, names),
-        simulated=[section.simulated for section in by_section],
-        verdicts=Counter(point.verdict for run in runs for point in run.points),
-        failures={name: why for suite in suites for name, why in suite.failures.items()},
-        rankings=[each for each in rankings if each.slo or (suites and each.standings[1:])],
-        tunings=tunings,
+        "report/page.html.j2",
+        title=_title(results, shown),
+        facts=wording.facts_of(runs),
+        simulated=[run.simulated for run in runs],
+        answers=answers,
+        failures={name: why for result in results for name, why in result.failures.items()},
         trends=trends,
-        tools=TOOLS,
-        sections=sections,
-        observed=[
-            (name, found)
-            for name, run in sorted(by_interest, key=lambda pair: pair[0] not in winners)
-            if (found := observed_in(run)).points
-        ],
-        runs=list(zip(names, colours, runs, strict=True)),
-        comparison=_comparison(folders, criteria),
-        definitions=REPLAY_DEFINITIONS,
-        delayed_ack=DELAYED_ACK_WARNING,
-        has_delayed_ack=lambda run: any(has_delayed_ack(run.record, p) for p in run.points),
-        plotly=get_plotlyjs(),
-        figure=figure_text,
+        comparison=comparison,
+        ratio_axis=_ratio_axis(comparison.outcome) if comparison else None,
+        refusal=refusal,
+        curves=[] if trends and len(trends) == len(rankings) else _curves(shown, rankings),
+        runs=by_interest,
+        # The templates call these.
+        text=text,
+        summary=summary,
+        wording=wording,
+        server_charts=server_charts,
+        methods=methods,
+        number=number_text,
+        figure=charts.figure,
+        explained_levels=_explained_levels,
         process_text=process_text,
-        sweep_command=sweep_command,
-        rerun_command=rerun_command,
+        tools=TOOLS,
+        replay_definitions=REPLAY_DEFINITIONS,
     )
 
 
-def _title(runs: Sequence[Run], labels: Sequence[str]) -> str:
-    names = list(dict.fromkeys(labels if len(runs) == 2 else (run.name for run in runs)))
-    return " and ".join(names[:2]) + (f", and {len(names) - 2} more" if names[2:] else "")
+def _read(path: Path) -> Results:
+    """Read a folder's or a file's results. A suite whose every entry failed still has a report."""
+    suite = RunFolder(path).read_suite()
+    return read_results(path) if suite and suite.failures else read_any_results(path)
 
 
-def _comparison(folders: Sequence[Path], criteria: Criteria) -> dict[str, Any] | None:
-    """Two folders are often only two curves, so it is no fault if they cannot be compared."""
-    if not (sides := sides_to_compare(folders)):
+def _answers(
+    results: Sequence[Results],
+    shown: Sequence[ShownRun],
+    rankings: Sequence[Ranking],
+    comparison: _Comparison | None,
+    slo: Slo | None,
+) -> list[Answer]:
+    """Return what the page opens with: the answer on one run, on an A/B, or on each ranking."""
+    failures = {name: why for result in results for name, why in result.failures.items()}
+    root = RunFolder(results[0].folder)
+    search = root.read_tuning() if len(results) == 1 else None
+    if failures and not rankings:
+        return [failed_suite_answer(failures)]
+    if len(shown) == 1 and not failures and not (search and rankings):
+        return [run_answer(shown[0].run, slo)]
+    answers = []
+    if comparison and comparison.outcome.comparisons and not search:
+        answers.append(comparison_answer(comparison.outcome, comparison.a, comparison.b))
+        # Without an SLO, a ranking of the two sides would only repeat the comparison.
+        rankings = [ranking for ranking in rankings if ranking.slo]
+    for ranking in rankings:
+        if search:
+            answers.append(ranking_answer(ranking, failures, search.account, root.best))
+        elif len(ranking.standings) > 1 or failures:
+            answers.append(ranking_answer(ranking, failures, [], None))
+        else:
+            (only,) = ranking.standings
+            answers.append(replace(run_answer(only.run, slo), scope=only.name))
+    if not answers:
+        answers = [replace(run_answer(run.run, slo), scope=run.label) for run in shown]
+    return answers
+
+
+def _title(results: Sequence[Results], shown: Sequence[ShownRun]) -> str:
+    if len(results) == 1 and results[0].is_suite:
+        return results[0].name
+    if len(shown) == 2:
+        return " and ".join(run.label for run in shown)
+    names = list(dict.fromkeys(run.run.name for run in shown))
+    if len(names) > 2:
+        return f"{names[0]}, {names[1]} and {len(names) - 2} more"
+    return " and ".join(names)
+
+
+def _compare_sides(folders: Sequence[Path], criteria: Criteria) -> _Comparison | None:
+    """Compare two folders, or a suite's two variants. Return None if there are not two sides."""
+    paths = sides_to_compare(folders)
+    if not paths:
         return None
-    try:
-        outcome = compare(read_any_results(sides[0]), read_any_results(sides[1]), criteria)
-    except InputError as error:
-        return {"refusal": error.diagnostics[0].message}
-    return {
-        "refusal": None,
-        "outcome": outcome,
-        "chart": outcome.comparisons and charts.changes(outcome),
-        "grids": text.tables_of(outcome),
-        "remarks": text.closing_notes(outcome),
-    }
+    a, b = (read_any_results(path) for path in paths)
+    names = (a.name, b.name) if a.name != b.name else (str(a.folder), str(b.folder))
+    if len(folders) == 1:
+        names = (a.folder.name, b.folder.name)
+    return _Comparison(*names, compare(a, b, criteria))
 
 
-def rerun_command(run: Run) -> str:
-    words = ["orch", "run", str(run.folder), "--cluster", str(run.folder / "cluster.yaml")]
-    return shlex.join(words + ["--sim"] * run.record.simulated)
+def _ratio_axis(outcome: ComparisonOutcome) -> Axis:
+    """Return a logarithmic axis of B / A that is centred on no change and covers every change."""
+    ratios = [1 + row.change for row in outcome.comparisons if row.change > -1]
+    widest = max([1 + 2 * outcome.band, 1.02, *ratios, *(1 / ratio for ratio in ratios)])
+    ticks = [Tick(ratio, summary.change_text(ratio - 1)) for ratio in (1 / widest, widest)]
+    reach = widest**1.3
+    return Axis("B / A", 1 / reach, reach, ticks, is_logarithmic=True)
 
 
-def sweep_command(record: RunRecord, point: Point) -> str:
-    """The command that measures this point again, on the run's servers."""
-    words = [
-        "orch",
-        "sweep",
-        *([] if record.plan else ["--url", record.url, "--model", record.model]),
-    ]
-    words += ["--conc", str(point.max_concurrency)]
-    usual = Sweep().model_dump(mode="json")
-    for key, value in record.sweep.values_tagged(Tag.WORKLOAD | Tag.METHOD | Tag.CLIENT).items():
-        if key == "request_rate" and point.slot.rate:
-            words += ["--request-rate", f"{point.slot.rate:g}"]
-        elif key in _OF_THE_POINT and getattr(point, key):
-            words += [f"--{key.replace('_', '-')}", str(getattr(point, key))]
-        elif value != usual[key]:
-            words += ["--set", f"sweep.{key}={json.dumps(value, ensure_ascii=False)}"]
-    return shlex.join(words)
+def _curves(shown: Sequence[ShownRun], rankings: Sequence[Ranking]) -> list[_Curves]:
+    """Chart the runs of each model and workload. Leave out a chart that would be empty."""
+    curves = []
+    for section in sorted({run.run.section for run in shown}):
+        members = [run for run in shown if run.run.section == section]
+        section_rankings = [ranking for ranking in rankings if ranking.section == section]
+        # A chart can show only one SLO.
+        ranking = section_rankings[0] if len(section_rankings) == 1 else None
+        slo = ranking.slo if ranking else None
+        frontier = charts.frontier_chart(section, members, ranking)
+        latencies = charts.latency_charts(section, members, slo)
+        if frontier.series or latencies:
+            curves.append(_Curves(section, slo, frontier, latencies))
+    return curves
+
+
+def _explained_levels(run: ShownRun) -> list[LoadLevel]:
+    """Return a run's load levels that have a bottleneck worth showing.
+
+    An invalid level has none, unless the load generator itself was the bottleneck.
+    """
+    levels = []
+    for level in run.levels:
+        bottleneck = level.bottleneck
+        is_observed = bottleneck and bottleneck.cause != "not-observed"
+        if bottleneck and is_observed and (level.is_valid or bottleneck.stage == "client"):
+            levels.append(level)
+    return levels

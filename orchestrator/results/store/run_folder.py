@@ -7,7 +7,9 @@ suite's folder has suite.json, and a run's folder below it for each of the suite
 import contextlib
 import itertools
 import os
+import re
 import tempfile
+import textwrap
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -35,6 +37,7 @@ from orchestrator.spec.plan.facts import NO_FACTS, NodeFacts
 from orchestrator.spec.schema.cluster import Cluster
 
 RESULTS = Path("results")
+DIAGNOSIS = "diagnosis.txt"  # This file lies beside the logs of a launch that failed.
 
 _RUN = "run.json"
 _SUITE = "suite.json"
@@ -226,6 +229,28 @@ class RunFolder:
         remedy = "Remove it, and measure that point again with --resume."
         points = [read_document(path, Point, remedy) for path in self.path.glob(_POINTS)]
         return sorted(points, key=lambda point: point.slot)
+
+    @property
+    def latest_logs(self) -> Path | None:
+        """The folder with the logs of the latest launch, or None if no logs were saved."""
+        for name in ("logs", "logs-accuracy"):
+            saved = list(itertools.takewhile(os.path.exists, _numbered_paths(self.path, name)))
+            if saved:
+                return saved[-1]
+        return None
+
+    def read_diagnosis(self) -> list[Diagnostic]:
+        """Return the errors that explain why the latest launch failed, or [] if it did not."""
+        logs = self.latest_logs
+        if not (logs and (logs / DIAGNOSIS).exists()):
+            return []
+        text = (logs / DIAGNOSIS).read_text(encoding="utf-8", errors="replace")
+        # Each error is one line, followed by the indented lines of its remedy.
+        errors = re.findall(r"^error: (.*)\n((?:  .*\n)*)", text, re.MULTILINE)
+        return [
+            Diagnostic("error", "launch", message, textwrap.dedent(remedy))
+            for message, remedy in errors
+        ]
 
     def read_accuracy(self) -> Accuracy | None:
         path = self.path / _EVAL
