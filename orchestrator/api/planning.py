@@ -6,14 +6,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
 
 from orchestrator.api.arguments import AnyPath, InputKeywords, inputs_from
-from orchestrator.api.scripts import emit_scripts
 from orchestrator.campaign.suite.schedule import Schedule, schedule_suite
 from orchestrator.compiler import compile_plan, draft_plan
 from orchestrator.compiler.differences import plan_differences
 from orchestrator.compiler.explain import Explanation, explain
 from orchestrator.compiler.node_facts import facts_of_launch
 from orchestrator.compiler.rules import rules_for
-from orchestrator.results.store.run_folder import RunFolder
 from orchestrator.spec.diagnostics import InputError
 from orchestrator.spec.loading.cluster import ClusterFile
 from orchestrator.spec.loading.suite import Suite
@@ -60,6 +58,8 @@ def _launch_at(side: AnyPath) -> tuple[Plan, NodeFacts] | None:
         return record.plan, facts_of_launch(record.plan, record.cluster)
     if not Path(side).is_dir():
         return None
+    from orchestrator.results.store.run_folder import RunFolder  # `orch plan` does not need it.
+
     folder = RunFolder(Path(side))
     if recorded := folder.read_run().plan:
         return recorded, folder.read_node_facts()
@@ -106,7 +106,11 @@ def preview(
             check_entries(planned, simulated=sim, here=False)
         return Preview(suite.name, planned, has_hosts, [])
     compiled = compile_plan(suite.only(), cluster, strict=strict, simulated=sim)
-    scripts = emit_scripts(compiled, cluster.spec, emit) if emit else []
+    scripts = []
+    if emit:
+        from orchestrator.api.scripts import emit_scripts  # a slow import
+
+        scripts = emit_scripts(compiled, cluster.spec, emit)
     return Preview(suite.name, mask_plan(compiled), has_hosts, scripts)
 
 

@@ -76,7 +76,13 @@ def _root_options(
     """Declare the options that come before a command. Their callbacks do the work."""
 
 
-def _build_app() -> typer.Typer:
+def build_app(first_argument: str = "") -> typer.Typer:
+    """Build the command line. If the first argument names a command, register only that one.
+
+    Typer takes a tenth of `orch plan`'s time to read the options of all the commands.
+    """
+    names = {_command_name(command) for commands in _SECTIONS.values() for command in commands}
+    wanted = {first_argument} if first_argument in names else {*names, "import"}
     root = typer.Typer(
         cls=_RootGroup,
         name="orch",
@@ -90,6 +96,8 @@ def _build_app() -> typer.Typer:
     )
     for section, commands in _SECTIONS.items():
         for command in commands:
+            if _command_name(command) not in wanted:
+                continue
             register = root.command(
                 _command_name(command),
                 rich_help_panel=section,
@@ -97,14 +105,16 @@ def _build_app() -> typer.Typer:
                 context_settings={"ignore_unknown_options": command is check.explain},
             )
             register(flatten_option_groups(command))
-    group = typer.Typer(help="Write topologies from another tool's files.", no_args_is_help=True)
-    for importer in _IMPORTERS:
-        group.command()(importer)
-    root.add_typer(group, name="import", rich_help_panel=_GET_STARTED)
+    if "import" in wanted:
+        root.add_typer(_import_group(), name="import", rich_help_panel=_GET_STARTED)
     return root
 
 
-app = _build_app()
+def _import_group() -> typer.Typer:
+    group = typer.Typer(help="Write topologies from another tool's files.", no_args_is_help=True)
+    for importer in _IMPORTERS:
+        group.command()(importer)
+    return group
 
 
 def run_command() -> None:
@@ -112,7 +122,7 @@ def run_command() -> None:
     hide_own_arguments()
     handle_signals()
     try:
-        app(prog_name="orch")
+        build_app(*sys.argv[1:2])(prog_name="orch")
     except OrchError as error:
         print_diagnostics(error.diagnostics)
         _print_json_errors(error.diagnostics)

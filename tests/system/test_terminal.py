@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from orchestrator.cli.main import app
+from orchestrator.cli.main import build_app
 from tests.importers.readers.test_inferencex import MASTER, MODELS
 from tests.importers.readers.test_rocm import CATALOGUE
 from tests.support.cli import SHORT
@@ -65,6 +65,7 @@ def clock_readings(terminal):
 
 
 def test_the_day_has_every_command():
+    app = build_app()
     commands = {each.name for each in (*app.registered_commands, *app.registered_groups)}
     assert commands <= {words[0] for words, _ in DAY}
 

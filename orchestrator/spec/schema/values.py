@@ -1,5 +1,6 @@
 """Field types that accept values the way people write them, such as `8k`, `128x256` or `90m`."""
 
+import functools
 import re
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, get_args
@@ -118,6 +119,7 @@ def parsed_by(parse: Callable[[Any], Any], written_as: Any = str) -> PlainValida
     return PlainValidator(parse, json_schema_input_type=written_as)
 
 
+@functools.cache
 def version_key(version: str) -> tuple[int, ...]:
     """Return a version's sort key, such as (0, 5, 12) for 0.5.12.post1, or (1, 0, 0) for 1."""
     release = re.match(r"v?([\d.]*)", version)
