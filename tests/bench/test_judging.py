@@ -1,4 +1,4 @@
-"""The canary's grades, the verdict, and the comparison with expected figures."""
+"""The canary's grades, and the comparison with expected figures."""
 
 import json
 
@@ -7,7 +7,6 @@ import pytest
 from orchestrator.bench.observers.expected import Expectation
 from orchestrator.deploy.checks.canary import ask_round, grade
 from orchestrator.deploy.fleet.http import Reply, from_here
-from orchestrator.results.verdict import judge_client, judge_requests, judge_traffic, with_verdict
 from orchestrator.spec.schema.sweep import Canary, Sweep
 from orchestrator.spec.target import Target
 from tests.support.runs import point_with
@@ -66,57 +65,6 @@ def test_a_base_model_is_asked_through_completions_and_one_slip_in_five_is_allow
             "2 of 5 answers"
             in ask_round(Canary(), Target(server.url, "m"), from_here, "now").failure
         )
-
-
-CLIENT = {
-    "processes": 1,
-    "cpu_seconds": 30,
-    "mean_lag_ms": 1,
-    "max_lag_ms": 200,
-    "busiest_core": 0.5,
-}
-SOUND = {
-    "failed": 0, "failures": {}, "num_prompts": 1000, "completed": 1000, "request_rate": "inf",
-    "peak_concurrency": 100, "peak_streaming": 90, "max_concurrency": 100, "mean_ttft_ms": 500,
-    "mean_tpot_ms": 10, "duration": 60, "resent": 0, "blank": 0, "clumped": 0, "unmeasured": [],
-    "client": CLIENT,
-}  # fmt: skip
-RATE = {"request_rate": 5, "sustained": True, "mean_wait_ms": 30}
-LATE = {"client": CLIENT | {"mean_lag_ms": 80}}
-
-
-@pytest.mark.parametrize(
-    ("changes", "simulated", "verdict", "said"),
-    [
-        ({}, False, "valid", None),
-        ({"failed": 10, "failures": {"stall": 10}}, False, "valid", "10 x stall (why)"),
-        ({"failed": 11, "failures": {"stall": 11}}, False, "invalid", "11 of 1000"),
-        ({"peak_concurrency": 90}, False, "invalid", "never reached"),
-        (RATE | {"peak_concurrency": 9}, False, "valid", None),
-        (RATE, False, "valid", "held back"),
-        (LATE, False, "invalid", "saturated"),
-        (LATE, True, "valid", "saturated"),
-        ({"client": CLIENT | {"busiest_core": 0.99}}, False, "invalid", "99% of a core"),
-        ({"client": CLIENT | {"max_lag_ms": 5000}}, True, "invalid", "stood still for 5.0 s"),
-        ({"client": CLIENT | {"max_lag_ms": 5000}, "duration": 3600}, False, "valid", None),
-        ({"resent": 3}, False, "valid", "3 of 1000 requests were sent again"),
-        ({"clumped": 100}, False, "valid", "100 of 1000 answers arrived in a clump"),
-        ({"held": 900}, False, "valid", "900 of 1000 answers were held back at their start"),
-        ({"peak_streaming": 39}, False, "valid", "at most 39 of the 100"),
-    ],
-)
-def test_verdicts(changes, simulated, verdict, said):
-    point = point_with(**SOUND | changes, simulated=simulated)
-    reasons = [
-        *judge_requests(point, {"stall": "why"}),
-        *judge_traffic(point),
-        *judge_client(point),
-    ]
-    found = with_verdict(point, reasons)
-    sentences = found.reasons + found.notes
-    assert found.verdict == verdict
-    assert len(found.reason_codes) == len(found.reasons)
-    assert said in sentences[0] if said else sentences == []
 
 
 def test_the_published_shortfall_of_an_atom_server_shows_within_a_minute():

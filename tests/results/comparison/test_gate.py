@@ -87,6 +87,25 @@ def test_a_band_that_the_user_gives_must_be_ruled_out(orch, sides):
     assert "a loss of 3% is not ruled out" in orch(*GATE, "--band", "3%", code=3).out
 
 
+@pytest.mark.parametrize(("tail_ms", "passes"), [(220, True), (240, False)])
+def test_the_noisy_metrics_share_one_risk_of_a_false_alarm(orch, sides, tail_ms, passes):
+    """At this noise, one metric alone is proven worse from 200 ms, and one of three from 234."""
+    sides([{"p99_ttft_ms": 100}], [{"p99_ttft_ms": tail_ms}])
+    outcome = api.compare(
+        orch.folder / "a", orch.folder / "b", noise={"": 0.001, "p99_ttft_ms": 0.25}
+    )
+    assert {row.metric for row in outcome.comparisons if row.verdict == "worse"} == {"p99_ttft_ms"}
+    assert outcome.passes_gate == passes
+
+
+def test_equal_figures_prove_nothing_if_the_sides_timed_them_differently(orch, sides):
+    repeats = around(median_tpot_ms=100)
+    sides(repeats, [repeat | {"bundled": 320} for repeat in repeats])
+    (reason,) = orch(*GATE, "--json", code=3).json["gate"]["reasons"]
+    assert "median_tpot_ms is in doubt" in reason
+    assert "the two sides were measured differently" in reason
+
+
 def test_a_gate_with_nothing_to_judge_fails(orch, sides):
     unmeasured = [{"median_tpot_ms": 0}] * 2
     sides(unmeasured, unmeasured)
