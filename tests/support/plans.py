@@ -12,7 +12,7 @@ from orchestrator.spec.diagnostics import InputError
 from orchestrator.spec.loading.cluster import ClusterFile
 from orchestrator.spec.loading.overrides import parse_override
 from orchestrator.spec.loading.suite import load_suite
-from orchestrator.spec.loading.topology import load_topology, shipped_topologies
+from orchestrator.spec.loading.topology import shipped_topologies
 from orchestrator.spec.plan.facts import NO_FACTS
 from orchestrator.spec.schema.cluster import Cluster
 from orchestrator.spec.schema.validation import validate
@@ -25,7 +25,7 @@ DYNAMO, TRTLLM = (Path(__file__).with_name(f"{name}.yaml") for name in ("dynamo"
 
 def plan_of(*overrides, topology=HEADLINE, loaded=None, facts=NO_FACTS, **cluster):
     node = read_text(json.dumps(cluster), "cluster.yaml")
-    layered = load_topology(str(topology), [parse_override(text) for text in overrides])
+    layered = load_suite(str(topology), [parse_override(text) for text in overrides]).only()
     return compile_plan(layered, ClusterFile(validate(Cluster, node), node), facts, loaded=loaded)
 
 

@@ -93,13 +93,6 @@ class LayeredTopology:
         )
 
 
-def load_topology(name_or_path: str, overrides: Sequence[YamlNode] = ()) -> LayeredTopology:
-    files = FileCache()
-    path = find_topology_file(name_or_path, files)
-    changes = [inline_model_config(node, Path(), files) for node in overrides]
-    return merge_layers(read_with_parents(path, files), changes, path.stem)
-
-
 def shipped_topologies() -> list[str]:
     """Return the names of the topologies that ship with orch."""
     return sorted(path.stem for path in TOPOLOGIES.glob("*.yaml"))

@@ -5,7 +5,7 @@ import pytest
 from orchestrator.adapters.containers import runtime_for
 from orchestrator.compiler.flatten import flatten
 from orchestrator.spec.loading.overrides import parse_override
-from orchestrator.spec.loading.topology import load_topology
+from orchestrator.spec.loading.suite import load_suite
 from orchestrator.spec.schema.cluster import Cluster
 from tests.support.plans import UNSIZED, errors_of, flags, plan_of, process, schedule_of
 
@@ -94,7 +94,7 @@ def test_accuracy_mode_keeps_the_speculation_when_it_drops_its_synthetic_part(tm
         "method": "mtp",
         "num_speculative_tokens": 2,
     }
-    layered = load_topology(NIXL, [*map(parse_override, changes)])
+    layered = load_suite(NIXL, [*map(parse_override, changes)]).only()
     (path := tmp_path / "again.yaml").write_text(flatten(plan, layered, keep_secrets=True))
     assert flags(plan_of(topology=path).ranks[1]) == flags(plan.ranks[1])
 

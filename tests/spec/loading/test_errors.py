@@ -5,7 +5,7 @@ import pytest
 from orchestrator.spec.diagnostics import InputError
 from orchestrator.spec.loading.cluster import load_cluster
 from orchestrator.spec.loading.overrides import parse_override
-from orchestrator.spec.loading.topology import load_topology
+from orchestrator.spec.loading.suite import load_suite
 from tests.support.plans import errors_of
 
 HEAD = "extends: dsr1-fp4-disagg\n"
@@ -106,7 +106,7 @@ def test_a_markdown_fence_is_named(tmp_path):
 )
 def test_whole_files(tmp_path, text, code):
     (path := tmp_path / "mine.yaml").write_text(text)
-    assert diagnostics(load_topology, str(path))[0].code == code
+    assert diagnostics(load_suite, str(path))[0].code == code
 
 
 @pytest.mark.parametrize("text", ["decode", "=1", "a..b=1", "extends=x", "env.A=[", "env.A=\udcff"])
