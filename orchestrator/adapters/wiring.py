@@ -1,31 +1,51 @@
-"""The parts of a command that an adapter gives to the compiler."""
+"""The ports and commands that engines, front ends and services hand to the compiler."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from orchestrator.spec.plan import Value
 
+# Flags by name, without the leading dashes. True is a bare flag, and None leaves a flag out.
 Flags = dict[str, Value]
 
 
 @dataclass(frozen=True)
 class PortBlock:
-    """The engine derives these ports from one number, so they must be reserved together."""
+    """Ports that must be reserved together, because a program derives them from one base port."""
 
-    first_choice: int
-    offsets: Mapping[str, int]
+    first_choice: int  # The base port to try first.
+    offsets: Mapping[str, int]  # Each port's name, with its distance from the base port.
+
+
+def consecutive_ports(first_choice: int, name: str, count: int) -> PortBlock:
+    """Return a block of `count` adjacent ports, which are called NAME, NAME1, NAME2 and so on."""
+    return PortBlock(first_choice, {f"{name}{offset or ''}": offset for offset in range(count)})
 
 
 @dataclass(frozen=True)
 class Wiring:
-    """This part of a command depends on where the process was placed."""
+    """The parts of a process's command that depend on the host, GPUs and ports that it was given.
 
-    program: tuple[str, ...]
-    flags: Flags  # The topology may override these flags.
+    The compiler merges them with the topology's own flags and variables.
+    """
+
+    program: tuple[str, ...]  # The words before the flags, such as `python -m MODULE`.
+    flags: Flags  # The flags that the topology may override.
     env: dict[str, str] = field(default_factory=dict)
-    final: Flags = field(default_factory=dict)  # These flags override the topology's.
-    trailing: tuple[str, ...] = ()  # These words follow the flags, exactly as they are given.
-    wrapper: tuple[str, ...] = ()  # These words start the program.
-    files: dict[str, str] = field(default_factory=dict)
-    folders: tuple[str, ...] = ()
-    joins_values: bool = False  # The program takes a value only as --flag=value.
+    final: Flags = field(default_factory=dict)  # The flags that override the topology's.
+    trailing: tuple[str, ...] = ()  # The words that follow the flags, exactly as they are given.
+    wrapper: tuple[str, ...] = ()  # A launcher that goes before `program`.
+    files: dict[str, str] = field(default_factory=dict)  # The text to write on the node, by path.
+    folders: tuple[str, ...] = ()  # The folders to create on the node.
+    joins_values: bool = False  # True if the program takes a value only as --flag=value.
+
+
+class ParserCommand(NamedTuple):
+    """A command that checks a process's flags with the real program and exits without serving.
+
+    The doctor runs the command in the process's image, to find a bad flag before any weights load.
+    """
+
+    package: str  # The Python package or binary whose parser is tried, or "" if there is none.
+    argv: tuple[str, ...]

@@ -14,11 +14,11 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from orchestrator.adapters.engines import Engine
-from orchestrator.adapters.engines.mocker import Mocker
-from orchestrator.adapters.engines.sglang import SGLang
-from orchestrator.adapters.engines.trtllm import TrtLlm
+from orchestrator.adapters.engines.mocker.engine import Mocker
+from orchestrator.adapters.engines.sglang.engine import SGLang
+from orchestrator.adapters.engines.trtllm.engine import TrtLlm
 from orchestrator.adapters.engines.trtllm.settings import draft_tokens, mtp_section
-from orchestrator.adapters.engines.vllm import Vllm
+from orchestrator.adapters.engines.vllm.engine import Vllm
 from orchestrator.importers.description import Settings, WorkerGroup
 from orchestrator.spec.diagnostics import InputError, Origin
 from orchestrator.spec.schema.parallel import MAX_WORKER_GPUS, Parallel, Sizes

@@ -1,10 +1,13 @@
-"""`Engine` is what the compiler and the controller need from an engine. It does no I/O."""
+"""`Engine`, the interface through which the rest of orch deals with any inference engine.
+
+A group is the identical workers of one role: prefill, decode or server. A worker is one copy of the
+model, and its ranks are its processes, usually one on each node. The first rank is the leader.
+"""
 
 import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -19,10 +22,10 @@ from orchestrator.adapters.catalog import (
     read_int,
 )
 from orchestrator.adapters.engines.rules import with_shared_rules
-from orchestrator.adapters.engines.settings import EffectiveSettings
+from orchestrator.adapters.engines.settings import EffectiveSettings, LimitTarget
 from orchestrator.adapters.engines.sizer import Sizer
 from orchestrator.adapters.metrics import Signal
-from orchestrator.adapters.wiring import PortBlock, Wiring
+from orchestrator.adapters.wiring import ParserCommand, PortBlock, Wiring
 from orchestrator.spec.diagnostics import Level, suggest
 from orchestrator.spec.plan import Group, Key, Model, Probe, Process, Value, Worker
 from orchestrator.spec.plan.rules import Draft, Rule
@@ -35,255 +38,276 @@ from orchestrator.spec.schema.values import UNKNOWN_VERSION
 class CacheCap(NamedTuple):
     """A setting that fixes the size of a group's KV cache, whatever memory is free."""
 
-    key: str  # as --set takes it, after the role
+    key: str  # The key as --set takes it after the role, such as limits.max_total_tokens.
     value: int
-    counts_tokens: bool  # If so, a narrower cache format holds no more tokens.
-
-
-@dataclass(frozen=True)
-class LimitTarget:
-    """The engine takes a limit through this flag or variable."""
-
-    key: Key
-    counts_up: bool = False  # The flag takes the list 1, 2, ..., limit.
-    # Where a setting has one of these values, the limit goes to another flag or variable.
-    exceptions: Mapping[tuple[Key, str], Key] = field(default_factory=dict)
-
-    def key_under(self, given: Mapping[Key, object]) -> Key:
-        others = (
-            other for (key, value), other in self.exceptions.items() if given.get(key) == value
-        )
-        return next(others, self.key)
+    # True if the cap is in tokens or blocks, so that an FP8 cache would hold no more tokens.
+    counts_tokens: bool
 
 
 class Disagreement(NamedTuple):
-    level: Level  # It is an error if results would be filed under a wrong layout.
-    what: str  # The message is the worker's name followed by this text.
+    """A difference between the plan and what a running worker reports about itself."""
+
+    level: Level  # An error if results would be filed under a wrong parallel layout.
+    what: str  # The text that follows the worker's name in the message.
     remedy: str
 
 
 class ProfileRequest(NamedTuple):
-    """This is how to have a worker write a trace of each GPU."""
+    """The request that makes a worker write a profiler trace of each GPU, and how it then acts."""
 
-    folder: str  # as the worker sees it
-    body: Mapping[str, object]  # of the request that starts it
-    counts_steps: bool  # It writes them by itself, after the steps that were asked for.
-    is_reset_by_stop: bool  # It must be told to stop, even then.
+    folder: str  # The folder of the traces, as the worker sees it.
+    body: Mapping[str, object]  # The JSON body of the request that starts the profiler.
+    counts_steps: bool  # True if the worker writes the traces by itself after the requested steps.
+    is_reset_by_stop: bool  # True if the profiler needs a stop request even after that.
 
 
 class PromptTokens(NamedTuple):
-    """This counts a decode worker's prompt tokens by where their KV cache came from."""
+    """A decode worker's total prompt tokens, divided by where their KV cache came from."""
 
-    transferred: float
-    computed: float
+    transferred: float  # The tokens whose KV cache came from prefill.
+    computed: float  # The tokens that decode had to compute itself.
 
 
 class Engine(ABC):
-    title: ClassVar[str]
-    default_frontend: ClassVar[str]  # This names the front end that comes with the engine.
-    folder: ClassVar[Path]  # The folder holds signatures.yaml and catalogs/TITLE-VERSION.json.
+    """One version of an inference engine: how to launch its workers and read what they report."""
+
+    title: ClassVar[str]  # The engine's name in messages.
+    folder: ClassVar[Path]  # The folder that holds signatures.yaml and catalogs/.
     default_version: ClassVar[str]
-    own_rules: ClassVar[list[Rule]] = []
-    sizer: ClassVar[type[Sizer] | None] = None  # Without one, no rule knows the model.
-    # This maps the topology's typed keys, such as combine_dtype, to flags or variables.
-    typed_keys: ClassVar[Mapping[str, Key]] = {}
-    # Other processes rely on these flags. Each maps to the key that a user should change instead.
-    managed_flags: ClassVar[Mapping[str, str]]
-    # Recipes set these variables, which no version reads. Each maps to a remedy.
-    unread_variables: ClassVar[Mapping[str, str]] = {}
-    memory_fraction_flag: ClassVar[Key | None] = None  # It sets the share of a GPU that is used.
-    api_key: ClassVar[Key | None] = None
-    has_image_entrypoint: ClassVar[bool] = False  # An entrypoint would swallow the command.
-    has_config_file: ClassVar[bool] = False  # It takes the topology's `config`.
-    # The keys of `config` that orch sets, each with the key that a user should change instead.
-    managed_config: ClassVar[Mapping[str, str]] = {}
-    uses_mpi: ClassVar[bool] = False  # MPI starts a worker, with a rank for each GPU.
-    is_mock: ClassVar[bool] = False  # It only pretends to run a model.
-    default_parallel: ClassVar[Parallel | None] = None
+    default_frontend: ClassVar[str]  # The name of the router that comes with the engine.
+    default_parallel: ClassVar[Parallel | None] = None  # For a group that gives no `parallel`.
+    is_mock: ClassVar[bool] = False  # True if the engine only pretends to run a model.
+    sizer: ClassVar[type[Sizer] | None] = None  # Without one, nothing checks that a model fits.
 
     def __init__(self, version: str | None) -> None:
         self.version = version or self.default_version
 
     @property
+    def assumed_version(self) -> str:
+        """The engine's version, or its default version if the topology says "unknown"."""
+        return self.default_version if self.version == UNKNOWN_VERSION else self.version
+
+    # Reading and checking the flags and variables that a user wrote.
+
+    own_rules: ClassVar[list[Rule]] = []  # The rules that apply beside those of every engine.
+    # The flag or variable behind each of the topology's typed keys, such as combine_dtype.
+    typed_keys: ClassVar[Mapping[str, Key]] = {}
+    # The flags that only orch may set, each with the key that a user should change instead.
+    managed_flags: ClassVar[Mapping[str, str]]
+    has_config_file: ClassVar[bool] = False  # True if the engine takes the topology's `config`.
+    # The keys of `config` that only orch may set, each with the key to change instead.
+    managed_config: ClassVar[Mapping[str, str]] = {}
+    # The variables that public recipes set and no version reads, each with a remedy.
+    unread_variables: ClassVar[Mapping[str, str]] = {}
+    memory_fraction_flag: ClassVar[Key | None] = None  # The flag for the share of GPU memory used.
+    api_key: ClassVar[Key | None] = None  # The flag that makes a worker ask clients for a key.
+
+    @property
     def known_versions(self) -> list[str]:
+        """The versions that have a catalog of flags, oldest first."""
         return catalog_versions(self.folder / "catalogs", self.title.lower())
 
     @cached_property
     def catalog(self) -> Catalog:
-        version = self.default_version if self.version == UNKNOWN_VERSION else self.version
-        return nearest_catalog(self.folder / "catalogs", self.title.lower(), version)
+        """The catalog of flags whose version is closest to this engine's."""
+        return nearest_catalog(self.folder / "catalogs", self.title.lower(), self.assumed_version)
 
     @cached_property
     def catalogs(self) -> list[Catalog]:
-        """Returns those of every known version."""
+        """The catalogs of flags of all known versions, oldest first."""
         return all_catalogs(self.folder / "catalogs", self.title.lower())
 
-    @property
-    @abstractmethod
-    def limits(self) -> Mapping[str, LimitTarget]: ...
-
     def flag_name(self, written: str) -> str:
-        """Returns a flag's canonical spelling, so that all its spellings override each other."""
-        name, dot, field = written.removeprefix("--").partition(".")
+        """Return a flag's canonical name, so that all its spellings override each other."""
+        name, dot, json_field = written.removeprefix("--").partition(".")
         name = name.replace("_", "-")
-        if not any(name in known.spellings for known in self.catalogs):
-            name = self.catalog.unabbreviated(name)
-        return self.catalog.aliases.get(name, name) + dot + field
+        if not any(name in catalog.spellings for catalog in self.catalogs):
+            name = self.catalog.expand_abbreviation(name)
+        return self.catalog.aliases.get(name, name) + dot + json_field
 
     def flag_words(self, name: str, words: tuple[str, ...]) -> tuple[str, ...]:
-        """Respells a flag's value if the engine would refuse it and its meaning is clear."""
+        """Return a flag's value in the form that the engine accepts, such as 1 2 4 for "1,2,4"."""
         return normalize_words(self.catalog.flags.get(name), words)
 
     def variable_problem(self, name: str) -> Problem | None:
-        """Reports a variable that the catalog lacks, if it seems to be meant for this engine."""
+        """Explain a variable that the catalog lacks. Return None if it is not this engine's."""
         if not name.startswith(f"{self.title.upper()}_"):
             return None
         message = f"{self.title} {self.catalog.version} does not read {name}"
-        return message, suggest(name, self.catalog.variables) or "Remove it."
+        return Problem(message, suggest(name, self.catalog.variables) or "Remove it.")
 
     def rules(self) -> list[Rule]:
+        """Return the engine's own rules together with those that every engine shares."""
         return with_shared_rules(self.own_rules, self.effective)
 
     @abstractmethod
-    def effective(self, draft: Draft, group: Group) -> EffectiveSettings: ...
+    def effective(self, draft: Draft, group: Group) -> EffectiveSettings:
+        """Return the values that the group will run with, after the engine's own defaults."""
+
+    # Deriving a group's settings.
+
+    @property
+    @abstractmethod
+    def limits(self) -> Mapping[str, LimitTarget]:
+        """The flag or variable that takes each key of a topology's `limits`."""
 
     @abstractmethod
     def defaults(self, group: Group, model: Model, cluster: Cluster) -> dict[Key, WrittenValue]:
-        """Returns the settings that follow from the layout, the model and the cluster."""
+        """Return the settings that follow from the parallel layout, the model and the cluster."""
 
     def prefill_mtp(self, decode_mtp: int) -> int:
-        """Returns the speculative steps of a prefill group that does not state its own."""
+        """Return the speculative steps for a prefill group that does not state its own."""
         return decode_mtp
 
     def served_name(self, group: Group) -> str | None:
+        """Return the model name that requests must use, or None if no setting gives one."""
         return group.text(Key("flag", "served-model-name"))
 
     def context_length(self, group: Group) -> int | None:
+        """Return the group's limit on input plus output tokens, or None if it sets none."""
         length = read_int(group.text(self.limits["context_length"].key) or "")
         return length if length and length > 0 else None
 
-    @abstractmethod
-    def uses_gpus(self, group: Group) -> bool: ...
-
-    @abstractmethod
-    def is_benchmark_only(self, key: Key, value: Value) -> bool:
-        """Tells whether this setting buys speed by spoiling the text."""
-
-    def is_inert(self, group: Group, key: Key) -> bool:
-        """Tells whether the group's other settings leave a benchmark-only one with no effect."""
-        return False
-
-    def accuracy_mode_value(self, key: Key, value: Value) -> Value:
-        """Returns what is left of a benchmark-only setting in accuracy mode."""
-        return None
-
-    @abstractmethod
-    def worker_ports(self, group: Group, rank: int, first: Ports) -> list[PortBlock]: ...
-
-    @abstractmethod
-    def wire_rank(self, worker: Worker, rank: Process, cluster: Cluster) -> Wiring: ...
-
-    # This maps the log text that starts each phase of loading to the phase's name, in order.
-    phases: ClassVar[Mapping[str, str]]
-    health_path: ClassVar[str] = "/health"
-    flush_path: ClassVar[str | None] = None  # A request to this path empties the prefix cache.
-    drains_on_sigterm: ClassVar[bool] = False  # Its server finishes its requests before it exits.
-    report_paths: ClassVar[tuple[str, ...]]  # A worker describes itself at these paths.
-    capacity_pattern: ClassVar[str] = ""  # Its last match in a log is one DP rank's KV tokens.
-    # If decode can answer without a KV transfer, `prompt_tokens` reads the answer from this path.
-    transfer_path: ClassVar[str | None] = None
-    # This is true if decode's usage may report the tokens that prefill sent it as cache hits.
-    counts_transfer_as_cached: ClassVar[bool] = True
-
-    metrics_path: ClassVar[str] = "/metrics"
-    signals: ClassVar[tuple[Signal, ...]] = ()  # These are what orch reads at that path.
-    metrics_advice: ClassVar[str] = ""  # This says how to turn them on, if `observe` does not.
-
-    def metrics_settings(self, group: Group) -> dict[Key, WrittenValue]:
-        """Returns the settings that turn its metrics on."""
-        return {}
-
     def request_limit_for(self, group: Group, requests_per_rank: int) -> int:
-        """Returns the `max_running_requests` with which each DP rank runs so many requests."""
+        """Return the `max_running_requests` that lets each DP rank run `requests_per_rank`."""
         return requests_per_rank
 
     def cache_caps(self, group: Group) -> list[CacheCap]:
-        """Returns the group's settings that fix the size of its KV cache."""
+        """Return the group's settings that fix the size of its KV cache."""
         return []
 
-    def profile_request(self, group: Group, steps: int, new_folder: str) -> ProfileRequest | str:
-        """Returns how to profile a worker, or else the setting that it must be started with.
-
-        That is empty if orch cannot profile this engine.
-        """
-        return ""
+    def uses_gpus(self, group: Group) -> bool:
+        """Return False if the group's settings make the engine run on the CPU."""
+        return True
 
     @abstractmethod
-    def parser_command(self, process: Process) -> tuple[str, tuple[str, ...]]:
-        """Returns the package that the process runs, and a command that only parses its flags."""
+    def is_benchmark_only(self, key: Key, value: Value) -> bool:
+        """Return True if a setting gains speed by making the output wrong, as dummy weights do."""
 
-    def needed_modules(self, group: Group) -> dict[str, str]:
-        """Maps each Python module that the group will import to the setting that needs it."""
-        return {}
+    def is_inert(self, group: Group, key: Key) -> bool:
+        """Return True if a setting that would spoil the output has no effect in this group."""
+        return False
+
+    def accuracy_mode_value(self, key: Key, value: Value) -> Value:
+        """Return the harmless part of a setting that spoils the output, or None to drop it all."""
+        return None
+
+    # Building each rank's command.
+
+    uses_mpi: ClassVar[bool] = False  # True if MPI starts a worker, with a rank for each GPU.
+    # True if the engine's images have an entrypoint, which would swallow orch's command.
+    has_image_entrypoint: ClassVar[bool] = False
 
     def processes_on_a_node(self, group: Group) -> int:
-        """Tells among how many processes a worker divides its GPUs on each node."""
+        """Return how many processes one worker runs on each of its nodes."""
         return 1
 
     def takes_requests(self, group: Group, rank: int) -> bool:
-        """Tells whether a rank other than the leader has requests sent to it."""
+        """Return True if requests are sent to this rank even though it is not the leader."""
         return False
 
+    @abstractmethod
+    def worker_ports(self, group: Group, rank: int, first: Ports) -> list[PortBlock]:
+        """Return the ports to reserve for one rank. `first` has the cluster's preferred ports."""
+
+    @abstractmethod
+    def wire_rank(self, worker: Worker, rank: Process, cluster: Cluster) -> Wiring:
+        """Return the program, flags and variables that follow from where a rank was placed."""
+
+    @abstractmethod
+    def parser_command(self, process: Process) -> ParserCommand:
+        """Return a command that runs only the engine's argument parser on the process's flags."""
+
+    def needed_modules(self, group: Group) -> dict[str, str]:
+        """Return the Python modules that the image must have, each with the setting needing it."""
+        return {}
+
+    # Following a worker as it starts and serves.
+
+    # The log text that starts each phase of start-up, with the phase's name, in order.
+    phases: ClassVar[Mapping[str, str]]
+    health_path: ClassVar[str] = "/health"
+    flush_path: ClassVar[str | None] = None  # The path that empties the prefix cache.
+    drains_on_sigterm: ClassVar[bool] = False  # True if SIGTERM lets running requests finish.
+    report_paths: ClassVar[tuple[str, ...]] = ()  # The paths at which a worker describes itself.
+    # A pattern whose last match in a worker's log is the KV capacity of one DP rank.
+    capacity_pattern: ClassVar[str] = ""
+
     def probe(self, worker: Worker, rank: Process) -> Probe:
-        """A rank with no port named "http" is as healthy as its leader."""
-        asked = rank if "http" in rank.ports else worker.leader
-        return Probe("health", asked.name, self.health_path)
+        """Return a rank's health check. A rank with no HTTP port is checked through its leader."""
+        server = rank if "http" in rank.ports else worker.leader
+        return Probe("health", server.name, self.health_path)
 
     def read_report(self, answers: Mapping[str, str]) -> dict[str, Any]:
-        """Merges the answers from `report_paths` into one map, which may have a "version" key."""
-        return {key: value for text in answers.values() for key, value in json.loads(text).items()}
+        """Merge a worker's responses from `report_paths` into one map, which is its report.
+
+        `answers` has the response bodies by path. The report may give the engine's "version".
+        """
+        report: dict[str, Any] = {}
+        for body in answers.values():
+            report.update(json.loads(body).items())
+        return report
+
+    def disagreements(self, group: Group, report: Mapping[str, Any]) -> Iterable[Disagreement]:
+        """Compare what a running worker reports about itself with its group's planned settings."""
+        return []
 
     def kv_tokens_in_report(self, report: Mapping[str, Any]) -> int | None:
-        """Gives the KV tokens of one DP rank, if the report has them."""
+        """Return one DP rank's KV capacity in tokens, or None if the worker's report lacks it."""
         return None
 
     def kv_tokens_in_log(self, group: Group, log: str) -> int | None:
-        found = re.findall(self.capacity_pattern, log) if self.capacity_pattern else []
-        return int(found[-1].replace(",", "")) if found else None
+        """Return one DP rank's KV capacity in tokens, or None if the worker's log lacks it."""
+        matches = re.findall(self.capacity_pattern, log) if self.capacity_pattern else []
+        return int(matches[-1].replace(",", "")) if matches else None
 
-    @abstractmethod
-    def disagreements(self, group: Group, report: Mapping[str, Any]) -> Iterable[Disagreement]: ...
+    # Sending requests, and proving that the KV cache is transferred.
+
+    # The path that `prompt_tokens` reads. It is set if decode can answer without a KV transfer.
+    transfer_path: ClassVar[str | None] = None
+    # True if decode's `usage` may report the tokens that prefill sent it as prefix cache hits.
+    counts_transfer_as_cached: ClassVar[bool] = True
+
+    def prompt_tokens(self, text: str) -> PromptTokens | None:
+        """Parse decode's prompt token counters from its `transfer_path` page, or return None."""
+        return None
 
     def bootstrap_fields(self, prefill: Process) -> dict[str, object]:
-        """Returns the fields that join one request to this prefill with the same one to a decode.
+        """Return the request fields that pair this prefill worker with a decode, without a router.
 
-        They are empty if only a router can join the two.
+        The same request, with these fields, goes to both workers. The result is empty if only a
+        router can pair this engine's workers.
         """
         return {}
 
     def chat_fields(self, worker: Process) -> dict[str, int]:
-        """Returns the fields that a chat request needs, or the worker would ignore max_tokens."""
+        """Return the extra fields that a chat request needs for the worker to obey max_tokens."""
         return {}
 
-    def prompt_tokens(self, text: str) -> PromptTokens | None:
-        """Reads the totals so far from the text at `transfer_path`, or None if it has none."""
-        return None
+    # Metrics and profiling.
+
+    metrics_path: ClassVar[str] = "/metrics"
+    signals: ClassVar[tuple[Signal, ...]] = ()  # The metrics that orch reads at `metrics_path`.
+    metrics_advice: ClassVar[str] = ""  # How a user turns metrics on, if `metrics_settings` cannot.
+
+    def metrics_settings(self, group: Group) -> dict[Key, WrittenValue]:
+        """Return the settings that turn the engine's Prometheus metrics on."""
+        return {}
+
+    def profile_request(self, group: Group, steps: int, new_folder: str) -> ProfileRequest | str:
+        """Return the request that profiles `steps` forward steps of one of the group's workers.
+
+        If the worker must first be restarted with a profiler, return that setting as KEY=VALUE.
+        Return "" if orch cannot profile this engine. The traces go to `new_folder`, unless the
+        group's settings name a folder.
+        """
+        return ""
 
 
 def as_settings(
     flags: Mapping[str, WrittenValue], env: Mapping[str, WrittenValue]
 ) -> dict[Key, WrittenValue]:
-    """Merges flags and variables into one map, and leaves out those that have no value."""
+    """Merge flags and variables into one map, leaving out those whose value is None."""
     settings = {Key("flag", name): value for name, value in flags.items()}
     settings |= {Key("env", name): value for name, value in env.items()}
     return {key: value for key, value in settings.items() if value is not None}
-
-
-def network_env(cluster: Cluster) -> dict[str, str | None]:
-    devices = ",".join(cluster.rdma_devices)
-    return {
-        "GLOO_SOCKET_IFNAME": cluster.interface,
-        "NCCL_SOCKET_IFNAME": cluster.interface,
-        # Without the "=", NCCL takes each name as a prefix, and mlx5_1 matches mlx5_10.
-        "NCCL_IB_HCA": f"={devices}" if devices else None,
-    }

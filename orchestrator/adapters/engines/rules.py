@@ -1,74 +1,102 @@
-"""Every engine gets these rules by returning an `Effective`."""
+"""The rules that apply under every engine. Those of one engine are in its own `rules.py`.
+
+These rules judge `EffectiveSettings`, so they need not know any engine's flags. As in every rule,
+the function's docstring is the reason that `orch explain CODE` prints.
+"""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from orchestrator.adapters.engines.settings import EffectiveSettings, EffectiveValue
 from orchestrator.spec.diagnostics import Level, Origin
 from orchestrator.spec.plan import Group, Key
 from orchestrator.spec.plan.rules import Draft, Finding, Rule, rule
 
-Pair = tuple[EffectiveSettings, EffectiveSettings]
-SEND_QUEUE, BNXT_SEND_QUEUE = Key("env", "MORI_IO_QP_MAX_SEND_WR"), 4351
+SEND_QUEUE = Key("env", "MORI_IO_QP_MAX_SEND_WR")
+BNXT_SEND_QUEUE = 4351  # The deepest send queue that Broadcom's NICs allow.
 SEND_QUEUE_REMEDY = (
     f"In the cluster file's env, set {SEND_QUEUE}: 4096 and MORI_IO_QP_MAX_CQE: 8192."
 )
-# Prefill holds a part of the streams, so a sweep must pass decode's limit to fill it.
-_FILLS_DECODE = 1.5
+# Some requests are always in prefill, so a sweep needs up to this multiple of decode's limit to
+# keep decode full.
+_OVERSUBSCRIPTION_TO_FILL_DECODE = 1.5
 _SET_ONCE = "Set it once, at the top of the topology."
 
 
+class RolePair(NamedTuple):
+    """The settings of the two roles of a disaggregated deployment."""
+
+    prefill: EffectiveSettings
+    decode: EffectiveSettings
+
+
 def with_shared_rules(
-    own: list[Rule], read: Callable[[Draft, Group], EffectiveSettings]
+    engine_rules: list[Rule], effective: Callable[[Draft, Group], EffectiveSettings]
 ) -> list[Rule]:
-    """An engine's own rule that has a shared rule's code reports the findings of both."""
+    """Return an engine's own rules together with the rules of this module.
+
+    `effective` is the engine's way to read a group. If one of the engine's rules has the code of a
+    shared rule, the two become one rule that reports the findings of both.
+    """
 
     def groups(draft: Draft) -> list[EffectiveSettings]:
-        return [read(draft, group) for group in draft.plan.groups if group.is_complete]
+        return [effective(draft, group) for group in draft.plan.groups if group.is_complete]
 
-    def pairs(draft: Draft) -> list[Pair]:
-        return [(found[0], found[1])] if len(found := groups(draft)) == 2 else []
+    def pairs(draft: Draft) -> list[RolePair]:
+        roles = groups(draft)
+        return [RolePair(*roles)] if len(roles) == 2 else []
 
-    def joined(shared: Rule, added: Rule) -> Rule:
-        return replace(added, check=lambda draft: [*shared.check(draft), *added.check(draft)])
-
-    rules = {found.code: found for found in own}
-    for shared in (
+    vendor_source = "github.com/ROCm/mori, github.com/ROCm/aiter"
+    queue_source = "InferenceX commit 76d89d0f7"
+    shared_rules = (
         rule("out-of-range", "error", "the engine's argument checks", groups)(out_of_range),
-        rule("wrong-vendor", "error", "github.com/ROCm/mori, github.com/ROCm/aiter", groups)(
-            wrong_vendor
-        ),
+        rule("wrong-vendor", "error", vendor_source, groups)(wrong_vendor),
         rule("sweep-above-capacity", "warning", "the scheduler's source", groups)(above_capacity),
         rule("request-too-long", "error", "InferenceX commit 9bb01ec5f", groups)(request_too_long),
         rule("mtp-mislabelled", "warning", "InferenceX commit 1a57669d9", groups)(mtp_mislabelled),
-        rule("send-queue-too-deep", "warning", "InferenceX commit 76d89d0f7", groups)(
-            send_queue_too_deep
-        ),
+        rule("send-queue-too-deep", "warning", queue_source, groups)(send_queue_too_deep),
         rule("kv-mismatch", "error", "the KV connectors' source", pairs)(kv_mismatch),
         rule("context-mismatch", "warning", "InferenceX commit 9bb01ec5f", pairs)(context_mismatch),
         rule("speculation-mismatch", "warning", "InferenceX#2305", pairs)(speculation_mismatch),
-    ):
-        rules[shared.code] = joined(shared, rules[shared.code]) if shared.code in rules else shared
-    return list(rules.values())
+    )
+    by_code = {engine_rule.code: engine_rule for engine_rule in engine_rules}
+    for shared in shared_rules:
+        engine_rule = by_code.get(shared.code)
+        by_code[shared.code] = _combine(shared, engine_rule) if engine_rule else shared
+    return list(by_code.values())
+
+
+def _combine(shared: Rule, engine_rule: Rule) -> Rule:
+    return replace(
+        engine_rule, check=lambda draft: [*shared.check(draft), *engine_rule.check(draft)]
+    )
+
+
+# Rules on one group.
 
 
 def out_of_range(worker: EffectiveSettings) -> Iterator[Finding]:
     """The parser takes these values, and the server then fails on them."""
-    origin, memory = worker.settings.origin, worker.memory_fraction
+    origin = worker.settings.origin
     for size in worker.sizes:
         if size.value is not None and size.value < 1:
             yield Finding(f"{size.name} is {size.value}", "Give 1 or more.", origin(size.key))
+    fraction = worker.memory_fraction
     with contextlib.suppress(ValueError):  # The rule bad-flag-value reports text that is no number.
-        if memory.value and not 0 < float(memory.value) <= 1:
+        if fraction.value and not 0 < float(fraction.value) <= 1:
             remedy = "Give a fraction, such as 0.85."
-            yield Finding(f"{memory.name} is {memory.value}", remedy, origin(memory.key))
+            yield Finding(f"{fraction.name} is {fraction.value}", remedy, origin(fraction.key))
 
 
 def wrong_vendor(worker: EffectiveSettings) -> Iterator[Finding]:
     """MoRI and AITER run only on AMD GPUs."""
     cluster = worker.settings.draft.cluster.spec
-    for backend in worker.backends if cluster.is_nvidia else ():
+    if not cluster.is_nvidia:
+        return
+    for backend in worker.backends:
         if (backend.value or "").lower().startswith(("mori", "aiter", "rocm")):
             message = f"{backend.name} {backend.value} needs an AMD GPU, not {cluster.gpu_arch}"
             remedy = "Use a recipe for NVIDIA, or fix gpu_arch."
@@ -77,47 +105,67 @@ def wrong_vendor(worker: EffectiveSettings) -> Iterator[Finding]:
 
 def above_capacity(worker: EffectiveSettings) -> Iterator[Finding]:
     """Requests past the running limit wait in a queue, so the point measures the queue."""
-    settings, sharing = worker.settings, worker.ranks_per_request_limit
-    highest = max((sweep := settings.draft.plan.sweep).concurrency, default=0)
-    ranks, each = settings.group.workers * worker.dp, worker.requests_per_rank.value or 0
-    if settings.generates and 0 < ranks * each < highest:
-        only_fills = settings.role == "decode" and highest <= _FILLS_DECODE * ranks * each
-        change = settings.set_limit("max_running_requests", -(-highest // ranks) * sharing)
-        yield Finding(
-            f"the sweep goes to {highest}, "
-            f"and {settings.role} runs {ranks // sharing} x {each * sharing} requests",
-            f"Add workers, lower --conc, or {change}",
-            settings.origin(worker.requests_per_rank.key),
-            "note"
-            if only_fills or sweep.has_own_lengths
-            else None,  # A replay's sessions also pause.
-        )
+    settings = worker.settings
+    sweep = settings.draft.plan.sweep
+    concurrency = max(sweep.concurrency, default=0)
+    dp_ranks = settings.group.workers * worker.dp
+    requests_per_rank = worker.requests_per_rank.value or 0
+    capacity = dp_ranks * requests_per_rank
+    if not (settings.generates and 0 < capacity < concurrency):
+        return
+    only_fills_decode = (
+        settings.role == "decode" and concurrency <= _OVERSUBSCRIPTION_TO_FILL_DECODE * capacity
+    )
+    # The sessions of a replay pause between turns, so they do not all run at once either.
+    is_harmless = only_fills_decode or sweep.has_own_lengths
+    ranks_per_limit = worker.ranks_per_request_limit
+    needed_limit = math.ceil(concurrency / dp_ranks) * ranks_per_limit
+    yield Finding(
+        f"the sweep goes to {concurrency}, and {settings.role} runs "
+        f"{dp_ranks // ranks_per_limit} x {requests_per_rank * ranks_per_limit} requests",
+        f"Add workers, lower --conc, or {settings.set_limit('max_running_requests', needed_limit)}",
+        settings.origin(worker.requests_per_rank.key),
+        "note" if is_harmless else None,
+    )
 
 
 def request_too_long(worker: EffectiveSettings) -> Iterator[Finding]:
     """A request must fit the context and the KV pool, or it fails or is cut short."""
-    settings, sweep = worker.settings, worker.settings.draft.plan.sweep
-    both, alone = (sweep.isl + sweep.osl, f"{sweep.isl} in + {sweep.osl} out"), (sweep.isl, "input")
-    counts_output = settings.generates or worker.prefill_counts_output
-    context, pool = worker.context_length, worker.kv_pool_tokens
-    for room, limit, (tokens, what), spare in (
-        (context, "context_length", both if counts_output else alone, 0),
-        (pool, "max_total_tokens", both if settings.generates else alone, 1),
-    ):
-        if room and 0 < (room.value or 0) < tokens + spare and not sweep.has_own_lengths:
+    settings = worker.settings
+    sweep = settings.draft.plan.sweep
+    if sweep.has_own_lengths:
+        return
+    total = sweep.isl + sweep.osl
+    in_and_out = f"{sweep.isl} in + {sweep.osl} out"
+
+    def check_fits(
+        size: EffectiveValue[int], limit: str, *, counts_output: bool, spare_tokens: int
+    ) -> Iterator[Finding]:
+        tokens = total if counts_output else sweep.isl
+        if 0 < (size.value or 0) < tokens + spare_tokens:
             yield Finding(
-                f"the sweep's {what} needs {tokens + spare} tokens, "
-                f"and {settings.role}'s {room.name} is {room.value}",
+                f"the sweep's {in_and_out if counts_output else 'input'} needs "
+                f"{tokens + spare_tokens} tokens, "
+                f"and {settings.role}'s {size.name} is {size.value}",
                 f"Shorten the requests, or {settings.set_limit(limit, tokens + 1)}",
-                settings.origin(room.key),
+                settings.origin(size.key),
             )
-    is_always_full = (
-        context.value == both[0] and sweep.range_ratio == 1 and not sweep.has_own_lengths
-    )
-    if worker.reserves_a_token and settings.generates and is_always_full:
+
+    context = worker.context_length
+    counts_output = settings.generates or worker.prefill_counts_output
+    yield from check_fits(context, "context_length", counts_output=counts_output, spare_tokens=0)
+    if worker.kv_pool_tokens:
+        yield from check_fits(
+            worker.kv_pool_tokens,
+            "max_total_tokens",
+            counts_output=settings.generates,
+            spare_tokens=1,
+        )
+    always_fills_context = context.value == total and sweep.range_ratio == 1
+    if worker.reserves_a_token and settings.generates and always_fills_context:
         yield Finding(
-            f"{both[1]} fills {settings.role}'s {context.name}, so each answer is cut short",
-            f"Leave room: {settings.set_limit('context_length', both[0] + 2)}",
+            f"{in_and_out} fills {settings.role}'s {context.name}, so each answer is cut short",
+            f"Leave room: {settings.set_limit('context_length', total + 2)}",
             settings.origin(context.key),
             "warning",
         )
@@ -125,7 +173,8 @@ def request_too_long(worker: EffectiveSettings) -> Iterator[Finding]:
 
 def mtp_mislabelled(worker: EffectiveSettings) -> Iterator[Finding]:
     """`mtp` labels the results and turns the chat template on, so it must be what runs."""
-    group, tokens = worker.settings.group, worker.speculative_tokens
+    group = worker.settings.group
+    tokens = worker.speculative_tokens
     if tokens and tokens.value != group.mtp:
         message = f"{group.role} has mtp {group.mtp}, and speculates {tokens.value} tokens"
         remedy = f"Set {group.role}.mtp, and leave {tokens.name} to orch."
@@ -138,53 +187,70 @@ def send_queue_too_deep(worker: EffectiveSettings) -> Iterator[Finding]:
     This knows them by name, and preflight by their driver.
     """
     settings = worker.settings
-    named = (*settings.draft.cluster.spec.rdma_devices, *settings.ranks[0].argv)
-    if (depth := settings.number(SEND_QUEUE) or 0) > BNXT_SEND_QUEUE and "bnxt" in " ".join(named):
+    words = (*settings.draft.cluster.spec.rdma_devices, *settings.ranks[0].argv)
+    depth = settings.number(SEND_QUEUE) or 0
+    if depth > BNXT_SEND_QUEUE and any("bnxt" in word for word in words):
         message = f"{SEND_QUEUE} is {depth}, and bnxt_re allows about {BNXT_SEND_QUEUE}"
         yield Finding(message, SEND_QUEUE_REMEDY, settings.origin(SEND_QUEUE))
 
 
-def kv_mismatch(pair: Pair) -> Iterator[Finding]:
+# Rules that compare prefill with decode.
+
+
+def kv_mismatch(pair: RolePair) -> Iterator[Finding]:
     """Both roles need one page size, KV dtype and transfer backend, or every request fails.
 
     A default can depend on the model and the backend, so setting it on one role is not enough.
     Only vLLM's NIXL connector can convert between some page sizes.
     """
-    for prefill, decode in zip(pair[0].kv_format, pair[1].kv_format, strict=True):
-        if message := _difference(prefill, decode):
-            forced = next((each for each in (decode, prefill) if each.forced_by), None)
-            may_agree = prefill.is_open or decode.is_open
-            level: Level | None = None
-            if may_agree or prefill.key == pair[0].convertible:
-                level = "warning"
-            remedy = f"Give the other role {forced.key} {forced.value}." if forced else _SET_ONCE
-            if prefill.forced_by and decode.forced_by:
-                remedy = "Use attention backends that take the same page size."
-            yield Finding(message, remedy, _culprit(pair, prefill.key), level)
+    for prefill, decode in zip(pair.prefill.kv_format, pair.decode.kv_format, strict=True):
+        if message := _describe_difference(prefill, decode):
+            may_agree = prefill.engine_chooses or decode.engine_chooses
+            may_work = may_agree or prefill.key == pair.prefill.convertible_key
+            remedy = _kv_mismatch_remedy(prefill, decode)
+            origin = _origin_of_difference(pair, prefill.key)
+            yield Finding(message, remedy, origin, "warning" if may_work else None)
 
 
-def context_mismatch(pair: Pair) -> Iterator[Finding]:
+def _kv_mismatch_remedy(prefill: EffectiveValue[object], decode: EffectiveValue[object]) -> str:
+    if prefill.forced_by and decode.forced_by:
+        return "Use attention backends that take the same page size."
+    for setting in (decode, prefill):
+        if setting.forced_by:
+            return f"Give the other role {setting.key} {setting.value}."
+    return _SET_ONCE
+
+
+def context_mismatch(pair: RolePair) -> Iterator[Finding]:
     """A request that only one role refuses as too long wastes the other's work, and may hang.
 
     The hang was seen with the shorter context on prefill. Otherwise a sweep that fits gets a note.
     """
-    lengths = [worker.context_length for worker in pair]
-    if pair[0].prefill_counts_output and (message := _difference(*lengths)):
-        shortest = min(length.value for length in lengths if length.value is not None)
-        remedy = f"To match them: --set limits.context_length={shortest}"
-        origin, sweep = _culprit(pair, lengths[0].key), pair[0].settings.draft.plan.sweep
-        fits = sweep.concurrency and not sweep.has_own_lengths and sweep.isl + sweep.osl <= shortest
-        level: Level | None = "note" if fits and lengths[1].value == shortest else None
-        yield Finding(f"{message}: longer requests hang or fail", remedy, origin, level)
+    prefill = pair.prefill.context_length
+    decode = pair.decode.context_length
+    message = _describe_difference(prefill, decode)
+    if not (message and pair.prefill.prefill_counts_output):
+        return
+    shortest = min(length for length in (prefill.value, decode.value) if length is not None)
+    sweep = pair.prefill.settings.draft.plan.sweep
+    has_known_lengths = sweep.concurrency and not sweep.has_own_lengths
+    sweep_fits = has_known_lengths and sweep.isl + sweep.osl <= shortest
+    yield Finding(
+        f"{message}: longer requests hang or fail",
+        f"To match them: --set limits.context_length={shortest}",
+        _origin_of_difference(pair, prefill.key),
+        "note" if sweep_fits and decode.value == shortest else None,
+    )
 
 
-def speculation_mismatch(pair: Pair) -> Iterator[Finding]:
+def speculation_mismatch(pair: RolePair) -> Iterator[Finding]:
     """A draft model has a KV cache too, which decode gets only if prefill computes it.
 
     Without it the transfer fails or accuracy drops: GSM8K went from 0.96 to 0.88 on SGLang 0.5.14.
     """
-    prefill, decode = (worker.settings for worker in pair)
-    level: Level | None = None if pair[0].needs_draft_on_prefill else "note"
+    prefill = pair.prefill.settings
+    decode = pair.decode.settings
+    level: Level | None = None if pair.prefill.needs_draft_on_prefill else "note"
     if prefill.group.mtp != decode.group.mtp:
         yield Finding(
             f"MTP is {prefill.group.mtp} on prefill and {decode.group.mtp} on decode, "
@@ -194,26 +260,33 @@ def speculation_mismatch(pair: Pair) -> Iterator[Finding]:
             level,
         )
         return
-    for key in dict.fromkeys(pair[0].speculative_flags + pair[1].speculative_flags):
-        if message := _difference(*(EffectiveValue(key, s.text(key)) for s in (prefill, decode))):
-            yield Finding(message, _SET_ONCE, _culprit(pair, key), level)
+    for key in dict.fromkeys(pair.prefill.speculative_flags + pair.decode.speculative_flags):
+        if message := _describe_difference(prefill.effective_text(key), decode.effective_text(key)):
+            yield Finding(message, _SET_ONCE, _origin_of_difference(pair, key), level)
 
 
-def _difference(prefill: EffectiveValue[object], decode: EffectiveValue[object]) -> str | None:
+def _describe_difference(
+    prefill: EffectiveValue[object], decode: EffectiveValue[object]
+) -> str | None:
+    """Return a sentence that gives a setting's value on each role, or None if they are equal."""
     if prefill.value == decode.value:
         return None
-    first, second = (
-        ("not set" if each.value is None else str(each.value))
-        + (f" (forced by {each.forced_by})" if each.forced_by else "")
-        for each in (prefill, decode)
-    )
-    return f"{prefill.name} is {first} on prefill and {second} on decode"
+    return f"{prefill.name} is {_show(prefill)} on prefill and {_show(decode)} on decode"
 
 
-def _culprit(pair: Pair, key: Key) -> Origin:
-    """Returns where the key was set for the role whose value was written more often."""
+def _show(setting: EffectiveValue[object]) -> str:
+    text = "not set" if setting.value is None else str(setting.value)
+    return f"{text} (forced by {setting.forced_by})" if setting.forced_by else text
 
-    def writes(worker: EffectiveSettings) -> int:
-        return sum(1 + len(s.overrode) for s in worker.settings.group.settings if s.key == key)
 
-    return max(pair, key=writes).settings.origin(key)
+def _origin_of_difference(pair: RolePair, key: Key) -> Origin:
+    """Return the line to blame for a setting that differs between prefill and decode.
+
+    The role for which more layers of the topology wrote the setting has the special value.
+    """
+
+    def times_written(worker: EffectiveSettings) -> int:
+        settings = worker.settings.group.settings
+        return sum(1 + len(setting.overrode) for setting in settings if setting.key == key)
+
+    return max(pair, key=times_written).settings.origin(key)

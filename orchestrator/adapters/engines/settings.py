@@ -1,7 +1,8 @@
-"""Every engine's rules read a group's flags and variables through `GroupSettings`."""
+"""How the rules and sizers of every engine read a group's flags and variables."""
 
 import json
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any, Generic, Self, TypeVar
 
 from orchestrator.adapters.catalog import read_int
@@ -11,20 +12,55 @@ from orchestrator.spec.plan.rules import Draft
 
 GPU_MASKS = [Key("env", f"{runtime}_VISIBLE_DEVICES") for runtime in ("HIP", "ROCR", "CUDA")]
 
+T_co = TypeVar("T_co", covariant=True)
 
-def gpu_mask(rank: Process) -> dict[str, str]:
-    """For an engine that counts from the first GPU that it sees. HIP reads CUDA's variable too."""
-    return {"CUDA_VISIBLE_DEVICES": ",".join(map(str, rank.gpus))} if rank.gpus[0] else {}
+
+@dataclass(frozen=True)
+class LimitTarget:
+    """The flag or variable through which an engine takes one key of a topology's `limits`."""
+
+    key: Key
+    counts_up: bool = False  # True if the flag takes the list 1, 2, ..., limit.
+    # The key to use in place of `key` when a setting has a certain value, by (setting, value).
+    exceptions: Mapping[tuple[Key, str], Key] = field(default_factory=dict)
+
+    def key_under(self, settings: Mapping[Key, object]) -> Key:
+        """Return the flag or variable that takes the limit in a group with these settings."""
+        for (setting, value), key in self.exceptions.items():
+            if settings.get(setting) == value:
+                return key
+        return self.key
+
+
+@dataclass(frozen=True)
+class EffectiveValue(Generic[T_co]):
+    """A value that an engine will run with, and the flag or variable that controls it."""
+
+    key: Key
+    value: T_co | None  # None if it is not known.
+    label: str = ""  # What messages call it in place of `key`, such as a field of a JSON flag.
+    forced_by: str = ""  # The backend that makes the engine replace the written value, if any.
+    engine_chooses: bool = False  # True if it is not set, and depends on the model and the GPU.
+
+    @property
+    def name(self) -> str:
+        """The name of the setting in messages."""
+        return self.label or str(self.key)
 
 
 @dataclass(frozen=True)
 class GroupSettings:
-    draft: Draft
+    """The flags and variables of one role's workers, with the look-ups that rules need."""
+
+    draft: Draft  # The whole plan, with the topology and the cluster that it was compiled from.
     group: Group
 
     @classmethod
     def of_complete_groups(cls, draft: Draft) -> list[Self]:
-        """Skips a group with a setting that could not be computed, as defaults would mislead."""
+        """Return the settings of each group in which every setting could be computed.
+
+        In any other group, a rule would mistake the missing value for the engine's default.
+        """
         return [cls(draft, group) for group in draft.plan.groups if group.is_complete]
 
     @property
@@ -33,95 +69,114 @@ class GroupSettings:
 
     @property
     def generates(self) -> bool:
+        """True if the workers run decode steps, as decode workers and aggregated servers do."""
         return self.role != "prefill"
 
     @property
     def ranks(self) -> list[Process]:
+        """The processes of all the group's workers."""
         return [process for process in self.draft.plan.ranks if process.role == self.role]
 
     def has(self, key: Key) -> bool:
         return key in self.group.active
 
     def text(self, key: Key) -> str | None:
+        """Return a setting's value as text, or None if it is not set."""
         return self.group.text(key)
 
     def number(self, key: Key) -> int | None:
-        """Returns None for a value that is not set or is not a whole number."""
+        """Return a setting's value as a whole number, or None if it is not set or is not one."""
         return read_int(self.text(key) or "")
 
+    def effective_text(self, key: Key, default: str | None = None) -> EffectiveValue[str]:
+        """Return a setting's text, or the engine's `default` for it, paired with its key."""
+        return EffectiveValue(key, self.text(key) or default)
+
+    def effective_number(self, key: Key) -> EffectiveValue[int]:
+        """Return a setting's whole number paired with its key."""
+        return EffectiveValue(key, self.number(key))
+
     def origin(self, *keys: Key) -> Origin:
-        """Returns where the last of these keys was written, since that is the likeliest culprit."""
-        files = [layer.node.file for layer in self.draft.topology.files]
-        order = [*self.draft.topology.engine_files, *files, self.draft.cluster.node.file, "--set"]
-        found = [s.origin for s in self.group.settings if s.key in keys and s.origin.file in order]
-        fallback = self.draft.topology.node.origin(self.role)
-        return max(found, key=lambda origin: order.index(origin.file), default=fallback)
+        """Return the file and line to blame for a fault that involves these settings.
+
+        The setting from the last layer (such as --set, after the files) is the likeliest culprit.
+        If the user wrote none of the settings, the result is the group's own line.
+        """
+        topology = self.draft.topology
+        layers = [
+            *topology.engine_files,
+            *(layer.node.file for layer in topology.files),
+            self.draft.cluster.node.file,
+            "--set",
+        ]
+        origins = [
+            setting.origin
+            for setting in self.group.settings
+            if setting.key in keys and setting.origin.file in layers
+        ]
+        if not origins:
+            return topology.node.origin(self.role)
+        return max(origins, key=lambda origin: layers.index(origin.file))
 
     def set_limit(self, limit: str, value: int) -> str:
-        """Returns the option that gives this group the limit, for use in a remedy."""
+        """Return the `--set` option that would give this group the limit, for use in a remedy."""
         return f"--set {self.role}.limits.{limit}={value}"
 
 
+# A rule that names this function is run once for each group.
 each_complete_group = GroupSettings.of_complete_groups
-
-
-T_co = TypeVar("T_co", covariant=True)
-
-
-@dataclass(frozen=True)
-class EffectiveValue(Generic[T_co]):
-    """This pairs a value, or None if it is unknown, with the flag or variable that sets it."""
-
-    key: Key
-    value: T_co | None
-    label: str = ""  # Messages use this in place of the key, such as for a field of a JSON flag.
-    forced_by: str = ""  # This names the setting that makes the engine replace the written value.
-    is_open: bool = False  # The value is not set, and the engine may choose it by model and GPU.
-
-    @property
-    def name(self) -> str:
-        return self.label or str(self.key)
 
 
 @dataclass(frozen=True)
 class EffectiveSettings:
+    """The values that one role's workers will run with, under names that suit every engine.
+
+    Each engine fills this in from its own flags and defaults, so that shared rules can judge it.
+    """
+
     settings: GroupSettings
     context_length: EffectiveValue[int]
     memory_fraction: EffectiveValue[str]
-    requests_per_rank: EffectiveValue[int]
-    dp: int
-    ep: int
-    ranks_per_request_limit: int  # This many DP ranks divide one max_running_requests among them.
-    sizes: list[EffectiveValue[int]]  # The engine needs each of these to be at least 1.
-    backends: list[EffectiveValue[str]]  # These name the kernel and transfer libraries.
-    kv_format: list[EffectiveValue[object]]  # Prefill and decode must agree on these.
-    convertible: Key | None = None  # The transfer may convert this part of the KV format.
-    kv_pool_tokens: EffectiveValue[int] | None = None
-    speculative_tokens: EffectiveValue[object] | None = None
-    speculative_flags: tuple[Key, ...] = ()  # Prefill and decode should agree on these.
-    needs_draft_on_prefill: bool = True  # Speculating on decode alone is known to do harm.
-    # If the input and the output add up to the whole context, it drops the last token.
+    requests_per_rank: EffectiveValue[int]  # The most requests that one DP rank runs at once.
+    dp: int  # The size of DP attention.
+    ep: int  # The size of expert parallelism.
+    ranks_per_request_limit: int  # How many DP ranks divide one max_running_requests among them.
+    sizes: list[EffectiveValue[int]]  # The settings that must be at least 1.
+    backends: list[EffectiveValue[str]]  # The settings that name kernel and transfer libraries.
+    kv_format: list[EffectiveValue[object]]  # The settings on which prefill and decode must agree.
+    convertible_key: Key | None = None  # The one of `kv_format` that the transfer may convert.
+    kv_pool_tokens: EffectiveValue[int] | None = None  # A cap on the tokens in the KV cache.
+    speculative_tokens: EffectiveValue[object] | None = None  # The tokens drafted in each step.
+    speculative_flags: tuple[Key, ...] = ()  # The flags on which prefill and decode should agree.
+    needs_draft_on_prefill: bool = True  # True if speculating on decode alone is known to do harm.
+    # True if the engine drops the last token when input and output fill the context exactly.
     reserves_a_token: bool = False
-    prefill_counts_output: bool = True  # Prefill refuses a request whose output would not fit.
+    # True if prefill refuses a request whose input and output together exceed its context.
+    prefill_counts_output: bool = True
 
     @property
     def stated_requests_per_rank(self) -> int | None:
+        """The most requests that one DP rank runs at once, or None if no setting limits them."""
         limit = self.requests_per_rank
-        return limit.value if (limit.value or 0) > 0 and self.settings.has(limit.key) else None
+        if self.settings.has(limit.key) and limit.value and limit.value > 0:
+            return limit.value
+        return None
 
 
 def as_map(value: object) -> dict[str, Any]:
-    """Returns the value as a map, which is empty if the value is not a JSON map."""
+    """Return a dict, or a flag's JSON value, as a dict. Anything else gives an empty dict."""
     try:
-        found = json.loads(value[0]) if isinstance(value, tuple) else value
+        content = json.loads(value[0]) if isinstance(value, tuple) else value
     except (ValueError, RecursionError):
         return {}
-    return found if isinstance(found, dict) else {}
+    return content if isinstance(content, dict) else {}
 
 
 def json_flag(group: Group, key: Key) -> dict[str, Any]:
+    """Return the fields of one of the group's JSON flags, which are empty if it is not set."""
     return as_map(group.active[key].value) if key in group.active else {}
 
 
 def as_flag(content: dict[str, Any]) -> Value:
+    """Serialize a dict as the value of a JSON flag."""
     return (json.dumps(content, ensure_ascii=False),)

@@ -1,34 +1,34 @@
-"""A `Sizer` repeats the arithmetic by which an engine divides a model and sizes its KV cache."""
+"""`Sizer`, which repeats an engine's own arithmetic for its weights and its KV cache.
+
+Every figure is for one GPU. A `stage` is the range of layers that the GPU holds, which is all of
+them without pipeline parallelism. The layer after the model's last is its MTP draft layer.
+docs/fit.md describes the method and its accuracy.
+"""
 
 import itertools
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, Self
 
 from orchestrator.adapters.engines.settings import EffectiveSettings
-from orchestrator.adapters.models.cache import cache_format, indexer_row, plain_row
-from orchestrator.adapters.models.quantization import FP8, Format
-from orchestrator.adapters.models.weights import (
-    BF16,
-    FP32,
-    Sharding,
-    StoredMatrix,
-    load_weights,
-    round_up,
-)
+from orchestrator.adapters.models.kv_cache import cache_format, indexer_bytes, kv_entry_bytes
+from orchestrator.adapters.models.quantization import BF16, FP8, FP32, Format
+from orchestrator.adapters.models.weights import Sharding, StoredMatrix, load_weights, round_up
 from orchestrator.spec.loading.checkpoint import Checkpoint
 from orchestrator.spec.plan import Key
 from orchestrator.spec.schema.values import UNKNOWN_VERSION, version_key
 
-MIB, GIB = 1 << 20, 1 << 30
-# CUDA has this much less than nvidia-smi prints. It is 0.3 to 0.6% from H100 to GB300.
-_DRIVER_SHARE = 0.003
+MIB = 1 << 20
+GIB = 1 << 30
+# CUDA offers this much less than nvidia-smi prints. The share is 0.3 to 0.6% from H100 to GB300.
+_NVIDIA_DRIVER_SHARE = 0.003
 
 
 class Gpu(NamedTuple):
-    arch: str = ""
+    """The GPU that a model is sized for."""
+
+    arch: str = ""  # Such as sm90 or gfx942, or "" if it is not known.
     memory_gib: float | None = None
 
     @property
@@ -41,229 +41,295 @@ class Gpu(NamedTuple):
 
 
 class Uncertainty(NamedTuple):
-    """By so many bytes, the room for the KV cache may be smaller or larger than was worked out."""
+    """The bytes by which the real KV cache may be smaller, or larger, than the estimate."""
 
     smaller: float
     larger: float
 
 
-class Sizer(ABC):
-    """It stands for one GPU of a group. Making one may raise UnknownModelError.
+def parse_fraction(text: str | None) -> float | None:
+    """Return the text as a number above 0 and up to 1, or None if it is anything else."""
+    try:
+        fraction = float(text or "")
+    except ValueError:
+        return None
+    return fraction if 0 < fraction <= 1 else None
 
-    A `stage` is the layers that the GPU holds, and a `pool` is the bytes of its KV cache.
+
+class Sizer(ABC):
+    """An estimate of how an engine divides one GPU's memory between weights and KV cache.
+
+    Each engine has a subclass. Creating one raises UnknownModelError if the model's architecture,
+    its quantization or the KV cache dtype is one that orch cannot size.
     """
 
-    default_version: ClassVar[str]
+    default_version: ClassVar[str]  # The release to assume if the engine's version is unknown.
     cache_dtype_key: ClassVar[Key]
-    # A flag that starts with one of these changes the sizes in a way that is not repeated here.
+    # The prefixes of the flags that change memory use in ways that the sizer does not compute.
     unmodelled_flags: ClassVar[tuple[str, ...]] = ()
-    # Before this release, a layer that reuses another's indexer has a cache for it all the same.
+    # The first release that allocates no indexer cache for a layer that reuses another's indexer.
     shares_indexers_since: ClassVar[tuple[int, ...]] = ()
-    # It refuses a context beyond the model's unless this is set. With None, it shortens it.
+    # The variable that lets the context exceed the model's own. None if the engine instead
+    # shortens such a context.
     long_context_switch: ClassVar[Key | None] = None
 
-    def __init__(self, worker: EffectiveSettings, checkpoint: Checkpoint, gpu: Gpu) -> None:
-        self.effective, self.settings, self.gpu = worker, worker.settings, gpu
-        self.group, self.shape = worker.settings.group, worker.settings.group.shape
+    def __init__(self, effective: EffectiveSettings, checkpoint: Checkpoint, gpu: Gpu) -> None:
+        self.effective = effective
+        self.settings = effective.settings
+        self.group = effective.settings.group
+        self.shape = self.group.shape  # The sizes of TP, DP, PP and EP.
+        self.gpu = gpu
         dtype = FP32 if self.flag("dtype") in ("float", "float32") else BF16
-        self.weights = load_weights(checkpoint, self.overrides, dtype, self.flag("quantization"))
+        quantization = self.flag("quantization")
+        self.weights = load_weights(checkpoint, self.config_overrides, dtype, quantization)
         self.model = self.weights.model
-        stated = self.stated_cache_dtype or "auto"
-        self.cache_format = self.default_cache_format if stated == "auto" else cache_format(stated)
-
-    def change(self, key: Key, value: object, field: str = "") -> str:
-        """Returns the KEY=VALUE that changes one of the group's flags, or a field of its config."""
-        name = f"flags.{key.name}" if key.kind == "flag" else f"config.{key.name}.{field}"
-        return f"{self.group.role}.{name}={value}"
-
-    @classmethod
-    def fp8_cache_override(cls) -> str:
-        """Returns the KEY=VALUE that gives both roles an FP8 cache, since they must agree."""
-        return f"flags.{cls.cache_dtype_key.name}=fp8"
+        cache_dtype = self.stated_cache_dtype or "auto"
+        self.cache_format = (
+            self.default_cache_format if cache_dtype == "auto" else cache_format(cache_dtype)
+        )
 
     def flag(self, name: str) -> str | None:
+        """Return the text of one of the group's flags, or None if it is not set."""
         return self.settings.text(Key("flag", name))
 
-    def count(self, name: str) -> int:
-        """Gives 0 for a flag that is not set, or is no positive number."""
+    def int_flag(self, name: str) -> int:
+        """Return the number in one of the group's flags, or 0 if it is not set or not positive."""
         return max(self.settings.number(Key("flag", name)) or 0, 0)
 
     @property
     def has_version(self) -> bool:
+        """False if the topology says that the engine's version is unknown."""
         return self.settings.draft.plan.engine_version != UNKNOWN_VERSION
 
     def since(self, *release: int) -> bool:
-        """An unknown version is sized as the default one."""
+        """Return True if the engine is this release or a later one, as in `since(0, 5, 12)`.
+
+        An unknown version counts as `default_version`.
+        """
         version = self.settings.draft.plan.engine_version
         return version_key(version if self.has_version else self.default_version) >= release
 
     # The model, as this engine loads it.
 
     @property
-    def overrides(self) -> Mapping[str, Any]:
-        """Gives the keys of the model's config that a flag changes."""
+    def config_overrides(self) -> Mapping[str, Any]:
+        """The keys of the model's config.json that the group's settings replace."""
         return {}
 
     @property
     @abstractmethod
-    def sharding(self) -> Sharding: ...
+    def sharding(self) -> Sharding:
+        """The number of GPUs among which the engine divides each kind of weight matrix."""
 
     @cached_property
     def stages(self) -> list[range]:
-        each, left = divmod(self.model.layers, self.shape.pp)
-        longer = self.longer_stages(left)
-        sizes = self.stated_stages or [each + (n in longer) for n in range(self.shape.pp)]
-        ends = list(itertools.accumulate(sizes, initial=0))
-        ends[-1] += self.has_mtp  # The draft follows the last layer.
-        return list(itertools.starmap(range, itertools.pairwise(ends)))
+        """The layers of each pipeline stage, in order. The last stage has the MTP layer, if any."""
+        sizes = self.stated_stage_sizes
+        if not sizes:
+            even_share, left_over = divmod(self.model.layers, self.shape.pp)
+            sizes = [even_share] * self.shape.pp
+            for index in self.longer_stages(left_over):
+                sizes[index] += 1
+        bounds = list(itertools.accumulate(sizes, initial=0))
+        if self.has_mtp:
+            bounds[-1] += 1
+        return [range(start, stop) for start, stop in itertools.pairwise(bounds)]
 
-    def longer_stages(self, count: int) -> range:
-        """Says which stages take the layers that do not divide evenly."""
-        return range(count)
+    def longer_stages(self, left_over: int) -> range:
+        """Return which pipeline stages get one more layer, when the layers do not divide evenly."""
+        return range(left_over)
 
     @property
-    def stated_stages(self) -> list[int]:
+    def stated_stage_sizes(self) -> list[int]:
+        """The number of layers that the user gave each pipeline stage, or [] for an even split."""
         return []
 
-    def partition(self, sizes: Iterable[object]) -> list[int]:
-        """Gives the layers of each stage, or nothing if they do not make up the model."""
-        found = [int(text) for size in sizes if (text := str(size).strip()[:9]).isdecimal()]
-        return found if (len(found), sum(found)) == (self.shape.pp, self.model.layers) else []
+    def parse_stage_sizes(self, sizes: Iterable[object]) -> list[int]:
+        """Parse a user's layer count for each stage. Return [] if they do not make up the model."""
+        texts = (str(size).strip()[:9] for size in sizes)  # int() refuses very long numbers.
+        counts = [int(text) for text in texts if text.isdecimal()]
+        is_valid = len(counts) == self.shape.pp and sum(counts) == self.model.layers
+        return counts if is_valid else []
 
     @property
     def speculation(self) -> str:
-        """Gives the method's name in lower case, which is "mtp" for the model's own draft layer."""
+        """The speculative decoding method in lower case, or "" if there is none.
+
+        The name is "mtp" whenever the draft is the model's own MTP layer.
+        """
         return "mtp" if self.group.mtp else ""
 
     @property
     def has_mtp(self) -> bool:
+        """True if the engine loads the model's MTP layer."""
         return self.speculation == "mtp" and bool(self.model.draft_layers)
 
     def weight_bytes(self, stage: range) -> float:
-        """Gives the bytes that the engine reports as its weights."""
+        """Return the bytes that the engine reports for the weights on one GPU of this stage.
+
+        The figure includes the tables that the engine builds while it loads the model.
+        """
         model = self.model
-        rotary = (model.positions or 0) * (model.qk_rope_head_dim or model.head_dim)
-        rotary *= 4 if model.compress_ratios else 1  # DeepSeek-V4 has two such tables, in FP32.
-        # MLA keeps a second copy of one matrix, laid out for decoding.
-        absorbed = model.kv_lora_rank * (model.qk_nope_head_dim + model.v_head_dim) * model.heads
-        extras = rotary + len(stage) * absorbed / self.sharding.attention
-        return self.weights.bytes_on_a_gpu(stage, self.sharding) + extras * self.weights.dtype.bytes
+        rope_table = (model.positions or 0) * (model.qk_rope_head_dim or model.head_dim)
+        if model.compress_ratios:
+            rope_table *= 4  # DeepSeek-V4 has two such tables, in FP32.
+        # MLA keeps a second copy of kv_b_proj, absorbed into attention for decoding.
+        kv_b_proj = model.kv_lora_rank * (model.qk_nope_head_dim + model.v_head_dim) * model.heads
+        extra_values = rope_table + len(stage) * kv_b_proj / self.sharding.attention
+        checkpoint_bytes = self.weights.bytes_on_a_gpu(stage, self.sharding)
+        return checkpoint_bytes + extra_values * self.weights.dtype.bytes
 
     def accepts_partial_blocks(self, stored: StoredMatrix) -> bool | None:
-        """Tells whether it loads a slice that parts a quantization block. None means "perhaps"."""
+        """Return whether the engine loads this matrix if a GPU's shard splits a quantization block.
+
+        None means that the answer depends on something unknown, such as the image.
+        """
         return stored.matrix.kind == "experts" and stored.format.name != FP8.name
 
     def partial_block_remedy(self, stored: StoredMatrix) -> str:
-        """Says what, other than a new layout, would make it load such a slice."""
+        """Return advice for a shard that splits a quantization block, or "" if there is none.
+
+        The caller adds the advice to use another parallel layout.
+        """
         return ""
 
     @property
     def regroups_attention(self) -> bool:
-        """Tells whether a flag gives attention another TP than `sharding` has."""
+        """True if a flag makes attention's real TP size differ from `sharding.attention`."""
         return False
 
     @property
     def accepts_uneven_experts(self) -> bool | None:
+        """Whether the EP size need not divide the number of experts, or None if that is unknown."""
         return False
 
     @property
     def max_context_length(self) -> int | None:
+        """The longest context that the engine derives from the model's config, if it has one."""
         return self.model.positions
 
     @property
     def context_length(self) -> int | None:
-        given, longest = self.effective.context_length.value, self.max_context_length
-        if not given or given < 1:
+        """The context length that the engine will run with, or None if it is unknown."""
+        stated = self.effective.context_length.value
+        longest = self.max_context_length
+        if not stated or stated < 1:
             return longest
-        return given if self.long_context_switch else min(given, longest or given)
+        if longest and not self.long_context_switch:
+            return min(stated, longest)
+        return stated
 
-    # The KV cache.
-
-    @property
-    def stated_cache_dtype(self) -> str | None:
-        return self.settings.text(self.cache_dtype_key)
-
-    @property
-    def default_cache_format(self) -> Format:
-        return FP8 if self.weights.quantization.has_fp8_cache else self.weights.dtype
+    # The memory that is left for the KV cache.
 
     @property
     def gpu_bytes(self) -> float | None:
-        """Gives the bytes that the GPU offers to programs."""
-        gib = self.gpu.memory_gib
-        return gib and gib * GIB * (1 if self.gpu.is_amd else 1 - _DRIVER_SHARE)
+        """The bytes that one GPU offers to programs, or None if its size is unknown."""
+        if not self.gpu.memory_gib:
+            return None
+        usable_share = 1 if self.gpu.is_amd else 1 - _NVIDIA_DRIVER_SHARE
+        return self.gpu.memory_gib * GIB * usable_share
 
     @property
     def stated_fraction(self) -> float | None:
-        try:
-            fraction = float(self.stated_fraction_text or "")
-        except ValueError:
-            return None
-        return fraction if 0 < fraction <= 1 else None
-
-    @property
-    def stated_fraction_text(self) -> str | None:
-        return self.effective.memory_fraction.value
+        """The memory fraction that the user set, or None if it is not set or not valid."""
+        return parse_fraction(self.effective.memory_fraction.value)
 
     @property
     @abstractmethod
     def memory_fraction(self) -> float:
-        """Gives the memory fraction that is in force."""
+        """The memory fraction that the engine will use, be it the user's or its own default."""
 
     @abstractmethod
-    def kv_cache_bytes(self, stage: range, loaded: float) -> float | None:
-        """It is negative if the weights leave no room, and None if the GPU's size is unknown."""
+    def kv_cache_bytes(self, stage: range, weight_bytes: float) -> float | None:
+        """Return the bytes that are left for the KV cache on a GPU that holds these weights.
+
+        The result is negative if the weights do not fit, and None if the GPU's size is unknown.
+        """
 
     @property
     @abstractmethod
-    def uncertainty(self) -> Uncertainty: ...
+    def uncertainty(self) -> Uncertainty:
+        """How far the real KV cache may be from `kv_cache_bytes`, in each direction."""
+
+    # The tokens and requests that the KV cache holds.
+
+    @property
+    def stated_cache_dtype(self) -> str | None:
+        """The KV cache dtype that the user set, in the engine's own spelling."""
+        return self.settings.text(self.cache_dtype_key)
+
+    @property
+    def default_cache_format(self) -> Format:
+        """The format of the KV cache if its dtype is not set or is "auto"."""
+        return FP8 if self.weights.quantization.has_fp8_cache else self.weights.dtype
 
     @property
     @abstractmethod
-    def page_size(self) -> int: ...
+    def page_size(self) -> int:
+        """The tokens in one page of the KV cache, which vLLM calls a block."""
 
     def layer_bytes_per_token(self, layer: int) -> float:
-        """Gives the bytes of one token in one layer."""
+        """Return the KV cache bytes that one token takes in one layer, on one GPU."""
         model = self.model
-        indexer = indexer_row(model) if self.has_indexer(layer) else 0
-        row = plain_row(model, self.sharding.attention, self.cache_format) + indexer
-        return row / (model.compression(layer) or math.inf) if model.compress_ratios else row
+        entry_bytes = kv_entry_bytes(model, self.sharding.attention, self.cache_format)
+        if self._has_indexer_cache(layer):
+            entry_bytes += indexer_bytes(model)
+        if not model.compress_ratios:
+            return entry_bytes
+        # DeepSeek-V4 keeps one entry for every `ratio` tokens. A layer with no ratio has only its
+        # sliding window, which does not grow with the request.
+        ratio = model.compress_ratio(layer)
+        return entry_bytes / ratio if ratio else 0.0
 
-    def has_indexer(self, layer: int) -> bool:
+    def _has_indexer_cache(self, layer: int) -> bool:
         if self.since(*self.shares_indexers_since) or self.model.compress_ratios:
             return self.model.has_indexer(layer)
         return bool(self.model.index_head_dim)
 
     def bytes_per_token(self, stage: range) -> float:
+        """Return the KV cache bytes that one token takes on a GPU of this stage, or 1 if none."""
         return sum(map(self.layer_bytes_per_token, stage)) or 1
 
-    def kv_tokens(self, stage: range, pool: float) -> int:
-        """Gives the capacity as the engine prints it."""
-        return int(pool / self.bytes_per_token(stage)) // self.page_size * self.page_size
+    def kv_tokens(self, stage: range, cache_bytes: float) -> int:
+        """Return the tokens that a KV cache of this size holds, as the engine's log prints it."""
+        return int(cache_bytes / self.bytes_per_token(stage)) // self.page_size * self.page_size
 
-    def max_requests(self, stage: range, pool: float, length: int) -> int:
-        """Tells how many requests of that many tokens the pool holds at once."""
-        return self.kv_tokens(stage, pool) // round_up(length, self.page_size)
+    def max_requests(self, stage: range, cache_bytes: float, length: int) -> int:
+        """Return how many requests of `length` tokens a KV cache of this size holds at once."""
+        return self.kv_tokens(stage, cache_bytes) // round_up(length, self.page_size)
 
-    def capacity_note(self, stage: range, pool: float, length: int) -> str:
-        """Says why `requests` is not `tokens` over the length, if it is not."""
+    def capacity_note(self, stage: range, cache_bytes: float, length: int) -> str:
+        """Return a sentence on why `max_requests` is not `kv_tokens / length`, or "" if it is."""
         return ""
 
-    def can_start_with(self, stage: range, pool: float) -> bool:
-        """Tells whether the engine accepts so small a pool for its context."""
+    def can_start_with(self, stage: range, cache_bytes: float) -> bool:
+        """Return False if the engine refuses so small a KV cache for its context length."""
         return True
 
+    # What the estimate leaves out, and what a user can change.
+
     def unmodelled(self) -> list[str]:
-        """Names the flags under which neither the weights nor the cache are as worked out here."""
+        """Return the group's settings that make both the weight and the KV estimates unreliable."""
         flags = (key for key in self.group.active if key.kind == "flag")
         return [str(key) for key in flags if key.name.startswith(self.unmodelled_flags)]
 
     def unmodelled_cache(self) -> list[str]:
-        """Names what else makes the figures for the cache a rough guide only."""
+        """Return the names of the features that make only the KV cache estimate unreliable."""
         return []
 
     def transfer_problem(self, decode: Self) -> str | None:
-        """Says why this prefill cannot send its cache to a decode with another attention TP."""
-        ours, theirs = self.sharding.attention, decode.sharding.attention
-        is_whole = math.gcd(ours, theirs) == min(ours, theirs)
-        return None if is_whole else "ranks are paired only if one size divides the other"
+        """Return why this prefill cannot send its KV cache to `decode`, or None if it can.
+
+        Call this only if the two roles have different attention TP sizes.
+        """
+        smaller, larger = sorted((self.sharding.attention, decode.sharding.attention))
+        return "ranks are paired only if one size divides the other" if larger % smaller else None
+
+    def memory_fraction_override(self, fraction: float) -> str:
+        """Return the KEY=VALUE for `--set` that gives this group another memory fraction."""
+        return f"{self.group.role}.flags.{self.effective.memory_fraction.key.name}={fraction}"
+
+    @classmethod
+    def fp8_cache_override(cls) -> str:
+        """Return the KEY=VALUE for `--set` that gives every role an FP8 KV cache."""
+        return f"flags.{cls.cache_dtype_key.name}=fp8"

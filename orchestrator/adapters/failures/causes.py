@@ -1,91 +1,105 @@
-"""Names a cause, where the log and the launch both support one."""
+"""Names the cause of an error from its signature, or from the signal that killed a process."""
 
 import re
 import signal
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from string import Template
 from typing import NamedTuple
 
 from orchestrator.adapters.engines import engine_for
 from orchestrator.adapters.failures.log import Line
-from orchestrator.adapters.failures.signatures import Kind, Signature, known_messages
+from orchestrator.adapters.failures.signatures import Kind, Signature
 
-NEAR_LINES = 12  # on each side, not counting repeats
+NEAR_LINES = 12  # The distinct lines on each side of an error that count as near it.
+_CRASH_SIGNALS = ("SIGSEGV", "SIGABRT", "SIGFPE", "SIGTRAP", "SIGSYS")
 
 
 @dataclass(frozen=True)
-class Launched:
-    """What is known of the process that wrote a log."""
+class LogSource:
+    """What is known about the process that wrote a log."""
 
     engine: str | None
-    command: str  # its env and argv. Without a plan this is the log, which often repeats them
-    is_planned: bool
+    # The process's variables and arguments. Without a plan this is the log, which often has them.
+    command: str
+    is_planned: bool  # True if the engine and the command come from a plan, and are not a guess.
 
 
 @dataclass(frozen=True)
 class Cause:
+    """The known reason for a failure, and what the user can do about it."""
+
     code: str
     kind: Kind
-    text: str  # empty if there is only something to try
+    text: str  # Empty if the cause is not proven, and there is only a remedy to try.
     remedy: str
 
 
-def cause_of(
-    said: str, around: str, launched: Launched, fits: Callable[[Signature], bool]
+def match_cause(
+    message: str, nearby_text: str, source: LogSource, signatures: Iterable[Signature]
 ) -> Cause | None:
-    """`said` is an error's text, and `around` that of the lines near it."""
-    for signature in filter(fits, known_messages().signatures):
-        is_others = launched.is_planned and signature.engine not in (None, launched.engine)
-        if is_others or not (found := re.search(signature.pattern, said)):
+    """Return the cause of the first signature that an error's message matches, or None.
+
+    A signature may also require something of the lines near the error, or of the process's command.
+    """
+    for signature in signatures:
+        if source.is_planned and signature.engine not in (None, source.engine):
             continue
-        if re.search(signature.near, around) and re.search(signature.launch, launched.command):
-            return _filled(signature, found.groupdict(), launched)
+        match = re.search(signature.pattern, message)
+        if not match:
+            continue
+        if re.search(signature.near, nearby_text) and re.search(signature.launch, source.command):
+            return _build_cause(signature, match.groupdict(), source)
     return None
 
 
-def text_near(lines: Sequence[Line], at: int) -> str:
-    def nearest(side: Iterable[Line]) -> Iterable[str]:
-        gists: dict[str, str] = {}
-        for line in side:
-            gists.setdefault(line.gist, line.message)
-            if len(gists) > NEAR_LINES:
-                break
-        return gists.values()
-
-    return "\n".join([*nearest(reversed(lines[:at])), *nearest(lines[at:])])
-
-
-def _filled(signature: Signature, groups: dict[str, str], launched: Launched) -> Cause:
+def _build_cause(signature: Signature, groups: dict[str, str], source: LogSource) -> Cause:
     if number := groups.get("signal"):
         how, remedy = explain_signal(int(number))
         return Cause(signature.code, signature.kind, f"one of its child processes {how}", remedy)
-    engine = signature.engine or launched.engine
-    texts = (signature.cause, signature.remedy_for(engine))
-    cause, remedy = (Template(text).safe_substitute(groups) for text in texts)
-    if engine and not launched.is_planned:  # its reader has a script, and no topology
+    engine = signature.engine or source.engine
+    text = Template(signature.cause).safe_substitute(groups)
+    remedy = Template(signature.remedy_for(engine)).safe_substitute(groups)
+    if engine and not source.is_planned:
+        # The user has a launch script and no topology, so the remedy names the engine's own flags.
         for limit, target in engine_for(engine, None).limits.items():
             remedy = remedy.replace(f"limits.{limit}", str(target.key))
-    return Cause(signature.code, signature.kind, cause, remedy)
+    return Cause(signature.code, signature.kind, text, remedy)
 
 
-_CRASHES = ("SIGSEGV", "SIGABRT", "SIGFPE", "SIGTRAP", "SIGSYS")
+def text_near(lines: Sequence[Line], index: int) -> str:
+    """Return the messages of the closest distinct lines before and after a place in the log."""
+
+    def closest(side: Iterable[Line]) -> Iterable[str]:
+        by_gist: dict[str, str] = {}
+        for line in side:
+            by_gist.setdefault(line.gist, line.message)
+            if len(by_gist) > NEAR_LINES:
+                break
+        return by_gist.values()
+
+    return "\n".join([*closest(reversed(lines[:index])), *closest(lines[index:])])
 
 
 class Death(NamedTuple):
-    how: str  # It follows the name of the process, as in "was killed by SIGKILL".
+    """How a signal ended a process, in words, and what the user should check."""
+
+    how: str  # The words that follow the name of the process, such as "was killed by SIGKILL".
     remedy: str
 
 
 def explain_signal(number: int) -> Death:
-    """Explains the signal with this number. Only what the signal itself proves is named."""
-    name = _name_of(number)
+    """Say what it means that the signal with this number killed a process."""
+    try:
+        name = signal.Signals(number).name
+    except ValueError:
+        name = f"signal {number}"
     if name == "SIGKILL":
         return Death(
             "was killed by SIGKILL, from the host's out-of-memory killer or a person's kill -9",
             "See `dmesg` there. Under SLURM or in a container, check the memory limit.",
         )
-    if name in _CRASHES:
+    if name in _CRASH_SIGNALS:
         return Death(
             f"crashed in compiled code, with {name}",
             "Set PYTHONFAULTHANDLER=1 in env to log where, and see `dmesg` there for GPU faults.",
@@ -104,10 +118,3 @@ def explain_signal(number: int) -> Death:
         f"was killed by {name}",
         "Check who or what else sends signals on that host, and the job's limits.",
     )
-
-
-def _name_of(number: int) -> str:
-    try:
-        return signal.Signals(number).name
-    except ValueError:
-        return f"signal {number}"

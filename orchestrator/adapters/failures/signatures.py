@@ -1,4 +1,8 @@
-"""Loads what is known of the messages that engines and their libraries print."""
+"""Loads the known messages from each engine's `signatures.yaml` and from `libraries/*.yaml`.
+
+Each of those files may have `signatures`, which is a list of `Signature`s, and a list of patterns
+for each pattern in `KnownMessages`. An engine's file also has `mark`.
+"""
 
 import functools
 import re
@@ -10,26 +14,28 @@ import yaml
 
 from orchestrator.adapters.engines import ENGINES
 
-# A process failed by itself ("fatal") or because another had ("casualty"). After a "transfer"
-# failure it may live on. A "hang" is a line that is normal unless the log gets no further.
-# "child" is an engine's report that one of its child processes died. If its pattern captures the
-# group `signal`, the cause and the remedy are those of that signal.
+# fatal      The process failed by itself.
+# casualty   The process failed because another one had.
+# transfer   A KV transfer failed, and the process may live on.
+# hang       The line is normal, unless the log gets no further.
+# child      The engine reports that one of its child processes died. If the pattern captures the
+#            group `signal`, the cause and the remedy are those of that signal.
 Kind = Literal["fatal", "casualty", "transfer", "hang", "child"]
 
 
 @dataclass(frozen=True)
 class Signature:
-    """A message whose meaning is known. Its texts may use the pattern's named groups, as $name."""
+    """A log message whose meaning is known, with its cause and its remedy."""
 
     code: str
-    pattern: str
+    pattern: str  # `cause` and `remedy` may use this pattern's named groups, as $name.
     kind: Kind = "fatal"
-    cause: str = ""  # empty if the message proves none
-    remedy: str | dict[str, str] = ""  # a map is by engine, with "any" for the rest
-    near: str = ""  # a pattern that the lines around the message must match too
-    launch: str = ""  # a pattern that the process's env and command must match too
-    may_be_effect: bool = False  # so it explains nothing if another error came first
-    engine: str | None = None  # set if only this engine prints it
+    cause: str = ""  # Empty if the message proves no cause.
+    remedy: str | dict[str, str] = ""  # A map gives the remedy by engine, with "any" for the rest.
+    near: str = ""  # A pattern that the lines around the message must match too.
+    launch: str = ""  # A pattern that the process's variables and command must match too.
+    may_be_effect: bool = False  # True if the message explains nothing after another error.
+    engine: str | None = None  # The only engine that prints the message, or None for any.
 
     def remedy_for(self, engine: str | None) -> str:
         if isinstance(self.remedy, str):
@@ -38,31 +44,38 @@ class Signature:
 
 
 @dataclass(frozen=True)
-class Knowledge:
-    signatures: list[Signature]  # of two that match one line, the earlier is the more exact
-    marks: dict[str, re.Pattern[str]]  # by engine, text that only its logs have
-    alive: re.Pattern[str]  # the process got further, so it survived any earlier error
-    errors: re.Pattern[str]  # errors that are no Python exception
-    vague: re.Pattern[str]  # errors whose reason is in another line, if it is anywhere
-    wrappers: re.Pattern[str]  # lines that say only that the process is dying
-    harmless: re.Pattern[str]  # healthy servers print these too
-    warnings: re.Pattern[str]  # these may explain a failure that comes much later
+class KnownMessages:
+    """The log messages of engines and their libraries that orch knows, sorted by meaning."""
+
+    signatures: list[Signature]  # Of two that match one line, the earlier is the more specific.
+    marks: dict[str, re.Pattern[str]]  # For each engine, text that only its logs have.
+    alive: re.Pattern[str]  # Signs of progress, which show that earlier errors were survived.
+    errors: re.Pattern[str]  # Errors that are not Python exceptions.
+    vague: re.Pattern[str]  # Errors whose reason is in another line, if it is anywhere.
+    wrappers: re.Pattern[str]  # Lines that say only that the process is dying.
+    harmless: re.Pattern[str]  # Lines that look like errors, and that healthy servers print too.
+    warnings: re.Pattern[str]  # Lines that may explain a failure that comes much later.
 
 
 @functools.cache
-def known_messages() -> Knowledge:
-    own = {name: _read(engine.folder / "signatures.yaml") for name, engine in ENGINES.items()}
-    stacks = map(_read, sorted(Path(__file__).with_name("stacks").glob("*.yaml")))
-    files: list[tuple[str | None, dict[str, Any]]] = [*own.items(), *((None, x) for x in stacks)]
-    patterns = {
-        key: re.compile("|".join(pattern for _, file in files for pattern in file.get(key, ())))
-        for key in ("alive", "errors", "vague", "wrappers", "harmless", "warnings")
-    }
-    rows = ((engine, row) for engine, file in files for row in file.get("signatures", ()))
-    signatures = [Signature(**row, engine=engine) for engine, row in rows]
+def known_messages() -> KnownMessages:
+    by_engine = {name: _read(engine.folder / "signatures.yaml") for name, engine in ENGINES.items()}
+    # Each file is paired with its engine, which is None for a library.
+    files: list[tuple[str | None, dict[str, Any]]] = list(by_engine.items())
+    for path in sorted(Path(__file__).with_name("libraries").glob("*.yaml")):
+        files.append((None, _read(path)))
+
+    signatures = []
+    for engine, content in files:
+        signatures += [Signature(**row, engine=engine) for row in content.get("signatures", ())]
+    # A signature with a further condition is more specific, so it goes first.
     signatures.sort(key=lambda signature: not (signature.near or signature.launch))
-    marks = {name: re.compile(file["mark"]) for name, file in own.items()}
-    return Knowledge(signatures, marks, **patterns)
+    marks = {name: re.compile(content["mark"]) for name, content in by_engine.items()}
+    patterns = {}
+    for key in ("alive", "errors", "vague", "wrappers", "harmless", "warnings"):
+        alternatives = (pattern for _, content in files for pattern in content.get(key, ()))
+        patterns[key] = re.compile("|".join(alternatives))
+    return KnownMessages(signatures, marks, **patterns)
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""What the compiler and the controller need from a front end. Nothing here does I/O."""
+"""`Frontend`, the interface through which the rest of orch deals with any router."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -6,15 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
-from orchestrator.adapters.catalog import (
-    Catalog,
-    all_catalogs,
-    catalog_versions,
-    nearest_catalog,
-)
+from orchestrator.adapters.catalog import Catalog, all_catalogs, catalog_versions, nearest_catalog
 from orchestrator.adapters.engines import Engine
 from orchestrator.adapters.metrics import Signal
-from orchestrator.adapters.wiring import PortBlock, Wiring
+from orchestrator.adapters.wiring import ParserCommand, PortBlock, Wiring
 from orchestrator.spec.plan import Group, Key, Model, Plan, Probe, Process, Worker
 from orchestrator.spec.plan.rules import Rule
 from orchestrator.spec.schema.cluster import Cluster, Ports
@@ -25,21 +20,18 @@ from orchestrator.spec.schema.values import version_key
 CATALOGS = Path(__file__).with_name("catalogs")
 DRAIN_SECONDS = 300  # A worker that leaves a serving deployment has this long to finish.
 
-# The package that a process runs, and a command that only parses the process's flags with it.
-Parser = tuple[str, tuple[str, ...]]
-
 
 @dataclass(frozen=True)
 class Peers:
-    """The processes that are to be joined together. They are placed, and have no commands yet."""
+    """The workers and routers of a plan, once they have hosts and ports but not yet commands."""
 
     workers: Sequence[Worker]
     routers: Sequence[Process]
     cluster: Cluster
 
 
-class Call(NamedTuple):
-    """A request to a front end that runs."""
+class RouterRequest(NamedTuple):
+    """An HTTP request that orch sends to a running router, to add or remove a worker."""
 
     method: str
     path: str
@@ -47,145 +39,188 @@ class Call(NamedTuple):
 
 
 class Frontend(ABC):
-    name: ClassVar[str]  # its flags are listed in catalogs/NAME-VERSION.json
-    engines: ClassVar[tuple[str, ...]]  # those that it can stand before
-    # Flags that other processes rely on, each with the key that the user should change instead.
+    """A kind of router: how to launch it, join the workers to it, and see whom it routes to."""
+
+    name: ClassVar[str]  # Its key in `FRONTENDS`, and the NAME of catalogs/NAME-VERSION.json.
+    engines: ClassVar[tuple[str, ...]]  # The engines whose workers it can route to.
+    # The router's flags that only orch may set, each with the key to change instead.
     managed_flags: ClassVar[Mapping[str, str]]
-    managed_rank_flags: ClassVar[Mapping[str, str]] = {}
+    managed_rank_flags: ClassVar[Mapping[str, str]] = {}  # The same, for the workers' flags.
     own_rules: ClassVar[list[Rule]] = []
-    spec_keys: ClassVar[tuple[str, ...]] = ("type",)  # those of `frontend` that it reads
-    is_versioned_as_engine: ClassVar[bool] = False  # It is built from the engine's own source.
-    # Its workers have no API of their own, and register when they are ready. Its first requests
-    # may fail while it learns of them.
+    spec_keys: ClassVar[tuple[str, ...]] = ("type",)  # The keys of `frontend` that it reads.
+    is_versioned_as_engine: ClassVar[bool] = False  # True if it is built from the engine's source.
+    # True if the workers register themselves when they are ready, and have no API of their own.
+    # The first requests may then fail while the router learns of the workers.
     discovers_workers: ClassVar[bool] = False
-    # The simulator's module for it and its workers, if it brings mock workers of its own.
+    # The simulator's module for the router and its workers, if it has mock workers of its own.
     simulator_module: ClassVar[str] = ""
-    signals: ClassVar[tuple[Signal, ...]] = ()  # in its own metrics, or added to its workers'
+    signals: ClassVar[tuple[Signal, ...]] = ()  # Its own metrics, and those it adds to a worker's.
 
     def __init__(self, spec: FrontendSpec, engine_name: str, engine: Engine) -> None:
-        self.spec, self.engine_name, self.engine = spec, engine_name, engine
+        self.spec = spec
+        self.engine_name = engine_name
+        self.engine = engine
+
+    # Checking the router's flags.
 
     @property
     def catalog(self) -> Catalog:
+        """The catalog of flags for the version of the router that the image most likely has."""
         newest = catalog_versions(CATALOGS, self.name)[-1]
         version = self.engine.version if self.is_versioned_as_engine else newest
         return nearest_catalog(CATALOGS, self.name, version)
 
     @property
     def catalogs(self) -> list[Catalog]:
+        """The catalogs of flags of all known versions of the router, oldest first."""
         return all_catalogs(CATALOGS, self.name)
 
     @property
     def is_catalog_exact(self) -> bool:
-        """A router's catalog is of the default engine's time. Other images may carry another."""
+        """True if `catalog` is known to be of the very router that will run.
+
+        A router's catalog is of the version that came with the engine's default version. The image
+        of another engine version may have another router.
+        """
         versions = (self.engine.default_version, self.catalog.version)
         return version_key(self.engine.version) in map(version_key, versions)
 
-    @property
-    def starts_last(self) -> bool:
-        """Whether it waits for its workers, and restarts with any of them."""
-        return not self.discovers_workers
-
     def flag_name(self, written: str) -> str:
+        """Return a router flag's canonical name, so that all its spellings override each other."""
         return written.removeprefix("--").replace("_", "-")
 
+    # Building the router's command.
+
+    @property
+    def starts_last(self) -> bool:
+        """True if the router must start after its workers, and restart when one of them does."""
+        return not self.discovers_workers
+
     def is_needed(self, groups: Sequence[Group]) -> bool:
-        """A lone server can take the requests itself, unless the topology asks for a front end."""
+        """Return False if no router need run, because clients can call the workers directly."""
         return sum(group.workers for group in groups) > 1 or bool(self.spec.type)
 
     def supports_replicas(self, plan: Plan) -> bool:
-        """Tells whether several copies of this front end can serve the plan's workers."""
+        """Return True if several copies of this router can serve the plan's workers together."""
         return True
 
     def services(self) -> list[str]:
-        """The names of the services that it cannot do without."""
+        """Return the names of the services, such as etcd, that this front end needs."""
         return []
 
     def env_without_services(
         self, services: Sequence[str], env: dict[str, str], folder: str
     ) -> dict[str, str]:
-        """Returns a process's env for a rehearsal that lacks these services. All share `folder`."""
+        """Return a process's variables, changed for a simulation that lacks these services.
+
+        `folder` is one that all the processes share, in which they can find each other instead.
+        """
         return env
 
     def setup(self, python: str) -> str:
-        """A script to run before it and before each rank."""
+        """Return a shell script to run before the router and before each worker, or ""."""
         return ""
 
     @abstractmethod
     def ports(self, groups: Sequence[Group], first: Ports) -> list[PortBlock]:
-        """The port named "http" is the deployment's endpoint."""
+        """Return the ports to reserve for the router. Clients connect to the one named "http"."""
 
     @abstractmethod
-    def wire(self, own: Process, peers: Peers) -> Wiring:
-        """The front end's command, apart from the topology's flags."""
+    def wire(self, router: Process, peers: Peers) -> Wiring:
+        """Return the router's program, with the flags that give its address and its workers."""
 
     def wire_in_own_image(self, wiring: Wiring) -> Wiring:
-        """Returns the command for an image that was built for this front end alone."""
+        """Adapt the router's command to an image that has only the router, and not the engine."""
         return wiring
 
     @abstractmethod
-    def probe(self, own: Process) -> Probe:
-        """The request that shows whether it is ready and, if it can, which workers it routes to."""
+    def parser_command(self, process: Process) -> ParserCommand:
+        """Return a command that runs only the router's argument parser on the process's flags."""
+
+    # Watching and changing a running router.
+
+    @abstractmethod
+    def probe(self, router: Process) -> Probe:
+        """Return the router's readiness check, whose response lists its workers where possible."""
+
+    def missing_workers(self, plan: Plan, status: int, text: str) -> list[str]:
+        """Return the names of the plan's workers that the router does not route to.
+
+        `status` and `text` are the router's response to `probe`.
+        """
+        return []
+
+    def lists_dead_workers(self, plan: Plan, text: str) -> bool:
+        """Return True if the router's response to `probe` lists more workers than the plan has.
+
+        A killed worker stays listed until its lease ends, and requests to it fail.
+        """
+        return False
+
+    def can_change_workers(self, plan: Plan) -> bool:
+        """Return True if workers can join and leave this router without restarting it."""
+        return False
+
+    def without_workers(self, plan: Plan, router: Process) -> Process:
+        """Return the router's process with its list of workers taken out of its command.
+
+        Two routers that differ only in their workers then compare as equal.
+        """
+        return router
+
+    def routing_requests(
+        self, plan: Plan, text: str, servers: Sequence[Process]
+    ) -> list[RouterRequest]:
+        """Return the requests that make a running router route to exactly these servers.
+
+        `text` is the router's response to `probe`, which lists the workers that it has.
+        """
+        return []
 
     def metrics_url(self, process: Process) -> str | None:
-        """Where a front end or a rank has its metrics, if it has any."""
+        """Return the URL of a router's or a rank's Prometheus metrics, or None if it has none."""
         if process.kind == "frontend":
             port = process.ports.get("metrics")
             return f"http://{process.address}:{port}/metrics" if port else None
         return process.url + self.engine.metrics_path if "http" in process.ports else None
 
-    def profiler_path(self, action: str) -> str | None:
-        """The path at which a worker's profiler is told to "start" or "stop"."""
-        return f"/{action}_profile"
-
-    def missing_workers(self, plan: Plan, status: int, text: str) -> list[str]:
-        """Names the workers that the answer to its routing probe lacks."""
-        return []
-
-    def lists_dead_workers(self, plan: Plan, text: str) -> bool:
-        """A killed worker stays listed until its lease ends, and requests to it fail."""
-        return False
-
-    def can_change_workers(self, plan: Plan) -> bool:
-        """Whether it can gain and lose workers while it runs."""
-        return False
-
-    def without_workers(self, plan: Plan, own: Process) -> Process:
-        """Returns its process, less the list of workers that it is started with."""
-        return own
-
-    def routing_requests(self, plan: Plan, text: str, servers: Sequence[Process]) -> list[Call]:
-        """These make it route to just those servers. `text` is the answer to its routing probe."""
-        return []
-
-    @abstractmethod
-    def parser_command(self, process: Process) -> Parser: ...
-
-    # The rest adapts the engine's ranks to this front end.
+    # Adapting the engine's workers to this front end.
 
     def rank_defaults(self, group: Group, model: Model) -> dict[Key, WrittenValue]:
+        """Return the settings that this front end adds to the engine's defaults for a group."""
         return {}
 
     def metrics_settings(self, group: Group) -> dict[Key, WrittenValue]:
+        """Return the settings that turn the metrics of the group's workers on."""
         return self.engine.metrics_settings(group)
 
     def has_rank_flag(self, name: str) -> bool:
-        """Whether a rank takes this flag for the front end's sake, though its engine does not."""
+        """Return True if this front end adds the flag to those that the engine's workers accept."""
         return False
 
     def rank_ports(self, group: Group, rank: int, first: Ports) -> list[PortBlock]:
+        """Return the ports to reserve for one rank: the engine's, and any for this front end."""
         return self.engine.worker_ports(group, rank, first)
 
     def wire_rank(self, wiring: Wiring, worker: Worker, rank: Process, peers: Peers) -> Wiring:
-        """The engine's wiring of a rank, with whatever the rank needs to join this front end."""
+        """Return the engine's command for a rank, with what it needs to join this front end."""
         return wiring
 
     def rank_probe(self, worker: Worker, rank: Process) -> Probe:
+        """Return the health check of one rank of a worker behind this front end."""
         return self.engine.probe(worker, rank)
 
-    def rank_parser_commands(self, process: Process) -> list[Parser]:
+    def rank_parser_commands(self, process: Process) -> list[ParserCommand]:
+        """Return the commands that check a rank's flags without starting the engine."""
         return [self.engine.parser_command(process)]
 
+    def profiler_path(self, action: str) -> str | None:
+        """Return the HTTP path that tells a worker's profiler to "start" or "stop", or None."""
+        return f"/{action}_profile"
+
     def requests_served(self, plan: Plan, metrics: str) -> float | None:
-        """Reads a worker's count, if this front end would also answer without prefill."""
+        """Return a worker's total requests from its metrics page, to prove that prefill is used.
+
+        The result is None if the count is not known, or if this router never bypasses prefill.
+        """
         return None

@@ -1,18 +1,18 @@
-"""sglang-router, from which vLLM's and ATOM's routers descend."""
+"""sglang-router, which is SGLang's router. vLLM's and ATOM's routers are forks of it."""
 
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import ClassVar
+from typing import Any, ClassVar
 from urllib.parse import quote
 
-from orchestrator.adapters.frontends.base import Call, Frontend, Parser, Peers
+from orchestrator.adapters.frontends.base import Frontend, Peers, RouterRequest
 from orchestrator.adapters.metrics import Signal, timer
-from orchestrator.adapters.wiring import Flags, PortBlock, Wiring
+from orchestrator.adapters.wiring import Flags, ParserCommand, PortBlock, Wiring
 from orchestrator.spec.plan import Group, Key, Plan, Probe, Process, Worker
 from orchestrator.spec.schema.cluster import Ports
 
-_PARSE = (
+_PARSE_AND_EXIT = (
     "import argparse; from {package}.router_args import RouterArgs; "
     "RouterArgs.add_cli_args(parser := argparse.ArgumentParser()); parser.parse_args()"
 )
@@ -42,58 +42,80 @@ class SglangRouter(Frontend):
             PortBlock(first.router_metrics, {"metrics": 0}),
         ]
 
-    def wire(self, own: Process, peers: Peers) -> Wiring:
-        workers = peers.workers
-        flags: Flags = {"pd-disaggregation": workers[0].group.role != "server" or None}
-        # With the key it can ask its workers about themselves, and it turns other clients away.
-        flags["api-key"] = workers_key(workers)
+    def wire(self, router: Process, peers: Peers) -> Wiring:
+        flags: Flags = {
+            "pd-disaggregation": is_disaggregated(peers.workers) or None,
+            # With the key, the router can query its workers, and turns other clients away.
+            "api-key": workers_api_key(peers.workers),
+            **router_flags(router),
+        }
         program = (peers.cluster.python, "-m", "sglang_router.launch_router")
-        return Wiring(program, flags | router_flags(own), trailing=worker_list(workers))
+        return Wiring(program, flags, trailing=worker_arguments(peers.workers))
 
-    def probe(self, own: Process) -> Probe:
+    def parser_command(self, process: Process) -> ParserCommand:
+        if process.argv[1] != "-m":
+            # The router is a binary, which stops at a bad flag before it gets to --help.
+            return ParserCommand(process.argv[0], (*process.argv, "--help"))
+        python, _, module, *flags = process.argv
+        package = module.partition(".")[0]
+        script = _PARSE_AND_EXIT.format(package=package)
+        return ParserCommand(package, (python, "-c", script, *flags))
+
+    def probe(self, router: Process) -> Probe:
         # /readiness would be satisfied by one worker of each role.
-        return Probe("routing", own.name, "/workers")
+        return Probe("routing", router.name, "/workers")
 
     def missing_workers(self, plan: Plan, status: int, text: str) -> list[str]:
-        # A router may list each DP rank, as URL@rank.
-        rows = json.loads(text)["workers"]
-        urls = {row["url"].partition("@")[0] for row in rows if row["is_healthy"]}
-        return [s.name for worker in plan.workers for s in worker.servers if s.url not in urls]
+        healthy = {_server_url(row) for row in json.loads(text)["workers"] if row["is_healthy"]}
+        servers = (server for worker in plan.workers for server in worker.servers)
+        return [server.name for server in servers if server.url not in healthy]
 
     def can_change_workers(self, plan: Plan) -> bool:
         return True
 
-    def without_workers(self, plan: Plan, own: Process) -> Process:
-        listed = worker_list(plan.workers)
-        is_listed = own.argv[-len(listed) :] == listed
-        return replace(own, argv=own.argv[: -len(listed)]) if is_listed else own
+    def without_workers(self, plan: Plan, router: Process) -> Process:
+        arguments = worker_arguments(plan.workers)
+        if router.argv[-len(arguments) :] != arguments:
+            return router
+        return replace(router, argv=router.argv[: -len(arguments)])
 
-    def routing_requests(self, plan: Plan, text: str, servers: Sequence[Process]) -> list[Call]:
-        wanted, calls = {server.url: server for server in servers}, []
-        missing = dict(wanted)
-        for row in json.loads(text)["workers"]:
-            if (url := row["url"].partition("@")[0]) in wanted:
-                missing.pop(url, None)
-            else:  # Where a worker has no id, it goes by its URL.
-                calls.append(
-                    Call("DELETE", f"/workers/{quote(row.get('id', row['url']), safe='')}")
-                )
-        for url, server in missing.items():
-            kind = "regular" if server.role == "server" else server.role
-            more = {"bootstrap_port": server.ports.get("bootstrap"), "api_key": plan.api_key}
-            body = {"url": url, "worker_type": kind} | {k: v for k, v in more.items() if v}
-            calls.append(Call("POST", "/workers", dict(body)))
-        return calls
+    def routing_requests(
+        self, plan: Plan, text: str, servers: Sequence[Process]
+    ) -> list[RouterRequest]:
+        rows = json.loads(text)["workers"]
+        wanted = {server.url: server for server in servers}
+        listed = set(map(_server_url, rows))
+        removals = [_remove_request(row) for row in rows if _server_url(row) not in wanted]
+        additions = [_add_request(plan, wanted[url]) for url in wanted if url not in listed]
+        return removals + additions
 
-    def parser_command(self, process: Process) -> Parser:
-        if process.argv[1] != "-m":  # A binary stops at a bad flag before it gets to the last one.
-            return process.argv[0], (*process.argv, "--help")
-        python, _, module, *flags = process.argv
-        package = module.partition(".")[0]
-        return package, (python, "-c", _PARSE.format(package=package), *flags)
+
+def _server_url(row: Mapping[str, Any]) -> str:
+    """Return the URL in a row of /workers, where a router may list each DP rank as URL@rank."""
+    return str(row["url"].partition("@")[0])
+
+
+def _remove_request(row: Mapping[str, Any]) -> RouterRequest:
+    worker_id = row.get("id", row["url"])  # In some versions a worker goes by its URL.
+    return RouterRequest("DELETE", f"/workers/{quote(worker_id, safe='')}")
+
+
+def _add_request(plan: Plan, server: Process) -> RouterRequest:
+    worker_type = "regular" if server.role == "server" else server.role
+    body: dict[str, object] = {"url": server.url, "worker_type": worker_type}
+    if "bootstrap" in server.ports:
+        body["bootstrap_port"] = server.ports["bootstrap"]
+    if plan.api_key:
+        body["api_key"] = plan.api_key
+    return RouterRequest("POST", "/workers", body)
+
+
+def is_disaggregated(workers: Sequence[Worker]) -> bool:
+    return workers[0].group.role != "server"
 
 
 def router_flags(router: Process) -> Flags:
+    """Return the address and timeout flags that sglang-router and its forks all take."""
     return {
         "host": router.address,
         "port": router.ports["http"],
@@ -106,8 +128,8 @@ def router_flags(router: Process) -> Flags:
     }
 
 
-def workers_key(workers: Sequence[Worker]) -> str | None:
-    """Gives a key that the workers accept, if they ask for one."""
+def workers_api_key(workers: Sequence[Worker]) -> str | None:
+    """Return an API key that the workers accept, or None if they ask for none."""
     for worker in reversed(workers):
         setting = worker.group.active.get(Key("flag", "api-key"))
         if setting and isinstance(setting.value, tuple):
@@ -115,13 +137,15 @@ def workers_key(workers: Sequence[Worker]) -> str | None:
     return None
 
 
-def worker_list(workers: Sequence[Worker]) -> tuple[str, ...]:
+def worker_arguments(workers: Sequence[Worker]) -> tuple[str, ...]:
+    """Return the arguments that give a router the URL and the role of every worker."""
     servers = [server for worker in workers for server in worker.servers]
-    if servers[0].role == "server":
+    if not is_disaggregated(workers):
         return ("--worker-urls", *(server.url for server in servers))
-    listed = []
+    arguments = []
     for server in servers:
-        # Without a bootstrap port, SGLang's decode would look for prefill on its own setting.
-        bootstrap = [str(server.ports["bootstrap"])] if "bootstrap" in server.ports else []
-        listed += [f"--{server.role}", server.url, *bootstrap]
-    return tuple(listed)
+        arguments += [f"--{server.role}", server.url]
+        # Without prefill's bootstrap port, SGLang's decode would take its own setting for it.
+        if "bootstrap" in server.ports:
+            arguments.append(str(server.ports["bootstrap"]))
+    return tuple(arguments)

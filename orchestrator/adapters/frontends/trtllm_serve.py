@@ -6,17 +6,19 @@ from typing import ClassVar
 import yaml
 
 from orchestrator.adapters.catalog import Catalog
-from orchestrator.adapters.frontends.base import Frontend, Parser, Peers
+from orchestrator.adapters.frontends.base import Frontend, Peers
 from orchestrator.adapters.metrics import timer
-from orchestrator.adapters.wiring import PortBlock, Wiring
+from orchestrator.adapters.wiring import ParserCommand, PortBlock, Wiring
 from orchestrator.spec.plan import Group, Probe, Process
 from orchestrator.spec.schema.cluster import Ports
 
-_SECTIONS = {"prefill": "context_servers", "decode": "generation_servers"}
+_SECTION_OF_ROLE = {"prefill": "context_servers", "decode": "generation_servers"}
+_CHECK_INSTALLED = 'command -v "$0" || { echo there is no "$0"; exit 127; }'
 
 
 class TrtllmServe(Frontend):
-    name, engines = "trtllm-serve", ("trtllm",)
+    name = "trtllm-serve"
+    engines = ("trtllm",)
     managed_flags: ClassVar = dict.fromkeys(("config", "config_file"), "the groups' workers")
     signals = timer("queue", "queue_latency_seconds")
 
@@ -28,37 +30,34 @@ class TrtllmServe(Frontend):
         return self.engine.flag_name(written)
 
     def is_needed(self, groups: Sequence[Group]) -> bool:
-        """It only joins prefill to decode. The load is spread over aggregated servers directly."""
+        # It only joins prefill to decode. orch spreads traffic over aggregated servers by itself.
         return len(groups) > 1
 
     def ports(self, groups: Sequence[Group], first: Ports) -> list[PortBlock]:
         return [PortBlock(first.router, {"http": 0})]
 
-    def wire(self, own: Process, peers: Peers) -> Wiring:
-        config: dict[str, object] = {"hostname": own.address, "port": own.port}
-        for role, section in _SECTIONS.items():
+    def wire(self, router: Process, peers: Peers) -> Wiring:
+        config: dict[str, object] = {"hostname": router.address, "port": router.port}
+        for role, section in _SECTION_OF_ROLE.items():
             leaders = [worker.leader for worker in peers.workers if worker.group.role == role]
             urls = [f"{leader.address}:{leader.port}" for leader in leaders]
             config[section] = {"num_instances": len(urls), "urls": urls}
-        path = f"{(folder := own.folder_in(peers.cluster.work_dir))}/servers.yaml"
+        folder = router.folder_in(peers.cluster.work_dir)
+        config_path = f"{folder}/servers.yaml"
         return Wiring(
             ("trtllm-serve", "disaggregated"),
-            # The default cuts a request off after three minutes.
-            {"config_file": path, "request_timeout": 24 * 3600},
-            files={path: yaml.safe_dump(config, sort_keys=False)},
+            # The default timeout cuts a request off after three minutes.
+            {"config_file": config_path, "request_timeout": 24 * 3600},
+            files={config_path: yaml.safe_dump(config, sort_keys=False)},
             folders=(folder,),
         )
 
+    def parser_command(self, process: Process) -> ParserCommand:
+        """Return a command that checks only that trtllm-serve is installed, and not its flags."""
+        return ParserCommand("", ("sh", "-c", _CHECK_INSTALLED, process.command[0]))
+
+    def probe(self, router: Process) -> Probe:
+        return Probe("health", router.name, "/health")  # It listens only once every worker answers.
+
     def metrics_url(self, process: Process) -> str | None:
         return process.url + self.engine.metrics_path if "http" in process.ports else None
-
-    def probe(self, own: Process) -> Probe:
-        return Probe("health", own.name, "/health")  # It listens only once every worker answers.
-
-    def parser_command(self, process: Process) -> Parser:
-        return "", (
-            "sh",
-            "-c",
-            'command -v "$0" || { echo there is no "$0"; exit 127; }',
-            process.command[0],
-        )

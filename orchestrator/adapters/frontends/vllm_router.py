@@ -1,46 +1,99 @@
-"""vllm-router. Under MoRI-IO the workers register with it; otherwise it is given their URLs."""
+"""vllm-router, which is vLLM's fork of sglang-router, and the rules for deployments behind it.
+
+Under MoRI-IO the workers register with the router. Otherwise the router is given their URLs.
+"""
 
 import re
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import ClassVar
 
-from orchestrator.adapters.engines.settings import as_flag, as_map
+from orchestrator.adapters.engines.settings import (
+    GroupSettings,
+    as_flag,
+    as_map,
+    each_complete_group,
+)
 from orchestrator.adapters.engines.vllm.connectors import (
     EXTRA_CONFIG,
     KV_TRANSFER_CONFIG,
     MORIIO,
+    NIXL,
     ROUTER_NAMES,
     connector_of,
-    extras_of,
+    extra_config_of,
 )
-from orchestrator.adapters.frontends import vllm_router_rules
-from orchestrator.adapters.frontends.base import Parser, Peers
+from orchestrator.adapters.frontends.base import Peers
 from orchestrator.adapters.frontends.sglang_router import (
     SglangRouter,
     router_flags,
-    worker_list,
-    workers_key,
+    worker_arguments,
+    workers_api_key,
 )
 from orchestrator.adapters.metrics import Signal, timer
-from orchestrator.adapters.wiring import PortBlock, Wiring
+from orchestrator.adapters.wiring import ParserCommand, PortBlock, Wiring
+from orchestrator.spec.diagnostics import suggest
 from orchestrator.spec.plan import Group, Plan, Probe, Process, Worker
-from orchestrator.spec.plan.rules import rules_in
+from orchestrator.spec.plan.rules import Draft, Finding, rule, rules_in, whole
 from orchestrator.spec.schema.cluster import Ports
 
 _LAUNCHER = "vllm_router.launch_router"
-# The binary reads this variable. The Python package has the setting, but no way to give it.
-_CHECKING_KEYS = (
+_MORIIO_SOURCE = "distributed/kv_transfer/kv_connector/v1/moriio"
+# The binary reads this variable. The Python package has the setting, but no way to give it, so
+# the script below passes it in.
+_VALIDATION_URLS = "API_KEY_VALIDATION_URLS"
+_LAUNCH_WITH_KEY_VALIDATION = (
     "import functools, os, runpy, vllm_router.router as package; "
-    'urls = os.environ["API_KEY_VALIDATION_URLS"].split(","); '
+    f'urls = os.environ["{_VALIDATION_URLS}"].split(","); '
     "package._Router = functools.partial(package._Router, api_key_validation_urls=urls); "
     f'runpy.run_module("{_LAUNCHER}", run_name="__main__", alter_sys=True)'
 )
 
 
+@rule("unknown-connector", "error", "vllm-router, src/config/types.rs", each_complete_group)
+def unknown_connector(worker: GroupSettings) -> Iterator[Finding]:
+    """The router must speak the workers' connector, and orch must know its ports."""
+    name = connector_of(worker.group)
+    if name and name not in ROUTER_NAMES:
+        message = f'orch cannot wire the KV connector "{name}"'
+        yield Finding(message, suggest(name, ROUTER_NAMES), worker.origin(KV_TRANSFER_CONFIG))
+
+
+@rule("spans-nodes", "error", _MORIIO_SOURCE, each_complete_group)
+def spans_nodes(worker: GroupSettings) -> Iterator[Finding]:
+    """vllm-router tells MoRI-IO of one host for each peer, so ranks elsewhere are never reached."""
+    group = worker.group
+    if connector_of(group) == MORIIO and group.nodes > 1:
+        message = f"{group.parallel} spans {group.nodes} nodes, and orch wires MoRI-IO only on one"
+        remedy = f"Use more workers of one node each, or {NIXL}."
+        yield Finding(message, remedy, worker.draft.topology.node.origin(group.role, "parallel"))
+
+
+@rule("router-not-in-image", "warning", "docker/Dockerfile and Dockerfile.rocm", whole)
+def router_not_in_image(draft: Draft) -> Iterator[Finding]:
+    """vLLM's own images do not install vllm-router."""
+    router = draft.plan.router
+    if not (router and router.image) or draft.plan.container == "none":
+        return
+    if router.image.removeprefix("docker.io/").startswith("vllm/vllm-openai"):
+        remedy = "Give the router its own: --set router.image=vllm/vllm-router:v0.1.17"
+        origin = draft.topology.node.origin("image")
+        yield Finding(f"{router.image} has no vllm-router", remedy, origin)
+
+
+@rule("one-router", "error", _MORIIO_SOURCE, whole)
+def one_router(draft: Draft) -> Iterator[Finding]:
+    """Under MoRI-IO a worker registers with one router, so any other would have no workers."""
+    if len(draft.plan.routers) > 1 and connector_of(draft.plan.groups[0]) == MORIIO:
+        origin = draft.topology.node.origin("router", "replicas")
+        yield Finding("MoRI-IO's workers can join only one router", "Give 1.", origin)
+
+
 class VllmRouter(SglangRouter):
-    name, engines = "vllm-router", ("vllm",)
-    own_rules = rules_in(vllm_router_rules)
+    name = "vllm-router"
+    engines = ("vllm",)
+    own_rules = rules_in(sys.modules[__name__])
     managed_flags: ClassVar = {
         **SglangRouter.managed_flags,
         "kv-connector": "kv_connector in the workers' kv-transfer-config",
@@ -61,72 +114,77 @@ class VllmRouter(SglangRouter):
             blocks.append(PortBlock(first.router_metrics, {"discovery": 0}))
         return blocks
 
-    def wire(self, own: Process, peers: Peers) -> Wiring:
+    def wire(self, router: Process, peers: Peers) -> Wiring:
         workers = peers.workers
         connector = connector_of(workers[0].group)
-        flags = router_flags(own) | {
+        flags = router_flags(router) | {
             "vllm-pd-disaggregation": bool(connector) or None,
             "kv-connector": ROUTER_NAMES.get(connector or ""),
-            "worker-startup-check-interval": 1,  # it does not listen until it has found them
+            # The router does not listen until one of these checks has found its workers.
+            "worker-startup-check-interval": 1,
         }
         program = (peers.cluster.python, "-m", _LAUNCHER)
-        wiring = Wiring(program, flags, trailing=worker_list(workers))
-        if "discovery" in own.ports:
-            discovery = f"{own.address}:{own.ports['discovery']}"
-            wiring = Wiring(program, flags | {"vllm-discovery-address": discovery})
-        key = workers_key(workers)
-        return _with_key(wiring, key, workers) if key and connector else wiring
-
-    def parser_command(self, process: Process) -> Parser:
-        if process.argv[1] == "-c":
-            process = replace(process, argv=(process.argv[0], "-m", _LAUNCHER, *process.argv[3:]))
-        return super().parser_command(process)
+        if "discovery" in router.ports:
+            flags["vllm-discovery-address"] = f"{router.address}:{router.ports['discovery']}"
+            wiring = Wiring(program, flags)
+        else:
+            wiring = Wiring(program, flags, trailing=worker_arguments(workers))
+        api_key = workers_api_key(workers)
+        return _with_key_validation(wiring, api_key, workers) if api_key and connector else wiring
 
     def wire_in_own_image(self, wiring: Wiring) -> Wiring:
         # vllm/vllm-router has the Rust binary and not the Python package, which has this name too.
         return replace(wiring, program=("vllm-router",))
 
+    def parser_command(self, process: Process) -> ParserCommand:
+        python, option, *arguments = process.argv
+        if option == "-c":  # The key validation script takes the launcher's flags.
+            process = replace(process, argv=(python, "-m", _LAUNCHER, *arguments[1:]))
+        return super().parser_command(process)
+
+    def probe(self, router: Process) -> Probe:
+        # /workers lacks workers that register themselves, but /health passes once both roles have.
+        probe = super().probe(router)
+        return replace(probe, path="/health") if "discovery" in router.ports else probe
+
+    def missing_workers(self, plan: Plan, status: int, text: str) -> list[str]:
+        if "discovery" not in plan.entry.ports:
+            return super().missing_workers(plan, status, text)
+        if status == 200:
+            return []
+        registered_roles = re.findall(r"[1-9]\d* (prefill|decode)", text)
+        leaders = (worker.leader for worker in plan.workers)
+        return [leader.name for leader in leaders if leader.role not in registered_roles]
+
+    def can_change_workers(self, plan: Plan) -> bool:
+        return len(plan.groups) == 1  # vllm-router refuses to add a prefill or a decode worker.
+
+    def without_workers(self, plan: Plan, router: Process) -> Process:
+        env = {name: value for name, value in router.env.items() if name != _VALIDATION_URLS}
+        return replace(super().without_workers(plan, router), env=env)
+
     def wire_rank(self, wiring: Wiring, worker: Worker, rank: Process, peers: Peers) -> Wiring:
         if connector_of(worker.group) != MORIIO:
             return wiring
-        own = peers.routers[0]
+        router = peers.routers[0]
         registration = {
-            "proxy_ip": own.address,
-            "proxy_ping_port": own.ports.get("discovery"),
+            "proxy_ip": router.address,
+            "proxy_ping_port": router.ports.get("discovery"),
             "http_port": worker.leader.ports["http"],
             "handshake_port": rank.ports["handshake"],
             "notify_port": rank.ports["notify"],
         }
         config = as_map(wiring.final[KV_TRANSFER_CONFIG.name])
-        config[EXTRA_CONFIG] = extras_of(worker.group) | registration
+        config[EXTRA_CONFIG] = extra_config_of(worker.group) | registration
         return replace(wiring, final=wiring.final | {KV_TRANSFER_CONFIG.name: as_flag(config)})
 
-    def without_workers(self, plan: Plan, own: Process) -> Process:
-        env = {name: value for name, value in own.env.items() if name != "API_KEY_VALIDATION_URLS"}
-        return replace(super().without_workers(plan, own), env=env)
 
-    def can_change_workers(self, plan: Plan) -> bool:
-        """It refuses to add a prefill or a decode worker."""
-        return len(plan.groups) == 1
+def _with_key_validation(wiring: Wiring, api_key: str, workers: Sequence[Worker]) -> Wiring:
+    """Change the router's command so that it has a worker check each client's API key.
 
-    def probe(self, own: Process) -> Probe:
-        # It does not list workers that register themselves, but is healthy once both roles have.
-        probe = super().probe(own)
-        return replace(probe, path="/health") if "discovery" in own.ports else probe
-
-    def missing_workers(self, plan: Plan, status: int, text: str) -> list[str]:
-        if "discovery" not in plan.entry.ports:
-            return super().missing_workers(plan, status, text)
-        found = {role for count, role in re.findall(r"([1-9]\d*) (prefill|decode)", text)}
-        leaders = (worker.leader for worker in plan.workers)
-        return [leader.name for leader in leaders if status != 200 and leader.role not in found]
-
-
-def _with_key(wiring: Wiring, key: str, workers: Sequence[Worker]) -> Wiring:
-    """Before prefill and decode, the router drops a client's key and sends its own.
-
-    Anybody could then use the workers through it, so it has a worker check each client's key.
+    In front of prefill and decode, vllm-router drops a client's key and sends its own. Without this
+    check, anybody could use the workers through the router.
     """
     urls = ",".join(f"{worker.leader.url}/v1/models" for worker in workers)
-    env = {"OPENAI_API_KEY": key, "API_KEY_VALIDATION_URLS": urls}
-    return replace(wiring, program=(wiring.program[0], "-c", _CHECKING_KEYS), env=wiring.env | env)
+    env = wiring.env | {"OPENAI_API_KEY": api_key, _VALIDATION_URLS: urls}
+    return replace(wiring, program=(wiring.program[0], "-c", _LAUNCH_WITH_KEY_VALIDATION), env=env)

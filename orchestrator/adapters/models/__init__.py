@@ -1,1 +1,12 @@
-"""What a model is made of, from its config alone. It knows no engine, and no model by name."""
+"""The sizes of a model's weights and KV cache, computed from its config.json alone.
+
+Nothing here knows an engine, or a model by its name. Start at `weights.load_weights`.
+
+    architecture.py   the dimensions in config.json
+    matrices.py       the weight matrices that those dimensions imply
+    quantization.py   the number format of each matrix
+    weights.py        the bytes of those matrices on one GPU
+    kv_cache.py       the bytes of one token in one layer's KV cache
+
+To size a new architecture with known kinds of layer, add it to `architecture.MODEL_TYPES`.
+"""

@@ -1,4 +1,4 @@
-"""Says in which format a checkpoint stores each module, from its `quantization_config`."""
+"""Reads from a checkpoint's `quantization_config` the number format of each of its modules."""
 
 import fnmatch
 import itertools
@@ -11,141 +11,198 @@ from orchestrator.adapters.models.architecture import BadConfigError, UnknownMod
 
 
 class Format(NamedTuple):
+    """A number format in which weights or a KV cache are stored."""
+
     name: str
-    bytes: float  # for one weight, with its share of the scales
-    block: int = 1  # So many weights in a row share a scale, and a shard cannot part them.
+    bytes: float  # The size of one value, with its share of the scales.
+    block: int = 1  # How many values in a row share one scale. A TP shard cannot split a block.
 
 
+FP32 = Format("FP32", 4)
+BF16 = Format("BF16", 2)
 FP8 = Format("FP8", 1)
-BLOCK_FP8 = Format("FP8", 1, 128)
-MXFP8 = Format("MXFP8", 1 + 1 / 32, 32)
-MXFP4 = Format("MXFP4", 1 / 2 + 1 / 32, 32)
-NVFP4 = Format("NVFP4", 1 / 2 + 1 / 16, 16)
-_INT4 = Format("INT4", 1 / 2 + 2 / 128, 128)
+BLOCK_FP8 = Format("FP8", 1, block=128)
+MXFP8 = Format("MXFP8", 1 + 1 / 32, block=32)
+MXFP4 = Format("MXFP4", 1 / 2 + 1 / 32, block=32)
+NVFP4 = Format("NVFP4", 1 / 2 + 1 / 16, block=16)
+_INT4 = Format("INT4", 1 / 2 + 2 / 128, block=128)
 
-_MODELOPT = {"FP8_PB": BLOCK_FP8, "NVFP4": NVFP4, "MXFP4": MXFP4, "MXFP8": MXFP8, "AWQ": _INT4}
-_MODELOPT |= {"FP8": FP8, "W8A8_SQ": Format("INT8", 1)}
-_BY_FLAG = {"nvfp4": NVFP4, "modelopt_fp4": NVFP4, "mxfp4": MXFP4, "mxfp8": MXFP8, "fp8": FP8}
-_EXCLUSIONS = ("modules_to_not_convert", "ignored_layers", "ignore", "exclude", "exclude_modules")
+# In each of these two tables, the first key that is a part of the name decides.
+_BY_MODELOPT_ALGORITHM = {
+    "FP8_PB": BLOCK_FP8,
+    "NVFP4": NVFP4,
+    "MXFP4": MXFP4,
+    "MXFP8": MXFP8,
+    "AWQ": _INT4,
+    "FP8": FP8,
+    "W8A8_SQ": Format("INT8", 1),
+}
+_BY_QUANTIZATION_FLAG = {
+    "nvfp4": NVFP4,
+    "modelopt_fp4": NVFP4,
+    "mxfp4": MXFP4,
+    "mxfp8": MXFP8,
+    "fp8": FP8,
+}
+# The keys under which the various quantizers list the modules that they left unquantized.
+_EXCLUSION_KEYS = (
+    "modules_to_not_convert", "ignored_layers", "ignore", "exclude", "exclude_modules",
+)  # fmt: skip
 
 
-class Modules:
-    """A list of modules, which each quantizer writes as names, globs or regular expressions."""
+class ModulePatterns:
+    """A set of a model's modules, which a quantizer lists by name, by glob or as "re:PATTERN".
 
-    def __init__(self, written: Iterable[str]) -> None:
-        names = [name.removeprefix("language_model.") for name in written]
-        self._plain = set(names)
-        patterns = [name[3:] for name in names if name.startswith("re:")]
-        globs = (name for name in names if "*" in name and not name.startswith("re:"))
-        patterns += [fnmatch.translate(form) for glob in globs for form in (glob, f"{glob}.*")]
-        self._pattern = re.compile("|".join(f"(?:{each})" for each in patterns) or "(?!)")
+    A plain name matches any run of whole components of a module's dotted path.
+    """
+
+    def __init__(self, entries: Iterable[str]) -> None:
+        self._names = {entry.removeprefix("language_model.") for entry in entries}
+        patterns = []
+        for name in self._names:
+            if name.startswith("re:"):
+                patterns.append(name.removeprefix("re:"))
+            elif "*" in name:
+                patterns += [fnmatch.translate(name), fnmatch.translate(f"{name}.*")]
+        alternatives = "|".join(f"(?:{pattern})" for pattern in patterns)
+        self._pattern = re.compile(alternatives) if patterns else None
 
     def __contains__(self, module: str) -> bool:
         parts = module.split(".")
         spans = itertools.combinations(range(len(parts) + 1), 2)
-        is_named = not self._plain.isdisjoint(".".join(parts[start:end]) for start, end in spans)
-        return is_named or bool(self._pattern.match(module))
+        if any(".".join(parts[start:end]) in self._names for start, end in spans):
+            return True
+        return bool(self._pattern and self._pattern.match(module))
 
 
-_Rule = tuple[Modules, Format | None]
-_EXPERTS, _ALL = Modules(["experts"]), Modules(["model"])
+# A set of modules with their format, which is None if they are not quantized.
+_Assignment = tuple[ModulePatterns, Format | None]
+_EXPERTS = ModulePatterns(["experts"])
+_EVERY_MODULE = ModulePatterns(["model"])
 
 
 @dataclass(frozen=True)
 class Quantization:
-    rules: tuple[_Rule, ...] = ()  # The first that names a module decides.
-    has_fp8_cache: bool = False
+    """The number formats of a checkpoint's modules."""
+
+    assignments: tuple[_Assignment, ...] = ()  # The first one that has a module decides.
+    has_fp8_cache: bool = False  # True if the checkpoint asks for an FP8 KV cache.
 
     def format_of(self, module: str) -> Format | None:
-        """Returns None for a module that keeps the model's own dtype."""
-        return next((found for modules, found in self.rules if module in modules), None)
+        """Return the module's quantized format, or None if it keeps the model's own dtype."""
+        for modules, stored_as in self.assignments:
+            if module in modules:
+                return stored_as
+        return None
 
 
-def read_quantization(keys: Mapping[str, Any]) -> Quantization:
-    if not (stated := keys.get("quantization_config")):
+def read_quantization(config: Mapping[str, Any]) -> Quantization:
+    """Read the number formats from a flattened config.json, or raise UnknownModelError."""
+    section = config.get("quantization_config")
+    if not section:
         return Quantization()
     try:
-        stated = stated.get("quantization", stated)
-        rules = list(_rules(stated, keys.get("expert_dtype")))
-        scheme = stated.get("kv_cache_quant_algo") or stated.get("kv_cache_scheme")
-        is_fp8 = scheme == "FP8" or (isinstance(scheme, dict) and int(scheme["num_bits"]) == 8)
+        section = section.get("quantization", section)  # ModelOpt nests its keys.
+        assignments = tuple(_assignments(section, config.get("expert_dtype")))
+        scheme = section.get("kv_cache_quant_algo") or section.get("kv_cache_scheme")
+        is_fp8 = int(scheme["num_bits"]) == 8 if isinstance(scheme, dict) else scheme == "FP8"
     except (AttributeError, LookupError, TypeError, ValueError, ArithmeticError, re.error):
         raise BadConfigError("quantization_config", "is not as a quantizer writes it") from None
-    return Quantization(tuple(rules), is_fp8)
+    return Quantization(assignments, has_fp8_cache=is_fp8)
 
 
-def quantized_while_loading(method: str) -> Quantization:
-    """Gives what an engine's --quantization makes of a checkpoint that states no format."""
-    found = next((each for name, each in _BY_FLAG.items() if name in method.lower()), None)
-    if not found:
-        raise UnknownModelError(f"orch does not know the quantization {method:.60}")
-    return Quantization(((_EXPERTS if found == MXFP4 else _ALL, found),))
+def online_quantization(method: str) -> Quantization:
+    """Return the formats that an engine's `--quantization METHOD` gives an unquantized model."""
+    for name, stored_as in _BY_QUANTIZATION_FLAG.items():
+        if name in method.lower():
+            modules = _EXPERTS if stored_as == MXFP4 else _EVERY_MODULE
+            return Quantization(((modules, stored_as),))
+    raise _unknown_quantization(method)
 
 
-def _rules(stated: Mapping[str, Any], expert_dtype: object) -> Iterator[_Rule]:
-    by_format: dict[Format, list[str]] = {}
-    for module, own in (stated.get("quantized_layers") or {}).items():
-        by_format.setdefault(_modelopt_format(own["quant_algo"]), []).append(module)
-    yield from ((Modules(modules), found) for found, modules in by_format.items())
-    method = str(stated.get("quant_method", "")).lower()
-    if by_format and method != "fp8":
-        return
-    if not by_format:  # If NVIDIA requantized an FP8 model, what it left out is still FP8.
-        yield Modules(name for key in _EXCLUSIONS for name in stated.get(key) or ()), None
+def _assignments(section: Mapping[str, Any], expert_dtype: object) -> Iterator[_Assignment]:
+    """Yield the format of each set of modules in a `quantization_config`, most specific first."""
+    method = str(section.get("quant_method", "")).lower()
+    if quantized_layers := section.get("quantized_layers"):
+        yield from _modelopt_assignments(quantized_layers)
+        # If NVIDIA requantized an FP8 model, the modules that it does not list are still FP8.
+        if method != "fp8":
+            return
+    else:
+        excluded = (name for key in _EXCLUSION_KEYS for name in section.get(key) or ())
+        yield ModulePatterns(excluded), None
     if expert_dtype == "fp4" or method == "mxfp4":
         yield _EXPERTS, MXFP4
     if method == "w4afp8":
-        yield from ((_EXPERTS, _INT4), (_ALL, BLOCK_FP8))
+        yield _EXPERTS, _INT4
+        yield _EVERY_MODULE, BLOCK_FP8
     elif method != "mxfp4":
-        yield from _of_method(method, stated)
+        yield from _method_assignments(method, section)
 
 
-def _of_method(method: str, stated: Mapping[str, Any]) -> Iterator[_Rule]:
+def _modelopt_assignments(quantized_layers: Mapping[str, Any]) -> Iterator[_Assignment]:
+    modules_by_format: dict[Format, list[str]] = {}
+    for module, scheme in quantized_layers.items():
+        modules_by_format.setdefault(_modelopt_format(scheme["quant_algo"]), []).append(module)
+    for stored_as, modules in modules_by_format.items():
+        yield ModulePatterns(modules), stored_as
+
+
+def _method_assignments(method: str, section: Mapping[str, Any]) -> Iterator[_Assignment]:
+    """Yield the formats that the quantizer named by `quant_method` gives the remaining modules."""
     if method in ("fp8", "fbgemm_fp8", "mxfp8"):
-        yield _ALL, _float8((stated.get("weight_block_size") or [1])[-1])
-    elif algorithm := stated.get("quant_algo"):
-        yield _ALL, _modelopt_format(algorithm)
+        yield _EVERY_MODULE, _float8((section.get("weight_block_size") or [1])[-1])
+    elif algorithm := section.get("quant_algo"):
+        yield _EVERY_MODULE, _modelopt_format(algorithm)
     elif method.startswith(("awq", "gptq")):
-        yield _ALL, _integer(int(stated["bits"]), stated.get("group_size"), has_zeros=True)
+        bits = int(section["bits"])
+        yield _EVERY_MODULE, _integer(bits, section.get("group_size"), has_zero_points=True)
     elif method == "compressed-tensors":
-        groups = (stated.get("config_groups") or {}).values()
+        groups = (section.get("config_groups") or {}).values()
+        # The target "Linear" stands for every module, so its group must come last.
         for group in sorted(groups, key=lambda group: "Linear" in group["targets"]):
-            modules = _ALL if "Linear" in group["targets"] else Modules(group["targets"])
-            yield modules, _compressed_format(group["weights"])
+            targets = group["targets"]
+            modules = _EVERY_MODULE if "Linear" in targets else ModulePatterns(targets)
+            yield modules, _compressed_tensors_format(group["weights"])
     elif method == "quark":
-        for pattern, own in (stated.get("layer_quant_config") or {}).items():
-            yield Modules([pattern]), _quark_format(own["weight"])
-        yield _ALL, _quark_format(stated["global_quant_config"]["weight"])
+        for pattern, scheme in (section.get("layer_quant_config") or {}).items():
+            yield ModulePatterns([pattern]), _quark_format(scheme["weight"])
+        yield _EVERY_MODULE, _quark_format(section["global_quant_config"]["weight"])
     else:
-        raise UnknownModelError(f"orch does not know the quantization {method or 'it has':.60}")
+        raise _unknown_quantization(method or "it has")
 
 
 def _modelopt_format(algorithm: str) -> Format:
-    if found := next((each for name, each in _MODELOPT.items() if name in algorithm), None):
-        return found
-    raise UnknownModelError(f"orch does not know the quantization {algorithm:.60}")
+    for name, stored_as in _BY_MODELOPT_ALGORITHM.items():
+        if name in algorithm:
+            return stored_as
+    raise _unknown_quantization(algorithm)
 
 
-def _compressed_format(weights: Mapping[str, Any]) -> Format:
-    bits, group = int(weights["num_bits"]), weights.get("group_size")
+def _compressed_tensors_format(weights: Mapping[str, Any]) -> Format:
+    bits = int(weights["num_bits"])
+    group_size = weights.get("group_size")
     if weights.get("type") != "float":
-        return _integer(bits, group, has_zeros=not weights.get("symmetric", True))
-    return _float4(group) if bits == 4 else _float8((weights.get("block_structure") or [group])[-1])
+        return _integer(bits, group_size, has_zero_points=not weights.get("symmetric", True))
+    if bits == 4:
+        return _float4(group_size)
+    return _float8((weights.get("block_structure") or [group_size])[-1])
 
 
 def _quark_format(weight: Mapping[str, Any]) -> Format:
-    dtype, group = weight["dtype"], weight.get("group_size")
+    dtype = weight["dtype"]
+    group_size = weight.get("group_size")
     if dtype == "fp4":
-        return _float4(group)
+        return _float4(group_size)
     if dtype.startswith("fp8"):
-        return _float8((weight.get("block_size") or [group])[-1])
-    if integer := re.fullmatch(r"u?int([48])", dtype):
-        return _integer(int(integer[1]), group, has_zeros=dtype.startswith("u"))
-    raise UnknownModelError(f"orch does not know the quantization {dtype:.60}")
+        return _float8((weight.get("block_size") or [group_size])[-1])
+    if match := re.fullmatch(r"u?int([48])", dtype):
+        return _integer(int(match[1]), group_size, has_zero_points=dtype.startswith("u"))
+    raise _unknown_quantization(dtype)
 
 
-def _float4(group: int | None) -> Format:
-    return NVFP4 if int(group or 0) == NVFP4.block else MXFP4
+def _float4(group_size: int | None) -> Format:
+    return NVFP4 if int(group_size or 0) == NVFP4.block else MXFP4
 
 
 def _float8(block: int | None) -> Format:
@@ -153,10 +210,18 @@ def _float8(block: int | None) -> Format:
     return MXFP8 if block == MXFP8.block else FP8._replace(block=block)
 
 
-def _integer(bits: int, group: int | None, *, has_zeros: bool) -> Format:
-    """Each group has a 16-bit scale. A size of -1 means one group for a whole row."""
+def _integer(bits: int, group_size: int | None, *, has_zero_points: bool) -> Format:
+    """Return an integer format in which each group of weights shares a 16-bit scale.
+
+    A `group_size` of -1 or None means one group for a whole row, whose scale is too small to count.
+    """
     if bits not in range(1, 17):
         raise ValueError(bits)
-    group = max(int(group or 1), 1)
-    scales = (2 + has_zeros * bits / 8) / group if group > 1 else 0
-    return Format(f"INT{bits}", bits / 8 + scales, group)
+    group_size = max(int(group_size or 1), 1)
+    bytes_per_group = 2 + bits / 8 if has_zero_points else 2
+    overhead = bytes_per_group / group_size if group_size > 1 else 0
+    return Format(f"INT{bits}", bits / 8 + overhead, group_size)
+
+
+def _unknown_quantization(name: str) -> UnknownModelError:
+    return UnknownModelError(f"orch does not know the quantization {name:.60}")

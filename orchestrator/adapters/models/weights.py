@@ -1,4 +1,4 @@
-"""Works out how many bytes of a model's weights lie on one GPU."""
+"""Computes how many bytes of a model's weights lie on one GPU."""
 
 import functools
 import json
@@ -8,51 +8,64 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from orchestrator.adapters.models import matrices
-from orchestrator.adapters.models.architecture import Architecture, flat_config, read_architecture
-from orchestrator.adapters.models.matrices import Kind, Matrix
+from orchestrator.adapters.models.architecture import (
+    Architecture,
+    flatten_config,
+    read_architecture,
+)
+from orchestrator.adapters.models.matrices import Kind, Matrix, layer_matrices, outer_matrices
 from orchestrator.adapters.models.quantization import (
+    BF16,
+    FP32,
     Format,
     Quantization,
-    quantized_while_loading,
+    online_quantization,
     read_quantization,
 )
 from orchestrator.spec.loading.checkpoint import Checkpoint
 
-BF16, FP32 = Format("BF16", 2), Format("FP32", 4)
+# The part of a checkpoint that each kind of matrix is counted in. Any other kind is "rest".
+_PARTS = {"experts": "experts", "embedding": "vocabulary", "head": "vocabulary"}
+
+
+class Padding(NamedTuple):
+    """The multiples to which a MoE kernel pads the two dimensions of an expert's shard."""
+
+    intermediate: int
+    hidden: int
 
 
 @dataclass(frozen=True)
 class Sharding:
-    """Among how many GPUs an engine divides each kind of matrix."""
+    """The number of GPUs among which an engine divides each kind of weight matrix."""
 
     attention: int = 1
-    dense: int = 1
-    shared: int = 1
+    dense: int = 1  # The MLP of a layer without experts.
+    shared: int = 1  # The shared experts.
     embedding: int = 1
-    head: int = 1
-    experts: int = 1  # So many GPUs each hold a slice of one expert.
-    ep: int = 1
-    redundant_experts: int = 0
-    # Kernels pad an expert's slice and its depth to multiples of these, by the format's name.
-    padding: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+    head: int = 1  # The LM head.
+    experts: int = 1  # MoE tensor parallelism: the GPUs that each hold a slice of one expert.
+    ep: int = 1  # Expert parallelism: the groups of GPUs that hold different experts.
+    redundant_experts: int = 0  # The extra copies of experts that a load balancer places.
+    padding: Mapping[str, Padding] = field(default_factory=dict)  # By the name of the format.
 
     def shards(self, kind: Kind, model: Architecture) -> int:
+        """Return the number of slices into which a matrix of this kind is cut."""
         if kind == "kv":
             return min(self.attention, model.kv_heads)
         return 1 if kind == "whole" else int(getattr(self, kind))
 
 
 class StoredMatrix(NamedTuple):
-    """A matrix with its format. Its name is dropped, so that equal layers can be counted."""
+    """A weight matrix with its number format. It has no name, so that equal ones can be counted."""
 
     matrix: Matrix
     format: Format
-    part: str  # as `Checkpoint.sizes` names it
+    part: str  # The key of `Checkpoint.sizes` that counts it: experts, vocabulary, draft or rest.
 
 
 class Weights:
-    """A model as an engine loads it."""
+    """A model's weight matrices, in the number formats in which an engine loads them."""
 
     def __init__(
         self,
@@ -61,90 +74,111 @@ class Weights:
         dtype: Format,
         corrections: Mapping[str, float],
     ) -> None:
-        self.model, self.quantization, self.dtype = model, quantization, dtype
-        self.corrections = corrections  # They scale each part to the checkpoint's true size.
+        self.model = model
+        self.quantization = quantization
+        self.dtype = dtype  # The format of every matrix that is not quantized.
+        self.corrections = corrections  # Each part's real size on disk over its computed size.
         self._layers = [
-            self._stored(matrices.of_layer(model, n), is_draft=n == model.layers)
-            for n in range(model.layers + 1)
+            self._with_formats(layer_matrices(model, layer), is_draft=layer == model.layers)
+            for layer in range(model.layers + 1)
         ]
-        self.matrices_in = functools.cache(self._held)
+        self._matrices_by_stage: dict[range, Counter[StoredMatrix]] = {}
 
-    def _held(self, layers: range) -> Counter[StoredMatrix]:
-        """Counts the matrices of a pipeline stage that has these layers."""
-        is_first, is_last = 0 in layers, self.model.layers - 1 in layers
-        outside = matrices.outside_layers(self.model, is_first=is_first, is_last=is_last)
-        return Counter([*self._stored(outside), *(s for n in layers for s in self._layers[n])])
+    def matrices_in(self, stage: range) -> Counter[StoredMatrix]:
+        """Count the matrices of a pipeline stage, which is given as its range of layers."""
+        if stage not in self._matrices_by_stage:
+            is_last = self.model.layers - 1 in stage
+            outer = outer_matrices(self.model, is_first=0 in stage, is_last=is_last)
+            counts = Counter(self._with_formats(outer))
+            for layer in stage:
+                counts.update(self._layers[layer])
+            self._matrices_by_stage[stage] = counts
+        return self._matrices_by_stage[stage]
 
-    def bytes_on_a_gpu(self, layers: range, sharding: Sharding) -> float:
-        return sum(
-            size * self.corrections.get(part, 1)
-            for part, size in self.bytes_by_part(layers, sharding).items()
-        )
+    def bytes_on_a_gpu(self, stage: range, sharding: Sharding) -> float:
+        """Return the bytes of one GPU's share of these layers, scaled to the real checkpoint."""
+        sizes = self.bytes_by_part(stage, sharding)
+        return sum(size * self.corrections.get(part, 1) for part, size in sizes.items())
 
-    def bytes_by_part(self, layers: range, sharding: Sharding) -> dict[str, float]:
+    def bytes_by_part(self, stage: range, sharding: Sharding) -> dict[str, float]:
+        """Return the bytes of one GPU's share of these layers, as the config alone implies them.
+
+        The keys are the parts of a checkpoint: experts, vocabulary, draft and rest.
+        """
         sizes: dict[str, float] = {}
-        for (matrix, stored_as, part), count in self.matrices_in(layers).items():
-            width = math.ceil(matrix.width / sharding.shards(matrix.kind, self.model))
-            depth, copies = matrix.depth, count * matrix.copies
-            if matrix.kind == "experts":
-                copies *= math.ceil((self.model.experts + sharding.redundant_experts) / sharding.ep)
-                width, depth = map(
-                    round_up, (width, depth), sharding.padding.get(stored_as.name, (1, 1))
-                )
-            sizes[part] = sizes.get(part, 0) + copies * width * depth * stored_as.bytes
+        for stored, count in self.matrices_in(stage).items():
+            size = count * self._values_on_a_gpu(stored, sharding) * stored.format.bytes
+            sizes[stored.part] = sizes.get(stored.part, 0) + size
         return sizes
+
+    def _values_on_a_gpu(self, stored: StoredMatrix, sharding: Sharding) -> int:
+        matrix = stored.matrix
+        width = math.ceil(matrix.width / sharding.shards(matrix.kind, self.model))
+        if matrix.kind != "experts":
+            return matrix.copies * width * matrix.depth
+        local_experts = math.ceil((self.model.experts + sharding.redundant_experts) / sharding.ep)
+        padding = sharding.padding.get(stored.format.name, Padding(1, 1))
+        shard = round_up(width, padding.intermediate) * round_up(matrix.depth, padding.hidden)
+        return matrix.copies * local_experts * shard
 
     @functools.cached_property
     def format(self) -> Format:
-        """The format of most of the weights, by which people name a checkpoint."""
-        middle = self._layers[self.model.layers // 2]
-        return next(s.format for s in middle if s.matrix.kind in ("experts", "dense"))
+        """The format of the feed-forward weights, by which people name a checkpoint."""
+        middle_layer = self._layers[self.model.layers // 2]
+        kinds = ("experts", "dense")
+        return next(stored.format for stored in middle_layer if stored.matrix.kind in kinds)
 
-    def _stored(self, listed: Iterable[Matrix], *, is_draft: bool = False) -> list[StoredMatrix]:
-        parts = {"experts": "experts", "embedding": "vocabulary", "head": "vocabulary"}
-        return [
-            StoredMatrix(
-                matrix._replace(module=""),
-                (matrix.module and self.quantization.format_of(matrix.module)) or self.dtype,
-                "draft" if is_draft else parts.get(matrix.kind, "rest"),
-            )
-            for matrix in listed
-        ]
+    def _with_formats(
+        self, matrices: Iterable[Matrix], *, is_draft: bool = False
+    ) -> list[StoredMatrix]:
+        stored = []
+        for matrix in matrices:
+            quantized = self.quantization.format_of(matrix.module) if matrix.module else None
+            part = "draft" if is_draft else _PARTS.get(matrix.kind, "rest")
+            stored.append(StoredMatrix(matrix._replace(module=""), quantized or self.dtype, part))
+        return stored
 
 
 def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
+    return (size + multiple - 1) // multiple * multiple
 
 
 def load_weights(
     checkpoint: Checkpoint, overrides: Mapping[str, Any], dtype: Format, method: str | None
 ) -> Weights:
-    """Raises UnknownModelError.
+    """Describe a checkpoint's weights as an engine would load them, or raise UnknownModelError.
 
-    `overrides` are the keys of the config that a flag changes, and `method` is --quantization.
+    No tensor is read. `overrides` has the keys of config.json that a flag replaces, `dtype` is the
+    format of unquantized weights, and `method` is the value of the engine's --quantization.
     """
-    stated = flat_config(checkpoint.config)
-    changes = {key: value for key, value in flat_config(overrides).items() if value is not None}
-    return _load(json.dumps([stated, changes, checkpoint.sizes]), dtype, method)
+    inputs = [flatten_config(checkpoint.config), flatten_config(overrides), checkpoint.sizes]
+    return _load_weights(json.dumps(inputs), dtype, method)
 
 
-@functools.lru_cache(maxsize=16)  # Each rule, role and entry of a suite asks for the same.
-def _load(facts: str, dtype: Format, method: str | None) -> Weights:
-    stated, changes, sizes = json.loads(facts)
-    model, quantization = read_architecture(stated | changes), read_quantization(stated | changes)
-    corrections = _corrections(stated, sizes) if sizes else {}
-    if method and not quantization.rules:
-        online = quantized_while_loading(method)
-        # Shards that are smaller than their config says have been quantized already.
-        quantization = online if corrections.get("rest", 1) > 0.9 else quantization
+# Every rule, role and variant of a suite asks for the same model. JSON makes the dicts hashable.
+@functools.lru_cache(maxsize=16)
+def _load_weights(inputs_json: str, dtype: Format, method: str | None) -> Weights:
+    config, overrides, sizes_on_disk = json.loads(inputs_json)
+    model = read_architecture(config | overrides)
+    quantization = read_quantization(config | overrides)
+    corrections = _corrections(config, sizes_on_disk) if sizes_on_disk else {}
+    if method and not quantization.assignments:
+        requested = online_quantization(method)
+        # Files that are smaller than their config implies have been quantized already.
+        if corrections.get("rest", 1) > 0.9:
+            quantization = requested
     return Weights(model, quantization, dtype, corrections)
 
 
-def _corrections(stated: Mapping[str, Any], sizes: Mapping[str, int]) -> dict[str, float]:
-    """The vocabulary needs none, and a checkpoint may store it twice."""
-    model = read_architecture(stated)
-    on_disk = Weights(model, read_quantization(stated), FP32 if "32" in model.dtype else BF16, {})
-    expected = on_disk.bytes_by_part(range(model.layers + 1), Sharding())
-    expected["draft"] *= max(model.draft_layers, 1)
-    parts = sizes.keys() & expected.keys() - {"vocabulary"}
-    return {part: sizes[part] / expected[part] for part in parts}
+def _corrections(config: Mapping[str, Any], sizes_on_disk: Mapping[str, int]) -> dict[str, float]:
+    """Return each checkpoint part's size on disk, divided by the size that the config implies.
+
+    The vocabulary is left out. Its computed size is exact, and a checkpoint may store it twice.
+    """
+    model = read_architecture(config)
+    dtype = FP32 if "32" in model.dtype else BF16
+    weights = Weights(model, read_quantization(config), dtype, corrections={})
+    computed = weights.bytes_by_part(range(model.layers + 1), Sharding())
+    computed["draft"] *= max(model.draft_layers, 1)
+    parts = (sizes_on_disk.keys() & computed.keys()) - {"vocabulary"}
+    return {part: sizes_on_disk[part] / computed[part] for part in parts}

@@ -1,6 +1,6 @@
-"""What runs beside the workers and takes no requests, such as etcd or a KV store.
+"""The programs that run beside the workers and take no client requests, such as etcd or a KV store.
 
-To add a kind that a topology can ask for by name, extend `Service` and list it here.
+To add one that a topology can ask for by name, subclass `Service` and list it below.
 """
 
 from orchestrator.adapters.services.base import Service
@@ -13,5 +13,5 @@ SERVICES: dict[str, type[Service]] = {"etcd": Etcd, "nats": Nats, "mooncake": Mo
 
 
 def service_kind(name: str) -> type[Service]:
-    """A name that orch does not know stands for the user's own command."""
+    """Return the adapter class of the named service, or the plain `Service` if orch has none."""
     return SERVICES.get(name, Service)

@@ -1,4 +1,4 @@
-"""A service that runs the user's own command, on which the known kinds build. It does no I/O."""
+"""`Service`, the interface through which the rest of orch deals with any service."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
@@ -8,47 +8,57 @@ from orchestrator.spec.plan import Probe, Process
 from orchestrator.spec.schema.cluster import Cluster, Ports
 from orchestrator.spec.schema.topology import ServiceSpec
 
-Config = Mapping[str, Any]
+Config = Mapping[str, Any]  # The `config` that the topology gives a service.
 
 
-class Access(NamedTuple):
-    """What a process needs in order to use a service."""
+class ClientSettings(NamedTuple):
+    """The variables and files that a worker or a router needs in order to use a service."""
 
     env: dict[str, str]
-    files: dict[str, str]
+    files: dict[str, str]  # The text to write on the client's node, by path.
 
 
 class Service:
+    """A program that runs beside the workers. Unless subclassed, it runs the user's own command."""
+
     program: ClassVar[str] = ""
-    has_config_file: ClassVar[bool] = False
-    # Such a service is one binary on the node, which front ends use too. A rehearsal runs it.
+    has_config_file: ClassVar[bool] = False  # True if the service takes a `config`.
+    # True for a service such as etcd: one binary on the node, which front ends use too. A
+    # simulation runs the real one.
     is_infrastructure: ClassVar[bool] = False
-    managed_flags: ClassVar[tuple[str, ...]] = ()
-    how_to_get: ClassVar[str] = "Check the service's command and image."
+    managed_flags: ClassVar[tuple[str, ...]] = ()  # The flags that only orch may set.
+    how_to_get: ClassVar[str] = "Check the service's command and image."  # If it is not installed.
 
     def __init__(self, spec: ServiceSpec) -> None:
         self.spec = spec
 
-    def ports(self, first: Ports) -> list[PortBlock]:
-        """Its clients connect to the first one."""
-        return [PortBlock(self.spec.port or first.service, self.port_offsets)]
-
     @property
     def port_offsets(self) -> dict[str, int]:
+        """The service's ports by name, as offsets from the one that its clients connect to."""
         return {"client": 0}
 
-    def wire(self, own: Process, config: Config, cluster: Cluster) -> Wiring:
-        """A `command` in the topology replaces the program that this gives."""
-        return Wiring((), {})
+    def ports(self, first: Ports) -> list[PortBlock]:
+        """Return the service's ports to reserve. `first` has the cluster's preferred ports."""
+        return [PortBlock(self.spec.port or first.service, self.port_offsets)]
 
-    def probe(self, own: Process) -> Probe:
-        return Probe("health" if self.spec.health else "tcp", own.name, self.spec.health or "")
+    def wire(self, service: Process, config: Config, cluster: Cluster) -> Wiring:
+        """Return the service's flags, and its program for a topology that gives no `command`."""
+        return Wiring(program=(), flags={})
 
-    def client_settings(self, own: Process, config: Config, client: Process, folder: str) -> Access:
-        """`folder` is where the client's files may go."""
-        return Access({}, {})
+    def probe(self, service: Process) -> Probe:
+        """Return the check that shows whether the service is ready."""
+        if self.spec.health:
+            return Probe("health", service.name, self.spec.health)
+        return Probe("tcp", service.name, "")
+
+    def client_settings(
+        self, service: Process, config: Config, client: Process, folder: str
+    ) -> ClientSettings:
+        """Return the variables, and the files in `folder`, that let `client` use the service."""
+        return ClientSettings(env={}, files={})
 
     def program_on(self, cluster: Cluster) -> tuple[str]:
-        """The cluster file's paths are those of the nodes, and not of an image."""
-        is_on_node = self.is_infrastructure and not self.spec.image
-        return (cluster.programs.get(self.program, self.program) if is_on_node else self.program,)
+        """Return the service's executable. Outside an image, the cluster file may give a path."""
+        if self.is_infrastructure and not self.spec.image:
+            return (cluster.programs.get(self.program, self.program),)
+        return (self.program,)

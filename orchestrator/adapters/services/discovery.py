@@ -2,60 +2,73 @@
 
 import json
 
-from orchestrator.adapters.services.base import Access, Config, Service
+from orchestrator.adapters.services.base import ClientSettings, Config, Service
 from orchestrator.adapters.wiring import Flags, Wiring
 from orchestrator.spec.plan import Probe, Process
 from orchestrator.spec.schema.cluster import Cluster
 
 _HOW_TO_GET = (
-    "Install it on the node (Debian: {0}), give its path under programs in the cluster file, "
-    "or give services.{1}.image."
+    "Install it on the node (Debian: {package}), give its path under programs in the cluster file, "
+    "or give services.{name}.image."
 )
 
 
 class Etcd(Service):
-    program, is_infrastructure = "etcd", True
+    program = "etcd"
+    is_infrastructure = True
     managed_flags = ("listen-client-urls", "advertise-client-urls", "listen-peer-urls")
-    how_to_get = _HOW_TO_GET.format("etcd-server", "etcd")
+    how_to_get = _HOW_TO_GET.format(package="etcd-server", name="etcd")
 
     @property
     def port_offsets(self) -> dict[str, int]:
         return {"client": 0, "peer": 1}
 
-    def wire(self, own: Process, config: Config, cluster: Cluster) -> Wiring:
-        folder, peer = own.folder_in(cluster.work_dir), f"http://{own.address}:{own.ports['peer']}"
+    def wire(self, service: Process, config: Config, cluster: Cluster) -> Wiring:
+        folder = service.folder_in(cluster.work_dir)
+        peer_url = f"http://{service.address}:{service.ports['peer']}"
         flags: Flags = {
             "data-dir": f"{folder}/data",
-            "listen-client-urls": own.url,
-            "advertise-client-urls": own.url,
-            "listen-peer-urls": peer,
-            "initial-advertise-peer-urls": peer,
-            "initial-cluster": f"default={peer}",
-            # Its data ends with the deployment, and a slow disk would let the leases run out.
+            "listen-client-urls": service.url,
+            "advertise-client-urls": service.url,
+            "listen-peer-urls": peer_url,
+            "initial-advertise-peer-urls": peer_url,
+            "initial-cluster": f"default={peer_url}",
+            # The data ends with the deployment, and a slow disk would let the leases run out.
             "unsafe-no-fsync": True,
         }
         return Wiring(self.program_on(cluster), flags, folders=(folder,), joins_values=True)
 
-    def probe(self, own: Process) -> Probe:
-        return Probe("health", own.name, "/health")
+    def probe(self, service: Process) -> Probe:
+        return Probe("health", service.name, "/health")
 
-    def client_settings(self, own: Process, config: Config, client: Process, folder: str) -> Access:
-        return Access({"ETCD_ENDPOINTS": own.url}, {})
+    def client_settings(
+        self, service: Process, config: Config, client: Process, folder: str
+    ) -> ClientSettings:
+        return ClientSettings({"ETCD_ENDPOINTS": service.url}, files={})
 
 
 class Nats(Service):
-    program, is_infrastructure, has_config_file = "nats-server", True, True
+    program = "nats-server"
+    is_infrastructure = True
+    has_config_file = True
     managed_flags = ("addr", "port", "config")
-    how_to_get = _HOW_TO_GET.format("nats-server", "nats")
+    how_to_get = _HOW_TO_GET.format(package="nats-server", name="nats")
 
-    def wire(self, own: Process, config: Config, cluster: Cluster) -> Wiring:
-        folder = own.folder_in(cluster.work_dir)
-        files = {f"{folder}/nats.conf": json.dumps(dict(config), indent=1) + "\n"} if config else {}
-        flags: Flags = {"addr": own.address, "port": own.port, "config": next(iter(files), None)}
-        flags |= {"jetstream": True, "store_dir": f"{folder}/data"}
-        return Wiring(
-            self.program_on(cluster), flags, files=files, folders=(folder,), joins_values=True
-        )
+    def wire(self, service: Process, config: Config, cluster: Cluster) -> Wiring:
+        folder = service.folder_in(cluster.work_dir)
+        config_path = f"{folder}/nats.conf"
+        flags: Flags = {
+            "addr": service.address,
+            "port": service.port,
+            "config": config_path if config else None,
+            "jetstream": True,
+            "store_dir": f"{folder}/data",
+        }
+        files = {config_path: json.dumps(dict(config), indent=1) + "\n"} if config else {}
+        program = self.program_on(cluster)
+        return Wiring(program, flags, files=files, folders=(folder,), joins_values=True)
 
-    def client_settings(self, own: Process, config: Config, client: Process, folder: str) -> Access:
-        return Access({"NATS_SERVER": f"nats://{own.address}:{own.port}"}, {})
+    def client_settings(
+        self, service: Process, config: Config, client: Process, folder: str
+    ) -> ClientSettings:
+        return ClientSettings({"NATS_SERVER": f"nats://{service.address}:{service.port}"}, files={})

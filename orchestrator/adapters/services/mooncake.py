@@ -2,14 +2,15 @@
 
 import json
 
-from orchestrator.adapters.services.base import Access, Config, Service
+from orchestrator.adapters.services.base import ClientSettings, Config, Service
 from orchestrator.adapters.wiring import Flags, Wiring
 from orchestrator.spec.plan import Process
 from orchestrator.spec.schema.cluster import Cluster
 
 
 class Mooncake(Service):
-    program, has_config_file = "mooncake_master", True
+    program = "mooncake_master"
+    has_config_file = True
     managed_flags = ("port", "http_metadata_server_port", "metrics_port")
     how_to_get = (
         "It comes with mooncake-transfer-engine. Give services.mooncake an image that has it."
@@ -19,28 +20,31 @@ class Mooncake(Service):
     def port_offsets(self) -> dict[str, int]:
         return {"client": 0, "metadata": 1, "metrics": 2}
 
-    def wire(self, own: Process, config: Config, cluster: Cluster) -> Wiring:
+    def wire(self, service: Process, config: Config, cluster: Cluster) -> Wiring:
         flags: Flags = {
-            "port": own.port,
+            "port": service.port,
             "enable_http_metadata_server": True,
-            "http_metadata_server_port": own.ports["metadata"],
-            "metrics_port": own.ports["metrics"],
-            "rpc_address": own.address,
-            "http_metadata_server_host": own.address,  # Up to 0.3.13 at least, it ignores this.
-            "metrics_host": own.address,
+            "http_metadata_server_port": service.ports["metadata"],
+            "metrics_port": service.ports["metrics"],
+            "rpc_address": service.address,
+            "http_metadata_server_host": service.address,  # Up to 0.3.13 at least, this is ignored.
+            "metrics_host": service.address,
             "undefok": "metrics_host",  # An older master has no such flag, and must still start.
         }
         return Wiring(self.program_on(cluster), flags, joins_values=True)
 
-    def client_settings(self, own: Process, config: Config, client: Process, folder: str) -> Access:
-        """SGLang reads the variables, and vLLM reads the file, which holds the service's config."""
-        master, path = f"{own.address}:{own.port}", f"{folder}/mooncake.json"
-        metadata = f"http://{own.address}:{own.ports['metadata']}/metadata"
+    def client_settings(
+        self, service: Process, config: Config, client: Process, folder: str
+    ) -> ClientSettings:
+        # SGLang reads the variables, and vLLM reads the file, which holds the service's config.
+        master = f"{service.address}:{service.port}"
+        metadata_url = f"http://{service.address}:{service.ports['metadata']}/metadata"
+        config_path = f"{folder}/mooncake.json"
         env = {
             "MOONCAKE_MASTER": master,
-            "MOONCAKE_TE_META_DATA_SERVER": metadata,
+            "MOONCAKE_TE_META_DATA_SERVER": metadata_url,
             "MOONCAKE_LOCAL_HOSTNAME": client.address,
-            "MOONCAKE_CONFIG_PATH": path,
+            "MOONCAKE_CONFIG_PATH": config_path,
         }
-        store = {"metadata_server": metadata, **config, "master_server_address": master}
-        return Access(env, {path: json.dumps(store, indent=1) + "\n"})
+        store = {"metadata_server": metadata_url, **config, "master_server_address": master}
+        return ClientSettings(env, {config_path: json.dumps(store, indent=1) + "\n"})

@@ -98,8 +98,7 @@ def ways_to_hold_one_request(sized: SizedGroup) -> Iterator[str]:
     growth = (needed_tokens + sizer.page_size) / max(sized.fit.kv_tokens or 0, 1)
     yield from advise("Raise the cap on the cache", _raise_caps(sized, growth))
     if sizer.gpu_bytes and (sizer.stated_fraction or sizer.memory_fraction) < _HIGH_MEMORY_FRACTION:
-        key = sizer.effective.memory_fraction.key
-        higher = sizer.change(key, _HIGH_MEMORY_FRACTION, "free_gpu_memory_fraction")
+        higher = sizer.memory_fraction_override(_HIGH_MEMORY_FRACTION)
         yield from advise("Or give the cache more of the GPU, and activations less", [higher])
 
 

@@ -14,9 +14,6 @@ from orchestrator.spec.diagnostics import Diagnostic, Origin, suggest
 from orchestrator.spec.plan import Plan
 from orchestrator.spec.plan.rules import Draft, Rule, rules_in
 
-# A recipe may waive a rule of one front end, and then be run behind another front end.
-_FRONTEND_CODES = {rule.code for frontend in FRONTENDS.values() for rule in frontend.own_rules}
-
 
 def rules_for(plan: Plan) -> list[Rule]:
     """Return the general rules, followed by those of the plan's engine and of its front end."""
@@ -35,7 +32,7 @@ def check_rules(draft: Draft) -> Iterator[Diagnostic]:
     for layer in (*draft.topology.files, *draft.topology.overrides):
         for index, code in enumerate(layer.spec.waive):
             waived.add(code)
-            if code not in rules and code not in _FRONTEND_CODES:
+            if code not in rules and not _is_rule_of_a_frontend(code):
                 remedy = suggest(code, rules) or "docs/rules.md lists the codes."
                 where = layer.node.origin("waive", index)
                 yield Diagnostic("error", "bad-value", f'"{code}" is not a rule', remedy, where)
@@ -48,3 +45,8 @@ def check_rules(draft: Draft) -> Iterator[Diagnostic]:
             if origin and origin.key.startswith("cases."):  # A case's index tells a reader nothing.
                 origin = Origin(origin.file, origin.line)
             yield Diagnostic(level, code, finding.message, finding.remedy, origin, rule.source)
+
+
+def _is_rule_of_a_frontend(code: str) -> bool:
+    # A recipe may waive a rule of one front end, and then be run behind another front end.
+    return any(rule.code == code for frontend in FRONTENDS.values() for rule in frontend.own_rules)

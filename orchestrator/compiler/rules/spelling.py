@@ -137,7 +137,7 @@ def unknown_flag(flag: CatalogedSetting) -> Iterator[Finding]:
     if name in catalog.aliases or not (flag.is_exact or flag.is_misspelt):
         return
     problem = name_problem(name, catalog, f"{flag.title} {catalog.version}")
-    if problem and catalog.unabbreviated(name) == name:
+    if problem and catalog.expand_abbreviation(name) == name:
         yield flag.finding(*problem)
 
 

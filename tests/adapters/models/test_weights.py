@@ -1,7 +1,8 @@
 import pytest
 
 from orchestrator.adapters.models.architecture import BadConfigError, UnknownModelError
-from orchestrator.adapters.models.weights import BF16, Sharding, load_weights
+from orchestrator.adapters.models.quantization import BF16
+from orchestrator.adapters.models.weights import Sharding, load_weights
 from orchestrator.spec.loading.checkpoint import Checkpoint
 from tests.support.models import BLOCK_FP8, GPT_OSS, LLAMA_70B, MIXTRAL, QWEN_235B, R1, SMOLLM
 

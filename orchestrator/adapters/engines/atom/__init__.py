@@ -1,3 +1,1 @@
-from orchestrator.adapters.engines.atom.engine import Atom
-
-__all__ = ["Atom"]
+"""ATOM, which is AMD's engine. Most of its flags are vLLM's."""

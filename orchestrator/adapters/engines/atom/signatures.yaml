@@ -1,4 +1,4 @@
-# The messages of ATOM and atomesh. failures/knowledge.py says what each list is for.
+# The messages of ATOM and atomesh. failures/signatures.py says what each list is for.
 
 mark: '\[atom |/atom/|AsyncIOProcManager'
 alive:

@@ -1,3 +1,1 @@
-from orchestrator.adapters.engines.mocker.engine import Mocker
-
-__all__ = ["Mocker"]
+"""Dynamo's mocker: a worker with a real scheduler and queues, which needs no GPU or weights."""

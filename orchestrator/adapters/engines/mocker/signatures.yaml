@@ -1,3 +1,3 @@
-# The messages of Dynamo's mocker. Those of Dynamo's runtime are in failures/stacks/dynamo.yaml.
+# The messages of Dynamo's mocker. Those of Dynamo's runtime are in failures/libraries/dynamo.yaml.
 
 mark: 'dynamo[./]mocker'

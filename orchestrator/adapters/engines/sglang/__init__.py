@@ -1,3 +1,1 @@
-from orchestrator.adapters.engines.sglang.engine import SGLang
-
-__all__ = ["SGLang"]
+"""SGLang. The rules on MoRI and DeepEP are in `a2a_rules.py`, and all others in `rules.py`."""

@@ -1,28 +1,65 @@
-"""This module reads a group's settings as SGLang will, with its defaults and silent rewrites."""
+"""The names of SGLang's settings, and their values after its defaults and silent rewrites."""
 
-import contextlib
 from pathlib import Path
 
 from orchestrator.adapters.catalog import catalog_versions
 from orchestrator.adapters.engines.settings import EffectiveSettings, EffectiveValue, GroupSettings
-from orchestrator.adapters.engines.sglang import names
+from orchestrator.adapters.engines.sizer import parse_fraction
 from orchestrator.spec.plan import Key
-from orchestrator.spec.plan.rules import Draft
 from orchestrator.spec.schema.values import version_key
 
-DEFAULT_DISPATCH_TOKENS = 4096
-DEFAULT_SPECULATIVE_REQUESTS = 48
-# SGLang caps a rank's running requests within this range, by the size of its KV cache.
-RANK_REQUESTS_CAP = range(2048, 4096 + 1)
+CATALOGS = Path(__file__).with_name("catalogs")
 
-_SIZES = (
+A2A_BACKEND = Key("flag", "moe-a2a-backend")
+ATTENTION_BACKEND = Key("flag", "attention-backend")
+ATTENTION_DP_SIZE = Key("flag", "attn-dp-size")
+CHUNKED_PREFILL_SIZE = Key("flag", "chunked-prefill-size")
+CONTEXT_LENGTH = Key("flag", "context-length")
+DP_ATTENTION = Key("flag", "enable-dp-attention")
+DP_SIZE = Key("flag", "dp-size")
+DRAFT_A2A_BACKEND = Key("flag", "speculative-moe-a2a-backend")
+DRAFT_TOKENS = Key("flag", "speculative-num-draft-tokens")
+EP_SIZE = Key("flag", "ep-size")
+EXPERT_BALANCER = Key("flag", "enable-eplb")
+EXPERT_DISPATCH = Key("flag", "ep-dispatch-algorithm")
+KV_CACHE_DTYPE = Key("flag", "kv-cache-dtype")
+MAX_RUNNING_REQUESTS = Key("flag", "max-running-requests")
+MAX_TOTAL_TOKENS = Key("flag", "max-total-tokens")
+MEMORY_FRACTION = Key("flag", "mem-fraction-static")
+PAGE_SIZE = Key("flag", "page-size")
+SERVED_NAME = Key("flag", "served-model-name")
+SPECULATIVE_ALGORITHM = Key("flag", "speculative-algorithm")
+SPECULATIVE_STEPS = Key("flag", "speculative-num-steps")
+SPECULATIVE_TOP_K = Key("flag", "speculative-eagle-topk")
+TRANSFER_BACKEND = Key("flag", "disaggregation-transfer-backend")
+TWO_BATCH_OVERLAP = Key("flag", "enable-two-batch-overlap")
+
+COMBINE_DTYPE = Key("env", "SGLANG_MORI_COMBINE_DTYPE")
+DEEPEP_DISPATCH_TOKENS = Key("env", "SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK")
+DISPATCH_DTYPE = Key("env", "SGLANG_MORI_DISPATCH_DTYPE")
+KERNEL_SWITCH = Key("env", "SGLANG_MORI_DISPATCH_INTER_KERNEL_SWITCH_THRESHOLD")
+MOE_INPUT_CAP = Key("env", "SGLANG_MORI_MOE_MAX_INPUT_TOKENS")
+MORI_DISPATCH_TOKENS = Key("env", "SGLANG_MORI_NUM_MAX_DISPATCH_TOKENS_PER_RANK")
+SYNTHETIC_ACCEPTANCE = Key("env", "SGLANG_SIMULATE_ACC_LEN")
+
+# Under aiter attention, SGLang multiplies --mem-fraction-static by this scale if the context is
+# longer than AITER_SHORT_CONTEXT. From 1.0, the variable HONOR_FRACTION turns that off.
+AITER_MEMORY_SCALE = 0.85
+AITER_SHORT_CONTEXT = 8192
+HONOR_FRACTION = "SGLANG_AITER_HONOR_EXPLICIT_MEM_FRACTION"
+
+DEFAULT_SPECULATIVE_REQUESTS = 48  # The default of --max-running-requests under speculation.
+_DEFAULT_MORI_DISPATCH_TOKENS = 4096
+# SGLang caps a DP rank's running requests between these two, by the size of its KV cache.
+_LOWEST_REQUESTS_CAP = 2048
+_HIGHEST_REQUESTS_CAP = 4096
+
+_POSITIVE_FLAGS = (
     "context-length", "dp-size", "attn-dp-size", "ep-size", "max-total-tokens", "page-size",
     "pp-size", "stream-interval", "tokenizer-worker-num", "gpu-id-step",
 )  # fmt: skip
-_BACKENDS = (names.ATTENTION_BACKEND, names.A2A_BACKEND, names.TRANSFER_BACKEND)
-_KV_FORMAT = (Key("flag", "kv-cache-dtype"), names.TRANSFER_BACKEND)
 
-# These backends take only these page sizes, and SGLang replaces any other with the first.
+# These attention backends take only these page sizes. SGLang replaces any other with the first.
 _PAGE_SIZES = {
     "flashmla": (64,),
     "cutlass_mla": (128,),
@@ -32,154 +69,186 @@ _PAGE_SIZES = {
     "trtllm_mha": (64, 16, 32),
     "hpc_ops": (64,),
 }
-_PAGED_IN_PREFILL = ("trtllm_mha", "cutedsl_mla", "hpc_ops")  # The others count only for decode.
-_UNPAGED = ("fa3", "flashinfer", "triton", "aiter", "torch_native")
+# Only these force their page size as --prefill-attention-backend too.
+_FORCING_IN_PREFILL = ("trtllm_mha", "cutedsl_mla", "hpc_ops")
+# Under these backends, SGLang is known to keep its default page size.
+_KEEPING_DEFAULT_PAGE_SIZE = ("fa3", "flashinfer", "triton", "aiter", "torch_native")
 
-AITER_MEMORY_SCALE = 0.85  # SGLang applies this to its memory fraction above the next context.
-AITER_SHORT_CONTEXT = 8192
-HONOR_FRACTION = "SGLANG_AITER_HONOR_EXPLICIT_MEM_FRACTION"
+
+def graph_sizes_flag(version: str) -> Key:
+    """Return the flag that lists the batch sizes of decode's CUDA graphs, which 1.0 renamed."""
+    return Key("flag", "cuda-graph-bs-decode" if version_key(version) >= (1,) else "cuda-graph-bs")
 
 
 class SglangSettings(GroupSettings):
+    """The settings of one role's SGLang workers, with the values that SGLang derives from them."""
+
+    @property
+    def release(self) -> tuple[int, ...]:
+        return version_key(self.draft.plan.engine_version)
+
     @property
     def is_v1(self) -> bool:
-        return version_key(self.draft.plan.engine_version) >= (1,)
+        """True for SGLang 1.0 and later."""
+        return self.release >= (1,)
 
     @property
     def has_catalog(self) -> bool:
-        """Whether the rules were checked against the source of this very version."""
-        known = catalog_versions(Path(__file__).with_name("catalogs"), "sglang")
-        return version_key(self.draft.plan.engine_version) in map(version_key, known)
+        """True if this exact version has a catalog, and so its source was read for the rules."""
+        return self.release in map(version_key, catalog_versions(CATALOGS, "sglang"))
 
     def is_true(self, variable: str, default: bool = False) -> bool:
+        """Read an environment variable as SGLang reads a boolean one."""
         text = self.text(Key("env", variable))
         return default if text is None else text.lower() in ("true", "1")
 
+    def size(self, key: Key) -> int:
+        """Return a parallel size such as --dp-size, which is 1 if it is not set or not positive."""
+        return max(self.number(key) or 1, 1)
+
     @property
     def dp(self) -> int:
-        """Counts the ranks of DP attention."""
+        """The size of DP attention, which is 1 if it is off."""
         if self.is_v1:
-            return max(self.number(names.ATTENTION_DP_SIZE) or 1, 1)
-        return max(self.number(names.DP_SIZE) or 1, 1) if self.has(names.DP_ATTENTION) else 1
+            return self.size(ATTENTION_DP_SIZE)
+        return self.size(DP_SIZE) if self.has(DP_ATTENTION) else 1
 
     @property
     def replicas(self) -> int:
-        """Counts the whole copies of the model inside one worker."""
-        is_attention = not self.is_v1 and self.has(names.DP_ATTENTION)
-        return 1 if is_attention else max(self.number(names.DP_SIZE) or 1, 1)
+        """The whole copies of the model in one worker: --dp-size, unless that is DP attention."""
+        if self.has(DP_ATTENTION) and not self.is_v1:
+            return 1
+        return self.size(DP_SIZE)
 
     @property
     def has_a2a(self) -> bool:
-        return self.text(names.A2A_BACKEND) not in (None, "none")
-
-    @property
-    def has_mori_a2a(self) -> bool:
-        return self.text(names.A2A_BACKEND) == "mori"
+        """True if an all-to-all backend, such as DeepEP or MoRI, sends tokens to the experts."""
+        return self.text(A2A_BACKEND) not in (None, "none")
 
     @property
     def ep(self) -> int:
-        return (
-            self.group.shape.stage_gpus if self.has_a2a else max(self.number(names.EP_SIZE) or 1, 1)
-        )
+        """The size of expert parallelism. An all-to-all backend sets it to the TP size."""
+        return self.group.shape.stage_gpus if self.has_a2a else self.size(EP_SIZE)
 
     @property
     def draft_tokens(self) -> int:
-        """Counts the tokens that each request puts through one decode step."""
-        if not self.has(names.SPECULATIVE_ALGORITHM):
+        """The tokens that each request puts through one decode step: 1 without speculation."""
+        if not self.has(SPECULATIVE_ALGORITHM):
             return 1
-        steps = self.number(names.SPECULATIVE_STEPS)
-        if steps and self.number(names.SPECULATIVE_TOP_K) == 1:
-            return steps + 1
-        return self.number(names.DRAFT_TOKENS) or (steps or 0) + 1
+        steps = self.number(SPECULATIVE_STEPS) or 0
+        if steps and self.number(SPECULATIVE_TOP_K) == 1:
+            return steps + 1  # SGLang then overwrites --speculative-num-draft-tokens.
+        return self.number(DRAFT_TOKENS) or steps + 1
 
     @property
     def requests_per_rank(self) -> int:
-        requests = self.number(names.MAX_RUNNING_REQUESTS)
-        if requests is None and not self.has(names.SPECULATIVE_ALGORITHM):
-            return RANK_REQUESTS_CAP[0]
-        requests = DEFAULT_SPECULATIVE_REQUESTS if requests is None else requests
-        return min(requests // self.dp, RANK_REQUESTS_CAP[-1])
+        """The most requests that one DP rank runs at once."""
+        requests = self.number(MAX_RUNNING_REQUESTS)
+        if requests is None:
+            if not self.has(SPECULATIVE_ALGORITHM):
+                return _LOWEST_REQUESTS_CAP
+            requests = DEFAULT_SPECULATIVE_REQUESTS
+        return min(requests // self.dp, _HIGHEST_REQUESTS_CAP)
 
     @property
     def chunk_per_rank(self) -> int | None:
-        """Returns None where SGLang does not chunk, or chooses the size by the GPU's memory."""
-        chunk = self.number(names.CHUNKED_PREFILL_SIZE)
-        return chunk // self.dp if chunk and chunk > 0 and self.role != "decode" else None
+        """One DP rank's share of --chunked-prefill-size, in tokens.
+
+        The value is None on decode, if chunking is off, or if SGLang chooses the size by itself.
+        """
+        chunk = self.number(CHUNKED_PREFILL_SIZE)
+        if not chunk or chunk < 0 or self.role == "decode":
+            return None
+        return chunk // self.dp
 
     @property
-    def dispatch_tokens(self) -> int:
-        given = self.number(names.DISPATCH_TOKENS)
-        return DEFAULT_DISPATCH_TOKENS if given is None else given
+    def mori_dispatch_tokens(self) -> int:
+        """The most tokens that one rank can send to the experts through MoRI in one step."""
+        tokens = self.number(MORI_DISPATCH_TOKENS)
+        return _DEFAULT_MORI_DISPATCH_TOKENS if tokens is None else tokens
 
     @property
     def has_graphs(self) -> bool:
-        off = ("disable-cuda-graph", "disable-decode-cuda-graph")
-        return not any(self.has(Key("flag", name)) for name in off)
+        """True unless a flag turns decode's CUDA graphs off."""
+        switches = ("disable-cuda-graph", "disable-decode-cuda-graph")
+        return not any(self.has(Key("flag", name)) for name in switches)
+
+    @property
+    def graph_sizes_flag(self) -> Key:
+        return graph_sizes_flag(self.draft.plan.engine_version)
 
     @property
     def graph_sizes(self) -> list[int]:
-        words = self.group.active[self.graph_key].value if self.has(self.graph_key) else ()
-        return [int(w[:18]) for w in words if w.isdecimal()] if isinstance(words, tuple) else []
-
-    @property
-    def graph_key(self) -> Key:
-        return Key("flag", "cuda-graph-bs-decode" if self.is_v1 else "cuda-graph-bs")
+        """The batch sizes that the user listed for decode's CUDA graphs, if any."""
+        setting = self.group.active.get(self.graph_sizes_flag)
+        if not (setting and isinstance(setting.value, tuple)):
+            return []
+        # int() refuses very long numbers.
+        return [int(word[:18]) for word in setting.value if word.isdecimal()]
 
     @property
     def page_size(self) -> EffectiveValue[int]:
-        size, forced_by = self.number(names.PAGE_SIZE), ""
-        both = self.text(names.ATTENTION_BACKEND)
-        decode, prefill = (
-            self.text(Key("flag", f"{x}-attention-backend")) for x in ("decode", "prefill")
-        )
-        for backend in filter(
-            None, (both, decode, prefill if prefill in _PAGED_IN_PREFILL else None)
-        ):
-            allowed = _PAGE_SIZES.get(backend, ())
-            is_newly_allowed = self.is_v1 and (backend, size) == ("trtllm_mha", 128)
-            if allowed and size not in allowed and not is_newly_allowed:
-                size, forced_by = allowed[0], backend
-        is_open = size is None and (decode or both) not in _UNPAGED
-        return EffectiveValue(names.PAGE_SIZE, size, forced_by=forced_by, is_open=is_open)
+        """The KV page size after the attention backends have replaced one that they cannot use."""
+        size = self.number(PAGE_SIZE)
+        forced_by = ""
+        general = self.text(ATTENTION_BACKEND)
+        decode = self.text(Key("flag", "decode-attention-backend"))
+        prefill = self.text(Key("flag", "prefill-attention-backend"))
+        backends = [general, decode, prefill if prefill in _FORCING_IN_PREFILL else None]
+        for backend in filter(None, backends):
+            allowed = _PAGE_SIZES.get(backend)
+            is_allowed_since_v1 = self.is_v1 and backend == "trtllm_mha" and size == 128
+            if allowed and size not in allowed and not is_allowed_since_v1:
+                size = allowed[0]
+                forced_by = backend
+        engine_chooses = size is None and (decode or general) not in _KEEPING_DEFAULT_PAGE_SIZE
+        return EffectiveValue(PAGE_SIZE, size, forced_by=forced_by, engine_chooses=engine_chooses)
+
+    @property
+    def honors_fraction(self) -> bool:
+        """True if a variable stops aiter attention from scaling --mem-fraction-static down."""
+        return self.is_v1 and self.is_true(HONOR_FRACTION)
 
     @property
     def memory_fraction(self) -> EffectiveValue[str]:
-        """A context that is not set is the model's own, which is taken to be a long one."""
-        key, given = names.MEMORY_FRACTION, self.text(names.MEMORY_FRACTION)
-        is_short = 0 < (self.number(names.CONTEXT_LENGTH) or 0) <= AITER_SHORT_CONTEXT
-        is_spared = is_short or (self.is_v1 and self.is_true(HONOR_FRACTION))
-        with contextlib.suppress(ValueError):
-            is_aiter = self.text(names.ATTENTION_BACKEND) == "aiter"
-            if given and 0 < float(given) <= 1 and is_aiter and not is_spared:
-                return EffectiveValue(
-                    key, f"{float(given) * AITER_MEMORY_SCALE:.4g}", forced_by="aiter"
-                )
-        return EffectiveValue(key, given)
+        """The user's --mem-fraction-static, scaled down if they also chose aiter attention.
+
+        A context that is not set is the model's own, which is taken to be a long one.
+        """
+        fraction = parse_fraction(self.text(MEMORY_FRACTION))
+        has_short_context = 0 < (self.number(CONTEXT_LENGTH) or 0) <= AITER_SHORT_CONTEXT
+        is_exempt = has_short_context or self.honors_fraction
+        if fraction and self.text(ATTENTION_BACKEND) == "aiter" and not is_exempt:
+            scaled = f"{fraction * AITER_MEMORY_SCALE:.4g}"
+            return EffectiveValue(MEMORY_FRACTION, scaled, forced_by="aiter")
+        return self.effective_text(MEMORY_FRACTION)
 
     def effective(self) -> EffectiveSettings:
-        pool = names.MAX_TOTAL_TOKENS
-        sizes = (*(Key("flag", name) for name in _SIZES), names.DISPATCH_TOKENS)
+        """Return these values under the names that the rules of all engines use."""
+        sizes = [*(Key("flag", name) for name in _POSITIVE_FLAGS), MORI_DISPATCH_TOKENS]
+        backends = (ATTENTION_BACKEND, A2A_BACKEND, TRANSFER_BACKEND)
         speculative = (key for key in self.group.active if key.name.startswith("speculative-"))
         return EffectiveSettings(
             settings=self,
-            context_length=EffectiveValue(names.CONTEXT_LENGTH, self.number(names.CONTEXT_LENGTH)),
+            context_length=self.effective_number(CONTEXT_LENGTH),
             memory_fraction=self.memory_fraction,
-            requests_per_rank=EffectiveValue(names.MAX_RUNNING_REQUESTS, self.requests_per_rank),
+            requests_per_rank=EffectiveValue(MAX_RUNNING_REQUESTS, self.requests_per_rank),
             dp=self.dp,
             ep=self.ep,
             ranks_per_request_limit=self.dp,
-            sizes=[EffectiveValue(key, self.number(key)) for key in sizes],
-            backends=[EffectiveValue(key, self.text(key)) for key in _BACKENDS],
-            kv_format=[self.page_size, *(EffectiveValue(k, self.text(k)) for k in _KV_FORMAT)],
-            kv_pool_tokens=EffectiveValue(pool, self.number(pool)),
+            sizes=[self.effective_number(key) for key in sizes],
+            backends=[self.effective_text(key) for key in backends],
+            kv_format=[
+                self.page_size,
+                self.effective_text(KV_CACHE_DTYPE),
+                self.effective_text(TRANSFER_BACKEND),
+            ],
+            kv_pool_tokens=self.effective_number(MAX_TOTAL_TOKENS),
             speculative_flags=tuple(speculative),
-            needs_draft_on_prefill=version_key(self.draft.plan.engine_version) >= (0, 5, 12),
+            needs_draft_on_prefill=self.release >= (0, 5, 12),
             reserves_a_token=True,
         )
 
 
+# A rule that names this function is run once for each group, and gets its `SglangSettings`.
 each_complete_group = SglangSettings.of_complete_groups
-
-
-def each_group(draft: Draft) -> list[SglangSettings]:
-    return [SglangSettings(draft, group) for group in draft.plan.groups]

@@ -1,4 +1,4 @@
-# The messages of SGLang and its router. failures/knowledge.py says what each list is for.
+# The messages of SGLang and its router. failures/signatures.py says what each list is for.
 
 mark: 'sglang|\[[\d :-]{19}( [A-Z_]+\d+)*\] |Received sigquit'
 alive:
@@ -46,7 +46,7 @@ signatures:
     cause: the model's folder has no weights
     remedy: Check model and model_dir.
   - code: request-without-room
-    pattern: req\.bootstrap_room should not be None  # SGLang 1.0 no longer dies of this
+    pattern: req\.bootstrap_room should not be None  # SGLang 1.0 survives this.
     cause: a request went straight to a prefill worker, and not through the router
     remedy: Send requests to the URL that `orch status` shows.
   - code: step-timeout
@@ -70,7 +70,7 @@ signatures:
     pattern: '(crashed with exit code|died during initialization \(exit code:) -(?P<signal>\d{1,2})\b'
   - code: child-killed
     kind: child
-    may_be_effect: true  # It also logs this for the children that it kills as it shuts down.
+    may_be_effect: true  # SGLang also logs this for the children that it kills as it shuts down.
     pattern: '^Scheduler( or DataParallelController)? \d+ terminated with -(?P<signal>\d{1,2})\b'
   - code: bootstrap-failed
     kind: transfer

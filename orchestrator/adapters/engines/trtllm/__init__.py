@@ -1,3 +1,1 @@
-from orchestrator.adapters.engines.trtllm.engine import TrtLlm
-
-__all__ = ["TrtLlm"]
+"""TensorRT-LLM. Most of its settings go in a YAML config file, and MPI starts its ranks."""

@@ -1,113 +1,141 @@
-"""These rules apply only to TensorRT-LLM. A source lies under tensorrt_llm/ in its repository."""
+"""The rules that apply only to TensorRT-LLM.
 
+A rule's docstring is the reason that `orch explain CODE` prints. A source that is a path lies under
+tensorrt_llm/ in TensorRT-LLM's repository.
+"""
+
+import math
 from collections.abc import Iterator
 
 from orchestrator.adapters.engines.settings import GroupSettings, each_complete_group
 from orchestrator.adapters.engines.trtllm.settings import (
-    BATCH,
-    CHUNKING,
-    CONTEXT,
-    KEYS,
-    SECTIONS,
-    STEP_TOKENS,
-    TRANSCEIVER,
+    CHUNKED_PREFILL,
+    CUDA_GRAPH_CONFIG,
+    DEFAULT_MAX_NUM_TOKENS,
+    KNOWN_KEYS,
+    KV_CACHE_CONFIG,
+    MAX_BATCH_SIZE,
+    MAX_NUM_TOKENS,
+    MAX_SEQ_LEN,
+    SPECULATIVE_CONFIG,
+    TRANSCEIVER_CONFIG,
+    config_field,
     config_of,
     draft_tokens,
-    field,
 )
 from orchestrator.spec.diagnostics import nearest
-from orchestrator.spec.plan import Key
+from orchestrator.spec.plan import Key, Plan
 from orchestrator.spec.plan.rules import Finding, rule
 from orchestrator.spec.schema.values import UNKNOWN_VERSION, version_key
 
-_ARGUMENTS = "llmapi/llm_args.py"
-_GRAPHS = Key("config", "cuda_graph_config")
-_NO_OVERLAP = Key("config", "disable_overlap_scheduler")
-_DEFAULT_STEP_TOKENS = 8192
+_DISABLE_OVERLAP = Key("config", "disable_overlap_scheduler")
+# The fields that a slip of indentation often moves to the top level, each with its section.
+_SECTION_OF_FIELD = {
+    "free_gpu_memory_fraction": KV_CACHE_CONFIG.name,
+    "enable_block_reuse": KV_CACHE_CONFIG.name,
+    "tokens_per_block": KV_CACHE_CONFIG.name,
+    "max_tokens_in_buffer": TRANSCEIVER_CONFIG.name,
+    "decoding_type": SPECULATIVE_CONFIG.name,
+    "num_nextn_predict_layers": SPECULATIVE_CONFIG.name,
+    "enable_padding": CUDA_GRAPH_CONFIG.name,
+    "batch_sizes": CUDA_GRAPH_CONFIG.name,
+}
 
 
-@rule("unknown-config-key", "warning", _ARGUMENTS, each_complete_group)
+@rule("unknown-config-key", "warning", "llmapi/llm_args.py", each_complete_group)
 def unknown_config_key(worker: GroupSettings) -> Iterator[Finding]:
     """TensorRT-LLM stops at a key that it lacks. Preflight asks the image about the rest."""
-    for name in (name for name in worker.group.config if name not in KEYS):
+    for name in worker.group.config:
+        if name in KNOWN_KEYS:
+            continue
         origin = worker.origin(Key("config", name))
-        if name in SECTIONS:
-            message = f"{name} is a field of {SECTIONS[name]}, and no key of its own"
+        if name in _SECTION_OF_FIELD:
+            message = f"{name} is a field of {_SECTION_OF_FIELD[name]}, and no key of its own"
             yield Finding(message, "Check the indentation.", origin, "error")
-        elif meant := nearest(name, KEYS, cutoff=0.85):
-            yield Finding(
-                f"TensorRT-LLM is not known to have {name}", f'Did you mean "{meant}"?', origin
-            )
-    for name, section in SECTIONS.items():
+        elif meant := nearest(name, KNOWN_KEYS, cutoff=0.85):
+            message = f"TensorRT-LLM is not known to have {name}"
+            yield Finding(message, f'Did you mean "{meant}"?', origin)
+    yield from _misspelt_fields(worker)
+
+
+def _misspelt_fields(worker: GroupSettings) -> Iterator[Finding]:
+    """Yield a finding for each field of a section that is a near miss of a well-known field."""
+    for known_field, section in _SECTION_OF_FIELD.items():
         fields = worker.group.config.get(section)
-        for given in fields if isinstance(fields, dict) and name not in fields else ():
-            if nearest(str(given), [name], cutoff=0.95):
-                message = f"TensorRT-LLM is not known to have {section}.{given}"
+        if not isinstance(fields, dict) or known_field in fields:
+            continue
+        for name in fields:
+            if nearest(str(name), [known_field], cutoff=0.95):
                 yield Finding(
-                    message, f'Did you mean "{name}"?', worker.origin(Key("config", section))
+                    f"TensorRT-LLM is not known to have {section}.{name}",
+                    f'Did you mean "{known_field}"?',
+                    worker.origin(Key("config", section)),
                 )
 
 
-@rule("bad-config-value", "error", _ARGUMENTS, each_complete_group)
+@rule("bad-config-value", "error", "llmapi/llm_args.py", each_complete_group)
 def bad_config_value(worker: GroupSettings) -> Iterator[Finding]:
     """Its config is checked only once every rank has started."""
-    for key in (BATCH, CONTEXT, STEP_TOKENS):
+    for key in (MAX_BATCH_SIZE, MAX_SEQ_LEN, MAX_NUM_TOKENS):
         value = worker.group.config.get(key.name)
         if value is not None and not str(value).lstrip("-").isdecimal():
-            yield Finding(
-                f"{key} is {worker.text(key)}", "Give a whole number.", worker.origin(key)
-            )
-    sizes = field(worker.group, _GRAPHS, "batch_sizes").value
-    if sizes is not None and not isinstance(sizes, list):
-        yield Finding(
-            f"{_GRAPHS}.batch_sizes is no list", "Write [1, 2, 4].", worker.origin(_GRAPHS)
-        )
+            message = f"{key} is {worker.text(key)}"
+            yield Finding(message, "Give a whole number.", worker.origin(key))
+    sizes = config_field(worker.group, CUDA_GRAPH_CONFIG, "batch_sizes")
+    if sizes.value is not None and not isinstance(sizes.value, list):
+        yield Finding(f"{sizes.name} is no list", "Write [1, 2, 4].", worker.origin(sizes.key))
 
 
 @rule("uneven-parallel", "error", "mapping.py", each_complete_group)
 def uneven_parallel(worker: GroupSettings) -> Iterator[Finding]:
     """Attention is either all tensor parallel or all data parallel, and experts divide a stage."""
-    group, shape = worker.group, worker.group.shape
-    origin = worker.draft.topology.node.origin(group.role, "parallel")
+    shape = worker.group.shape
+    origin = worker.draft.topology.node.origin(worker.role, "parallel")
     if shape.tp > 1 and shape.dp > 1:
         yield Finding("TensorRT-LLM cannot mix tp and dp in attention", "Give one of them.", origin)
-    if shape.stage_gpus % shape.ep:
-        message = (
-            f"{group.role}'s {shape.stage_gpus} GPUs do not divide into {shape.ep} expert ranks"
-        )
-        yield Finding(message, f"Use a divisor of {shape.stage_gpus}.", origin)
+    gpus = shape.stage_gpus
+    if gpus % shape.ep:
+        message = f"{worker.role}'s {gpus} GPUs do not divide into {shape.ep} expert ranks"
+        yield Finding(message, f"Use a divisor of {gpus}.", origin)
 
 
 @rule("no-transceiver", "error", "_torch/pyexecutor/kv_cache_transceiver.py", each_complete_group)
 def no_transceiver(worker: GroupSettings) -> Iterator[Finding]:
     """Without a backend for the KV transfer, a worker loads and then fails every request."""
-    if worker.role != "server" and not field(worker.group, TRANSCEIVER, "backend").value:
-        message = f"{worker.role}'s {TRANSCEIVER} names no backend"
-        yield Finding(message, "Add backend: DEFAULT, UCX or NIXL.", worker.origin(TRANSCEIVER))
+    backend = config_field(worker.group, TRANSCEIVER_CONFIG, "backend")
+    if worker.role != "server" and not backend.value:
+        message = f"{worker.role}'s {TRANSCEIVER_CONFIG} names no backend"
+        yield Finding(message, "Add backend: DEFAULT, UCX or NIXL.", worker.origin(backend.key))
 
 
 @rule("step-too-small", "error", "llmapi/llm.py", each_complete_group)
 def step_too_small(worker: GroupSettings) -> Iterator[Finding]:
     """A step must hold a whole prompt unless it is chunked, and a token for each one drafted."""
-    config, sweep = config_of(worker.group), worker.draft.plan.sweep
-    room = worker.number(STEP_TOKENS) or _DEFAULT_STEP_TOKENS
-    is_whole = (
-        worker.role != "decode" and not config.get(CHUNKING.name) and not sweep.has_own_lengths
-    )
-    if is_whole and sweep.concurrency and 0 < room < sweep.isl:
+    config = config_of(worker.group)
+    sweep = worker.draft.plan.sweep
+    step_tokens = worker.number(MAX_NUM_TOKENS) or DEFAULT_MAX_NUM_TOKENS
+
+    prefills_whole_prompts = worker.role != "decode" and not config.get(CHUNKED_PREFILL.name)
+    has_known_lengths = sweep.concurrency and not sweep.has_own_lengths
+    if prefills_whole_prompts and has_known_lengths and 0 < step_tokens < sweep.isl:
         yield Finding(
-            f"{worker.role}'s {STEP_TOKENS} is {room}, so it refuses prompts of {sweep.isl} tokens",
-            f"Set {CHUNKING}, or {worker.set_limit('chunked_prefill_size', sweep.isl)}",
-            worker.origin(STEP_TOKENS, CHUNKING),
+            f"{worker.role}'s {MAX_NUM_TOKENS} is {step_tokens}, "
+            f"so it refuses prompts of {sweep.isl} tokens",
+            f"Set {CHUNKED_PREFILL}, or {worker.set_limit('chunked_prefill_size', sweep.isl)}",
+            worker.origin(MAX_NUM_TOKENS, CHUNKED_PREFILL),
         )
-    each, ranks = draft_tokens(config) + 1, worker.group.workers * worker.group.shape.dp
-    share = -(-max(sweep.concurrency, default=0) // ranks)
-    if worker.generates and 0 < room < (needed := min(worker.number(BATCH) or 0, share) * each):
+
+    dp_ranks = worker.group.workers * worker.group.shape.dp
+    sweep_requests = math.ceil(max(sweep.concurrency, default=0) / dp_ranks)
+    requests = min(worker.number(MAX_BATCH_SIZE) or 0, sweep_requests)
+    tokens_per_request = draft_tokens(config) + 1
+    needed = requests * tokens_per_request
+    if worker.generates and 0 < step_tokens < needed:
         yield Finding(
-            f"{worker.role}'s {STEP_TOKENS} {room} lets a rank step {room // each} requests, "
-            f"and the sweep gives it {needed // each}",
+            f"{worker.role}'s {MAX_NUM_TOKENS} {step_tokens} lets a rank step "
+            f"{step_tokens // tokens_per_request} requests, and the sweep gives it {requests}",
             f"To run them together: {worker.set_limit('chunked_prefill_size', needed)}",
-            worker.origin(STEP_TOKENS),
+            worker.origin(MAX_NUM_TOKENS),
             "warning",
         )
 
@@ -115,39 +143,39 @@ def step_too_small(worker: GroupSettings) -> Iterator[Finding]:
 @rule("prefill-overlaps", "warning", "executor/base_worker.py", each_complete_group)
 def prefill_overlaps(worker: GroupSettings) -> Iterator[Finding]:
     """Before 1.3, a prefill worker with its overlap scheduler on refuses every request."""
-    plan = worker.draft.plan
-    # Dynamo has pinned 1.3 since its 0.9.
-    versions = (
-        (plan.engine_version, (1, 3)),
-        (plan.frontend_spec.version or UNKNOWN_VERSION, (0, 9)),
-    )
-    known = [version_key(given) < first for given, first in versions if given != UNKNOWN_VERSION]
-    if (
-        worker.role == "prefill"
-        and any(known[:1])
-        and not worker.group.config.get(_NO_OVERLAP.name)
-    ):
+    overlaps = not worker.group.config.get(_DISABLE_OVERLAP.name)
+    if worker.role == "prefill" and overlaps and _is_known_to_predate_1_3(worker.draft.plan):
         message = "this TensorRT-LLM may refuse to prefill with its overlap scheduler on"
-        yield Finding(message, f"Give prefill {_NO_OVERLAP}: true.", worker.origin(_NO_OVERLAP))
+        remedy = f"Give prefill {_DISABLE_OVERLAP}: true."
+        yield Finding(message, remedy, worker.origin(_DISABLE_OVERLAP))
+
+
+def _is_known_to_predate_1_3(plan: Plan) -> bool:
+    if plan.engine_version != UNKNOWN_VERSION:
+        return version_key(plan.engine_version) < (1, 3)
+    # Dynamo has pinned TensorRT-LLM 1.3 since its own 0.9.
+    dynamo_version = plan.frontend_spec.version or UNKNOWN_VERSION
+    return dynamo_version != UNKNOWN_VERSION and version_key(dynamo_version) < (0, 9)
 
 
 @rule("flag-and-config", "warning", "commands/serve.py", each_complete_group)
 def flag_and_config(worker: GroupSettings) -> Iterator[Finding]:
     """Which of the two wins depends on the release and the front end, and rules read the config."""
-    for key in (key for key in worker.group.active if key.kind == "flag"):
-        twin = Key("config", key.name.replace("-", "_"))
-        stated = worker.group.config.get(twin.name)
-        if type(stated) is int and str(stated) != worker.text(key):
-            message = f"{key} is {worker.text(key)}, and {twin} is {stated}"
-            yield Finding(message, "Keep the one in config.", worker.origin(key))
+    for flag in worker.group.active:
+        if flag.kind != "flag":
+            continue
+        config_key = Key("config", flag.name.replace("-", "_"))
+        config_value = worker.group.config.get(config_key.name)
+        if type(config_value) is int and str(config_value) != worker.text(flag):
+            message = f"{flag} is {worker.text(flag)}, and {config_key} is {config_value}"
+            yield Finding(message, "Keep the one in config.", worker.origin(flag))
 
 
 @rule("wrong-vendor", "error", "README.md", each_complete_group)
 def wrong_vendor(worker: GroupSettings) -> Iterator[Finding]:
     """TensorRT-LLM is built on CUDA. The cluster file may be that of another site."""
-    if (arch := worker.draft.cluster.spec.gpu_arch or "").startswith("gfx"):
-        message, origin = (
-            f"TensorRT-LLM needs an NVIDIA GPU, not {arch}",
-            worker.draft.topology.node.origin("engine"),
-        )
+    arch = worker.draft.cluster.spec.gpu_arch or ""
+    if arch.startswith("gfx"):
+        message = f"TensorRT-LLM needs an NVIDIA GPU, not {arch}"
+        origin = worker.draft.topology.node.origin("engine")
         yield Finding(message, "Use another engine or cluster.", origin, "warning")

@@ -1,26 +1,29 @@
-"""TensorRT-LLM's config file, as orch writes it and as its rules read it."""
+"""The keys of TensorRT-LLM's config file, and the file that orch writes for a group."""
 
 from typing import Any
 
-import yaml
-
 from orchestrator.adapters.engines.settings import EffectiveValue
 from orchestrator.spec.plan import Group, Key
-from orchestrator.spec.yaml.writer import FAST_DUMPER
 
-BATCH = Key("config", "max_batch_size")
-CHUNKING = Key("config", "enable_chunked_prefill")
-CONTEXT = Key("config", "max_seq_len")
-KV_CACHE = Key("config", "kv_cache_config")
-SPECULATION = Key("config", "speculative_config")
-STEP_TOKENS = Key("config", "max_num_tokens")
-TRANSCEIVER = Key("config", "cache_transceiver_config")
-SIZES = ("tensor_parallel_size", "moe_expert_parallel_size", "pipeline_parallel_size")
+CHUNKED_PREFILL = Key("config", "enable_chunked_prefill")
+CUDA_GRAPH_CONFIG = Key("config", "cuda_graph_config")
+KV_CACHE_CONFIG = Key("config", "kv_cache_config")
+MAX_BATCH_SIZE = Key("config", "max_batch_size")
+MAX_NUM_TOKENS = Key("config", "max_num_tokens")
+MAX_SEQ_LEN = Key("config", "max_seq_len")
+MOE_CONFIG = Key("config", "moe_config")
+SPECULATIVE_CONFIG = Key("config", "speculative_config")
+TRANSCEIVER_CONFIG = Key("config", "cache_transceiver_config")
+
+DEFAULT_MAX_NUM_TOKENS = 8192
+DEFAULT_TOKENS_PER_BLOCK = 32
+
+PARALLEL_SIZES = ("tensor_parallel_size", "moe_expert_parallel_size", "pipeline_parallel_size")
 # The keys that follow from `parallel`, with the values that TensorRT-LLM assumes without them.
-PLAIN_LAYOUT: dict[str, int] = dict.fromkeys(SIZES, 1) | {"enable_attention_dp": False}
+PLAIN_LAYOUT: dict[str, int] = dict.fromkeys(PARALLEL_SIZES, 1) | {"enable_attention_dp": False}
 
 # These are the top-level keys of versions 1.2 and 1.3, from the reference of its LLM class.
-KEYS = """
+KNOWN_KEYS = """
     allreduce_strategy attention_dp_config attn_backend backend batch_wait_max_tokens_ratio
     batch_wait_timeout_iters batch_wait_timeout_ms cache_transceiver_config checkpoint_format
     context_parallel_size cp_config cuda_graph_config custom_tokenizer disable_flashinfer_sampling
@@ -40,55 +43,56 @@ KEYS = """
     tokenizer_revision torch_compile_config trust_remote_code use_cute_dsl_blockscaling_bmm
     use_cute_dsl_blockscaling_mm
 """.split()  # noqa: SIM905
-# These fields are easily written at the top by a slip of indentation.
-SECTIONS = {
-    "free_gpu_memory_fraction": KV_CACHE.name,
-    "enable_block_reuse": KV_CACHE.name,
-    "tokens_per_block": KV_CACHE.name,
-    "max_tokens_in_buffer": TRANSCEIVER.name,
-    "decoding_type": SPECULATION.name,
-    "num_nextn_predict_layers": SPECULATION.name,
-    "enable_padding": "cuda_graph_config",
-    "batch_sizes": "cuda_graph_config",
-}
-
-
-def config_of(group: Group) -> dict[str, Any]:
-    """A section that the topology gives replaces orch's own, whose fields may not suit it."""
-    implied: dict[str, Any] = {}
-    if group.role != "server":
-        implied[TRANSCEIVER.name] = {"backend": "DEFAULT"}
-    if group.mtp:
-        implied[SPECULATION.name] = mtp_section(group.mtp)
-    given = {k: v for k, v in group.config.items() if k not in PLAIN_LAYOUT or v is not None}
-    # A null leaves a key of the layout out of the file, but only if the layout stays the same.
-    needed = {k: v for k, v in layout_keys(group).items() if v != PLAIN_LAYOUT[k]}
-    return implied | given | needed
 
 
 def layout_keys(group: Group) -> dict[str, int]:
-    shape = group.shape
-    values = (shape.stage_gpus, shape.ep, shape.pp, group.dp_attention)
-    return dict(zip(PLAIN_LAYOUT, values, strict=True))
+    """Return the keys of the config file that express the group's parallel layout."""
+    return {
+        "tensor_parallel_size": group.shape.stage_gpus,
+        "moe_expert_parallel_size": group.shape.ep,
+        "pipeline_parallel_size": group.shape.pp,
+        "enable_attention_dp": group.dp_attention,
+    }
 
 
 def mtp_section(tokens: int) -> dict[str, Any]:
+    """Return the `speculative_config` that drafts this many tokens with the model's MTP layers."""
     return {"decoding_type": "MTP", "num_nextn_predict_layers": tokens}
 
 
-def config_text(group: Group) -> str:
-    return yaml.dump(config_of(group), Dumper=FAST_DUMPER, allow_unicode=True)
+def config_of(group: Group) -> dict[str, Any]:
+    """Return the content of the group's config file: the topology's `config` and what orch adds.
+
+    A section that the topology gives replaces orch's section whole, since orch's fields may not
+    suit it.
+    """
+    config: dict[str, Any] = {}
+    if group.role != "server":
+        config[TRANSCEIVER_CONFIG.name] = {"backend": "DEFAULT"}
+    if group.mtp:
+        config[SPECULATIVE_CONFIG.name] = mtp_section(group.mtp)
+    # A null leaves a key of the layout out of the file, but only if the layout stays the same.
+    for name, value in group.config.items():
+        if value is not None or name not in PLAIN_LAYOUT:
+            config[name] = value
+    for name, size in layout_keys(group).items():
+        if size != PLAIN_LAYOUT[name]:
+            config[name] = size
+    return config
 
 
-def field(group: Group, section: Key, name: str, default: Any = None) -> EffectiveValue[Any]:
+def config_field(group: Group, section: Key, name: str, default: Any = None) -> EffectiveValue[Any]:
+    """Return one field of a section of the group's config file, or `default` if it is not set."""
     fields = config_of(group).get(section.name)
     value = fields.get(name) if isinstance(fields, dict) else None
-    return EffectiveValue(section, default if value is None else value, f"{section}.{name}")
+    return EffectiveValue(section, default if value is None else value, label=f"{section}.{name}")
 
 
 def draft_tokens(config: dict[str, Any]) -> int:
-    """Later versions give MTP's count under the name that the other methods use."""
-    given = config.get(SPECULATION.name)
-    fields = given if isinstance(given, dict) else {}
-    count = fields.get("max_draft_len") or fields.get("num_nextn_predict_layers") or bool(fields)
+    """Return how many tokens a config file drafts in each decode step, or 0 without speculation."""
+    section = config.get(SPECULATIVE_CONFIG.name)
+    if not (section and isinstance(section, dict)):
+        return 0
+    # Later versions give MTP's count as max_draft_len, the name that the other methods use.
+    count = section.get("max_draft_len") or section.get("num_nextn_predict_layers") or 1
     return int(count) if isinstance(count, int) else 0

@@ -1,4 +1,4 @@
-# The messages of TensorRT-LLM. failures/knowledge.py says what each list is for.
+# The messages of TensorRT-LLM. failures/signatures.py says what each list is for.
 
 mark: '\[TRT-LLM\]|\[TensorRT-LLM\]|/tensorrt_llm/'
 

@@ -1,3 +1,1 @@
-from orchestrator.adapters.engines.vllm.engine import Vllm
-
-__all__ = ["Vllm"]
+"""vLLM. ATOM and Dynamo's mocker copy many of its flags, so they import from here."""

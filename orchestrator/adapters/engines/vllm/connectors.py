@@ -1,74 +1,83 @@
-"""This module gives each of vLLM's KV connectors the ports and the settings that it needs."""
+"""vLLM's KV connectors: which one a group uses, and the ports and settings that it needs."""
 
 import itertools
 from typing import Any
 
 from orchestrator.adapters.engines.settings import as_map, json_flag
-from orchestrator.adapters.wiring import PortBlock
+from orchestrator.adapters.wiring import PortBlock, consecutive_ports
 from orchestrator.spec.plan import Group, Key, Process
 from orchestrator.spec.schema.cluster import Ports
 
 KV_TRANSFER_CONFIG = Key("flag", "kv-transfer-config")
-
-EXTRA_CONFIG = "kv_connector_extra_config"
-
+EXTRA_CONFIG = "kv_connector_extra_config"  # The field of that flag for a connector's own options.
 KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
 
-
-def rendered_transfer(rank: Process) -> dict[str, Any]:
-    """Returns the transfer config on the rank's command line, with what orch has added."""
-    words = itertools.pairwise(rank.argv)
-    return as_map(
-        next(((value,) for flag, value in words if flag == str(KV_TRANSFER_CONFIG)), None)
-    )
-
-
-NIXL, MORIIO, MULTI = "NixlConnector", "MoRIIOConnector", "MultiConnector"
+NIXL = "NixlConnector"
+MORIIO = "MoRIIOConnector"
 MOONCAKE = "MooncakeConnector"
-ROUTER_NAMES = {NIXL: "nixl", MORIIO: "moriio"}
-
+MULTI = "MultiConnector"
+ROUTER_NAMES = {NIXL: "nixl", MORIIO: "moriio"}  # The values of vllm-router's --kv-connector.
 MORIIO_OPTIONS = ("read_mode", "qp_per_transfer", "post_batch_size", "num_workers")
 
 
 def connector_of(group: Group) -> str | None:
-    """Returns the connector between prefill and decode, which may be inside a MultiConnector."""
+    """Return the connector that moves KV from prefill to decode, or None for an aggregated server.
+
+    A MultiConnector that contains NixlConnector counts as NixlConnector.
+    """
     if group.role == "server":
         return None
     name = str(json_flag(group, KV_TRANSFER_CONFIG).get("kv_connector", NIXL))
-    members = extras_of(group).get("connectors") if name == MULTI else None
-    names = [as_map(m).get("kv_connector") for m in members] if isinstance(members, list) else []
-    return NIXL if NIXL in names else name
+    members = extra_config_of(group).get("connectors")
+    if name != MULTI or not isinstance(members, list):
+        return name
+    has_nixl = any(as_map(member).get("kv_connector") == NIXL for member in members)
+    return NIXL if has_nixl else name
 
 
-def extras_of(group: Group) -> dict[str, Any]:
+def extra_config_of(group: Group) -> dict[str, Any]:
+    """Return the `kv_connector_extra_config` that the user gave the group."""
     return as_map(json_flag(group, KV_TRANSFER_CONFIG).get(EXTRA_CONFIG))
 
 
-def transfer_ports(group: Group, first: Ports, otherwise: str | None = None) -> list[PortBlock]:
-    """NIXL adds the DP rank to its port, and MoRI-IO adds the GPU's number to its two ports."""
-    counts: dict[str | None, dict[str, int]] = {
-        NIXL: {"side_channel": group.shape.dp},
-        MORIIO: dict.fromkeys(("handshake", "notify"), group.gpus // group.nodes),
-    }
+def transfer_config(group: Group) -> dict[str, Any]:
+    """Return a prefill or decode group's --kv-transfer-config, with its connector and role."""
+    config = json_flag(group, KV_TRANSFER_CONFIG)
+    # NIXL learns its part from each request, so recipes give both roles the same kv_both.
+    keeps_kv_both = config.get("kv_role") == "kv_both" and connector_of(group) != MORIIO
+    role = "kv_both" if keeps_kv_both else KV_ROLES[group.role]
+    return config | {"kv_connector": config.get("kv_connector", NIXL), "kv_role": role}
+
+
+def rendered_transfer(rank: Process) -> dict[str, Any]:
+    """Return the --kv-transfer-config on a rank's final command line, with what orch has added."""
+    for flag, value in itertools.pairwise(rank.argv):
+        if flag == str(KV_TRANSFER_CONFIG):
+            return as_map((value,))
+    return {}
+
+
+def transfer_ports(group: Group, first: Ports) -> list[PortBlock]:
+    """Return the ports that the group's KV connector listens on, for one rank."""
+    connector = connector_of(group)
     # Any connector of an aggregated server may use NIXL, whose default port is the same for all.
-    connector = connector_of(group) or (NIXL if KV_TRANSFER_CONFIG in group.active else otherwise)
-    return [
-        PortBlock(first.bootstrap, {f"{name}{n or ''}": n for n in range(count)})
-        for name, count in counts.get(connector, {}).items()
-    ]
+    if connector == NIXL or (not connector and KV_TRANSFER_CONFIG in group.active):
+        return [side_channel_ports(group, first)]
+    if connector == MORIIO:  # MoRI-IO adds each GPU's number to both of its ports.
+        gpus = group.gpus // group.nodes
+        return [consecutive_ports(first.bootstrap, name, gpus) for name in ("handshake", "notify")]
+    return []
+
+
+def side_channel_ports(group: Group, first: Ports) -> PortBlock:
+    """Return the ports of NIXL's side channel. Each DP rank adds its number to the first one."""
+    return consecutive_ports(first.bootstrap, "side_channel", group.shape.dp)
 
 
 def transfer_env(rank: Process) -> dict[str, str]:
+    """Return the variables that give NIXL's side channel its address, if the rank has one."""
     if "side_channel" not in rank.ports:
         return {}
     # NIXL's default host is localhost, which no other node can use.
     port = str(rank.ports["side_channel"])
     return {"VLLM_NIXL_SIDE_CHANNEL_HOST": rank.address, "VLLM_NIXL_SIDE_CHANNEL_PORT": port}
-
-
-def transfer_config(group: Group) -> dict[str, Any]:
-    given = json_flag(group, KV_TRANSFER_CONFIG)
-    # NIXL learns its part from each request, so recipes give both roles the same kv_both.
-    takes_both = given.get("kv_role") == "kv_both" and connector_of(group) != MORIIO
-    role = "kv_both" if takes_both else KV_ROLES[group.role]
-    return given | {"kv_connector": given.get("kv_connector", NIXL), "kv_role": role}

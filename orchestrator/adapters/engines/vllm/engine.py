@@ -1,4 +1,4 @@
-"""This adapter turns a plan into vLLM's flags, variables and ports."""
+"""The flags, variables, ports and metrics of a vLLM worker."""
 
 import json
 import re
@@ -11,24 +11,27 @@ from orchestrator.adapters.engines.base import (
     CacheCap,
     Disagreement,
     Engine,
-    LimitTarget,
     ProfileRequest,
     PromptTokens,
     as_settings,
-    network_env,
 )
-from orchestrator.adapters.engines.network import KEEP_ALIVE_SECONDS, mori_env, nixl_env
+from orchestrator.adapters.engines.environment import (
+    KEEP_ALIVE_SECONDS,
+    collectives_env,
+    gpu_mask,
+    mori_env,
+    nixl_env,
+)
 from orchestrator.adapters.engines.settings import (
     EffectiveSettings,
     EffectiveValue,
     GroupSettings,
+    LimitTarget,
     as_flag,
     as_map,
-    gpu_mask,
     json_flag,
 )
-from orchestrator.adapters.engines.vllm import connectors, dialect, dialect_rules, rules
-from orchestrator.adapters.engines.vllm import data_parallel as ranks
+from orchestrator.adapters.engines.vllm import connectors, data_parallel, rules
 from orchestrator.adapters.engines.vllm.connectors import (
     EXTRA_CONFIG,
     KV_TRANSFER_CONFIG,
@@ -37,42 +40,91 @@ from orchestrator.adapters.engines.vllm.connectors import (
     connector_of,
 )
 from orchestrator.adapters.engines.vllm.data_parallel import EXTERNAL_BALANCING, HYBRID_BALANCING
-from orchestrator.adapters.engines.vllm.dialect import MEMORY, SPECULATION
-from orchestrator.adapters.engines.vllm.effective import dialect_effective
-from orchestrator.adapters.engines.vllm.memory import VllmSizer
-from orchestrator.adapters.engines.vllm.signals import SIGNALS
-from orchestrator.adapters.wiring import Flags, PortBlock, Wiring
+from orchestrator.adapters.engines.vllm.settings import (
+    BLOCK_SIZE,
+    CPU_KVCACHE_SPACE,
+    GPU_MEMORY_UTILIZATION,
+    KV_CACHE_DTYPE,
+    LIMITS,
+    MAX_MODEL_LEN,
+    SPECULATIVE_CONFIG,
+    effective_settings,
+    runs_on_cpu,
+)
+from orchestrator.adapters.engines.vllm.sizer import VllmSizer
+from orchestrator.adapters.metrics import Signal, timer
+from orchestrator.adapters.wiring import Flags, ParserCommand, PortBlock, Wiring
 from orchestrator.spec.plan import Group, Key, Model, Process, Value, Worker
 from orchestrator.spec.plan.rules import Draft, rules_in
 from orchestrator.spec.schema.cluster import Cluster, Ports
 from orchestrator.spec.schema.settings import WrittenValue
 from orchestrator.spec.schema.values import UNKNOWN_VERSION, version_key
 
-_PARSE = (
+_PARSE_AND_EXIT = (
     "from vllm.entrypoints.cli import main, serve; "
     "serve.ServeSubcommand.cmd = staticmethod(lambda arguments: None); main.main()"
 )
-_FROM_THE_LAYOUT = (
+_LAYOUT_FLAGS = (
     "tensor-parallel-size", "data-parallel-size", "data-parallel-size-local", "headless", "nnodes",
     "data-parallel-start-rank", "data-parallel-address", "node-rank", "master-addr", "tp", "dp",
 )  # fmt: skip
+_ALL2ALL_BACKEND = Key("flag", "all2all-backend")
+_ATTENTION_BACKEND = Key("flag", "attention-backend")
+_MOE_BACKEND = Key("flag", "moe-backend")
+# A backend whose name has one of these prefixes imports the Python module beside it.
+_BACKEND_MODULES = (
+    (_ALL2ALL_BACKEND, "mori", "mori"),
+    (_ALL2ALL_BACKEND, "deepep", "deep_ep"),
+    (_MOE_BACKEND, "aiter", "aiter"),
+    (_ATTENTION_BACKEND, "rocm_aiter", "aiter"),
+)
 _READY_TIMEOUT = "VLLM_ENGINE_READY_TIMEOUT_S"
-_BY_SOURCE = r'prompt_tokens_by_source_total\{.*source="%s".*\}'
-_PROFILER, _OLD_PROFILER = Key("flag", "profiler-config"), Key("env", "VLLM_TORCH_PROFILER_DIR")
-_LOOKUPS = r"external_prefix_cache_%s_total\{.*\}"  # vLLM 0.11 has only these counters.
+_PROFILER_CONFIG = Key("flag", "profiler-config")
+_PROFILER_DIR = Key("env", "VLLM_TORCH_PROFILER_DIR")  # Before 0.13, this turns the profiler on.
+
+# On decode, vLLM's waiting requests and its queue time include those whose KV is on its way.
+_TOKENS_BY_SOURCE = "vllm:prompt_tokens_by_source_total"
+_SIGNALS = (
+    Signal("running", "vllm:num_requests_running"),
+    Signal("waiting", "vllm:num_requests_waiting_by_reason", {"reason": "capacity"}),
+    Signal("waiting", "vllm:num_requests_waiting"),
+    Signal("awaiting_kv", "vllm:num_requests_waiting_by_reason", {"reason": "deferred"}),
+    Signal("kv_usage", "vllm:kv_cache_usage_perc"),
+    Signal("kv_usage", "vllm:gpu_cache_usage_perc"),
+    Signal("prompt_tokens", _TOKENS_BY_SOURCE, {"source": "local_compute"}),
+    Signal("prompt_tokens", "vllm:prompt_tokens_total"),
+    Signal("transferred_tokens", _TOKENS_BY_SOURCE, {"source": "external_kv_transfer"}),
+    Signal("cache_hits", "vllm:prefix_cache_hits_total"),
+    Signal("output_tokens", "vllm:generation_tokens_total"),
+    Signal("retractions", "vllm:num_preemptions_total"),
+    Signal("failed_transfers", "vllm:nixl_num_failed_transfers_total"),
+    Signal("failed_transfers", "vllm:mooncake_num_failed_transfers_total"),
+    Signal("drafts", "vllm:spec_decode_num_drafts_total"),
+    Signal("accepted", "vllm:spec_decode_num_accepted_tokens_total"),
+    *timer("request", "vllm:e2e_request_latency_seconds"),
+    *timer("first_token", "vllm:time_to_first_token_seconds"),
+    *timer("queue", "vllm:request_queue_time_seconds"),
+    *timer("forward", "vllm:request_prefill_time_seconds"),
+    *timer("transfer", "vllm:nixl_xfer_time_seconds"),
+    *timer("transfer", "vllm:mooncake_xfer_time_seconds"),
+)
 
 
 class Vllm(Engine):
-    title, default_frontend, folder = "vLLM", "vllm-router", Path(__file__).parent
+    title = "vLLM"
+    folder = Path(__file__).parent
     default_version = "0.35.0"
-    own_rules = rules_in(dialect_rules, rules)
+    default_frontend = "vllm-router"
     sizer = VllmSizer
-    managed_flags: ClassVar = dict.fromkeys(_FROM_THE_LAYOUT, "the group's parallel") | {
+    own_rules = rules_in(rules)
+    managed_flags: ClassVar = {
+        **dict.fromkeys(_LAYOUT_FLAGS, "the group's parallel"),
         "model": "model",
         "port": "ports.worker in the cluster file",
         "master-port": "ports.rendezvous in the cluster file",
         "data-parallel-rpc-port": "ports.rendezvous in the cluster file",
     }
+    memory_fraction_flag = GPU_MEMORY_UTILIZATION
     api_key = Key("flag", "api-key")
     has_image_entrypoint = True
     phases: ClassVar = {
@@ -82,35 +134,34 @@ class Vllm(Engine):
         "Starting vLLM": "opening its port",
     }
     flush_path = "/reset_prefix_cache"  # vLLM serves this only with VLLM_SERVER_DEV_MODE=1.
-    memory_fraction_flag = MEMORY
     report_paths = ("/version", "/v1/models", "/metrics")
     capacity_pattern = r"KV cache size: (\d[\d,]{0,15}) tokens"
     transfer_path = "/metrics"
-    signals = SIGNALS
-
-    @property
-    def limits(self) -> Mapping[str, LimitTarget]:
-        graphs = LimitTarget(Key("flag", "max-cudagraph-capture-size"))
-        return dialect.LIMITS | {"max_graph_batch": graphs}
+    signals = _SIGNALS
 
     def variable_problem(self, name: str) -> Problem | None:
         problem = super().variable_problem(name)
-        field = name.removeprefix("VLLM_MORIIO_").removeprefix("CONNECTOR_").lower()
-        if problem and field in connectors.MORIIO_OPTIONS:
-            return problem[0], f"Set {field} in kv-transfer-config's {EXTRA_CONFIG}."
+        option = name.removeprefix("VLLM_MORIIO_").removeprefix("CONNECTOR_").lower()
+        if problem and option in connectors.MORIIO_OPTIONS:
+            return Problem(problem.message, f"Set {option} in kv-transfer-config's {EXTRA_CONFIG}.")
         return problem
 
     def effective(self, draft: Draft, group: Group) -> EffectiveSettings:
-        dtype, count = Key("flag", "kv-cache-dtype"), "num_speculative_tokens"
-        tokens = json_flag(group, SPECULATION).get(count, 0)
-        keys = (Key("flag", f"{name}-backend") for name in ("all2all", "moe", "attention"))
-        connector = EffectiveValue(KV_TRANSFER_CONFIG, connector_of(group), "kv_connector")
-        return dialect_effective(
-            GroupSettings(draft, group),
-            kv_dtype=EffectiveValue(dtype, group.text(dtype) or "auto"),
-            speculative_tokens=EffectiveValue(SPECULATION, tokens, count),
-            backends=[*(EffectiveValue(key, group.text(key)) for key in keys), connector],
+        settings = GroupSettings(draft, group)
+        tokens = json_flag(group, SPECULATIVE_CONFIG).get("num_speculative_tokens", 0)
+        return effective_settings(
+            settings,
+            kv_dtype=settings.effective_text(KV_CACHE_DTYPE, default="auto"),
+            speculative_tokens=EffectiveValue(SPECULATIVE_CONFIG, tokens, "num_speculative_tokens"),
+            backends=[
+                *map(settings.effective_text, (_ALL2ALL_BACKEND, _MOE_BACKEND, _ATTENTION_BACKEND)),
+                EffectiveValue(KV_TRANSFER_CONFIG, connector_of(group), label="kv_connector"),
+            ],
         )
+
+    @property
+    def limits(self) -> Mapping[str, LimitTarget]:
+        return LIMITS | {"max_graph_batch": LimitTarget(Key("flag", "max-cudagraph-capture-size"))}
 
     def defaults(self, group: Group, model: Model, cluster: Cluster) -> dict[Key, WrittenValue]:
         # A vLLM worker has TP x DP GPUs, whereas SGLang's DP attention divides the TP group.
@@ -123,153 +174,169 @@ class Vllm(Engine):
             "data-parallel-size": shape.dp if group.dp_attention else None,
             "pipeline-parallel-size": shape.pp if shape.pp > 1 else None,
             "enable-expert-parallel": group.expert_parallel or None,
-            SPECULATION.name: speculation if group.mtp else None,
+            "speculative-config": speculation if group.mtp else None,
         }
-        return as_settings(flags, network_env(cluster))
+        return as_settings(flags, collectives_env(cluster))
 
     def served_name(self, group: Group) -> str | None:
-        names = group.active.get(Key("flag", "served-model-name"))
-        return names.value[0] if names and isinstance(names.value, tuple) else None
+        setting = group.active.get(Key("flag", "served-model-name"))  # It may list several names.
+        return setting.value[0] if setting and isinstance(setting.value, tuple) else None
+
+    def cache_caps(self, group: Group) -> list[CacheCap]:
+        # The first of these settings that is given overrides the others.
+        for option, key, counts_tokens in (
+            ("flags.num-gpu-blocks-override", Key("flag", "num-gpu-blocks-override"), True),
+            ("env.VLLM_CPU_KVCACHE_SPACE", CPU_KVCACHE_SPACE, False),
+            ("flags.kv-cache-memory-bytes", Key("flag", "kv-cache-memory-bytes"), False),
+        ):
+            if value := read_int(group.text(key) or ""):
+                return [CacheCap(option, value, counts_tokens)]
+        return []
 
     def uses_gpus(self, group: Group) -> bool:
-        return not any(key.name.startswith("VLLM_CPU_") for key in group.active)
-
-    def needed_modules(self, group: Group) -> dict[str, str]:
-        # vLLM ignores its all-to-all backend on one DP rank.
-        all_to_all = {"mori": "mori", "deepep": "deep_ep"} if group.layout == "DEP" else {}
-        by_prefix = {
-            Key("flag", "all2all-backend"): all_to_all if group.gpus > 1 else {},
-            Key("flag", "moe-backend"): {"aiter": "aiter"},
-            Key("flag", "attention-backend"): {"rocm_aiter": "aiter"},
-        }
-        needed = {
-            module: f"{key} {group.text(key)}"
-            for key, modules in by_prefix.items()
-            for prefix, module in modules.items()
-            if (group.text(key) or "").lower().startswith(prefix)
-        }
-        if connector_of(group) == MORIIO:
-            needed["mori"] = f"kv_connector {MORIIO}"
-        elif connector_of(group) == NIXL and not self.uses_gpus(group):
-            needed["nixl"] = f"kv_connector {NIXL}"  # On AMD's GPUs the module has other names.
-        return needed
+        return not runs_on_cpu(group)
 
     def is_benchmark_only(self, key: Key, value: Value) -> bool:
-        if key == SPECULATION:
+        if key == SPECULATIVE_CONFIG:
             return as_map(value).get("rejection_sample_method") == "synthetic"
-        return (key.name.replace("_", "-"), value) in (
-            ("speculative-config.rejection-sample-method", ("synthetic",)),
-            ("load-format", ("dummy",)),
-        ) or (key.name == "VLLM_MOE_ROUTING_SIMULATION_STRATEGY" and bool(value))
+        if key.name == "VLLM_MOE_ROUTING_SIMULATION_STRATEGY":
+            return bool(value)
+        name = key.name.replace("_", "-")
+        if name == "speculative-config.rejection-sample-method":
+            return value == ("synthetic",)
+        return name == "load-format" and value == ("dummy",)
 
     def accuracy_mode_value(self, key: Key, value: Value) -> Value:
-        kept = {k: v for k, v in as_map(value).items() if "synthetic" not in f"{k}{v}"}
-        return as_flag(kept) if key == SPECULATION else None
-
-    def takes_requests(self, group: Group, rank: int) -> bool:
-        return ranks.is_balanced_outside(group)
+        if key != SPECULATIVE_CONFIG:
+            return None
+        fields = as_map(value).items()
+        return as_flag({name: item for name, item in fields if "synthetic" not in f"{name}{item}"})
 
     def processes_on_a_node(self, group: Group) -> int:
-        return ranks.replicas_on_a_node(group) if ranks.has_own_processes(group) else 1
+        if data_parallel.has_process_per_dp_rank(group):
+            return data_parallel.dp_ranks_per_node(group)
+        return 1
+
+    def takes_requests(self, group: Group, rank: int) -> bool:
+        return data_parallel.is_balanced_outside(group)
 
     def worker_ports(self, group: Group, rank: int, first: Ports) -> list[PortBlock]:
-        serves = not rank or self.takes_requests(group, rank)
-        own = [PortBlock(first.worker, {"http": 0})] if serves else []
-        own += [] if rank else ranks.rendezvous_ports(group, first)
-        return [*own, *connectors.transfer_ports(group, first)]
+        blocks = []
+        if rank == 0 or self.takes_requests(group, rank):
+            blocks.append(PortBlock(first.worker, {"http": 0}))
+        if rank == 0:
+            blocks += data_parallel.rendezvous_ports(group, first)
+        return blocks + connectors.transfer_ports(group, first)
 
     def wire_rank(self, worker: Worker, rank: Process, cluster: Cluster) -> Wiring:
-        group, serves = worker.group, "http" in rank.ports
-        flags: Flags = (
-            {"host": rank.address, "port": rank.ports["http"]} if serves else {"headless": True}
-        )
-        flags |= ranks.rank_flags(worker, rank)
-        final: Flags = dict.fromkeys(["model", *["api-server-count"] * (not serves)])
-        if ranks.has_own_processes(group):  # The rank's number implies the one, and bars the other.
+        group = worker.group
+        model = group.text(Key("flag", "model")) or ""
+        program = (cluster.python, "-m", "vllm.entrypoints.cli.main", "serve", model)
+        final: Flags = {"model": None}  # `vllm serve` takes the model as a positional argument.
+        flags: Flags
+        if "http" in rank.ports:
+            flags = {"host": rank.address, "port": rank.ports["http"]}
+        else:
+            flags = {"headless": True}
+            final["api-server-count"] = None
+        flags |= data_parallel.rank_flags(worker, rank)
+        if data_parallel.has_process_per_dp_rank(group):
+            # --data-parallel-rank implies external balancing, and vLLM refuses hybrid beside it.
             final |= {EXTERNAL_BALANCING.name: None, HYBRID_BALANCING.name: None}
         if connector_of(group):
             final[KV_TRANSFER_CONFIG.name] = as_flag(connectors.transfer_config(group))
+        return Wiring(program, flags, self._env(group, rank, cluster), final)
+
+    def _env(self, group: Group, rank: Process, cluster: Cluster) -> dict[str, str]:
         env = {
             "VLLM_HOST_IP": rank.address,
             "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": str(KEEP_ALIVE_SECONDS),
+            **gpu_mask(rank),
+            **connectors.transfer_env(rank),
+            **mori_env(cluster, self.needed_modules(group)),
         }
-        env |= gpu_mask(rank) | connectors.transfer_env(rank)
-        env |= mori_env(cluster, self.needed_modules(group))
         if _READY_TIMEOUT in self.catalog.variables:
-            # vLLM gives up on a load after 10 minutes. The topology's own timeouts decide instead.
+            # vLLM gives up on a model load after 10 minutes. orch has its own timeouts.
             env[_READY_TIMEOUT] = str(24 * 3600)
         if connector_of(group) == NIXL:
-            env |= nixl_env(cluster, group.text(Key("env", "UCX_TLS")))
-        model = group.text(Key("flag", "model")) or ""
-        return Wiring(
-            (cluster.python, "-m", "vllm.entrypoints.cli.main", "serve", model), flags, env, final
-        )
+            env |= nixl_env(cluster, group)
+        return env
 
-    def parser_command(self, process: Process) -> tuple[str, tuple[str, ...]]:
-        return "vllm", (process.command[0], "-c", _PARSE, *process.command[3:])
+    def parser_command(self, process: Process) -> ParserCommand:
+        python, _, _, *arguments = process.command
+        return ParserCommand("vllm", (python, "-c", _PARSE_AND_EXIT, *arguments))
+
+    def needed_modules(self, group: Group) -> dict[str, str]:
+        needed = {}
+        # vLLM ignores its all-to-all backend on one DP rank.
+        uses_all2all = group.layout == "DEP" and group.gpus > 1
+        for key, prefix, module in _BACKEND_MODULES:
+            backend = group.text(key) or ""
+            if backend.lower().startswith(prefix) and (uses_all2all or key != _ALL2ALL_BACKEND):
+                needed[module] = f"{key} {backend}"
+        connector = connector_of(group)
+        if connector == MORIIO:
+            needed["mori"] = f"kv_connector {MORIIO}"
+        elif connector == NIXL and runs_on_cpu(group):
+            needed["nixl"] = f"kv_connector {NIXL}"  # On AMD's GPUs the module has other names.
+        return needed
 
     def read_report(self, answers: Mapping[str, str]) -> dict[str, Any]:
         report = dict(json.loads(answers.get("/version", "{}")))
-        for model in json.loads(answers.get("/v1/models", '{"data": []}'))["data"][:1]:
-            report["max_model_len"] = model.get("max_model_len")
-        caches = re.findall(r"^vllm:cache_config_info\{(.*)\}", answers.get("/metrics", ""), re.M)
-        for labels in caches[:1]:  # vLLM prints one such line for each DP rank.
-            report |= dict(re.findall(r'(\w+)="([^"]*)"', labels), engines=len(caches))
+        models = json.loads(answers.get("/v1/models", '{"data": []}'))["data"]
+        if models:
+            report["max_model_len"] = models[0].get("max_model_len")
+        # vLLM prints one such line for each DP rank, with its cache settings as labels.
+        metrics = answers.get("/metrics", "")
+        cache_configs = re.findall(r"^vllm:cache_config_info\{(.*)\}", metrics, re.MULTILINE)
+        if cache_configs:
+            report.update(re.findall(r'(\w+)="([^"]*)"', cache_configs[0]))
+            report["engines"] = len(cache_configs)
         return report
 
-    def cache_caps(self, group: Group) -> list[CacheCap]:
-        """Of these settings, the first that is given overrides the others."""
-        for key, setting, counts_tokens in (
-            ("flags.num-gpu-blocks-override", Key("flag", "num-gpu-blocks-override"), True),
-            ("env.VLLM_CPU_KVCACHE_SPACE", Key("env", "VLLM_CPU_KVCACHE_SPACE"), False),
-            ("flags.kv-cache-memory-bytes", Key("flag", "kv-cache-memory-bytes"), False),
-        ):
-            if value := read_int(group.text(setting) or ""):
-                return [CacheCap(key, value, counts_tokens)]
-        return []
-
-    def profile_request(self, group: Group, steps: int, new_folder: str) -> ProfileRequest | str:
-        version = version_key(
-            self.default_version if self.version == UNKNOWN_VERSION else self.version
-        )
-        if version < (0, 13):
-            named = group.text(_OLD_PROFILER)
-            return (
-                ProfileRequest(named, {}, False, True)
-                if named
-                else f"env.{_OLD_PROFILER}={new_folder}"
-            )
-        if folder := json_flag(group, _PROFILER).get("torch_profiler_dir"):
-            counts = self.version != UNKNOWN_VERSION and version >= (0, 32)
-            return ProfileRequest(
-                str(folder), {"max_iterations": steps}, counts, is_reset_by_stop=True
-            )
-        fields = f"torch_profiler_dir: {new_folder}, torch_profiler_with_stack: false"
-        return f"flags.{_PROFILER.name}={{profiler: torch, {fields}, ignore_frontend: true}}"
+    def disagreements(self, group: Group, report: Mapping[str, Any]) -> Iterable[Disagreement]:
+        remedy = "The engine changed it, and its log may say why. Make the topology agree."
+        dp_ranks = data_parallel.dp_ranks_per_server(group)
+        if report.get("engines", dp_ranks) != dp_ranks:
+            message = f"reports {report['engines']} DP ranks, and the plan has {dp_ranks}"
+            yield Disagreement("warning", message, remedy)
+        for key in (MAX_MODEL_LEN, BLOCK_SIZE):
+            reported = str(report.get(key.name.replace("-", "_")))
+            planned = read_int(group.text(key) or "") or 0
+            if planned > 0 and reported.isdecimal() and reported != str(planned):
+                message = f"reports {key} {reported}, and the plan has {planned}"
+                yield Disagreement("warning", message, remedy)
 
     def kv_tokens_in_report(self, report: Mapping[str, Any]) -> int | None:
         return read_int(report.get("kv_cache_size_tokens", ""))  # Before 0.24, only the log has it.
 
-    def disagreements(self, group: Group, report: Mapping[str, Any]) -> Iterable[Disagreement]:
-        remedy = "The engine changed it, and its log may say why. Make the topology agree."
-        count = ranks.replicas_in_a_server(group)
-        if report.get("engines", count) != count:
-            what = f"reports {report['engines']} DP ranks, and the plan has {count}"
-            yield Disagreement("warning", what, remedy)
-        for key in (dialect.CONTEXT, dialect.BLOCK_SIZE):
-            said = report.get(key.name.replace("-", "_"))
-            planned = read_int(group.text(key) or "") or 0
-            if planned > 0 and str(said).isdecimal() and str(said) != str(planned):
-                what = f"reports {key} {said}, and the plan has {planned}"
-                yield Disagreement("warning", what, remedy)
-
     def prompt_tokens(self, text: str) -> PromptTokens | None:
-        def total(metric: str) -> float | None:
-            found = re.findall(rf"^vllm:{metric} (\S+)$", text, re.MULTILINE)
-            return sum(map(float, found)) if found else None
+        transferred = _metric_total(text, _TOKENS_BY_SOURCE, 'source="external_kv_transfer"')
+        if transferred is not None:
+            computed = _metric_total(text, _TOKENS_BY_SOURCE, 'source="local_compute"')
+            return PromptTokens(transferred, computed or 0)
+        # vLLM 0.11 counts only the look-ups in the connector.
+        hits = _metric_total(text, "vllm:external_prefix_cache_hits_total")
+        if hits is None:
+            return None
+        queries = _metric_total(text, "vllm:external_prefix_cache_queries_total")
+        return PromptTokens(hits, queries - hits if queries else 0)
 
-        if (sent := total(_BY_SOURCE % "external_kv_transfer")) is not None:
-            return PromptTokens(sent, total(_BY_SOURCE % "local_compute") or 0)
-        if (sent := total(_LOOKUPS % "hits")) is not None:
-            return PromptTokens(sent, (total(_LOOKUPS % "queries") or sent) - sent)
-        return None
+    def profile_request(self, group: Group, steps: int, new_folder: str) -> ProfileRequest | str:
+        release = version_key(self.assumed_version)
+        if release < (0, 13):
+            if folder := group.text(_PROFILER_DIR):
+                return ProfileRequest(folder, {}, counts_steps=False, is_reset_by_stop=True)
+            return f"env.{_PROFILER_DIR}={new_folder}"
+        if folder := json_flag(group, _PROFILER_CONFIG).get("torch_profiler_dir"):
+            counts_steps = self.version != UNKNOWN_VERSION and release >= (0, 32)
+            body = {"max_iterations": steps}
+            return ProfileRequest(str(folder), body, counts_steps, is_reset_by_stop=True)
+        fields = f"torch_profiler_dir: {new_folder}, torch_profiler_with_stack: false"
+        return f"flags.{_PROFILER_CONFIG.name}={{profiler: torch, {fields}, ignore_frontend: true}}"
+
+
+def _metric_total(page: str, metric: str, label: str = "") -> float | None:
+    """Add up a metric's series that have the label. Return None if the page has no such series."""
+    values = re.findall(rf"^{metric}\{{.*{label}.*\}} (\S+)$", page, re.MULTILINE)
+    return sum(map(float, values)) if values else None

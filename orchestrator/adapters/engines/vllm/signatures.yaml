@@ -1,4 +1,4 @@
-# The messages of vLLM. failures/knowledge.py says what each list is for.
+# The messages of vLLM. failures/signatures.py says what each list is for.
 
 mark: 'vllm|\((APIServer|EngineCore|Worker)\w*[ )]|EngineCore failed'
 alive:

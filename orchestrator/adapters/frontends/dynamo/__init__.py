@@ -1,3 +1,1 @@
-from orchestrator.adapters.frontends.dynamo.frontend import Dynamo
-
-__all__ = ["Dynamo"]
+"""NVIDIA Dynamo: a front end that also runs each engine inside a worker module of its own."""

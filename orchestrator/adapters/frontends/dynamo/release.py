@@ -1,4 +1,4 @@
-"""What differs between Dynamo's releases, and how one is installed."""
+"""What differs between Dynamo's releases, and how to install one."""
 
 import shlex
 
@@ -6,28 +6,31 @@ from orchestrator.spec.schema.topology import FrontendSpec
 from orchestrator.spec.schema.values import UNKNOWN_VERSION, version_key
 
 NEWEST = "1.6.1"
-_PIP = ("-m", "pip", "install", "--quiet")
 _REPOSITORY = "git+https://github.com/ai-dynamo/dynamo"
 
 
 def release_of(spec: FrontendSpec) -> tuple[int, ...]:
-    """A version that is not known is taken to be a recent one."""
+    """Return the topology's Dynamo version as numbers, or the newest known one if it names none."""
     return version_key(NEWEST if spec.version in (None, UNKNOWN_VERSION) else str(spec.version))
 
 
 def needs_nats(spec: FrontendSpec) -> bool:
-    """Before 1.3, events go over NATS by default, unless 1.2 finds its workers in files."""
+    """Return True if Dynamo, in this release and with these settings, needs a NATS server."""
     release = release_of(spec)
-    is_default = release < (1, 2) or (release < (1, 3) and spec.discovery == "etcd")
-    events = spec.event_plane or ("nats" if is_default else "zmq")
-    return release < (0, 9) or "nats" in (spec.request_plane, events)
+    if release < (0, 9) or spec.request_plane == "nats":
+        return True
+    if spec.event_plane:
+        return spec.event_plane == "nats"
+    # Before 1.3, events go over NATS by default, unless 1.2 finds its workers in files.
+    return release < (1, 2) or (release < (1, 3) and spec.discovery == "etcd")
 
 
 def install_script(spec: FrontendSpec, python: str) -> str:
+    """Return a shell script that installs Dynamo, or "" if the topology does not ask for that."""
     if not (spec.install or spec.commit):
         return ""
     # Images based on Debian mark their Python as the system's, and an old pip ignores the variable.
-    pip = f"PIP_BREAK_SYSTEM_PACKAGES=1 {shlex.join([python, *_PIP])}"
+    pip = f"PIP_BREAK_SYSTEM_PACKAGES=1 {shlex.quote(python)} -m pip install --quiet"
     if spec.commit:
         source = f"{_REPOSITORY}@{spec.commit}"
         return (

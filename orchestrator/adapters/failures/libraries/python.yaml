@@ -1,4 +1,4 @@
-# Python, the shell, PyTorch's launchers, SLURM and MPI. knowledge.py says what each list is for.
+# Python, the shell, PyTorch's launchers, SLURM and MPI. ../signatures.py says what each list is for.
 
 alive:
   - '"POST /\S* HTTP/[\d.]+" 200'

@@ -1,7 +1,7 @@
 # The limits of a node or a container.
 
 vague:
-  - &killed '^(\S+: line \d+: +\d+ )?Killed($|  )'  # as a shell reports SIGKILL
+  - &killed '^(\S+: line \d+: +\d+ )?Killed($|  )'  # This is how a shell reports SIGKILL.
 
 signatures:
   - code: port-in-use

@@ -1,7 +1,7 @@
 # libibverbs, and the libraries that move the KV cache with it: Mooncake, NIXL with UCX, and MoRI-IO.
 
 errors:
-  - '^[EF]\d{4,8} [\d:.]+ '  # glog
+  - '^[EF]\d{4,8} [\d:.]+ '  # These are the errors of glog, the C++ logger.
   - UCX +ERROR
   - \[error\]
 vague:

@@ -5,7 +5,7 @@ errors:
   - 'non-zero status: \d'
 vague:
   - 'NCCL error(:| in)'
-  - 'non-zero status: 7 '  # NVSHMEM passes a failure up its stack with this status
+  - 'non-zero status: 7 '  # NVSHMEM passes a failure up its stack with this status.
   - NVSHMEM API called before
   - Watchdog caught collective operation timeout
   - Connection (closed|reset) by peer|remote process exited|Broken pipe

@@ -1,4 +1,4 @@
-# Dynamo's runtime, in its front end and its workers. knowledge.py says what each list is for.
+# Dynamo's runtime, in its front end and its workers. ../signatures.py says what each list is for.
 
 signatures:
   - code: frontend-flag

@@ -8,7 +8,7 @@ errors:
 vague:
   - failed jit build|build \[?module_\w+\]? .*failed
 harmless:
-  - No module named 'aiter\.jit\.module_  # this is only what starts a build
+  - No module named 'aiter\.jit\.module_  # This error only makes AITER start a build.
   - Current hipcc not support
 
 signatures:

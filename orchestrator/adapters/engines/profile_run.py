@@ -1,0 +1,83 @@
+"""The memory of the profile run, by which vLLM, TensorRT-LLM and ATOM size their KV cache.
+
+Each of these engines runs its largest batch once at start-up, and keeps the peak memory of that run
+out of the KV cache. The tensor shapes here are those of vLLM's source. The constants are rounded
+from the logs of vLLM's launches, and are the same for every model.
+"""
+
+from dataclasses import dataclass
+
+from orchestrator.adapters.engines.sizer import GIB, Sizer
+
+_ACTIVATION_BYTES = 2  # Activations are 16-bit.
+_COLLECTIVES_BYTES = 1.85 * GIB
+_GRAPH_BYTES_PER_LAYER = 0.028 * GIB
+_GRAPH_BYTES_FOR_COLLECTIVES = 0.5 * GIB
+_SAMPLER_BYTES_PER_LOGIT = 16  # The sampler sorts four FP32 copies of each sequence's logits.
+_MLA_CHUNK_TOKENS = 1 << 16  # MLA's prefill expands this many cached tokens at a time.
+_INDEXER_LOGITS_BYTES = GIB / 2
+
+
+@dataclass(frozen=True)
+class ProfileRun:
+    """The GPU memory, beside the weights, that an engine needs to run its largest batch."""
+
+    sizer: Sizer
+    max_num_batched_tokens: int
+    max_num_seqs: int
+    gathers_tokens: bool = False  # True if each GPU's experts get the tokens of every DP rank.
+
+    @property
+    def collectives_bytes(self) -> float:
+        """The buffers of NCCL and the like, which a worker with one GPU in a stage lacks."""
+        return _COLLECTIVES_BYTES if self.sizer.shape.stage_gpus > 1 else 0
+
+    @property
+    def moe_workspace_bytes(self) -> float:
+        """The workspace that the MoE kernels most likely allocate."""
+        if self.gathers_tokens:
+            return self.gathered_moe_workspace_bytes
+        return self.gathered_moe_workspace_bytes / self.sizer.shape.dp
+
+    @property
+    def gathered_moe_workspace_bytes(self) -> float:
+        """The workspace of the MoE kernels if each GPU gets the tokens of every DP rank."""
+        model = self.sizer.model
+        if not model.experts:
+            return 0
+        tokens = self.max_num_batched_tokens * self.sizer.shape.dp
+        # Each token has an input and an output for each expert that it is routed to.
+        return 2 * tokens * model.experts_per_token * model.hidden * _ACTIVATION_BYTES
+
+    def graph_bytes(self, stage: range) -> float:
+        """Return the memory that the CUDA graphs take on a GPU that holds these layers."""
+        # A layer of sparse attention launches about twice as many kernels.
+        layers = 2 * len(stage) if self.sizer.model.index_head_dim else len(stage)
+        collectives = _GRAPH_BYTES_FOR_COLLECTIVES if self.collectives_bytes else 0
+        return layers * _GRAPH_BYTES_PER_LAYER + collectives
+
+    def activation_bytes(self, stage: range) -> float:
+        """Return the peak memory of the activations on a GPU that holds these layers.
+
+        The forward pass frees its activations before the sampler runs, so the peak is the larger of
+        the two. Only the last pipeline stage samples.
+        """
+        model = self.sizer.model
+        if model.layers - 1 not in stage:
+            return self._forward_bytes
+        sampler_bytes = self.max_num_seqs * model.vocabulary * _SAMPLER_BYTES_PER_LOGIT
+        return max(self._forward_bytes, sampler_bytes)
+
+    @property
+    def _forward_bytes(self) -> float:
+        model = self.sizer.model
+        sharding = self.sizer.sharding
+        heads = model.heads / sharding.attention
+        hidden_states = 4 * model.hidden * (model.hc_mult or 1)
+        mlp = 3 * model.dense_width / sharding.dense  # The gate, the up projection, their product.
+        attention = 4 * heads * model.head_dim  # The query, the key, the value and the output.
+        values = self.max_num_batched_tokens * (hidden_states + max(mlp, attention))
+        # These two dimensions are 0 in a model without MLA.
+        values += _MLA_CHUNK_TOKENS * heads * (model.qk_nope_head_dim + model.v_head_dim)
+        indexer_logits = _INDEXER_LOGITS_BYTES if model.index_head_dim else 0
+        return values * _ACTIVATION_BYTES + indexer_logits

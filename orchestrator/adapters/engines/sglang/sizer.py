@@ -1,0 +1,362 @@
+"""How SGLang divides a model among its GPUs, and how much of their memory it gives the KV cache.
+
+    KV cache = (GPU memory - memory in use before the load) x --mem-fraction-static - weights
+
+`kv_cache.py` turns those bytes into tokens. The arithmetic follows the source of 0.5.3, 0.5.12 and
+1.0.1, and the releases between them date each change.
+"""
+
+import math
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, NamedTuple, Self
+
+from orchestrator.adapters.engines.settings import json_flag
+from orchestrator.adapters.engines.sglang import kv_cache
+from orchestrator.adapters.engines.sglang.settings import (
+    A2A_BACKEND,
+    AITER_MEMORY_SCALE,
+    AITER_SHORT_CONTEXT,
+    ATTENTION_BACKEND,
+    KV_CACHE_DTYPE,
+    MEMORY_FRACTION,
+    SPECULATIVE_ALGORITHM,
+    TRANSFER_BACKEND,
+    SglangSettings,
+)
+from orchestrator.adapters.engines.sizer import GIB, MIB, Sizer, Uncertainty, parse_fraction
+from orchestrator.adapters.models.quantization import FP8, MXFP4, NVFP4, Format
+from orchestrator.adapters.models.weights import Padding, Sharding, StoredMatrix
+from orchestrator.spec.plan import Key
+
+# Before the weights load, each process holds a GPU context, and a buffer for each of its peers on
+# the node, up to a number that depends on the vendor.
+_GPU_CONTEXT_GIB = 0.6
+_PEER_BUFFER_GIB = 0.47
+_MAX_NVIDIA_PEERS = 3
+_MAX_AMD_PEERS = 7
+_RECENT_ROCM_GIB = 7  # Most logs of ROCm's later images show this much more in use.
+_DEFAULT_FRACTION_ERROR = 0.02  # The formula of the default changes from release to release.
+
+
+class _GpuClass(NamedTuple):
+    """The defaults that SGLang takes on a GPU with less than `below_gib` of memory."""
+
+    below_gib: float
+    chunked_prefill_size: int
+    cuda_graph_max_bs: int  # With a TP size below 4.
+    cuda_graph_max_bs_for_large_tp: int
+
+
+_GPU_CLASSES = (
+    _GpuClass(20, 2048, 8, 8),
+    _GpuClass(35, 2048, 24, 80),
+    _GpuClass(60, 4096, 32, 160),
+    _GpuClass(160, 8192, 256, 512),
+    _GpuClass(math.inf, 16384, 512, 512),
+)
+_FRACTION_WITHOUT_A_GPU = 0.88
+# From this release, prefill and decode each reserve only the memory that their own role needs.
+_RESERVES_BY_ROLE_SINCE = (0, 5, 16)
+
+
+class SglangSizer(Sizer):
+    default_version = "0.5.12"
+    cache_dtype_key = KV_CACHE_DTYPE
+    long_context_switch = Key("env", "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN")
+    shares_indexers_since = (0, 5, 18)
+    unmodelled_flags = (
+        "cpu-offload", "offload-", "enable-hisparse", "attn-cp-size", "dcp-size", "moe-dp-size",
+        "decode-context-parallel-size", "enable-lora", "kt-", "torchao-config",
+    )  # fmt: skip
+    settings: SglangSettings
+
+    # The model, as SGLang loads it.
+
+    @property
+    def config_overrides(self) -> Mapping[str, Any]:
+        return json_flag(self.group, Key("flag", "json-model-override-args"))
+
+    @cached_property
+    def sharding(self) -> Sharding:
+        settings = self.settings
+        tp_size = self.shape.stage_gpus
+        attn_tp_size = max(tp_size // settings.dp, 1)
+        has_whole_embedding = settings.dp > 1 and (
+            bool(self.model.compress_ratios) or not self.since(0, 5, 8)
+        )
+        has_whole_shared_experts = settings.has_a2a or settings.is_true("SGLANG_SHARED_EXPERT_TP1")
+        return Sharding(
+            attention=attn_tp_size,
+            dense=self.int_flag("moe-dense-tp-size") or tp_size,
+            shared=1 if has_whole_shared_experts else tp_size,
+            embedding=1 if has_whole_embedding else attn_tp_size,
+            head=attn_tp_size if self.flag("enable-dp-lm-head") else tp_size,
+            experts=max(tp_size // settings.ep, 1),
+            ep=settings.ep,
+            redundant_experts=self.int_flag("ep-num-redundant-experts"),
+            padding={MXFP4.name: self._mxfp4_padding},
+        )
+
+    @property
+    def _mxfp4_padding(self) -> Padding:
+        if self.gpu.is_blackwell:
+            return Padding(128, 128) if self.since(1) else Padding(256, 256)
+        if self.gpu.is_amd and self.since(0, 5, 12):
+            return Padding(256, 256)
+        return Padding(128, 256) if self.since(1) else Padding(64, 1)
+
+    def longer_stages(self, left_over: int) -> range:
+        return range(self.shape.pp - left_over, self.shape.pp)
+
+    @property
+    def stated_stage_sizes(self) -> list[int]:
+        partition = self.settings.text(Key("env", "SGLANG_PP_LAYER_PARTITION")) or ""
+        return self.parse_stage_sizes(partition.split(","))
+
+    @property
+    def speculation(self) -> str:
+        method = (self.settings.text(SPECULATIVE_ALGORITHM) or "").lower()
+        return "mtp" if method in ("eagle", "nextn") and self.model.draft_layers else method
+
+    def weight_bytes(self, stage: range) -> float:
+        """Return the fall in free GPU memory that SGLang logs after it loads these layers.
+
+        That figure is more than the tensors themselves take.
+        """
+        model = self.model
+        total = super().weight_bytes(stage)
+        if self.weights.format in (MXFP4, NVFP4):
+            # SGLang repacks FP4 experts layer by layer, and its logs show about one layer more.
+            one_layer = range(model.layers // 2, model.layers // 2 + 1)
+            total += self.weights.bytes_by_part(one_layer, self.sharding).get("experts", 0)
+        if not self.gpu.is_blackwell:
+            # Only Blackwell keeps DeepSeek-V4's wo_a in FP8. Elsewhere a weight takes a byte more.
+            wo_a_weights = model.o_lora_rank * model.heads * model.head_dim
+            total += len(stage) * wo_a_weights / self.sharding.attention
+        return total
+
+    def accepts_partial_blocks(self, stored: StoredMatrix) -> bool | None:
+        if stored.matrix.kind != "experts" or stored.format.name != FP8.name:
+            return super().accepts_partial_blocks(stored)
+        if self.settings.is_true("SGLANG_USE_AITER") and self.since(0, 5, 12):
+            return True
+        # ROCm's images turn aiter on, and 1.0 lets some models have a short last block.
+        might_accept = self.gpu.is_amd or self.since(1) or not self.has_version
+        return None if might_accept else False
+
+    def partial_block_remedy(self, stored: StoredMatrix) -> str:
+        if stored.matrix.kind == "shared":
+            return "With a --moe-a2a-backend, each GPU keeps it whole."
+        if stored.matrix.kind == "dense" and self.model.experts:
+            return (
+                f"To keep it whole on each GPU: --set {self.group.role}.flags.moe-dense-tp-size=1"
+            )
+        return ""
+
+    @property
+    def regroups_attention(self) -> bool:
+        return self.int_flag("attn-cp-size") > 1
+
+    @property
+    def max_context_length(self) -> int | None:
+        positions = self.model.positions
+        rope = self.model.rope
+        if positions and rope and not rope.original_positions and rope.kind != "llama3":
+            return int(positions * rope.factor)
+        return positions
+
+    # --mem-fraction-static.
+
+    @property
+    def stated_fraction(self) -> float | None:
+        # The effective value would be scaled for aiter already, which `memory_fraction` does.
+        return parse_fraction(self.settings.text(MEMORY_FRACTION))
+
+    @cached_property
+    def memory_fraction(self) -> float:
+        fraction = self.stated_fraction or self._default_fraction()
+        has_short_context = (self.context_length or 0) <= AITER_SHORT_CONTEXT
+        is_honored = self.stated_fraction and self.settings.honors_fraction
+        if self._uses_aiter_attention and not (has_short_context or is_honored):
+            return fraction * AITER_MEMORY_SCALE
+        return fraction
+
+    @property
+    def _uses_aiter_attention(self) -> bool:
+        if backend := self.settings.text(ATTENTION_BACKEND):
+            return backend == "aiter"
+        # On AMD, aiter is the default wherever it has a kernel for the model.
+        model = self.model
+        has_kernel = not model.is_latent or model.kv_heads // self.shape.stage_gpus in (16, 128)
+        return self.gpu.is_amd and has_kernel and not model.index_head_dim
+
+    def _default_fraction(self) -> float:
+        """Return the --mem-fraction-static that SGLang chooses: 1 - reserved / GPU memory."""
+        if not self.gpu_bytes:
+            return _FRACTION_WITHOUT_A_GPU
+        gpu_mib = self.gpu_bytes / MIB
+        reserved_mib = self._activations_and_graphs_mib(gpu_mib)
+        if gpu_mib > 60 * 1024:
+            reserved_mib = max(reserved_mib, 10 * 1024)
+        if self.since(*_RESERVES_BY_ROLE_SINCE):
+            if self.settings.text(A2A_BACKEND) == "deepep" and self.settings.generates:
+                reserved_mib += 2048
+        elif self.speculation == "standalone":
+            reserved_mib += 6144
+        elif self.speculation not in ("", "ngram"):
+            reserved_mib += 4096
+        return round(1 - reserved_mib / gpu_mib, 3) * self._vision_factor()
+
+    def _activations_and_graphs_mib(self, gpu_mib: float) -> float:
+        """Return the MiB that SGLang reserves for activations and CUDA graphs on such a GPU."""
+        settings = self.settings
+        gpu_class = next(row for row in _GPU_CLASSES if gpu_mib < row.below_gib * 1024)
+        step_tokens = self.int_flag("chunked-prefill-size") or gpu_class.chunked_prefill_size
+        graph_batch = self._cuda_graph_max_bs(gpu_class)
+        if self.since(*_RESERVES_BY_ROLE_SINCE):
+            if settings.role == "decode":
+                requests = self.int_flag("max-running-requests") or graph_batch
+                step_tokens = requests * settings.draft_tokens
+            if not (settings.generates and settings.has_graphs):
+                graph_batch = 0
+
+        metadata = 512
+        activations = 1.5 * max(step_tokens, 2048)
+        parallelism = 128 * self.group.gpus
+        graphs: float = 2 * graph_batch
+        if settings.dp > 1:  # DP attention pads each graph to the batches of all ranks.
+            graphs += graph_batch * settings.dp * (4.5 if graph_batch > 300 else 3)
+        elif self.since(0, 5, 12) and settings.role == "server" and not self.gpu.is_amd:
+            graphs += 1536 if self.model.is_latent else 512  # These are prefill's graphs.
+        return metadata + activations + parallelism + graphs
+
+    def _cuda_graph_max_bs(self, gpu_class: _GpuClass) -> int:
+        """Return the largest batch for which SGLang captures a CUDA graph of decode."""
+        stated = (
+            max(self.settings.graph_sizes, default=0)
+            or self.int_flag("cuda-graph-max-bs")
+            or self.int_flag("cuda-graph-max-bs-decode")
+        )
+        if stated:
+            return stated
+        requests_per_rank = self.int_flag("max-running-requests") // self.settings.dp
+        if requests_per_rank and self.since(*_RESERVES_BY_ROLE_SINCE):
+            return requests_per_rank
+        if self.shape.stage_gpus < 4:
+            return gpu_class.cuda_graph_max_bs
+        return gpu_class.cuda_graph_max_bs_for_large_tp
+
+    def _vision_factor(self) -> float:
+        """Return the factor by which SGLang lowers its default fraction for a vision tower."""
+        tower = self.model.vision
+        if not tower or self.flag("language-only"):
+            return 1
+        # The tower is compared with ViT-L, which has 24 layers and a hidden size of 1024.
+        complexity = tower.layers * tower.hidden**2 / (24 * 1024**2)
+        adjustment = 1 - 0.1 * (complexity - 1)
+        return 0.95 * min(max(adjustment, 0.8), 1.05)
+
+    # The memory that is left for the KV cache.
+
+    def kv_cache_bytes(self, stage: range, weight_bytes: float) -> float | None:
+        max_total_tokens = self.int_flag("max-total-tokens")
+        cap = self._pools(stage).bytes_for(max_total_tokens) if max_total_tokens else None
+        if not self.gpu_bytes:
+            return cap if self.flag("device") == "cpu" else None
+        holds_draft = self.has_mtp and self.model.layers in stage
+        if holds_draft and not self.since(*kv_cache.COUNTS_THE_DRAFT_SINCE):
+            # The draft loads after the cache is sized, into the memory that the fraction leaves.
+            weight_bytes -= self.weight_bytes(stage) - self.weight_bytes(stage[:-1])
+        free_before_load = self.gpu_bytes - self._bytes_used_before_load
+        available = free_before_load * self.memory_fraction - weight_bytes
+        return min(available, cap or free_before_load)
+
+    @property
+    def _bytes_used_before_load(self) -> float:
+        peers = min(self.group.gpus - 1, _MAX_AMD_PEERS if self.gpu.is_amd else _MAX_NVIDIA_PEERS)
+        gib = _GPU_CONTEXT_GIB + peers * _PEER_BUFFER_GIB
+        if self.gpu.is_amd and peers and self.since(0, 5, 14):
+            gib += _RECENT_ROCM_GIB
+        return gib * GIB
+
+    @property
+    def uncertainty(self) -> Uncertainty:
+        # ROCm's collectives and the KV transfer may also take memory before the cache is sized.
+        rocm_gib = _RECENT_ROCM_GIB if self.gpu.is_amd and self.since(0, 5, 12) else 0
+        transfer_gib = 0 if self.group.role == "server" else 2
+        unforeseen = (2 + max(rocm_gib, transfer_gib)) * GIB
+        fraction_error = 0.0
+        if not self.stated_fraction:
+            fraction_error = _DEFAULT_FRACTION_ERROR * (self.gpu_bytes or 0)
+        return Uncertainty(
+            smaller=unforeseen + fraction_error,
+            larger=self._bytes_used_before_load + fraction_error,
+        )
+
+    # The tokens and requests that the KV cache holds.
+
+    @property
+    def default_cache_format(self) -> Format:
+        is_sparse_on_blackwell = self.model.index_head_dim and self.gpu.is_blackwell
+        if is_sparse_on_blackwell or self.model.compress_ratios:
+            return FP8
+        return super().default_cache_format
+
+    @property
+    def page_size(self) -> int:
+        if stated := self.settings.page_size.value:
+            return max(stated, 1)
+        if self.model.compress_ratios:
+            return 256
+        return 64 if self.model.index_head_dim else 1
+
+    def _pools(self, stage: range) -> kv_cache.Pools:
+        return kv_cache.pools_of(self, self.settings, stage)
+
+    def bytes_per_token(self, stage: range) -> float:
+        return self._pools(stage).bytes_per_token
+
+    def kv_tokens(self, stage: range, cache_bytes: float) -> int:
+        return self._pools(stage).tokens_in(cache_bytes) // self.page_size * self.page_size
+
+    def max_requests(self, stage: range, cache_bytes: float, length: int) -> int:
+        in_full_pool = super().max_requests(stage, cache_bytes, length)
+        full_tokens = self.kv_tokens(stage, cache_bytes)
+        return min(in_full_pool, self._pools(stage).requests_in_swa_pool(full_tokens, length))
+
+    def capacity_note(self, stage: range, cache_bytes: float, length: int) -> str:
+        in_full_pool = super().max_requests(stage, cache_bytes, length)
+        if self.max_requests(stage, cache_bytes, length) == in_full_pool:
+            return ""
+        ratio = self._pools(stage).swa_full_tokens_ratio
+        return f"The pool for sliding windows fills first, at --swa-full-tokens-ratio {ratio:g}."
+
+    # What the estimate leaves out, and what a user can change.
+
+    def unmodelled_cache(self) -> list[str]:
+        if self.model.compress_ratios and not self.has_version:  # 0.5.15 halved that cache.
+            return ["DeepSeek-V4's cache in an unknown version"]
+        if self.model.known_type.name.startswith("gemma") and self.since(0, 5, 13):
+            return ["Gemma's sliding windows in this version"]
+        return []
+
+    def transfer_problem(self, decode: Self) -> str | None:
+        if self.model.is_latent:
+            return super().transfer_problem(decode)
+        backend = self.settings.text(TRANSFER_BACKEND) or "mooncake"
+        if kv_cache.has_swa_pool(self):
+            if backend == "mori":
+                return "mori cannot re-slice the cache of a sliding window"
+            if not self.since(0, 5, 22):
+                return (
+                    f"before SGLang 0.5.22, {backend} cannot re-slice the cache of a sliding window"
+                )
+        is_old = self.has_version and not self.since(0, 5, 13)
+        if is_old and self.sharding.attention < self.model.kv_heads < decode.sharding.attention:
+            return f"up to SGLang 0.5.12, {backend} sends the wrong heads to ranks that share one"
+        return super().transfer_problem(decode)
+
+    @classmethod
+    def fp8_cache_override(cls) -> str:
+        return f"flags.{KV_CACHE_DTYPE.name}=fp8_e4m3"

@@ -1,0 +1,360 @@
+"""How vLLM divides a model among its GPUs, and how much of their memory it gives the KV cache.
+
+    KV cache = GPU memory x --gpu-memory-utilization - weights - the peak of the profile run
+
+`kv_cache.py` turns those bytes into blocks. The arithmetic follows the source of each release from
+0.13 to 0.35.
+"""
+
+import math
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, Self
+
+from orchestrator.adapters.engines.profile_run import ProfileRun
+from orchestrator.adapters.engines.settings import json_flag
+from orchestrator.adapters.engines.sizer import GIB, Sizer, Uncertainty
+from orchestrator.adapters.engines.vllm import kv_cache
+from orchestrator.adapters.engines.vllm.connectors import (
+    KV_TRANSFER_CONFIG,
+    MOONCAKE,
+    MORIIO,
+    NIXL,
+    connector_of,
+)
+from orchestrator.adapters.engines.vllm.settings import (
+    CPU_KVCACHE_SPACE,
+    KV_CACHE_DTYPE,
+    MAX_MODEL_LEN,
+    SPECULATIVE_CONFIG,
+    runs_on_cpu,
+)
+from orchestrator.adapters.models.architecture import INDEXED_RATIO
+from orchestrator.adapters.models.kv_cache import sparse_flashmla_extra_bytes
+from orchestrator.adapters.models.quantization import FP8, MXFP4, Format
+from orchestrator.adapters.models.weights import Padding, Sharding, StoredMatrix
+from orchestrator.spec.plan import Key
+
+_ESTIMATE_CUDAGRAPHS = Key("env", "VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS")
+_SPARSE_WORKSPACE_ENTRY_BYTES = 576 * 2  # An entry is one MLA vector in BF16.
+_UNSCALED_ROPES = ("su", "longrope", "llama3")  # Their factor does not lengthen the context.
+# With a flag that starts so, vLLM reads keys of the model's config that orch does not see.
+_OTHER_CONFIG_FLAGS = ("hf-overrides.", "hf-config-path")
+_LOW_LATENCY_BACKENDS = ("deepep_low_latency", "nixl_ep")
+# The first release in which each connector works with the hybrid KV cache manager.
+_HYBRID_MANAGER_SINCE = {NIXL: (0, 22), MOONCAKE: (0, 22), MORIIO: (0, 30)}
+
+
+class VllmSizer(Sizer):
+    default_version = "0.35.0"
+    cache_dtype_key = KV_CACHE_DTYPE
+    long_context_switch = Key("env", "VLLM_ALLOW_LONG_MAX_MODEL_LEN")
+    shares_indexers_since = (0, 24)
+    unmodelled_flags = (
+        "cpu-offload", "offload-", "prefill-context-parallel-size", "enable-lora",
+        "kv-cache-dtype-skip-layers", *_OTHER_CONFIG_FLAGS,
+    )  # fmt: skip
+
+    @property
+    def _is_version_stated(self) -> bool:
+        """True if the topology itself names a version, so that it is not orch's default."""
+        return self.has_version and bool(self.settings.draft.topology.spec.engine_version)
+
+    # The model, as vLLM loads it.
+
+    @property
+    def config_overrides(self) -> Mapping[str, Any]:
+        return json_flag(self.group, Key("flag", "hf-overrides"))
+
+    @cached_property
+    def sharding(self) -> Sharding:
+        tp = self.shape.tp
+        ep = self.effective.ep
+        eplb_config = json_flag(self.group, Key("flag", "eplb-config"))
+        redundant = eplb_config.get("num_redundant_experts") if self.flag("enable-eplb") else 0
+        return Sharding(
+            attention=tp,
+            dense=tp,
+            shared=1 if ep > 1 and self.shape.dp > 1 else tp,
+            embedding=tp,
+            head=tp,
+            experts=self.shape.stage_gpus // ep,
+            ep=ep,
+            redundant_experts=max(redundant, 0) if isinstance(redundant, int) else 0,
+            padding={MXFP4.name: self._mxfp4_padding},
+        )
+
+    @property
+    def _mxfp4_padding(self) -> Padding:
+        if self.gpu.is_amd or (self.gpu.is_blackwell and not self.since(0, 27)):
+            return Padding(256, 256)
+        return Padding(128, 256)
+
+    def longer_stages(self, left_over: int) -> range:
+        last = self.shape.pp - 1  # The last stage has the LM head, so it gets no extra layer.
+        return range(last - left_over, last)
+
+    @property
+    def stated_stage_sizes(self) -> list[int]:
+        partition = self.settings.text(Key("env", "VLLM_PP_LAYER_PARTITION")) or ""
+        return self.parse_stage_sizes(partition.split(","))
+
+    @property
+    def speculation(self) -> str:
+        config = json_flag(self.group, SPECULATIVE_CONFIG)
+        if not config:
+            return ""
+        method = str(config.get("method") or "a draft model")
+        return "mtp" if method.endswith("mtp") else method
+
+    def weight_bytes(self, stage: range) -> float:
+        return super().weight_bytes(stage) + self._workspace_bytes_at_load
+
+    @property
+    def _sparse_workspace_bytes(self) -> float:
+        """The prefill workspace of sparse attention, which has space for several whole contexts."""
+        if not self.model.index_head_dim:
+            return 0
+        length = self.context_length or 0
+        contexts = 2 if self.since(0, 32) and length > 1 << 18 else 5
+        tokens_per_entry = INDEXED_RATIO if self.model.compress_ratios else 1
+        return contexts * length / tokens_per_entry * _SPARSE_WORKSPACE_ENTRY_BYTES
+
+    @property
+    def _workspace_bytes_at_load(self) -> float:
+        """The workspace that FlashMLA allocates during the model load, and so counts as weights."""
+        return self._sparse_workspace_bytes if self._uses_sparse_flashmla else 0
+
+    @property
+    def _uses_sparse_flashmla(self) -> bool:
+        if not (self.model.kv_lora_rank and self.model.index_head_dim):
+            return False
+        if self.stated_cache_dtype == "fp8_ds_mla":
+            return True
+        return self.cache_format == FP8 and not (self.gpu.is_blackwell or self.gpu.is_amd)
+
+    def accepts_partial_blocks(self, stored: StoredMatrix) -> bool | None:
+        release = self._first_release_with_partial_blocks(stored)
+        if not release:
+            return super().accepts_partial_blocks(stored)
+        if not self.has_version:
+            return None
+        # The default version is recent, and the image of a topology that names none may not be.
+        return self._is_version_stated and self.since(*release)
+
+    def partial_block_remedy(self, stored: StoredMatrix) -> str:
+        release = self._first_release_with_partial_blocks(stored)
+        if not release:
+            return ""
+        return f"vLLM takes it from {_dotted(release)}. If yours does, set engine_version."
+
+    def _first_release_with_partial_blocks(self, stored: StoredMatrix) -> tuple[int, int] | None:
+        """Return the first release that loads this matrix if a shard splits a quantization block.
+
+        Such a release pads the shard or makes the blocks finer. None means that vLLM's support for
+        this matrix has not changed.
+        """
+        matrix = stored.matrix
+        if stored.format.name == FP8.name and matrix.kind == "experts":
+            finer_block = math.gcd(matrix.width // self.sharding.experts, stored.format.block)
+            return (0, 29) if finer_block >= 32 else (0, 31)
+        if matrix.kind == "shared" and self.model.compress_ratios:
+            return (0, 24)
+        return None
+
+    @property
+    def accepts_uneven_experts(self) -> bool | None:
+        return not self.flag("enable-eplb")
+
+    @property
+    def max_context_length(self) -> int | None:
+        if any(key.name.startswith(_OTHER_CONFIG_FLAGS) for key in self.group.active):
+            return None
+        positions = self.model.positions
+        rope = self.model.rope
+        is_gemma3 = self.model.known_type.name.startswith("gemma3")
+        if not (positions and rope) or is_gemma3 or rope.kind in _UNSCALED_ROPES:
+            return positions
+        if "yarn" not in rope.kind:
+            return int(positions * rope.factor)
+        yarn_length = int((rope.original_positions or positions) * rope.factor)
+        if not self.has_version:
+            return max(positions, yarn_length)
+        return positions if self.since(0, 30) else yarn_length
+
+    # The memory that is left for the KV cache.
+
+    @property
+    def memory_fraction(self) -> float:
+        if self.stated_fraction:
+            return self.stated_fraction
+        # The extensible KV cache takes all the memory that is free. A connector may turn it off.
+        has_connector = connector_of(self.group) or self.settings.has(KV_TRANSFER_CONFIG)
+        is_turned_off = has_connector or self.flag("no-enable-extensible-kv-cache")
+        if self.since(0, 34) and not is_turned_off:
+            return 1
+        return 0.92 if self.since(0, 20) else 0.9
+
+    @cached_property
+    def _profile_run(self) -> ProfileRun:
+        gpu_gib = self.gpu.memory_gib or 0
+        is_large_gpu = gpu_gib >= 70 and self.gpu.arch != "sm80"  # The A100 gets small defaults.
+        if self.flag("all2all-backend") in _LOW_LATENCY_BACKENDS and self.shape.dp > 1:
+            default_tokens = 256
+        elif gpu_gib >= 160 and self.since(0, 28):
+            default_tokens = 16384
+        else:
+            default_tokens = 8192 if is_large_gpu else 2048
+        default_seqs = 1024 if is_large_gpu else 256
+        tokens = self.int_flag("max-num-batched-tokens") or default_tokens
+        seqs = min(self.int_flag("max-num-seqs") or default_seqs, tokens)
+        # The logs of FP8 experts show a workspace for the tokens of every DP rank.
+        gathers_tokens = self.weights.format.name == FP8.name and not self.flag("all2all-backend")
+        return ProfileRun(self, tokens, seqs, gathers_tokens)
+
+    def kv_cache_bytes(self, stage: range, weight_bytes: float) -> float | None:
+        if blocks := self.int_flag("num-gpu-blocks-override"):
+            return blocks * self._block_pool(stage).block_bytes
+        if cpu_gib := self.settings.number(CPU_KVCACHE_SPACE):
+            return cpu_gib * GIB
+        if stated_bytes := self.int_flag("kv-cache-memory-bytes"):
+            return stated_bytes
+        if not self.gpu_bytes:
+            return None
+        budget = self.gpu_bytes * self.memory_fraction
+        if self.since(0, 34):  # vLLM leaves a margin free even at a fraction of 1.
+            margin = 3 * GIB if self.gpu.is_amd else GIB
+            budget = min(budget, self.gpu_bytes - margin)
+        return budget - weight_bytes - self._profiled_bytes(stage)
+
+    def _profiled_bytes(self, stage: range) -> float:
+        """Return the memory beside the weights that vLLM measures and keeps out of the KV cache."""
+        run = self._profile_run
+        # The MoE kernels and sparse attention share one workspace.
+        workspace = max(run.moe_workspace_bytes, self._sparse_workspace_bytes)
+        workspace -= self._workspace_bytes_at_load
+        graphs = run.graph_bytes(stage) if self._estimates_cudagraphs else 0
+        return run.activation_bytes(stage) + workspace + run.collectives_bytes + graphs
+
+    @property
+    def _estimates_cudagraphs(self) -> bool:
+        if self.flag("enforce-eager") or self.settings.text(_ESTIMATE_CUDAGRAPHS) == "0":
+            return False
+        return self.since(0, 26) if self.gpu.is_amd else self.since(0, 20)
+
+    @property
+    def uncertainty(self) -> Uncertainty:
+        run = self._profile_run
+        profile_error = GIB + 0.4 * self._profiled_bytes(self.stages[-1])
+        smaller = profile_error + run.gathered_moe_workspace_bytes - run.moe_workspace_bytes
+        larger = profile_error
+        if not self.stated_fraction and (self.since(0, 34) or not self._is_version_stated):
+            # The default fraction depends on the version and the connector, and may be up to 1.
+            lowest_default = 0.92 if self._is_version_stated else 0.9
+            gpu_bytes = self.gpu_bytes or 0
+            smaller += (self.memory_fraction - lowest_default) * gpu_bytes
+            larger += (1 - self.memory_fraction) * gpu_bytes
+        return Uncertainty(smaller, larger)
+
+    # The tokens and requests that the KV cache holds.
+
+    @property
+    def default_cache_format(self) -> Format:
+        return FP8 if self.model.compress_ratios else super().default_cache_format
+
+    @property
+    def page_size(self) -> int:
+        if block_size := self.int_flag("block-size"):
+            return block_size
+        if runs_on_cpu(self.group):
+            return 128
+        if self.model.compress_ratios:
+            return 256
+        return 64 if self.model.is_latent else 16
+
+    def layer_bytes_per_token(self, layer: int) -> float:
+        extra_bytes = sparse_flashmla_extra_bytes(self.model) if self._uses_sparse_flashmla else 0
+        return super().layer_bytes_per_token(layer) + extra_bytes
+
+    def _block_pool(self, stage: range) -> kv_cache.BlockPool:
+        if self.model.compress_ratios:
+            return kv_cache.deepseek_v4_pool(self, stage)
+        has_windows = any(layer in self.model.windowed_layers for layer in stage)
+        if has_windows and self._has_hybrid_manager:
+            return kv_cache.hybrid_pool(self, stage)
+        return kv_cache.uniform_pool(self, stage)
+
+    @property
+    def _has_hybrid_manager(self) -> bool:
+        """True if the hybrid KV cache manager is on, which frees blocks that leave a window."""
+        if self.flag("disable-hybrid-kv-cache-manager"):
+            return False
+        connector = connector_of(self.group)
+        if not connector or self.flag("no-disable-hybrid-kv-cache-manager"):
+            return True
+        return connector in _HYBRID_MANAGER_SINCE and self.since(*_HYBRID_MANAGER_SINCE[connector])
+
+    @property
+    def _in_flight_tokens(self) -> int:
+        """The most tokens in unfinished steps. A sliding window keeps its blocks until they end."""
+        steps = 1
+        if self.since(0, 26):
+            steps = self.shape.pp if self.flag("no-async-scheduling") else self.shape.pp + 1
+        return steps * self._profile_run.max_num_batched_tokens
+
+    def bytes_per_token(self, stage: range) -> float:
+        return self._block_pool(stage).bytes_per_token
+
+    def kv_tokens(self, stage: range, cache_bytes: float) -> int:
+        pool = self._block_pool(stage)
+        num_blocks = pool.blocks_in(cache_bytes)
+        if not self.since(0, 21):
+            return num_blocks // len(pool.groups) * pool.smallest_block_size
+        # vLLM prints the number of whole contexts that fit, multiplied by the context length.
+        length = self.context_length or self.page_size
+        if self.since(0, 27):
+            blocks_per_context = pool.blocks_for(length, self._in_flight_tokens)
+        else:
+            blocks_per_context = pool.blocks_by_bytes(length, self._in_flight_tokens)
+        return num_blocks * length // blocks_per_context
+
+    def max_requests(self, stage: range, cache_bytes: float, length: int) -> int:
+        pool = self._block_pool(stage)
+        in_flight = 1 if self.settings.generates else self._in_flight_tokens
+        return pool.blocks_in(cache_bytes) // pool.blocks_for(length, in_flight)
+
+    def capacity_note(self, stage: range, cache_bytes: float, length: int) -> str:
+        if any(group.window for group in self._block_pool(stage).groups):
+            return "With sliding windows, vLLM's count of tokens does not divide into requests."
+        return ""
+
+    def can_start_with(self, stage: range, cache_bytes: float) -> bool:
+        # With a --max-model-len of -1 or auto, vLLM shortens the context to fit.
+        if self.settings.text(MAX_MODEL_LEN) in ("-1", "auto") or not self.context_length:
+            return True
+        pool = self._block_pool(stage)
+        blocks_per_context = pool.blocks_for(self.context_length, self._in_flight_tokens)
+        return pool.blocks_in(cache_bytes) >= blocks_per_context
+
+    def transfer_problem(self, decode: Self) -> str | None:
+        connector = connector_of(self.group) or ""
+        prefill_tp = self.shape.tp
+        decode_tp = decode.shape.tp
+        # These are the first releases in which each connector takes these unequal TP sizes.
+        first_releases = {MOONCAKE: (0, 19), MORIIO: (0, 25)}
+        if prefill_tp > decode_tp:
+            first_releases[NIXL] = (0, 14)
+        if connector in first_releases and not self.since(*first_releases[connector]):
+            return f"{connector} takes that only from vLLM {_dotted(first_releases[connector])}"
+        if self.model.is_latent:
+            return super().transfer_problem(decode)
+        heads = self.model.kv_heads
+        if connector == NIXL and prefill_tp > max(heads, decode_tp):
+            return f"{NIXL} cannot gather from ranks that share the {heads} KV heads"
+        if connector == MORIIO and min(prefill_tp, decode_tp) < heads and not self.since(0, 33):
+            return f"{MORIIO} cannot re-slice KV heads before vLLM 0.33"
+        return super().transfer_problem(decode)
+
+
+def _dotted(release: tuple[int, ...]) -> str:
+    return ".".join(map(str, release))
