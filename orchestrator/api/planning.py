@@ -119,7 +119,7 @@ def explanation(
 ) -> Rule | list[Explanation]:
     """Return the rule whose code is `name`, or else the origins of the settings of that name."""
     if record := _running_deployment(topology):
-        layered = record.launched
+        layered = record.layered_topology
         draft = mask_plan(record.plan)
     else:
         layered, cluster = inputs_from(topology, **keywords).load_topology()

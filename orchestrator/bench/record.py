@@ -138,7 +138,7 @@ def _topology_text(record: DeploymentRecord, sweep: Sweep) -> str:
 
     The file pins `sized_for`, so that a smaller sweep of it derives the same engine limits.
     """
-    launched = record.launched
+    launched = record.layered_topology
     pinned = launched.spec.model_copy(update={"sized_for": launched.spec.sizing})
     plan = replace(record.plan, sweep=sweep)
     return flatten(plan, replace(launched, spec=pinned), keep_secrets=False)

@@ -61,7 +61,7 @@ class DeploymentRecord:
         return bool(self.alias)  # In earlier releases, only those two commands gave an alias.
 
     @property
-    def launched(self) -> LayeredTopology:
+    def layered_topology(self) -> LayeredTopology:
         """The topology that the deployment runs, parsed from the stored YAML text."""
         document = read_text(self.topology, f"what {self.name} runs", numbered=False)
         return merge_layers([document], (), self.plan.name)

@@ -22,7 +22,7 @@ def placement_to_keep(
     The compiler places the new topology's processes by it, so that workers need no new model load.
     Return None if `packing` changed, since the workers must then be placed again.
     """
-    before, after = running.launched.spec, topology.spec
+    before, after = running.layered_topology.spec, topology.spec
     if before.packing != after.packing:
         return None
     plan = running.plan
