@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from orchestrator.campaign.strategy import Placement, Trial
 from orchestrator.compiler import draft_plan
+from orchestrator.compiler.differences import roles_with_same_settings
 from orchestrator.spec.loading.cluster import ClusterFile
-from orchestrator.spec.plan import Group, Plan
+from orchestrator.spec.plan import Plan
 
 PlacedTrial = tuple[Trial, Placement]
 
@@ -59,12 +60,10 @@ def _reusable_workers(wanted: Plan, running: Plan | None) -> int:
     """Count the running workers that have the role and the settings of a wanted worker."""
     if not running:
         return 0
+    roles = roles_with_same_settings(running, wanted)
+    running_workers = {group.role: group.workers for group in running.groups}
     return sum(
-        min(new.workers, old.workers)
-        for new, old in zip(wanted.groups, running.groups, strict=False)
-        if _settings_of(new) == _settings_of(old)
+        min(group.workers, running_workers[group.role])
+        for group in wanted.groups
+        if group.role in roles
     )
-
-
-def _settings_of(group: Group) -> object:
-    return group.role, group.parallel, {key: setting.value for key, setting in group.active.items()}

@@ -83,6 +83,18 @@ def plan_differences(a: Plan, b: Plan) -> list[Difference]:
     return [*launch_differences(a, b), *section_differences(sweep_a, sweep_b)]
 
 
+def roles_with_same_settings(a: Plan, b: Plan) -> set[str]:
+    """Return the roles whose workers could be kept from one plan to the other, if not moved."""
+    form_a, form_b = normal_forms(a, b)
+    roles: set[str] = set()
+    for role in {group.role for group in a.groups} & {group.role for group in b.groups}:
+        leaders = (_by_position(plan, role)[0, 0] for plan in (a, b))
+        differences = process_differences(form_a, form_b, *leaders)
+        if not (differences.settings or differences.credentials):
+            roles.add(role)
+    return roles
+
+
 def first_of_each_name(differences: Sequence[Difference]) -> list[Difference]:
     """Drop the differences that repeat a role and a name, as those of a role's processes do."""
     first: dict[tuple[str, str], Difference] = {}

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from orchestrator.compiler.differences import launch_differences
+from orchestrator.compiler.differences import launch_differences, roles_with_same_settings
 from orchestrator.compiler.normal_form import NormalForm
 from orchestrator.deploy.changes.reconcile import reconcile
 from orchestrator.deploy.records import DeploymentRecord
@@ -245,6 +245,7 @@ def test_a_worker_restarts_if_and_only_if_a_difference_or_a_move_is_named_for_it
     differences = launch_differences(a, b)
     assert {(x.role, x.name.removeprefix("--")) for x in differences} == changed
     assert launch_differences(mask_plan(a), mask_plan(b)) == differences
+    assert roles_with_same_settings(a, b) == set(ROLES) - {role for role, _ in changed}
     given = reasons(a, b)
     for old, new in zip(a.ranks, b.ranks, strict=True):
         expected = [str(x) for x in differences if x.role == new.role]
