@@ -1,3 +1,4 @@
+from .campaigns import Tuning as Tuning
 from .campaigns import load_tuning as load_tuning
 from .campaigns import run as run
 from .campaigns import tune as tune

@@ -20,7 +20,7 @@ from orchestrator.campaign.job import read_frozen_files
 from orchestrator.campaign.request import RunRequest
 from orchestrator.campaign.suite.run import run_suite
 from orchestrator.campaign.tuning.account import describe_search
-from orchestrator.campaign.tuning.outcome import Tuning
+from orchestrator.campaign.tuning.outcome import Tuning as Tuning
 from orchestrator.campaign.tuning.run import TuneRun
 from orchestrator.deploy.live import LaunchOptions
 from orchestrator.progress.tasks import CancelToken

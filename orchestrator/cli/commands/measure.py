@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, NoReturn
+from typing import Annotated, Any, NoReturn
 
 from typer import Argument, Exit, Option
 
@@ -11,9 +11,6 @@ from orchestrator.cli.commands import options
 from orchestrator.cli.terminal.output import out, print_json, say
 from orchestrator.cli.terminal.progress import ProgressDisplay
 from orchestrator.spec.diagnostics import EXIT_INVALID, InputError, RunError
-
-if TYPE_CHECKING:
-    from orchestrator.campaign.tuning.outcome import Tuning
 
 _RUN_HELP = "A topology, a suite, or a run's folder. With --resume --out DIR it can be left out."
 _TUNE_HELP = "A topology, or a suite of layouts. With --resume --out DIR it can be left out."
@@ -197,7 +194,7 @@ def tune(
     raise Exit(_tuning_exit_code(tuning))
 
 
-def _tuning_exit_code(tuning: "Tuning") -> int:
+def _tuning_exit_code(tuning: "api.Tuning") -> int:
     """Return 0 if the search finished with a winner, 1 if it only had failures, and otherwise 3."""
     if tuning.best:
         return EXIT_INVALID if tuning.missing else 0

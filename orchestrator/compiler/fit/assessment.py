@@ -22,7 +22,8 @@ _SPECULATION_WITHOUT_WEIGHTS = ("", "ngram", "suffix")
 Estimate = Literal["low", "likely", "high"]
 
 
-class SizedGroup(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class SizedGroup:
     """The memory estimate for one group of workers."""
 
     sizer: Sizer  # for the GPU that the cluster states, or else that the topology's label names

@@ -1,5 +1,6 @@
 """Finds the reasons why a group's layout cannot work. Another layout may avoid each of them."""
 
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -27,6 +28,7 @@ class Fault(NamedTuple):
     lacks_cache: bool = False  # whether a larger cache on the same GPU might fix it
 
 
+@functools.lru_cache(maxsize=4)  # Several rules ask about the same group.
 def faults_of(sized: SizedGroup) -> list[Fault]:
     """List the faults of a group's layout: in dividing the model, and at most one in memory.
 
