@@ -1,4 +1,8 @@
-"""Runs a sweep: the one path from a request to stored points. It reads from top to bottom."""
+"""Runs a sweep: the one path from a request to stored points.
+
+`run_sweep` checks the request, and restarts lost workers. It calls `_measure_points`, which calls
+`measure_point` for each point.
+"""
 
 import contextlib
 import time
@@ -70,51 +74,23 @@ def run_sweep(
         record_run(subject, sweep, folder, is_profile=bool(profiler))
         reporter.report(sweep_warnings(sweep))
         too_high: set[int] = set()
-        for retry in range(1, sweep.retries + 2):
+        for retries_used in range(sweep.retries + 1):
             points = chooser or MissingPoints(sweep, folder, skipped=too_high)
             with _open_server(subject, folder) as server:
                 stopped_at = _measure_points(
                     server, points, sweep, vocabulary, folder, reporter, profiler
                 )
-                if profiler and server.losses():
-                    raise RunError(*server.diagnose())
-                if profiler or isinstance(subject, Server):
-                    return
-                needs_restart = _report_failure(subject, server, folder)
-            if not needs_restart or retry > sweep.retries:
+                if isinstance(subject, Server):
+                    return  # orch can neither diagnose nor restart a server that it did not start.
+                needs_restart = _report_failure(subject, server, folder, is_profile=bool(profiler))
+            if not needs_restart or retries_used == sweep.retries:
                 return
             if stopped_at and sweep.find:
                 # In a search, a crash is an answer: that concurrency is too high.
                 too_high.add(stopped_at.concurrency)
-            reporter.say(f"Retry {retry} of {sweep.retries}")
+            reporter.say(f"Retry {retries_used + 1} of {sweep.retries}")
             folder.begin_new_logs()
             subject.repair(folder.logs)
-
-
-def missing_points(sweep: Sweep, folder: RunFolder) -> list[Slot]:
-    """Return the points of the sweep that the folder lacks, or holds only as invalid."""
-    return missing_slots(sweep, folder.read_points())
-
-
-class MissingPoints:
-    """The default PointChooser. It tries, once each, the points that a run folder still lacks."""
-
-    def __init__(self, sweep: Sweep, folder: RunFolder, skipped: Collection[int] = ()) -> None:
-        """Start from the folder's points, and never choose a concurrency that is in `skipped`."""
-        self._sweep = sweep
-        self._skipped = skipped
-        self._stored = {point.slot: point for point in folder.read_points()}
-        self._tried: set[Slot] = set()
-
-    def next_slot(self) -> Slot | None:
-        for slot in missing_slots(self._sweep, list(self._stored.values())):
-            if slot not in self._tried and slot.concurrency not in self._skipped:
-                self._tried.add(slot)
-                return slot
-        return None
-
-    def measured(self, point: Point) -> None:
-        self._stored[point.slot] = point
 
 
 @contextlib.contextmanager
@@ -144,25 +120,6 @@ def _open_server(subject: LiveDeployment | Server, folder: RunFolder) -> Iterato
         return
     with subject.saving_logs(folder.logs), watch_deployment(subject) as server:
         yield server
-
-
-def _report_failure(live: LiveDeployment, server: Server, folder: RunFolder) -> bool:
-    """Report and store the diagnosis of lost workers or failed requests, if there were any.
-
-    Return whether a worker was lost that a restart could bring back.
-    """
-    has_lost_worker = bool(server.losses())
-    if has_lost_worker and live.store.is_taken_down(live.record):
-        live.reporter.say(f"{live.record.name} was taken down by `orch down`")
-        return False
-    has_failed_requests = any(
-        point.failed and point.verdict == "invalid" for point in folder.read_points()
-    )
-    diagnosis = server.diagnose() if has_lost_worker or has_failed_requests else []
-    if diagnosis:
-        live.reporter.report(diagnosis)
-        live.save_diagnosis(diagnosis, folder.logs)
-    return has_lost_worker
 
 
 def _measure_points(
@@ -232,6 +189,35 @@ def _settings_for_point(sweep: Sweep, slot: Slot, *, is_simulated: bool) -> Swee
         # A simulated engine can answer only the canary's default questions.
         changes["canary"] = Canary(enabled=sweep.canary.enabled)
     return sweep.model_copy(update=changes)
+
+
+def _report_failure(
+    live: LiveDeployment, server: Server, folder: RunFolder, *, is_profile: bool
+) -> bool:
+    """Report and store the diagnosis of lost workers or failed requests, if there were any.
+
+    Return whether a worker was lost that a restart could bring back. A profile is never retried, so
+    a worker that is lost during one raises RunError.
+    """
+    has_lost_worker = bool(server.losses())
+    if is_profile:
+        if has_lost_worker:
+            raise RunError(*server.diagnose())
+        return False  # Its requests were cut off on purpose, which needs no diagnosis.
+    if has_lost_worker and live.store.is_taken_down(live.record):
+        live.reporter.say(f"{live.record.name} was taken down by `orch down`")
+        return False
+    has_failed_requests = any(
+        point.failed and point.verdict == "invalid" for point in folder.read_points()
+    )
+    diagnosis = server.diagnose() if has_lost_worker or has_failed_requests else []
+    if diagnosis:
+        live.reporter.report(diagnosis)
+        live.save_diagnosis(diagnosis, folder.logs)
+    return has_lost_worker
+
+
+# ---- One point
 
 
 def measure_point(attempt: Attempt) -> Point:
@@ -318,3 +304,32 @@ def _report_bug(attempt: Attempt, observer: Observer) -> list[Reason]:
     if observer.affects_verdict:
         reasons.append(Reason("unverified", "orch-bug", f"orch's {name} did not finish"))
     return reasons
+
+
+# ---- The points that a sweep measures by default
+
+
+def missing_points(sweep: Sweep, folder: RunFolder) -> list[Slot]:
+    """Return the points of the sweep that the folder lacks, or holds only as invalid."""
+    return missing_slots(sweep, folder.read_points())
+
+
+class MissingPoints:
+    """The default PointChooser. It tries, once each, the points that a run folder still lacks."""
+
+    def __init__(self, sweep: Sweep, folder: RunFolder, skipped: Collection[int] = ()) -> None:
+        """Start from the folder's points, and never choose a concurrency that is in `skipped`."""
+        self._sweep = sweep
+        self._skipped = skipped
+        self._stored = {point.slot: point for point in folder.read_points()}
+        self._tried: set[Slot] = set()
+
+    def next_slot(self) -> Slot | None:
+        for slot in missing_slots(self._sweep, list(self._stored.values())):
+            if slot not in self._tried and slot.concurrency not in self._skipped:
+                self._tried.add(slot)
+                return slot
+        return None
+
+    def measured(self, point: Point) -> None:
+        self._stored[point.slot] = point

@@ -10,7 +10,7 @@ from orchestrator.bench.load.generator import Measurement
 from orchestrator.bench.load.messages import Batch, Outcome, Report, Request
 from orchestrator.spec.schema.sweep import Sweep
 from orchestrator.spec.target import Target
-from tests.bench.test_batches import RECORDED
+from tests.bench.traffic.test_random_prompts import RECORDED
 
 
 @pytest.fixture

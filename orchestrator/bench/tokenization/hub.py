@@ -1,25 +1,26 @@
-"""Fetches a model's small files from the Hugging Face hub, or with no network from its cache."""
+"""Fetches a model's small files from the Hugging Face hub, or from its cache when offline."""
 
 from pathlib import Path
 
 from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError
 
-PATIENCE_SECONDS = 10
+TIMEOUT_SECONDS = 10
 
 
 class HubError(Exception):
-    """The file could not be had. The text says why, and can be shown to the user."""
+    """A file could not be fetched from the hub. The text says why, in words for the user."""
 
 
 class MissingFileError(HubError):
-    """The model has no such file or, with no network, the cache has none."""
+    """The model has no such file, or the hub is unreachable and its cache lacks the file."""
 
 
 class HubModel:
-    """One model on the hub. Making it asks the hub once, to see whether it answers.
+    """One model on the Hugging Face hub, whose small files can be downloaded.
 
-    Left to itself, the hub's client retries each file for 23 s on a machine with no network.
+    The constructor checks once whether the hub answers. Without that check, the hub's client would
+    retry each file for 23 s on a machine with no network.
     """
 
     def __init__(self, name: str) -> None:
@@ -27,7 +28,7 @@ class HubModel:
         self._outage = _why_unreachable(name)
 
     def file(self, name: str) -> Path:
-        """Return the file's path in the hub's cache, or raise HubError."""
+        """Download one of the model's files and return its path in the cache, or raise HubError."""
         try:
             return Path(hf_hub_download(self._name, name, local_files_only=bool(self._outage)))
         except EntryNotFoundError as error:
@@ -46,7 +47,7 @@ def _why_unreachable(model: str) -> str:
     except ValueError:  # The name is malformed, which the download will say without asking.
         return ""
     try:
-        get_hf_file_metadata(url, timeout=PATIENCE_SECONDS)
+        get_hf_file_metadata(url, timeout=TIMEOUT_SECONDS)
     except HfHubHTTPError as error:
         status = error.response.status_code
         return f"HTTP {status}" if status >= 500 else ""

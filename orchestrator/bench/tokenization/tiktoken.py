@@ -16,18 +16,19 @@ PATTERN = (
 )
 
 # A byte-level vocabulary writes each byte that does not print as a character from U+0100 on.
-_HIDDEN = [byte for byte in range(256) if byte == 0x20 or not chr(byte).isprintable()]
-_VISIBLE = {byte: 0x100 + index for index, byte in enumerate(_HIDDEN)}
+_UNPRINTABLE = [byte for byte in range(256) if byte == 0x20 or not chr(byte).isprintable()]
+_REPLACEMENTS = {byte: 0x100 + index for index, byte in enumerate(_UNPRINTABLE)}
 
 
 def as_tokenizer_json(model: bytes, config: Mapping[str, Any]) -> bytes:
-    """`config` is its tokenizer_config.json, which names the special tokens.
+    """Convert the content of a tiktoken.model into the content of a tokenizer.json.
 
-    Raises ValueError if a line is not a token in base64 with its rank.
+    `config` is the model's tokenizer_config.json, which names the special tokens. Raise ValueError
+    if a line of the model is not a token in base64 followed by its rank.
     """
     pairs = (line.split() for line in model.splitlines() if line.strip())
     ranks = {
-        base64.b64decode(token, validate=True).decode("latin-1").translate(_VISIBLE): int(rank)
+        base64.b64decode(token, validate=True).decode("latin-1").translate(_REPLACEMENTS): int(rank)
         for token, rank in pairs
     }
     # tiktoken always makes the merge whose result has the lowest rank.
@@ -37,24 +38,24 @@ def as_tokenizer_json(model: bytes, config: Mapping[str, Any]) -> bytes:
         for cut in range(1, len(token))
         if token[:cut] in ranks and token[cut:] in ranks
     ]
-    plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    flags_off = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     special = [
-        {"id": int(number), "content": token["content"], "special": True, **plain}
+        {"id": int(number), "content": token["content"], "special": True, **flags_off}
         for number, token in config.get("added_tokens_decoder", {}).items()
     ]
-    bytewise = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
+    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
     split = {
         "type": "Split",
         "pattern": {"Regex": PATTERN},
         "behavior": "Isolated",
         "invert": False,
     }
-    steps = [split, bytewise | {"use_regex": False}]
+    steps = [split, byte_level | {"use_regex": False}]
     definition = {
         "version": "1.0",
         "added_tokens": special,
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
-        "decoder": bytewise,
+        "decoder": byte_level,
         "model": {"type": "BPE", "vocab": ranks, "merges": merges, "ignore_merges": True},
     }
     return json.dumps(definition).encode()

@@ -1,15 +1,13 @@
-"""The canary's grades, and the comparison with expected figures."""
+"""How the canary asks its questions and grades the answers."""
 
 import json
 
 import pytest
 
-from orchestrator.bench.observers.expected import Expectation
 from orchestrator.deploy.checks.canary import ask_round, grade
 from orchestrator.deploy.fleet.http import Reply, from_here
-from orchestrator.spec.schema.sweep import Canary, Sweep
+from orchestrator.spec.schema.sweep import Canary
 from orchestrator.spec.target import Target
-from tests.support.runs import point_with
 from tests.support.streams import ScriptedServer
 
 
@@ -65,28 +63,6 @@ def test_a_base_model_is_asked_through_completions_and_one_slip_in_five_is_allow
             "2 of 5 answers"
             in ask_round(Canary(), Target(server.url, "m"), from_here, "now").failure
         )
-
-
-def test_the_published_shortfall_of_an_atom_server_shows_within_a_minute():
-    """github.com/ROCm/ATOM/issues/1302 took 22 minutes to learn this."""
-    published = {"concurrency": 4, "isl": 8192, "osl": 1024, "total_token_throughput": 1868.5}
-    sweep = Sweep(isl=8192, osl=1024, expected=[published | {"median_tpot_ms": 15.68}])
-    expectation = Expectation.of(sweep, 4)
-    assert expectation.shortfall_in_idle_tpot(0.232).startswith("14.8 times too slow")
-    assert expectation.shortfall_in_progress(finished=0, seconds=40).startswith(
-        "at least 2.3 times"
-    )
-    assert "13.5 times" in expectation.shortfall_in_figures(
-        point_with(total_token_throughput=138, output_throughput=1)
-    )
-
-    assert expectation.shortfall_in_idle_tpot(0.02) == ""
-    assert not any(
-        expectation.shortfall_in_progress(4 * (second // 30), second) for second in range(600)
-    )
-    assert (
-        Expectation.of(sweep, 8) is Expectation.of(sweep.model_copy(update={"isl": 64}), 4) is None
-    )
 
 
 @pytest.mark.parametrize("finish", ["length", "max_tokens"])
