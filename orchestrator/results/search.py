@@ -17,11 +17,13 @@ from orchestrator.results.schema.point import Slot
 from orchestrator.spec.schema.slo import Slo
 from orchestrator.spec.schema.sweep import Sweep
 
-# Two loads that are closer than this fraction differ only by noise.
+# Two loads, or two latencies, that are closer than this fraction differ only by noise.
 RESOLUTION = 0.02
 # The least and the most by which one step away from a guess multiplies the load.
 STEP_UP = (1.15, 2)
 STEP_DOWN = (0.25, 0.8)
+# A step between two loads goes at least and at most this far from the lower to the higher.
+AIM = (0.35, 0.8)
 
 
 class Axis(NamedTuple):
@@ -40,9 +42,10 @@ CONCURRENCY = Axis(lambda level: level.concurrency, lambda level: not level.is_s
 class LoadSearch:
     """A search for the highest load from `lowest` to `highest` that meets the SLO.
 
-    With a guess, the search starts there, and steps up or down until one load meets the SLO and a
-    higher one misses it. It then bisects between the two. Without a guess, it tries the highest
-    load and then bisects the whole range. It assumes that latency rises with the load.
+    The search first looks for one load that meets the SLO and a higher one that misses it. With a
+    guess, it starts there and steps up or down. Without one, it starts at the highest load and
+    bisects downwards. It then narrows the gap between the two loads, by aiming where their
+    latencies put the limit. It assumes that latency rises with the load.
     """
 
     levels: Sequence[LoadLevel]  # what has been measured so far
@@ -76,6 +79,20 @@ class LoadSearch:
         too_high = (load for load in self.measured if load not in self._too_low)
         return next(too_high, max(self._too_low, default=None))
 
+    @cached_property
+    def edge(self) -> float:
+        """Where the SLO's limit should lie, from 0 at `highest_met` to 1 at `lowest_missed`.
+
+        It is interpolated from their latencies on a log scale, and is 0.5 if those do not show it.
+        """
+        if not (self.highest_met and self.lowest_missed):
+            return 0.5
+        low = self.measured[self.highest_met].slo_ratio(self.slo)
+        high = self.measured[self.lowest_missed].slo_ratio(self.slo)
+        if not 0 < low * (1 + RESOLUTION) < high < math.inf:
+            return 0.5
+        return math.log(low) / math.log(low / high)
+
     @property
     def is_finished(self) -> bool:
         return self.next_load is None
@@ -85,7 +102,8 @@ class LoadSearch:
         """The load to measure next, or None if the search is finished."""
         met, missed = self.highest_met, self.lowest_missed
         if met and missed:
-            return _midpoint(met, missed)
+            # Aim a little short of the edge, since only a load within the SLO can be the answer.
+            return _between(met, missed, _clamp(0.9 * self.edge, *AIM))
         if met:
             return self._step_up(met)
         if missed:
@@ -109,7 +127,7 @@ class LoadSearch:
             return None
         if not self.guess:
             # The floor is tried last, as a point at concurrency 1 says little and is no quicker.
-            return _midpoint(floor, missed) or floor
+            return _between(floor, missed, 0.5) or floor
         level = self.measured[missed]
         # TTFT shoots up past saturation, so a large miss needs only a small step. A decode step
         # slows gently as its batch grows, so the same miss in TPOT needs a large one.
@@ -154,11 +172,14 @@ def missing_slots(sweep: Sweep, points: Sequence[Point]) -> list[Slot]:
     return [slot for slot in wanted if slot not in done]
 
 
-def _midpoint(low: int, high: int) -> int | None:
-    """Return the geometric middle of two loads, or None if they are too close to tell apart."""
+def _between(low: int, high: int, share: float) -> int | None:
+    """Return the load that lies this share of the way from `low` to `high`, on a log scale.
+
+    Return None if the two loads are too close to tell apart.
+    """
     if high - low <= max(1, low * RESOLUTION):
         return None
-    return min(max(round(math.sqrt(low * high)), low + 1), high - 1)
+    return min(max(round(low * (high / low) ** share), low + 1), high - 1)
 
 
 def _clamp(value: float, least: float, most: float) -> float:

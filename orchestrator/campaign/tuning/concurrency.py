@@ -58,9 +58,8 @@ class ConcurrencySearch:
         met, missed = self._met[-1], self._missed
         if not (missed and missed.is_valid and 0 < met.throughput < missed.throughput):
             return self._best
-        low, high = met.slo_ratio(self.space.slo), missed.slo_ratio(self.space.slo)
-        way_to_edge = math.log(low) / math.log(low / high) if low and high < math.inf else 0.5
-        return max(self._best, met.throughput * (missed.throughput / met.throughput) ** way_to_edge)
+        gain = math.pow(missed.throughput / met.throughput, self._search.edge)
+        return max(self._best, met.throughput * gain)
 
     @property
     def is_capped(self) -> bool:
@@ -75,11 +74,11 @@ class ConcurrencySearch:
             # Go back down to the knee of the curve, where latency is far lower.
             lowest = self.result.levels[0]
             return lowest.concurrency // 2 if lowest.throughput * FLAT >= self._best else None
-        if self._missed and not self._is_worth_bisecting(self._met[-1], self._missed, rival):
+        if self._missed and not self._is_worth_narrowing(self._met[-1], self._missed, rival):
             return None
         return replace(self._search, guess=start).next_load
 
-    def _is_worth_bisecting(self, met: LoadLevel, missed: LoadLevel, rival: float) -> bool:
+    def _is_worth_narrowing(self, met: LoadLevel, missed: LoadLevel, rival: float) -> bool:
         """Return whether a concurrency between these two levels could add enough throughput."""
         span = missed.concurrency / met.concurrency
         if not missed.is_valid:
