@@ -22,8 +22,8 @@ def frontend_for(topology: LayeredTopology) -> Frontend:
         raise InputError.of("bad-value", message, suggest(spec.engine, ENGINES), origin("engine"))
     engine_class = ENGINES[spec.engine]
     name = spec.frontend.type or engine_class.default_frontend
-    suitable = [known for known, frontend in FRONTENDS.items() if spec.engine in frontend.engines]
-    if name not in suitable:
+    if name not in FRONTENDS or spec.engine not in FRONTENDS[name].engines:
+        suitable = [known for known in FRONTENDS if spec.engine in FRONTENDS[known].engines]
         message = f'"{name}" is not a front end for {spec.engine}'
         remedy = f"Use {' or '.join(suitable)}."
         raise InputError.of("bad-value", message, remedy, origin("frontend", "type"))

@@ -1,147 +1,178 @@
-"""A command as the node agent runs it, and the runtime that wraps nothing."""
+"""`Runtime`, which turns a planned process into the command that the node's agent runs."""
 
 import csv
 import io
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from orchestrator.adapters.containers import mpi, steps
-from orchestrator.node.agent.supervisor import INHERITED
+from orchestrator.adapters.containers import mpi, srun
 from orchestrator.spec.plan import Model, Process
 from orchestrator.spec.schema.cluster import Cluster
 
-MODEL_MOUNT = "/models"
+MODEL_MOUNT = "/models"  # Where a container sees the cluster's `model_dir`.
+SETUP_FAILED = "The set-up script failed"
 
 Command = tuple[str, ...]
 
-SETUP_FAILED = "The set-up script failed"
-# These take the set-up script as $0.
-SET_UP = f'sh -ec "$0" || {{ echo "{SETUP_FAILED} with status $?" >&2; exit 1; }}'
+# These shell snippets take the set-up script as $0.
+RUN_SETUP = f'sh -ec "$0" || {{ echo "{SETUP_FAILED} with status $?" >&2; exit 1; }}'
 # Processes with no container share what they install, so they take turns.
-_SET_UP_IN_TURN = (
+_RUN_SETUP_UNDER_LOCK = (
     'root=$1/orch-$(id -u); shift; mkdir -p -m 700 "$root" && '
-    f'{{ flock 9 && {SET_UP}; }} 9>>"$root/setup.lock"'
+    f'{{ flock 9 && {RUN_SETUP}; }} 9>>"$root/setup.lock"'
 )
 
 
 @dataclass(frozen=True)
 class ContainerCommands:
-    """How to reach a container whose processes belong to a daemon."""
+    """The commands by which the agent reaches a container that a daemon, such as Docker's, runs."""
 
-    find: Command
-    print_pid: Command  # this and the next two take the id that `find` prints
+    find: Command  # Prints the container's id, which is appended to each of the others.
+    print_pid: Command
     remove: Command
-    enter: Command  # A command follows the id, and runs inside.
+    enter: Command  # Runs, inside the container, a command that follows the id.
 
 
 @dataclass(frozen=True)
 class Launch:
+    """The command and variables with which the agent on a node starts one process."""
+
     argv: Command
     env: dict[str, str]
     container: ContainerCommands | None = None
-    # A runtime's client needs the user's environment, or the names in it that match `client_env`.
+    # True if the command is a client such as `docker run` or `srun`. A client gets those of the
+    # user's variables whose names match the pattern `client_env`.
     is_client: bool = False
-    is_parent: bool = False  # whether the launched process runs the engine as its child
+    is_parent: bool = False  # True if the client runs the engine as its own child.
     client_env: str = ".*"
     # Each of these variables gets the value of the node's variable that it is mapped to.
     copied_env: dict[str, str] = field(default_factory=dict)
 
 
 class Mount(NamedTuple):
-    source: str  # a path, or the name of a Docker volume
+    source: str  # A path on the node, or the name of a Docker volume.
     target: str
     is_readonly: bool = False
 
 
 class Runtime:
-    sets_limits = False  # on files and locked memory, so that the user's own do not matter
-    pulls_at_start = True  # if the image is missing
-    shows_processes = True  # to the agent on the node, which judges their progress and ports
-    shares_images = False  # whether one node's pull may serve the others
-    # Whether root starts its containers, which are then outside a SLURM job's cgroup.
-    is_run_by_root = False
-    keeps_setup = False  # What a set-up script does lasts for the job, and only in the container.
-    env_options: tuple[str, ...] = ()  # These set a variable, if they stand in `container_args`.
+    """A way to run the processes of one image. This base class runs them with no container."""
+
+    # True if the runtime sets the limits on open files and locked memory, whatever the user's are.
+    sets_limits = False
+    pulls_at_start = True  # True if starting a container pulls its image when that is missing.
+    # True if the agent on the node can see the engine's processes, and so their progress and ports.
+    shows_processes = True
+    shares_images = False  # True if an image that one node pulls can serve the other nodes.
+    is_run_by_root = False  # True if root starts the containers, outside any SLURM job's cgroup.
+    keeps_setup = False  # True if a set-up script's changes stay in the container for a whole job.
+    env_options: tuple[str, ...] = ()  # The options that set a variable, in `container_args`.
 
     def __init__(self, cluster: Cluster, image: str, setup: str = "") -> None:
-        self.cluster, self.image, self.setup = cluster, image, setup
-        self.script = setup  # what stands for the set-up script on a command line
+        self.cluster = cluster
+        self.image = image
+        self.setup = setup  # The script to run before the process, if any.
+        # The text that stands for that script on a command line. It differs if secrets are hidden.
+        self.setup_argument = setup
 
     def launch(self, process: Process, model: Model | None, deployment_id: str) -> Launch:
-        """Wraps the process. With no `model`, the container gets no weights and no devices."""
+        """Return the command that starts a process under this runtime.
+
+        If `model` is None, the container gets no weights and no GPUs.
+        """
         argv = self.command(process)
-        if not (process.spans and self.mpi_by_srun) or process.follows_mpi_leader:
+        starts_mpi_ranks = process.spans and not process.follows_mpi_leader
+        if not (starts_mpi_ranks and self.mpi_by_srun):
             return Launch(argv, process.env)
-        step = (*steps.srun_for(process, self.cluster), *steps.inside_step(process))
-        inherited = steps.srun_env(process, [*sorted(INHERITED), "SLURM_.*"])
+        # Planning imports this module too, and should not wait for the agent's.
+        from orchestrator.node.agent.supervisor import INHERITED
+
+        step = (*srun.command_for(process, self.cluster), *srun.wrapper_in_step(process))
+        inherited = srun.inherited_variables(process, [*sorted(INHERITED), "SLURM_.*"])
         return Launch((*step, *argv), process.env, is_client=True, client_env=inherited)
 
     @property
     def mpi_by_srun(self) -> bool:
+        """True if srun, and not mpirun, starts the ranks of a worker that uses MPI."""
         return self.cluster.runs_job_steps
 
     def command(self, process: Process) -> Command:
-        """Returns what runs inside the container."""
+        """Return what runs inside the container: the set-up script, mpirun, and the process."""
         argv = process.argv
-        if process.follows_mpi_leader and self.mpi_by_srun:
-            return mpi.WAIT
-        if process.spans and not self.mpi_by_srun:
-            argv = mpi.RUN_DAEMON if process.rank else (*mpi.mpirun(process, self.cluster), *argv)
-        return (*self.set_up(), *argv) if self.setup else argv
+        if process.follows_mpi_leader:
+            if self.mpi_by_srun:
+                return mpi.WAIT
+            argv = mpi.RUN_DAEMON
+        elif process.spans and not self.mpi_by_srun:
+            argv = (*mpi.mpirun(process, self.cluster), *argv)
+        return (*self.setup_wrapper(), *argv) if self.setup else argv
 
-    def set_up(self) -> Command:
-        """Returns the words that run the set-up script, and then the command that follows them."""
-        return ("sh", "-c", f'{_SET_UP_IN_TURN} && exec "$@"', self.script, self.cluster.work_dir)
+    def setup_wrapper(self) -> Command:
+        """Return a command prefix that runs the set-up script, and then the words after it."""
+        script = f'{_RUN_SETUP_UNDER_LOCK} && exec "$@"'
+        return ("sh", "-c", script, self.setup_argument, self.cluster.work_dir)
 
     def variables_in(self, value: str) -> dict[str, str]:
-        """Reads the value of one of `env_options`."""
+        """Parse the NAME=VALUE that follows an option such as --env. Other text gives {}."""
         name, equals, text = value.partition("=")
         return {name: text} if equals and name.isidentifier() else {}
 
     def cluster_remedy(self) -> str:
-        """What the cluster file lacks for this runtime, as a remedy."""
+        """Return what to change in the cluster file for this runtime to work, or "" if nothing."""
         return ""
 
     def check_access(self) -> Command | None:
+        """Return a command that fails if the user cannot use the runtime on a node, or None."""
         return None
 
     def inspect_image(self) -> Command | None:
-        """It fails if the image is not there, and prints its sha256 digest if one is known."""
+        """Return a command that fails if a node lacks the image, or None if nothing can tell.
+
+        The command prints the image's sha256 digest if that is known.
+        """
         return None
 
     def pull_image(self, host: str) -> Command | None:
+        """Return a command that fetches the image for a host, or None if it cannot be fetched."""
         return None
 
     def mounts(self, model: Model | None, process: Process | None = None) -> list[Mount]:
-        found = []
+        """Return what a container mounts: the model, the cluster's mounts and the process's own."""
+        mounts = []
         if model and self.cluster.model_dir:
-            found.append(Mount(self.cluster.model_dir, MODEL_MOUNT))
+            mounts.append(Mount(self.cluster.model_dir, MODEL_MOUNT))
         if model and model.host_folder == model.path:
-            found.append(Mount(model.path, model.path))
+            mounts.append(Mount(model.path, model.path))
         for mount in self.cluster.mounts:
             paths = [part for part in mount.split(":") if part.startswith("/")]
-            found.append(Mount(paths[0], paths[-1], mount.endswith(":ro")))
+            mounts.append(Mount(paths[0], paths[-1], is_readonly=mount.endswith(":ro")))
         if not process:
-            return found
-        found += [Mount(*mount) for mount in process.node_mounts]
+            return mounts
+        mounts += [Mount(*mount) for mount in process.node_mounts]
         # Only a folder that a variable names is shared. Root would leave files in any other.
-        found += [Mount(path, path) for path in process.folders if path in process.env.values()]
-        return found + [Mount(path, path, True) for path in process.files]
+        mounts += [Mount(path, path) for path in process.folders if path in process.env.values()]
+        mounts += [Mount(path, path, is_readonly=True) for path in process.files]
+        return mounts
 
 
-class OwnContainer(Runtime):
-    """Each process gets a fresh container on its own node."""
+class PerProcessRuntime(Runtime):
+    """A runtime, such as Docker, that gives each process a fresh container on its own node."""
 
     mpi_by_srun = False  # srun cannot start a rank inside such a container.
 
-    def set_up(self) -> Command:
-        return ("sh", "-c", f'{SET_UP}; exec "$@"', self.script)
+    def setup_wrapper(self) -> Command:
+        return ("sh", "-c", f'{RUN_SETUP}; exec "$@"', self.setup_argument)
 
 
-def bind_option(mount: Mount) -> str:
-    """The value of --mount, which is a CSV row. Unlike --volume, it creates no missing source."""
+def mount_option(mount: Mount) -> str:
+    """Format a mount as the value of --mount, which is a CSV row.
+
+    Unlike --volume, that option does not create a source folder that is missing.
+    """
     kind = "bind" if mount.source.startswith("/") else "volume"
     fields = [f"type={kind}", f"source={mount.source}", f"target={mount.target}"]
-    fields += ["readonly"] if mount.is_readonly else []
-    csv.writer(line := io.StringIO(), lineterminator="").writerow(fields)
-    return line.getvalue()
+    if mount.is_readonly:
+        fields.append("readonly")
+    row = io.StringIO()
+    csv.writer(row, lineterminator="").writerow(fields)
+    return row.getvalue()

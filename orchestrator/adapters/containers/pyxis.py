@@ -2,11 +2,11 @@
 
 import zlib
 
-from orchestrator.adapters.containers import mpi, steps
-from orchestrator.adapters.containers.base import SET_UP, Command, Launch, Runtime
+from orchestrator.adapters.containers import mpi, srun
+from orchestrator.adapters.containers.base import RUN_SETUP, Command, Launch, Mount, Runtime
 from orchestrator.spec.plan import Model, Process
 
-# All that srun has reaches the container, so it gets only what it and Enroot need.
+# Every variable that srun has reaches the container, so srun gets only what it and Enroot need.
 _SRUN_ENV = r"PATH|LD_LIBRARY_PATH|HOME|USER|(SLURM|ENROOT|NVIDIA|MELLANOX|XDG)_.*|(?i:.*_proxy)"
 # Pyxis leaves a named container on the node, so those of jobs that have ended are removed first.
 _PULL = """
@@ -16,66 +16,61 @@ for name in $(enroot list | grep -x 'pyxis_orch-[0-9a-f]*-job[0-9]*'); do
 done
 exec "$@"
 """
-# The steps of a node share their container, so the first of them sets it up.
-_SET_UP_ONCE = (
-    f"{{ flock 9 && {{ test -s /.orch-setup || {{ {SET_UP}; echo done >&9; }}; }}; }} "
+# The steps of a node share their container, so only the first of them runs the set-up script.
+_RUN_SETUP_ONCE = (
+    f"{{ flock 9 && {{ test -s /.orch-setup || {{ {RUN_SETUP}; echo done >&9; }}; }}; }} "
     '9>>/.orch-setup && exec "$@"'
 )
+_CHECK_PLUGIN = "srun --help | grep -q container-image || { echo no Pyxis >&2; false; }"
 
 
 class Pyxis(Runtime):
-    shows_processes = False  # they are slurmstepd's children
-    pulls_at_start = False  # two steps of one node would both create the container
-    keeps_setup = mpi_by_srun = True
+    shows_processes = False  # The engine's processes are children of slurmstepd.
+    pulls_at_start = False  # Two steps of one node would both create the container.
+    keeps_setup = True
+    mpi_by_srun = True
 
     def launch(self, process: Process, model: Model | None, deployment_id: str) -> Launch:
         if process.follows_mpi_leader:
-            return Launch(mpi.WAIT, {})
-        mounts = [
-            f"{m.source}:{m.target}{':ro' if m.is_readonly else ''}"
-            for m in self.mounts(model, process)
-        ]
-        argv = [
-            *steps.srun_for(process, self.cluster),
-            *self._container(),
-            *([f"--container-mounts={','.join(mounts)}"] if mounts else []),
-            # The image's own variables win, but for those that are named here.
-            f"--container-env={','.join([*process.env, *process.node_variables])}",
-            *(["--container-remap-root"] if self.setup else []),  # It may install packages.
-            *self.cluster.container_args,
-            *steps.inside_step(process),
-            *self.command(process),
-        ]
-        inherited = steps.srun_env(process, [_SRUN_ENV])
+            return Launch(mpi.WAIT, env={})
+        argv = [*srun.command_for(process, self.cluster), *self._container_options()]
+        if mounts := self.mounts(model, process):
+            argv.append(f"--container-mounts={','.join(map(_format_mount, mounts))}")
+        # The image's own variables win, except for those that are named here.
+        argv.append(f"--container-env={','.join([*process.env, *process.node_variables])}")
+        if self.setup:  # The script may install packages.
+            argv.append("--container-remap-root")
+        argv += self.cluster.container_args
+        argv += [*srun.wrapper_in_step(process), *self.command(process)]
+        inherited = srun.inherited_variables(process, [_SRUN_ENV])
         return Launch(tuple(argv), process.env, is_client=True, client_env=inherited)
 
-    def set_up(self) -> Command:
-        return ("sh", "-c", _SET_UP_ONCE, self.script)
+    def setup_wrapper(self) -> Command:
+        return ("sh", "-c", _RUN_SETUP_ONCE, self.setup_argument)
 
     def cluster_remedy(self) -> str:
         if self.cluster.hosts and not self.cluster.runs_job_steps:
             return 'Pyxis needs SLURM: set "transport: slurm" in the cluster file.'
-        if "," in "".join([*self.cluster.mounts, self.cluster.model_dir or ""]):
+        if any("," in path for path in (*self.cluster.mounts, self.cluster.model_dir or "")):
             return "Pyxis cannot mount a path that has a comma. Use a link to it."
         return ""
 
     def check_access(self) -> Command:
-        return (
-            "sh",
-            "-c",
-            "srun --help | grep -q container-image || { echo no Pyxis >&2; false; }",
-        )
+        return ("sh", "-c", _CHECK_PLUGIN)
 
     def pull_image(self, host: str) -> Command:
-        return ("sh", "-c", _PULL, "sh", *steps.srun_on(host), *self._container(), "true")
+        empty_step = (*srun.one_task_on(host), *self._container_options(), "true")
+        return ("sh", "-c", _PULL, "sh", *empty_step)
 
-    def _container(self) -> list[str]:
+    def _container_options(self) -> list[str]:
+        # Enroot writes an image from another registry as REGISTRY#IMAGE.
         first, slash, rest = self.image.partition("/")
-        has_registry = slash and first and ("." in first or ":" in first) and "#" not in self.image
-        contents = zlib.crc32((self.image + self.setup).encode())
-        name = f"orch-{contents:08x}-job{self.cluster.slurm_job or 0}"
+        has_registry = slash and ("." in first or ":" in first) and "#" not in self.image
+        image = f"{first}#{rest}" if has_registry else self.image
+        checksum = zlib.crc32((self.image + self.setup).encode())
+        name = f"orch-{checksum:08x}-job{self.cluster.slurm_job or 0}"
         return [
-            f"--container-image={f'{first}#{rest}' if has_registry else self.image}",
+            f"--container-image={image}",
             # A named container is unpacked once in a job, and later steps start at once. Without
             # no_exec, a step would join one that runs, and get none of its own mounts.
             f"--container-name={name}:no_exec",
@@ -83,3 +78,7 @@ class Pyxis(Runtime):
             "--no-container-mount-home",
             "--no-container-entrypoint",
         ]
+
+
+def _format_mount(mount: Mount) -> str:
+    return f"{mount.source}:{mount.target}{':ro' if mount.is_readonly else ''}"

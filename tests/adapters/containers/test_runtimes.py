@@ -153,7 +153,9 @@ def test_a_follower_takes_its_own_daemon_and_only_a_whole_line():
 def test_a_set_up_script_runs_first_and_the_command_keeps_its_words(container, ending, tmp_path):
     cluster, words = Cluster(work_dir=str(tmp_path)), ["a  b", "$HOME", "it's", ""]
     runtime = RUNTIMES[container](cluster, "image", f"echo 'set \"up\"'\n{ending}\necho done")
-    command = [word.replace("/.orch-setup", f"{tmp_path}/stamp") for word in runtime.set_up()]
+    command = [
+        word.replace("/.orch-setup", f"{tmp_path}/stamp") for word in runtime.setup_wrapper()
+    ]
     first, second = (
         subprocess.run([*command, "printf", "%s|", *words], capture_output=True, text=True)
         for _ in range(2)

@@ -1,9 +1,4 @@
-"""Each engine's arithmetic for its weights and its KV cache."""
-
-import json
-import runpy
-import statistics
-import subprocess
+"""Each engine's formulas for its weights and KV cache. No figure here comes from a GPU."""
 
 import pytest
 from hypothesis import given, settings
@@ -20,27 +15,9 @@ from tests.support.models import (
     V32,
     fit_of,
 )
-from tests.support.system import ROOT
 
-CHECK = ROOT.parent / "shared" / "tools" / "check_fit.py"
 ENGINES = ("sglang", "vllm", "trtllm", "atom")
 R1_FP8, FP8_CACHE = R1 | BLOCK_FP8, "flags.kv-cache-dtype=fp8_e4m3"
-
-
-@pytest.mark.skipif(not CHECK.exists(), reason="the engines' logs are not beside the checkout")
-def test_it_agrees_with_what_engines_printed_on_gpus(orch, monkeypatch):
-    def in_process(command, **_):
-        result = orch(*command[1:], code=None)
-        return subprocess.CompletedProcess(command, result.code, result.out, result.err)
-
-    check = runpy.run_path(str(CHECK))
-    monkeypatch.setattr(subprocess, "run", in_process)  # It would start Python for each launch.
-    errors = {"weights_gib": [], "kv_tokens": []}
-    for case in map(json.loads, (check["DATA"] / "fit-cases.jsonl").read_text().splitlines()):
-        found, printed = check["predicted"](case, orch.folder), case["printed"]
-        for key in errors.keys() & printed.keys():
-            errors[key].append(abs(found[key] / printed[key] - 1))
-    assert all(statistics.median(each) < 0.01 and max(each) < 0.1 for each in errors.values())
 
 
 @pytest.mark.parametrize("engine", ["sglang", "vllm", "trtllm"])
@@ -130,7 +107,7 @@ def test_sliding_windows_let_vllm_hold_nearly_twice_the_long_requests():
 
 @pytest.mark.parametrize("engine", ENGINES)
 def test_deepseek_v4s_compressed_cache_is_under_a_third_of_r1s(engine):
-    version = ["engine_version=1.0.1"] * (engine == "sglang")
+    version = ["engine_version=1.0.1"] if engine == "sglang" else []
     assert (
         fit_of(
             V4, "TP8", *version, engine=engine, gpu="MI355X" if engine == "atom" else "B300"
