@@ -139,7 +139,7 @@ def test_a_fall_in_accuracy_fails_and_is_shown_everywhere(orch, sides, keys):
     assert found["markdown"].startswith("**The gate fails")
 
     page = api.report(orch.folder / "a", orch.folder / "b", out=orch.folder).read_text()
-    assert re.search(r"<td>gsm8k</td>\s*<td>accuracy</td>", page)
+    assert re.search(r">gsm8k</td></tr>\s*<tr>\s*<td>Accuracy</td>", page)
     table, _, aggregate, *_ = api.export(orch.folder / "b")
     rows = csv.DictReader(table.read_text("utf-8-sig").splitlines())
     assert {(row["accuracy"], row["accuracy_task"]) for row in rows} == {("0.51", "gsm8k")}
