@@ -25,7 +25,7 @@ def test_the_traces_of_a_killed_profile_go_with_the_deployment(orch):
         profiler = live.profiler(None, steps=1)
         with pytest.raises(CannotWriteError):
             profiler.capture(orch.write("a-file", "") / "traces", threading.Event())
-    folder = Path(profiler._how.folder)
+    folder = Path(profiler._request.folder)
     assert list(folder.iterdir())
     orch("down")
     assert not folder.exists()
