@@ -18,9 +18,7 @@ from orchestrator.deploy.changes.reconcile import Action
 from orchestrator.deploy.controller import Controller
 from orchestrator.deploy.live import LaunchOptions, LiveDeployment
 from orchestrator.deploy.prepare import prepare_from_inputs
-from orchestrator.deploy.records import (
-    DeploymentRecord,
-)
+from orchestrator.deploy.records import DeploymentRecord
 from orchestrator.deploy.selection import (
     choose_for_teardown,
     running_footprints,

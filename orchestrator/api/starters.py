@@ -1,4 +1,4 @@
-"""Where a user's first topology comes from: those shipped, a starter file, or another tool's."""
+"""Gives users their first topology: a shipped one, a starter file, or an imported recipe."""
 
 import itertools
 import json
@@ -24,29 +24,35 @@ from orchestrator.spec.schema.cluster import Cluster
 from orchestrator.spec.schema.topology import SuiteKeys, Topology
 from orchestrator.spec.yaml.node import YamlNode
 
-_STARTERS = {
+_STARTER_FILES = {
     "topology": TEMPLATES / "topology.yaml",
     "cluster": TOPOLOGIES / "clusters" / "example.yaml",
 }
 
 
 class Written(NamedTuple):
+    """The files that an import wrote, and what is wrong or doubtful in them."""
+
     files: list[Path]
     topologies: list[Path]  # those of the files that are meant to be run
     diagnostics: list[Diagnostic]
 
 
 def shipped() -> dict[str, str | None]:
-    """Gives each shipped topology's name and description."""
+    """Return the description of each topology that comes with orch, by its name."""
     suites = (load_suite(str(TOPOLOGIES / f"{name}.yaml")) for name in shipped_topologies())
     return {suite.name: suite.description for suite in suites}
 
 
 def write_starters(folder: Path) -> dict[Path, bool]:
-    """Gives whether each file was written. One that exists is kept."""
+    """Write a starter topology.yaml and cluster.yaml, with their schemas for editors.
+
+    Return, for each of the two paths, whether it was written. A file that exists is kept.
+    """
     written = {}
-    for kind, source in _STARTERS.items():
-        schema_file, path = f".orch/{kind}.schema.json", folder / f"{kind}.yaml"
+    for kind, source in _STARTER_FILES.items():
+        path = folder / f"{kind}.yaml"
+        schema_file = f".orch/{kind}.schema.json"
         write_file(folder / schema_file, json.dumps(editor_schema(kind)).encode())
         written[path] = not (path.exists() or path.is_symlink())
         if written[path]:
@@ -56,7 +62,8 @@ def write_starters(folder: Path) -> dict[Path, bool]:
 
 
 def import_rocm(file: Path, out: Path, *, force: bool) -> Written:
-    return _write(read_rocm(file), out, force)
+    """Convert a ROCm recipe's file into topologies in the folder `out`."""
+    return _write_import(read_rocm(file), out, force)
 
 
 def import_inferencex(
@@ -68,29 +75,34 @@ def import_inferencex(
     force: bool,
     recipes: Sequence[Path] = (),
 ) -> Written:
-    return _write(read_inferencex(file, models, key, recipes), out, force)
+    """Convert the entry `key` of an InferenceX master file into a suite in the folder `out`."""
+    return _write_import(read_inferencex(file, models, key, recipes), out, force)
 
 
 def import_srtctl(path: Path, out: Path, *, site: Path | None, force: bool) -> Written:
-    return _write(read_srtctl(path, out, site), out, force)
+    """Convert an srtctl recipe, or a folder of recipes, into topologies in the folder `out`."""
+    return _write_import(read_srtctl(path, out, site), out, force)
 
 
 def import_commands(
     files: Sequence[Path], out: Path, *, given: Mapping[str, Sequence[str]], force: bool
 ) -> Written:
     # The shell's parser is a slow import.
+    """Convert launch commands, from scripts or pasted text, into a topology in `out`."""
     from orchestrator.importers.readers.commands import read_commands
 
-    made = read_commands(files, given)
-    written = _write(made, out, force)
-    # The rules would only name the same gaps again, at their lines in the topology.
-    reported = list(dict.fromkeys(made.report.diagnostics))
-    is_open = any(found.level == "error" for found in reported)
-    return written._replace(diagnostics=reported) if is_open else written
+    description = read_commands(files, given)
+    written = _write_import(description, out, force)
+    reported = list(dict.fromkeys(description.report.diagnostics))
+    if any(diagnostic.level == "error" for diagnostic in reported):
+        # The compiler's rules would only name the same gaps again, at their lines in the topology.
+        return written._replace(diagnostics=reported)
+    return written
 
 
-def _write(made: Description, folder: Path, force: bool) -> Written:
-    files = {folder / name: text.encode() for name, text in render_files(made).items()}
+def _write_import(description: Description, folder: Path, force: bool) -> Written:
+    """Write the imported topologies, and compile each to find its faults. `force` overwrites."""
+    files = {folder / name: text.encode() for name, text in render_files(description).items()}
     edited = [path for path, data in files.items() if path.is_file() and path.read_bytes() != data]
     if edited and not force:
         message = f"{edited[0]} exists, and differs from what would be written"
@@ -98,24 +110,29 @@ def _write(made: Description, folder: Path, force: bool) -> Written:
         raise InputError.of("bad-out", message, remedy, Origin("--out"))
     for path, data in files.items():
         write_file(path, data)
-    topologies = {folder / topology.path: topology.nodes for topology in made.topologies}
-    faults = in_processes(_faults, list(topologies.items()))
-    diagnostics = dict.fromkeys(itertools.chain(made.report.diagnostics, *faults))
+    topologies = {folder / topology.path: topology.nodes for topology in description.topologies}
+    faults = in_processes(_check_imported, list(topologies.items()))
+    diagnostics = dict.fromkeys(itertools.chain(description.report.diagnostics, *faults))
     return Written(list(files), list(topologies), list(diagnostics))
 
 
-def _faults(written: tuple[Path, Cluster | None]) -> list[Diagnostic]:
-    """A warning may depend on the nodes, so it is given only if the source describes them."""
-    path, assumed = written
-    cluster = ClusterFile(assumed or Cluster(), YamlNode({}, "the default cluster"))
+def _check_imported(topology: tuple[Path, Cluster | None]) -> list[Diagnostic]:
+    """Compile a topology file for the nodes that its source describes, and return its faults.
+
+    A warning may depend on the nodes, so only errors are returned if the source describes none.
+    """
+    path, nodes = topology
+    cluster = ClusterFile(nodes or Cluster(), YamlNode({}, "the default cluster"))
     try:
-        found: Sequence[Diagnostic] = schedule_suite(load_suite(str(path)), cluster).diagnostics
+        diagnostics = schedule_suite(load_suite(str(path)), cluster).diagnostics
     except InputError as error:
-        found = error.diagnostics
-    return [each for each in found if each.level == "error" or (assumed and each.level != "note")]
+        diagnostics = list(error.diagnostics)
+    levels = ("error", "warning") if nodes else ("error",)
+    return [diagnostic for diagnostic in diagnostics if diagnostic.level in levels]
 
 
 def editor_schema(kind: str) -> dict[str, Any]:
+    """Return the JSON Schema of a "topology" or a "cluster" file, for completion in editors."""
     schema = (Cluster if kind == "cluster" else Topology).model_json_schema()
     schema["$schema"] = "https://json-schema.org/draft/2020-12/schema"
     if kind == "topology":
@@ -125,9 +142,12 @@ def editor_schema(kind: str) -> dict[str, Any]:
 
 
 def _add_engine_names(schema: dict[str, Any]) -> None:
-    """For completion only: which names are right depends on the version, and `plan` knows."""
+    """Add every engine's flags, variables and limits to a topology's schema.
+
+    They serve only completion. Which names are right depends on the version, which `plan` checks.
+    """
     names: dict[str, dict[str, Any]] = {"flags": {}, "env": {}, "limits": {}}
-    for engine in (kind(None) for kind in ENGINES.values()):
+    for engine in (engine_class(None) for engine_class in ENGINES.values()):
         for name, spec in engine.catalog.flags.items():
             choices = sorted({*names["flags"].get(name, {}).get("examples", ()), *spec.choices})
             names["flags"][name] = {"examples": choices} if choices else {}

@@ -1,55 +1,197 @@
-"""Packs a campaign's files and options for a job that runs later, without their secrets."""
+"""Turns `orch run` or `orch tune` into a SLURM job that runs later.
+
+The job's script carries the input files as they were when it was submitted, and no secret.
+"""
 
 import functools
 import json
 import operator
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from orchestrator.results.store.files import encode_document, read_document
-from orchestrator.spec.diagnostics import InputError
+from orchestrator.campaign.request import RunRequest
+from orchestrator.campaign.suite.run import check_entries, require_same_entries
+from orchestrator.campaign.suite.schedule import Schedule, schedule_suite
+from orchestrator.campaign.tuning.account import describe_search
+from orchestrator.campaign.tuning.topologies import compile_for_tuning
+from orchestrator.deploy.allocations import sbatch
+from orchestrator.progress.reporter import Reporter
+from orchestrator.results.store.files import (
+    encode_document,
+    read_document,
+    translate_write_errors,
+    write_file,
+)
+from orchestrator.results.store.run_folder import RunFolder
+from orchestrator.spec.diagnostics import InputError, RunError
+from orchestrator.spec.loading.cluster import ClusterFile
 from orchestrator.spec.loading.files import FileCache
 from orchestrator.spec.loading.overrides import Override
+from orchestrator.spec.loading.suite import Suite
 from orchestrator.spec.secrets.marks import Marker, as_template
 from orchestrator.spec.yaml.serialization import deserialize_node
 
 
 @dataclass(frozen=True)
-class _Frozen:
+class _FrozenFiles:
+    """The JSON document that carries the input files in a job's script."""
+
     files: dict[str, Any]
 
 
-def encode_frozen_files(files: Mapping[str, Any]) -> str:
-    """Return the serialized input files as one line of JSON, to be put in a job's script."""
-    return encode_document(_Frozen(dict(files)), indent=-1).decode().strip()
-
-
 def read_frozen_files(path: str | os.PathLike[str]) -> FileCache:
-    """Read the input files that `encode_frozen_files` has put in a job's script."""
-    frozen = read_document(Path(path), _Frozen, "Submit the job again.").files
+    """Read the input files that a job's script carries."""
+    frozen = read_document(Path(path), _FrozenFiles, "Submit the job again.").files
     return FileCache({name: deserialize_node(node) for name, node in frozen.items()})
 
 
-def without_secrets(
+@dataclass(frozen=True)
+class JobPlan:
+    """A campaign that has been checked and sized, and is ready to be submitted as a job."""
+
+    request: RunRequest
+    suite: Suite
+    cluster: ClusterFile
+    hosts: list[str]  # one for each node. A node that SLURM will choose has a made-up name.
+    schedule: Schedule | None  # None for a search
+    arguments: list[str]  # of the `orch` command that the job runs
+    files: dict[str, Any]  # the serialized input files
+    env: dict[str, str]  # the variables that the job needs, which may be secret
+
+    def script(self, out: Path) -> str:
+        """Return the sbatch script of a job that writes its results into `out`."""
+        specs = [entry.topology.spec for entry in self.suite.entries]
+        return sbatch.job_script(
+            self.suite.name,
+            self.hosts,
+            self.cluster.spec,
+            sbatch.topology_directives(specs, _pinned_hosts(self.suite)),
+            self.arguments,
+            encode_document(_FrozenFiles(self.files), indent=-1).decode().strip(),
+            out.absolute(),
+            simulated=self.request.simulated,
+        )
+
+    def submit(self, folder: RunFolder) -> int:
+        """Queue the job, keep its script in its results folder, and return the job's id."""
+        # The folder is claimed only for these checks, since the job itself may claim it at once.
+        with folder.claim("submit", resume=self.request.resume):
+            if self.schedule:
+                require_same_entries(self.schedule, folder)
+            if not self.request.resume:
+                sbatch.refuse_queued(folder.path)
+        script = self.script(folder.path)
+        with translate_write_errors(folder.path):
+            folder.path.mkdir(parents=True, exist_ok=True)  # SLURM needs it for the job's log.
+        try:
+            job_id = sbatch.submit(script, self.env, folder.path)
+        except RunError:
+            folder.remove_if_empty()
+            raise
+        write_file(folder.job_script, script.encode())
+        return job_id
+
+
+def plan_job(
+    request: RunRequest,
+    changes: Sequence[Override],
+    reporter: Reporter,
+    *,
+    nodes: int | None,
+    tune: bool,
+    budget_seconds: float | None,
+) -> JobPlan:
+    """Check a request as the job will, and work out the job's nodes and command line.
+
+    `changes` are the request's options, such as --set. Without `nodes`, the job asks for as many
+    nodes as the widest entry or layout takes.
+    """
+    suite, cluster = request.load_suite()
+    cluster = cluster.for_a_new_job(keep_hosts=bool(request.inputs.hosts))
+    pinned = _pinned_hosts(suite)
+    offered = cluster.spec.hosts[:nodes] or _fill_up(pinned, nodes or 0)
+    on_offer = cluster.on(offered)
+    schedule = None
+    search_options = []
+    if tune:
+        tunable = compile_for_tuning(
+            suite, on_offer, request.gpus, strict=request.strict, here=False
+        )
+        reporter.report(tunable.warnings)
+        reporter.say(describe_search(tunable, budget_seconds))
+        needed = nodes or tunable.hosts_needed(cluster)
+        hosts = (offered or _fill_up(pinned, needed))[:needed]
+        search_options.append(f"--gpus={tunable.space.max_gpus}")
+        if budget_seconds:
+            search_options.append(f"--budget={budget_seconds:.0f}s")
+    else:
+        simulated = request.simulated
+        schedule = schedule_suite(suite, on_offer, strict=request.strict, simulated=simulated)
+        check_entries(schedule, simulated=simulated, here=False)
+        reporter.report(schedule.diagnostics)
+        # Lanes start at fixed places, so the job needs every node up to the last that is used.
+        hosts = (
+            offered[: max(map(offered.index, schedule.hosts)) + 1] if offered else schedule.hosts
+        )
+
+    serialized, env = replace(request.inputs, overrides=()).serialize()
+    options, env = _without_secrets(changes, env)
+    arguments = ["tune" if tune else "run", *_arguments_of(request, options), *search_options]
+    return JobPlan(request, suite, cluster, hosts, schedule, arguments, serialized["files"], env)
+
+
+def _pinned_hosts(suite: Suite) -> list[str]:
+    """Return the hosts that any of the suite's topologies asks for by name."""
+    hosts = (host for entry in suite.entries for host in entry.topology.spec.pinned_hosts)
+    return list(dict.fromkeys(hosts))
+
+
+def _fill_up(hosts: Sequence[str], count: int) -> list[str]:
+    """Return the hosts, with made-up names added until there are `count`, or [] if that is 0."""
+    return [*hosts, *(f"node-{number}" for number in range(count - len(hosts)))] if count else []
+
+
+def _arguments_of(request: RunRequest, options: Sequence[str]) -> list[str]:
+    """Return the command-line arguments that repeat a request."""
+    inputs = request.inputs
+    cluster = inputs.cluster.absolute() if inputs.cluster else "none"
+    arguments = [inputs.topology, f"--cluster={cluster}"]
+    if inputs.entry:
+        arguments.append(f"--entry={inputs.entry}")
+    switches = {
+        "--sim": request.simulated,
+        "--eval": request.with_eval,
+        "--strict": request.strict,
+        "--no-preflight": not request.launch.preflight,
+        "--keep": request.launch.keep,
+    }
+    return [*arguments, *options, *(switch for switch, is_on in switches.items() if is_on)]
+
+
+def _without_secrets(
     changes: Sequence[Override], env: Mapping[str, str]
 ) -> tuple[list[str], dict[str, str]]:
-    """Gives options that read each secret from the environment, and `env` with those added."""
-    marker, options = Marker({**os.environ, **env}), []
+    """Return the changes as options that read each secret from a variable, and those variables.
+
+    The variables are added to a copy of `env`.
+    """
+    marker = Marker({**os.environ, **env})
+    options = []
     for change in changes:
-        texts = list(change.node.texts())
         marked = marker.in_data("", change.node.literal())
         if marked == change.node.literal():
             options.append(change.option)
             continue
-        path, key = texts[0][0], change.option.removeprefix("--set=").partition("=")[0]
-        if len(texts) > 1 or ".".join(map(str, path)) != key.strip():
+        key = change.option.removeprefix("--set=").partition("=")[0]
+        path, *other_paths = (text[0] for text in change.node.texts())
+        if other_paths or ".".join(map(str, path)) != key.strip():
             message = f"the option for {key} would put a secret in the job's script"
             remedy = "Export it, and write !env NAME in its place."
             raise InputError.of("bad-value", message, remedy)
         template = as_template(functools.reduce(operator.getitem, path, marked))
-        is_name = template.isidentifier()
-        options.append(f"--set={key}=!env {template if is_name else json.dumps(template)}")
+        argument = template if template.isidentifier() else json.dumps(template)
+        options.append(f"--set={key}=!env {argument}")
     return options, {**env, **marker.secrets}

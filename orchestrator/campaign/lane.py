@@ -55,7 +55,9 @@ class Lane:
     Workers that the next trial can use stay loaded between trials.
     """
 
-    def __init__(self, controller: Controller, name: str, site: Cluster, request: RunRequest):
+    def __init__(
+        self, controller: Controller, name: str, site: Cluster, request: RunRequest
+    ) -> None:
         self.name = name
         self.reporter = controller.reporter
         self.model_loads = 0  # how many workers this lane has started
@@ -117,15 +119,7 @@ class Lane:
                 if trial.is_whole_run:
                     # Only these checks show that the request fits the folder's earlier points.
                     self._request.save(folder)
-                try:
-                    if needs_eval(trial, folder):
-                        self._evaluate(trial, cluster, live, folder)
-                    if needs_points(trial, folder) and not needs_eval(trial, folder):
-                        self._sweep(trial, live, folder, chooser)
-                except RunError as error:
-                    if trial.is_whole_run:  # A suite or a search records its trials' failures.
-                        record_failure(live, error, folder)
-                    raise
+                self._measure(trial, cluster, live, folder, chooser)
         except RunError:
             self._has_failed = True
             raise
@@ -140,6 +134,7 @@ class Lane:
     def _prepare(
         self, trial: Trial, cluster: ClusterFile
     ) -> AbstractContextManager[LiveDeployment]:
+        """Compile the trial for its hosts and connect to them, without starting any server."""
         return prepare_deployment(
             self._controller,
             trial.topology,
@@ -150,6 +145,25 @@ class Lane:
             starter=self._starter,
             as_if_alone=bool(trial.placement),
         )
+
+    def _measure(
+        self,
+        trial: Trial,
+        cluster: ClusterFile,
+        live: LiveDeployment,
+        folder: RunFolder,
+        chooser: PointChooser | None,
+    ) -> None:
+        """Evaluate the trial's accuracy if that is due, and then measure its missing points."""
+        try:
+            if needs_eval(trial, folder):
+                self._evaluate(trial, cluster, live, folder)
+            if needs_points(trial, folder) and not needs_eval(trial, folder):
+                self._sweep(trial, live, folder, chooser)
+        except RunError as error:
+            if trial.is_whole_run:  # A suite or a search records its trials' failures itself.
+                record_failure(live, error, folder)
+            raise
 
     def _evaluate(
         self, trial: Trial, cluster: ClusterFile, to_sweep: LiveDeployment, folder: RunFolder
@@ -170,6 +184,7 @@ class Lane:
     def _sweep(
         self, trial: Trial, live: LiveDeployment, folder: RunFolder, chooser: PointChooser | None
     ) -> None:
+        """Launch the trial as it is written, and measure its points."""
         folder.begin_new_logs()
         self._launch(live, folder, launch_diagnostics(live.plan))
         sweep = live.plan.sweep

@@ -68,23 +68,18 @@ class Runner:
         self._deadline = time.monotonic() + budget_seconds if budget_seconds else math.inf
         self._cancel = CancelToken(self._reporter.cancel, self._deadline)
         self._claims = ExitStack()
-        self._hosts = releasing_unused_hosts(controller, cluster, name)
+        self._releasing_hosts = releasing_unused_hosts(controller, cluster, name)
 
-        names = [lane_name(name, number + 1) for number in range(lane_count)]
-        # A killed run may have left more lanes than this run needs. Those are stopped too.
-        footprints, _ = controller.store.footprints()
-        names += [left.name for left in footprints if left.family == key_of(name, cluster.spec)]
-        self._lanes = []
-        for number, lane in enumerate(dict.fromkeys(names), 1):
+        self._lanes: list[Lane] = []
+        for number, deployment in enumerate(_lane_names(controller, name, cluster, lane_count), 1):
             label = number if lane_count > 1 else None
             reporter = replace(self._reporter, cancel=self._cancel, lane=label)
-            self._lanes.append(
-                Lane(replace(controller, reporter=reporter), lane, cluster.spec, request)
-            )
+            lane_controller = replace(controller, reporter=reporter)
+            self._lanes.append(Lane(lane_controller, deployment, cluster.spec, request))
 
     def __enter__(self) -> Self:
         with ExitStack() as claims:
-            claims.enter_context(self._hosts)
+            claims.enter_context(self._releasing_hosts)
             for lane in self._lanes:
                 claims.enter_context(lane.claim(self._folder))
             self._claims = claims.pop_all()
@@ -117,6 +112,7 @@ class Runner:
         return Ending.FINISHED
 
     def _run_round(self, trials: Sequence[Trial]) -> None:
+        """Place the trials on lanes, clear the hosts that they need, and run them."""
         if kept := next((lane for lane in self._lanes if lane.is_kept), None):
             for trial in trials:
                 self._skip(trial, kept)
@@ -146,6 +142,7 @@ class Runner:
                 lane.stop()
 
     def _run_side_by_side(self, queues: Mapping[Lane, Sequence[PlacedTrial]]) -> None:
+        """Run each lane's trials in a thread of its own. An exception in one cancels them all."""
         if len(queues) == 1:
             # One lane runs in this thread, where Ctrl-C reaches it directly.
             self._run_queue(*next(iter(queues.items())))
@@ -162,6 +159,7 @@ class Runner:
                 raise
 
     def _run_queue(self, lane: Lane, queue: Sequence[PlacedTrial]) -> None:
+        """Run one lane's trials of this round, one after another."""
         for trial, placement in queue:
             if lane.is_kept:
                 self._skip(trial, lane)
@@ -170,6 +168,7 @@ class Runner:
             if announcement := self._strategy.begin(trial):
                 lane.reporter.say(announcement)
             self._launch(lane, trial, placement.cluster)
+            # A guided trial that still wants points has lost a worker, or has failed to start.
             while not lane.is_kept and self._strategy.next_slot(trial):
                 self._launch(lane, trial, placement.cluster)
 
@@ -178,7 +177,8 @@ class Runner:
         folder = self._folder.entry(trial.path)
         chooser = _Guide(self._strategy, trial) if trial.is_guided else None
         if trial.is_whole_run:
-            lane.run(trial, cluster, folder, chooser)  # The command has claimed this folder.
+            # The command has already claimed this folder, and this trial's failure is its own.
+            lane.run(trial, cluster, folder, chooser)
             return
         loads_before = lane.model_loads
         failure = None
@@ -208,8 +208,17 @@ class Runner:
         return sum(len(self._folder.entry(trial.path).read_points()) for trial in trials)
 
     def _has_work(self, trial: Trial) -> bool:
+        """Return whether the trial's folder still lacks an evaluation or any point."""
         folder = self._folder.entry(trial.path)
         return needs_eval(trial, folder) or needs_points(trial, folder)
+
+
+def _lane_names(controller: Controller, name: str, cluster: ClusterFile, count: int) -> list[str]:
+    """Return the deployment names of `count` lanes, and of any more that a killed run has left."""
+    names = [lane_name(name, number + 1) for number in range(count)]
+    footprints, _ = controller.store.footprints()
+    names += [left.name for left in footprints if left.family == key_of(name, cluster.spec)]
+    return list(dict.fromkeys(names))
 
 
 class _SharedStrategy(Strategy):

@@ -55,6 +55,7 @@ class _ClosedLoop:
     decode: DecodeCapacity
 
     def state_at(self, batch: float) -> _SteadyState:
+        """Return the layout's rate and waits when each decode worker runs this many requests."""
         prefills, decodes = self.layout.counts
         service = self.prefill.service_seconds
         decode_seconds = self.decode.seconds_at(batch)

@@ -33,7 +33,7 @@ _CUT_SHORT = {
 
 @dataclass(frozen=True)
 class TuneRun:
-    """A search that has been checked and has its hosts, and is ready to run."""
+    """A search that has been checked, and is ready to run."""
 
     controller: Controller
     request: RunRequest
@@ -43,7 +43,7 @@ class TuneRun:
 
     @classmethod
     def prepare(cls, controller: Controller, request: RunRequest, *, dry_run: bool) -> Self:
-        """Load and check the request's topologies, and find the hosts. A dry run asks no host."""
+        """Load and check the request's topologies, and find free hosts. A dry run asks no host."""
         suite, cluster = request.load_suite()
         if request.simulated and not cluster.spec.hosts:
             suite = suite_without_pinned_hosts(suite)
@@ -56,12 +56,6 @@ class TuneRun:
         if request.simulated:
             for plan in tunable.plans.values():
                 check_faults(plan)
-        if not dry_run:
-            needed = tunable.hosts_needed(free)
-            plans = list(tunable.plans.values())
-            free = obtain_hosts(
-                controller, free, suite.name, needed, plans, simulated=request.simulated
-            )
         return cls(controller, request, free, tunable, full_space)
 
     @property
@@ -74,14 +68,15 @@ class TuneRun:
             self.tunable.space, self.tunable.topology_of, list(self._earlier_trials(folder))
         )
         self._require_same_trials(strategy, folder)
+        cluster = self._obtain_hosts()
         with Runner(
             self.controller,
             self.request,
             self.name,
-            self.cluster,
+            cluster,
             folder,
             strategy,
-            lane_count=self._count_lanes(),
+            lane_count=self._count_lanes(cluster),
             budget_seconds=budget_seconds,
             save=lambda: self._save(strategy, folder),
         ) as runner:
@@ -94,12 +89,21 @@ class TuneRun:
             finally:
                 self._conclude(strategy, folder, ending)
 
-    def _count_lanes(self) -> int:
+    def _obtain_hosts(self) -> ClusterFile:
+        """Return the cluster. If it names no hosts, ask for as many as the widest layout takes."""
+        needed = self.tunable.hosts_needed(self.cluster)
+        plans = list(self.tunable.plans.values())
+        simulated = self.request.simulated
+        return obtain_hosts(
+            self.controller, self.cluster, self.name, needed, plans, simulated=simulated
+        )
+
+    def _count_lanes(self, cluster: ClusterFile) -> int:
         """Return how many trials could ever run at once, each of a different layout shape."""
         if any(topology.spec.pinned_hosts for topology in self.tunable.topologies.values()):
             return 1
         narrowest = min(len(plan.hosts) for plan in self.tunable.plans.values())
-        return min(len(self.cluster.spec.hosts) // narrowest, len(self.tunable.space.shapes))
+        return min(len(cluster.spec.hosts) // narrowest, len(self.tunable.space.shapes))
 
     def _earlier_trials(
         self, folder: RunFolder

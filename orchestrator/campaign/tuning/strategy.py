@@ -55,6 +55,7 @@ class TuneStrategy(Strategy):
         return list(self._records.values())
 
     def next_round(self) -> list[Trial]:
+        """Return a trial for each layout that is worth measuring, most useful first."""
         proposals = LayoutChooser(self._space, self.results).proposals()
         self._proposals = {proposal.layout.path: proposal for proposal in proposals}
         trials = []

@@ -52,6 +52,7 @@ class TunableSuite:
         return next(iter(self.plans.values())).sweep
 
     def topology_of(self, layout: Layout, concurrency: int) -> LayeredTopology:
+        """Return the topology that runs a layout and measures it at one concurrency."""
         changes: dict[str, object] = {f"{worker.role}.workers": n for worker, n in layout.roles}
         changes |= {"name": layout.name[-MAX_NAME_LENGTH:], "sweep.concurrency": [concurrency]}
         return _with_changes(self.topologies[layout.shape], changes)
@@ -171,6 +172,7 @@ def _with_changes(topology: LayeredTopology, changes: Mapping[str, object]) -> L
 
 
 def _check_tunable(plan: Plan, topology: LayeredTopology, gpus: int | None) -> None:
+    """Raise InputError if the smallest layout exceeds `gpus`, or its workers share GPUs."""
     needed = sum(group.gpus for group in plan.groups)
     if gpus and needed > gpus:
         message = f"one worker in each role takes {needed} GPUs, and {gpus} are allowed"
