@@ -19,8 +19,14 @@ from typing import Any, Self
 import yaml
 
 from orchestrator.compiler.node_facts import facts_of_launch
-from orchestrator.results import Accuracy, Point, RunRecord, SuiteRecord
-from orchestrator.results.schema.records import AcceptedBaseline, TuneRecord
+from orchestrator.results.schema.point import Point
+from orchestrator.results.schema.records import (
+    AcceptedBaseline,
+    Accuracy,
+    RunRecord,
+    SuiteRecord,
+    TuneRecord,
+)
 from orchestrator.results.store.files import (
     encode_document,
     read_document,
