@@ -25,7 +25,7 @@ for ignored in (signal.SIGHUP, signal.SIGINT):
 
 def pytest_collection_modifyitems(items):
     # The long tests go first, so that no worker is left alone with one at the end.
-    items.sort(key=lambda item: item.path.parent.name not in ("system", "faults"))
+    items.sort(key=lambda item: item.path.parent.name not in ("system", "faults", "docs"))
     # Otherwise each full collection would visit every library and every test.
     gc.freeze()
     gc.set_threshold(50_000)
@@ -38,7 +38,7 @@ def pytest_sessionfinish():
 @pytest.fixture
 def orch(tmp_path, request):
     """The command, with a home and a working directory of its own."""
-    if request.path.parent.name not in ("system", "faults", "real"):
+    if request.path.parent.name not in ("system", "faults", "real", "docs"):
         yield OrchInProcess(tmp_path, request.getfixturevalue("capfd"))
         return
     runner = Orch(tmp_path)

@@ -28,8 +28,11 @@ class Forks:
     def __init__(self):
         self._server = None
 
-    def run(self, argv, cwd, env, timeout, network_of=None):
-        """Returns the exit code, stdout and stderr. `network_of` is a pid."""
+    def run(self, argv, cwd, env, timeout, network_of=None, merge=False):
+        """Returns the exit code, stdout and stderr.
+
+        `network_of` is a pid. With `merge`, both streams go to one file, in the order of writing.
+        """
         self._server = self._server or subprocess.Popen(
             [sys.executable, "-P", __file__],
             stdin=subprocess.PIPE,
@@ -37,7 +40,7 @@ class Forks:
             bufsize=0,
         )
         with tempfile.TemporaryDirectory() as folder:
-            outputs = [f"{folder}/out", f"{folder}/err"]
+            outputs = [f"{folder}/out", f"{folder}/out" if merge else f"{folder}/err"]
             request = [argv, str(cwd), env, outputs, network_of]
             self._server.stdin.write(json.dumps(request).encode() + b"\n")
             pid, has_ended = int(self._server.stdout.readline()), False
