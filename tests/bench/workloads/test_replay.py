@@ -1,12 +1,16 @@
 import json
+import sys
 
 import msgspec
 import pytest
 
 from orchestrator.adapters.frontends import frontend_of
 from orchestrator.bench.figures import compute_figures
+from orchestrator.bench.server import foreign_server
+from orchestrator.bench.sweep import run_sweep
 from orchestrator.bench.tokenization.vocabulary import simulated_vocabulary
 from orchestrator.bench.traffic.random_prompts import probe_batch
+from orchestrator.bench.workloads import replay
 from orchestrator.bench.workloads.aiperf import (
     aiperf_arguments,
     copy_as_utf8,
@@ -14,9 +18,13 @@ from orchestrator.bench.workloads.aiperf import (
     trace_files,
 )
 from orchestrator.bench.workloads.replay import ReplayWorkload
-from orchestrator.spec.diagnostics import InputError
+from orchestrator.progress.reporter import Reporter
+from orchestrator.results.store.run_folder import RunFolder
+from orchestrator.spec.diagnostics import InputError, RunError
+from orchestrator.spec.schema.cluster import Cluster
 from orchestrator.spec.schema.sweep import Sweep
 from orchestrator.spec.target import Target
+from tests.support.odd_servers import Sound, serving
 from tests.support.plans import plan_of
 from tests.support.requests import bodies
 
@@ -115,3 +123,43 @@ def test_aiperf_gets_plain_text_however_the_trace_was_saved(tmp_path, encoding):
     (folder := tmp_path / "copy").mkdir()
     with open(copy_as_utf8(str(saved), folder), "rb") as copy:
         assert copy.read() == '{"text": "é"}\n'.encode()
+
+
+# It takes the file of records to export, and then aiperf's own arguments.
+FAKE_AIPERF = """
+import shutil, sys
+out = next(word for word in sys.argv if word.startswith("--artifact-dir=")).partition("=")[2]
+print("Phase (profiling) started")
+shutil.copy(sys.argv[1], f"{out}/profile_export.jsonl")
+"""
+
+
+@pytest.fixture
+def replayed(tmp_path, monkeypatch):
+    def run(records):
+        exported, trace = tmp_path / "records", tmp_path / "sessions.jsonl"
+        exported.write_bytes(b"".join(records))
+        trace.write_text('{"session_id": "a", "input_length": 90, "output_length": 10}\n')
+        command = [sys.executable, "-c", FAKE_AIPERF, str(exported)]
+        monkeypatch.setattr(replay, "_aiperf_command", lambda: command)
+        sweep = Sweep(
+            trace=str(trace), concurrency=1, tokenizer="simulated", canary={"enabled": False}
+        )
+        folder = RunFolder(tmp_path / "run")
+        with serving(Sound) as backend:
+            run_sweep(foreign_server(backend.url, "m", None, Cluster()), sweep, folder, Reporter())
+        return folder
+
+    return run
+
+
+def test_a_replay_is_stored_as_a_point_beside_aiperfs_own_files(replayed):
+    folder = replayed([record(1, 10), record(2, 10)])
+    (point,) = folder.read_points()
+    assert (point.trace, point.completed, point.canonical) == ("sessions.jsonl", 2, False)
+    assert "started" in (folder.path / "aiperf-conc1" / "console.log").read_text()
+
+
+def test_a_replay_that_measured_nothing_is_an_error(replayed):
+    with pytest.raises(RunError, match="aiperf measured nothing"):
+        replayed([])
