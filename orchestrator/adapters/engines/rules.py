@@ -79,7 +79,10 @@ def _combine(shared: Rule, engine_rule: Rule) -> Rule:
 
 
 def out_of_range(worker: EffectiveSettings) -> Iterator[Finding]:
-    """The parser takes these values, and the server then fails on them."""
+    """A value is outside its valid range, such as a size below 1 or a memory fraction above 1.
+
+    The engine's parser accepts such a value, and the server fails later.
+    """
     origin = worker.settings.origin
     for size in worker.sizes:
         if size.value is not None and size.value < 1:
@@ -92,7 +95,10 @@ def out_of_range(worker: EffectiveSettings) -> Iterator[Finding]:
 
 
 def wrong_vendor(worker: EffectiveSettings) -> Iterator[Finding]:
-    """MoRI and AITER run only on AMD GPUs."""
+    """The topology uses MoRI or AITER on NVIDIA GPUs.
+
+    Both libraries run only on AMD GPUs.
+    """
     cluster = worker.settings.draft.cluster.spec
     if not cluster.is_nvidia:
         return
@@ -104,7 +110,13 @@ def wrong_vendor(worker: EffectiveSettings) -> Iterator[Finding]:
 
 
 def above_capacity(worker: EffectiveSettings) -> Iterator[Finding]:
-    """Requests past the running limit wait in a queue, so the point measures the queue."""
+    """The sweep's concurrency is higher than the number of requests that the workers can run at
+    once.
+
+    The other requests wait in a queue, and the results measure that wait. The finding is a note for
+    a trace replay, and for up to 1.5 times the capacity if prefill workers hold some of the
+    requests.
+    """
     settings = worker.settings
     sweep = settings.draft.plan.sweep
     concurrency = max(sweep.concurrency, default=0)
@@ -130,7 +142,10 @@ def above_capacity(worker: EffectiveSettings) -> Iterator[Finding]:
 
 
 def request_too_long(worker: EffectiveSettings) -> Iterator[Finding]:
-    """A request must fit the context and the KV pool, or it fails or is cut short."""
+    """A request's input plus output is longer than the context length or the KV cache.
+
+    Such a request fails or is cut short.
+    """
     settings = worker.settings
     sweep = settings.draft.plan.sweep
     if sweep.has_own_lengths:
@@ -172,7 +187,10 @@ def request_too_long(worker: EffectiveSettings) -> Iterator[Finding]:
 
 
 def mtp_mislabelled(worker: EffectiveSettings) -> Iterator[Finding]:
-    """`mtp` labels the results and turns the chat template on, so it must be what runs."""
+    """The speculative decoding flags disagree with the group's `mtp`.
+
+    orch labels the results with `mtp`, and uses it to turn on the chat template.
+    """
     group = worker.settings.group
     tokens = worker.speculative_tokens
     if tokens and tokens.value != group.mtp:
@@ -182,9 +200,10 @@ def mtp_mislabelled(worker: EffectiveSettings) -> Iterator[Finding]:
 
 
 def send_queue_too_deep(worker: EffectiveSettings) -> Iterator[Finding]:
-    """Broadcom's bnxt_re NICs allow a send queue of about 4351 entries.
+    """The RDMA send queue is deeper than Broadcom's bnxt_re NICs allow, which is about 4351
+    entries.
 
-    This knows them by name, and preflight by their driver.
+    `orch plan` recognizes these NICs by their names, and `orch doctor` by their driver.
     """
     settings = worker.settings
     words = (*settings.draft.cluster.spec.rdma_devices, *settings.ranks[0].argv)
@@ -198,10 +217,11 @@ def send_queue_too_deep(worker: EffectiveSettings) -> Iterator[Finding]:
 
 
 def kv_mismatch(pair: RolePair) -> Iterator[Finding]:
-    """Both roles need one page size, KV dtype and transfer backend, or every request fails.
+    """Prefill and decode differ in page size, KV cache dtype or transfer backend, so every request
+    would fail.
 
-    A default can depend on the model and the backend, so setting it on one role is not enough.
-    Only vLLM's NIXL connector can convert between some page sizes.
+    Set each value on both roles, because a default can depend on the model. Only vLLM's NIXL
+    connector converts between some page sizes, so with it unequal page sizes are a warning.
     """
     for prefill, decode in zip(pair.prefill.kv_format, pair.decode.kv_format, strict=True):
         if message := _describe_difference(prefill, decode):
@@ -222,9 +242,11 @@ def _kv_mismatch_remedy(prefill: EffectiveValue[object], decode: EffectiveValue[
 
 
 def context_mismatch(pair: RolePair) -> Iterator[Finding]:
-    """A request that only one role refuses as too long wastes the other's work, and may hang.
+    """Prefill and decode have different context lengths.
 
-    The hang was seen with the shorter context on prefill. Otherwise a sweep that fits gets a note.
+    A request that only one role refuses wastes the other role's work, and may hang if prefill has
+    the shorter context. The finding is a note if decode has the shorter context and the sweep fits
+    in it.
     """
     prefill = pair.prefill.context_length
     decode = pair.decode.context_length
@@ -244,9 +266,10 @@ def context_mismatch(pair: RolePair) -> Iterator[Finding]:
 
 
 def speculation_mismatch(pair: RolePair) -> Iterator[Finding]:
-    """A draft model has a KV cache too, which decode gets only if prefill computes it.
+    """Prefill and decode have different speculative decoding settings.
 
-    Without it the transfer fails or accuracy drops: GSM8K went from 0.96 to 0.88 on SGLang 0.5.14.
+    Decode gets the draft model's KV cache only if prefill computes it. Without that cache, the
+    transfer fails or accuracy drops: GSM8K fell from 0.96 to 0.88 on SGLang 0.5.14.
     """
     prefill = pair.prefill.settings
     decode = pair.decode.settings

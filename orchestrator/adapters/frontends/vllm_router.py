@@ -53,7 +53,11 @@ _LAUNCH_WITH_KEY_VALIDATION = (
 
 @rule("unknown-connector", "error", "vllm-router, src/config/types.rs", each_complete_group)
 def unknown_connector(worker: GroupSettings) -> Iterator[Finding]:
-    """The router must speak the workers' connector, and orch must know its ports."""
+    """orch cannot set up this KV connector behind vllm-router.
+
+    The router must support the workers' connector, and orch must know which ports the connector
+    uses.
+    """
     name = connector_of(worker.group)
     if name and name not in ROUTER_NAMES:
         message = f'orch cannot wire the KV connector "{name}"'
@@ -62,7 +66,11 @@ def unknown_connector(worker: GroupSettings) -> Iterator[Finding]:
 
 @rule("spans-nodes", "error", _MORIIO_SOURCE, each_complete_group)
 def spans_nodes(worker: GroupSettings) -> Iterator[Finding]:
-    """vllm-router tells MoRI-IO of one host for each peer, so ranks elsewhere are never reached."""
+    """A vLLM worker that uses MoRI-IO is larger than one node.
+
+    vllm-router passes only one host for each worker to MoRI-IO, so ranks on other hosts are never
+    reached.
+    """
     group = worker.group
     if connector_of(group) == MORIIO and group.nodes > 1:
         message = f"{group.parallel} spans {group.nodes} nodes, and orch wires MoRI-IO only on one"
@@ -72,7 +80,7 @@ def spans_nodes(worker: GroupSettings) -> Iterator[Finding]:
 
 @rule("router-not-in-image", "warning", "docker/Dockerfile and Dockerfile.rocm", whole)
 def router_not_in_image(draft: Draft) -> Iterator[Finding]:
-    """vLLM's own images do not install vllm-router."""
+    """The router would run in one of vLLM's own images, which do not include vllm-router."""
     router = draft.plan.router
     if not (router and router.image) or draft.plan.container == "none":
         return
@@ -84,7 +92,10 @@ def router_not_in_image(draft: Draft) -> Iterator[Finding]:
 
 @rule("one-router", "error", _MORIIO_SOURCE, whole)
 def one_router(draft: Draft) -> Iterator[Finding]:
-    """Under MoRI-IO a worker registers with one router, so any other would have no workers."""
+    """The topology has several routers, but its workers use MoRI-IO.
+
+    Such a worker registers with only one router, so the other routers would have no workers.
+    """
     if len(draft.plan.routers) > 1 and connector_of(draft.plan.groups[0]) == MORIIO:
         origin = draft.topology.node.origin("router", "replicas")
         yield Finding("MoRI-IO's workers can join only one router", "Give 1.", origin)

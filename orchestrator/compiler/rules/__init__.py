@@ -1,9 +1,9 @@
 """Checks a draft plan against the rules, each of which reports one kind of mistake.
 
 To add a rule that holds for every engine, write a function with the `@rule` decorator in one of
-this package's modules, and list its code in docs/rules.md. The function's docstring is the reason
-that `orch explain CODE` prints. A rule for one engine or one front end belongs to that adapter's
-`own_rules`.
+this package's modules, and run `scripts/generate-docs`. The function's docstring says what is wrong
+and then why that matters. Users read it in the manual and in `orch explain CODE`. A rule for one
+engine or one front end belongs to that adapter's `own_rules`.
 """
 
 from collections.abc import Iterator
@@ -14,12 +14,13 @@ from orchestrator.spec.diagnostics import Diagnostic, Origin, suggest
 from orchestrator.spec.plan import Plan
 from orchestrator.spec.plan.rules import Draft, Rule, rules_in
 
+GENERAL_RULES = rules_in(general, spelling, engine_files, model)
+
 
 def rules_for(plan: Plan) -> list[Rule]:
     """Return the general rules, followed by those of the plan's engine and of its front end."""
     frontend = frontend_of(plan)
-    for_every_engine = rules_in(general, spelling, engine_files, model)
-    return for_every_engine + frontend.engine.rules() + frontend.own_rules
+    return GENERAL_RULES + frontend.engine.rules() + frontend.own_rules
 
 
 def check_rules(draft: Draft) -> Iterator[Diagnostic]:
@@ -33,7 +34,7 @@ def check_rules(draft: Draft) -> Iterator[Diagnostic]:
         for index, code in enumerate(layer.spec.waive):
             waived.add(code)
             if code not in rules and not _is_rule_of_a_frontend(code):
-                remedy = suggest(code, rules) or "docs/rules.md lists the codes."
+                remedy = suggest(code, rules) or "docs/reference/rules.md lists the codes."
                 where = layer.node.origin("waive", index)
                 yield Diagnostic("error", "bad-value", f'"{code}" is not a rule', remedy, where)
     for code, rule in rules.items():

@@ -15,7 +15,11 @@ _SOURCE = "the engine's argument parser"
 
 @rule("config-unread", "note", _SOURCE, each_complete_group)
 def config_unread(worker: GroupSettings) -> Iterator[Finding]:
-    """The engine reads its --config file on its node, and orch can judge only one that is here."""
+    """orch cannot check the engine's `--config` file, because the file is not on this machine or
+    its path is relative.
+
+    The finding is a warning if the file is here but cannot be parsed.
+    """
     path = worker.text(_CONFIG) or ""
     file = worker.draft.topology.engine_files.get(path)
     if not file:
@@ -33,7 +37,11 @@ def config_unread(worker: GroupSettings) -> Iterator[Finding]:
 
 @rule("config-overridden", "warning", _SOURCE, each_complete_group)
 def config_overridden(worker: GroupSettings) -> Iterator[Finding]:
-    """The command line beats the --config file, and orch puts the layout and the ports there."""
+    """The command line overrides a value in the engine's `--config` file.
+
+    The finding is an error if orch must set that flag itself, as it does for the layout and the
+    ports.
+    """
     plan = worker.draft.plan
     engine = engine_for(plan.engine, plan.engine_version)
     argv = worker.ranks[0].argv

@@ -52,9 +52,10 @@ def _image_origin(draft: Draft, role: str) -> Origin:
 
 @rule("placeholder", "error", "InferenceX#1566", each_text)
 def placeholder(named: tuple[str, str, Origin]) -> Iterator[Finding]:
-    """No shell expands a value, so a placeholder reaches the engine as it is written.
+    """A value contains a placeholder such as `${NAME}`, `{NAME}` or `$NAME`.
 
-    One missing $ in a script turned a dtype into "{MORI_COMBINE_DTYPE_DECODE}" and so into auto.
+    No shell expands a topology's values, so the engine would get the placeholder itself. The
+    finding is a warning if the text may be intended, and for srtctl's `{job_id}`.
     """
     name, text, origin = named
     braced, unbraced = _BRACED.search(text), _UNBRACED.search(text)
@@ -75,9 +76,10 @@ def placeholder(named: tuple[str, str, Origin]) -> Iterator[Finding]:
 
 @rule("benchmark-only-dropped", "warning", "InferenceX commit f399393fb", each_setting)
 def benchmark_only_dropped(setting: Setting) -> Iterator[Finding]:
-    """Synthetic acceptance that was left on for an evaluation scored 0.35 on GSM8K.
+    """Accuracy mode drops a benchmark-only setting that you wrote.
 
-    So accuracy mode drops every setting that is known to spoil the text, wherever it was written.
+    Such settings spoil the model's text. With synthetic acceptance left on, one evaluation scored
+    0.35 on GSM8K.
     """
     if setting.origin == ACCURACY_MODE:
         dropped = setting.overrode[0]
@@ -91,7 +93,10 @@ def benchmark_only_dropped(setting: Setting) -> Iterator[Finding]:
 
 @rule("unreachable-bind", "error", "the addresses in the plan", each_setting)
 def unreachable_bind(setting: Setting) -> Iterator[Finding]:
-    """The router and the health checks call each server at its node's address."""
+    """The flag `host` is set to something other than all interfaces.
+
+    The router and the health checks call each server at its node's address, and would not reach it.
+    """
     address = show_value(setting.value)
     # The command line overrides a --config file's address.
     is_in_force = setting.value and not setting.is_from_file
@@ -102,7 +107,10 @@ def unreachable_bind(setting: Setting) -> Iterator[Finding]:
 
 @rule("image-version", "warning", "the image's tag", whole)
 def image_version(draft: Draft) -> Iterator[Finding]:
-    """Flags are spelt for engine_version, and an image of another version may refuse them."""
+    """The version in the image's tag differs from `engine_version`.
+
+    orch spells the flags for `engine_version`, and an image of another version may refuse them.
+    """
     plan = draft.plan
     if plan.container == "none":
         return
@@ -123,7 +131,10 @@ def image_version(draft: Draft) -> Iterator[Finding]:
 
 @rule("shared-gpu-memory", "warning", "the engines' memory profiling", whole)
 def shared_gpu_memory(draft: Draft) -> Iterator[Finding]:
-    """With `packing: gpu`, prefill loads first, and decode gets only the memory that it leaves."""
+    """With `packing: gpu`, the prefill worker leaves too little GPU memory for the decode worker.
+
+    Prefill loads first, and decode gets only the memory that remains.
+    """
     plan = draft.plan
     if not (plan.shared_gpus and plan.uses_gpus and plan.groups[0].is_complete):
         return
@@ -143,7 +154,10 @@ def shared_gpu_memory(draft: Draft) -> Iterator[Finding]:
 
 @rule("no-router", "warning", "the processes in the plan", whole)
 def no_router(draft: Draft) -> Iterator[Finding]:
-    """A lone server takes the requests itself, so the router's settings reach nothing."""
+    """The topology has settings under `router`, but starts no router.
+
+    A single aggregated server receives the requests itself, so those settings have no effect.
+    """
     if draft.plan.router:
         return
     for setting in draft.plan.router_settings:
@@ -157,7 +171,10 @@ def no_router(draft: Draft) -> Iterator[Finding]:
 
 @rule("outgrown", "note", "the limits' formulas", whole)
 def outgrown(draft: Draft) -> Iterator[Finding]:
-    """A run's folder pins its limits with sized_for. A larger sweep raises them all the same."""
+    """The sweep is larger than `sized_for`, so the limits that are derived from the sweep grow.
+
+    The launch commands then differ from those of the run that recorded `sized_for`.
+    """
     spec = draft.topology.spec
     formulas = " ".join(setting.formula for setting in each_setting(draft))
     for name, pinned in spec.sized_for:
@@ -177,7 +194,11 @@ def outgrown(draft: Draft) -> Iterator[Finding]:
     whole,
 )
 def secret_in_ps(draft: Draft) -> Iterator[Finding]:
-    """Every user of a node can read a program's arguments, and orch can hide only Python's."""
+    """A secret is among the arguments of a program that is not written in Python.
+
+    Every user of a node can read a program's arguments, and orch can hide only those of Python
+    programs.
+    """
     plan = draft.plan
     marker = places.PlanMarker(plan)
     if not marker.secrets:

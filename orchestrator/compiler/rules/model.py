@@ -32,7 +32,10 @@ def each_group(draft: Draft) -> list[SizedGroup]:
 
 @rule("bad-model-config", "error", "the model's config.json", whole)
 def bad_model_config(draft: Draft) -> Iterator[Finding]:
-    """Without all of its dimensions, a model's size would be a guess."""
+    """The `model_config` lacks one of the model's dimensions, or has an impossible one.
+
+    orch needs all of the dimensions to compute the model's size.
+    """
     failure = assess(draft).failure
     if isinstance(failure, BadConfigError) and _has_stated_config(draft):
         origin = draft.topology.node.origin(MODEL_CONFIG, failure.key)
@@ -41,7 +44,9 @@ def bad_model_config(draft: Draft) -> Iterator[Finding]:
 
 @rule("model-unchecked", "note", "what is known of the model and the GPU", whole)
 def model_unchecked(draft: Draft) -> Iterator[Finding]:
-    """A plan with no finding is not known to fit, unless the model and the GPU are known."""
+    """orch could not check whether the model fits, because it does not know the model's config, the
+    model's architecture or the GPU.
+    """
     assessment = assess(draft)
     plan = draft.plan
     origin = draft.topology.node.origin("model")
@@ -76,28 +81,41 @@ def _has_stated_config(draft: Draft) -> bool:
 
 @rule("uneven-split", "error", _SOURCE, each_group)
 def uneven_split(sized: SizedGroup) -> Iterator[Finding]:
-    """An engine gives each GPU whole heads and whole experts, and the same number of them."""
+    """The model's attention heads, experts or matrix columns do not divide evenly among a worker's
+    GPUs.
+
+    The engine must give each GPU the same whole number of them.
+    """
     return _layout_findings(sized, "uneven-split")
 
 
 @rule("quantization-block", "error", "vllm#42384", each_group)
 def quantization_block(sized: SizedGroup) -> Iterator[Finding]:
-    """The weights of one block share a scale, so a GPU's slice must be made of whole blocks."""
+    """Splitting a weight matrix among the GPUs would cut through a quantization block.
+
+    The weights in a block share one scale, and this version of the engine cannot load part of a
+    block.
+    """
     return _layout_findings(sized, "quantization-block")
 
 
 @rule("weights-too-large", "error", _SOURCE, each_group)
 def weights_too_large(sized: SizedGroup) -> Iterator[Finding]:
-    """The weights and some KV cache must fit in the share of the GPU that the engine takes.
+    """The model's weights leave no GPU memory for the KV cache.
 
-    It is an error only if they miss by more than the estimate's range, on any GPU that it may be.
+    The finding is an error only if the shortage is larger than the estimate's uncertainty, on every
+    GPU that the cluster may have.
     """
     return _layout_findings(sized, "weights-too-large")
 
 
 @rule("request-exceeds-cache", "error", _SOURCE, each_group)
 def request_exceeds_cache(sized: SizedGroup) -> Iterator[Finding]:
-    """A request lies whole in one DP rank's cache. vLLM does not start unless the longest fits."""
+    """The KV cache of one data-parallel rank is too small for one request of the sweep.
+
+    A request cannot be split among ranks. vLLM does not start unless a request of the full context
+    length fits.
+    """
     return _layout_findings(sized, "request-exceeds-cache")
 
 
@@ -134,7 +152,11 @@ def _other_layouts(draft: Draft, role: str) -> str:
 
 @rule("context-too-long", "error", _SOURCE, each_group)
 def context_too_long(sized: SizedGroup) -> Iterator[Finding]:
-    """SGLang and vLLM refuse a context beyond the model's. TensorRT-LLM and ATOM shorten it."""
+    """The context length, or a request of the sweep, is longer than the model supports.
+
+    SGLang and vLLM refuse such a context. TensorRT-LLM and ATOM shorten it, so for them the finding
+    is a note.
+    """
     sizer = sized.sizer
     settings = sizer.settings
     longest = sizer.max_context_length
@@ -160,7 +182,10 @@ def context_too_long(sized: SizedGroup) -> Iterator[Finding]:
 
 @rule("sweep-exceeds-cache", "warning", "the schedulers' source", each_group)
 def sweep_exceeds_cache(sized: SizedGroup) -> Iterator[Finding]:
-    """Once the KV cache is full, requests wait or are evicted, and the point measures that."""
+    """The sweep's highest concurrency needs more KV cache than the decode workers have.
+
+    Once the cache is full, requests wait or are evicted, and the results measure that delay.
+    """
     fit = sized.fit
     settings = sized.sizer.settings
     sweep = settings.draft.plan.sweep
@@ -181,9 +206,10 @@ def sweep_exceeds_cache(sized: SizedGroup) -> Iterator[Finding]:
 
 @rule("unequal-tp", "warning", "llm-d#2433, sglang#38552, the KV connectors' source", whole)
 def unequal_tp(draft: Draft) -> Iterator[Finding]:
-    """Between unequal TP the transfer must re-slice the cache, which not every connector can.
+    """Prefill and decode use different tensor parallel sizes for attention, and the KV connector
+    cannot convert this model's cache between them.
 
-    The workers start, and then the first request fails or gets the wrong keys and values.
+    The workers would start, and then the first request would fail or use a wrong cache.
     """
     groups = each_group(draft)
     if len(groups) < 2:

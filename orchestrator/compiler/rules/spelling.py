@@ -109,7 +109,11 @@ def each_variable(draft: Draft) -> Iterator[CatalogedSetting]:
 
 @rule("unknown-version", "note", "the catalogs that orch ships", whole)
 def unknown_version(draft: Draft) -> Iterator[Finding]:
-    """Flags change between versions, so only the parser in the image can judge those of another."""
+    """orch has no catalog of the flags of this engine version.
+
+    Flags change between versions, so orch checks them just before the launch, with the parser in
+    the image.
+    """
     doubted = [flag for flag in each_flag(draft) if not flag.is_exact]
     if not doubted:
         return
@@ -132,7 +136,10 @@ def unknown_version(draft: Draft) -> Iterator[Finding]:
 
 @rule("unknown-flag", "error", _PARSER, each_flag)
 def unknown_flag(flag: CatalogedSetting) -> Iterator[Finding]:
-    """The parser stops at a flag that it does not have. The router's runs only after loading."""
+    """This version of the engine or the router has no such flag, and would not start.
+
+    If orch has no catalog for the version, it only warns of a name that is close to a known flag.
+    """
     catalog, name = flag.catalog, flag.name
     if name in catalog.aliases or not (flag.is_exact or flag.is_misspelt):
         return
@@ -143,7 +150,11 @@ def unknown_flag(flag: CatalogedSetting) -> Iterator[Finding]:
 
 @rule("bad-flag-value", "error", _PARSER, each_flag)
 def bad_flag_value(flag: CatalogedSetting) -> Iterator[Finding]:
-    """The parser stops at an unknown choice, a wrong type or a wrong number of values."""
+    """A flag has an unknown choice, a value of the wrong type or the wrong number of values.
+
+    The engine would not start. The rule also checks the top-level fields of vLLM's transfer,
+    speculative and compilation configs.
+    """
     # Another version may have other choices and fields, but seldom other types.
     if problem := _value_problem(flag, with_choices=flag.is_exact):
         yield flag.finding(*problem)
@@ -160,7 +171,12 @@ def _value_problem(flag: CatalogedSetting, *, with_choices: bool = True) -> Prob
 
 @rule("unknown-variable", "warning", "the engine's source", each_variable)
 def unknown_variable(variable: CatalogedSetting) -> Iterator[Finding]:
-    """A variable that nothing reads has no effect, and at most a log line says so."""
+    """This version of the engine does not read this `SGLANG_*`, `VLLM_*` or `ATOM_*` variable, so
+    the variable has no effect.
+
+    If orch has no catalog for the version, it reports only likely typos and names that no release
+    reads.
+    """
     engine, name = variable.engine, variable.name
     if name in engine.unread_variables:
         message = f"no release of {engine.title} reads {name}"
@@ -173,7 +189,11 @@ def unknown_variable(variable: CatalogedSetting) -> Iterator[Finding]:
 
 @rule("bad-variable-value", "error", "the engine's source", each_variable)
 def bad_variable_value(variable: CatalogedSetting) -> Iterator[Finding]:
-    """An engine replaces a value that it cannot read with a default or false, or else it stops."""
+    """The engine cannot parse the value of an environment variable.
+
+    The engine would stop, or use a default instead. The finding is a warning for an on/off
+    variable.
+    """
     kind = variable.catalog.variables.get(variable.name, "")
     text = str(variable.setting.value)
     pattern, wanted = _VALUE_PATTERNS.get(kind, (".*", ""))

@@ -71,21 +71,32 @@ class Ssh(Schema):
     """How to log in to the hosts. Whatever is not given here comes from the user's ssh_config."""
 
     user: Annotated[str, matching(r"\w[\w.@\\$-]*", "a user name", "Give a login.")] | None = None
+    """The login name on the hosts. Default: from your ssh_config."""
     port: Port | None = None
+    """The hosts' SSH port. Default: from your ssh_config."""
     identity_file: Text | None = None
+    """The private key to log in with. Default: from your ssh_config."""
     known_hosts: Text | None = None
+    """The file that has the hosts' public keys. Default: from your ssh_config."""
     config: Text | None = None
+    """An ssh_config file to read instead of your own."""
 
 
 class Ports(Schema):
     """The first port of each kind. Processes that share an address take the ports after it."""
 
     worker: Port = 8000
+    """The first HTTP port of the workers."""
     bootstrap: Port = 8998
+    """The first port that the KV transfer uses."""
     rendezvous: Port = 20000
+    """The first port on which the ranks of one worker find each other."""
     router: Port = 30000
+    """The first port on which a router receives requests."""
     router_metrics: Port = 29000
+    """The first port on which a router serves its Prometheus metrics."""
     service: Port = 23000
+    """The first port of the services, such as etcd."""
 
 
 # A deployment can be found and stopped with these keys alone.
@@ -104,34 +115,106 @@ class Cluster(Schema):
     """Where to run: the hosts, how to reach them, their GPUs and network, and their containers."""
 
     hosts: Hosts = []
+    """The hosts to run on, as a list or as a range such as `node[01-04,07]`. Default: required,
+    except under SLURM.
+    """
     transport: Annotated[TransportName, one_of(TransportName, "a supported transport")] = "ssh"
+    """How orch runs commands on the hosts: through SSH, as steps of a SLURM job, or directly on
+    this machine. Default: `slurm` inside a SLURM job, otherwise `ssh`.
+    """
     container: Annotated[RuntimeName, one_of(RuntimeName, "a supported runtime")] | None = None
+    """The container runtime that runs the topology's image. Default: `docker` if the topology has
+    an image.
+    """
     gpus_per_node: Annotated[int, whole_number(1, 1024)] = 8
+    """The number of GPUs that orch may use on each host."""
     gpu: GpuName | None = None
+    """The GPU product, such as `MI355X`, `H200` or `A100-80GB`. The product implies `gpu_arch` and
+    `gpu_memory_gib`, so that orch can check a plan without contacting the hosts.
+    """
     gpu_arch: GpuArch | None = None
+    """The GPU architecture, such as `gfx950` or `sm90`, or a product's name. Default: detected on
+    the hosts.
+    """
     gpu_memory_gib: Annotated[float, Field(ge=1, le=4096)] | None = None
-    model_dir: AbsolutePath | None = None  # The nodes' folder that has a folder for each model.
+    """The memory of one GPU in GiB, as the vendor's tool prints it. Once orch has contacted the
+    hosts, it uses what they report instead. Default: detected on the hosts.
+    """
+    model_dir: AbsolutePath | None = None
+    """A folder on the hosts with a subfolder for each model, named like the last part of the
+    topology's `model`. A container sees this folder as `/models`. Default: the engine downloads the
+    model.
+    """
     mounts: list[_Mount] = []
+    """Paths on the hosts to mount into containers, each written as `/on/host[:/in/container][:ro]`.
+    """
     sudo: bool = False
+    """Whether orch runs Docker or Podman with `sudo -n`, and also `nicctl` if that needs root."""
     privileged: bool | None = None
+    """Whether the workers' Docker or Podman containers are privileged. Default: `true` on AMD GPUs.
+    """
     devices: list[Text] = []
+    """The devices that the workers' Docker or Podman containers get. Default: `/dev/kfd` and
+    `/dev/dri`, or all NVIDIA GPUs, and `/dev/infiniband` with RDMA.
+    """
     ulimits: dict[_UlimitName, Text] = {}
+    """The resource limits of Docker or Podman containers. Default: `{memlock: -1, stack: 67108864,
+    nofile: 524288}`.
+    """
     container_args: list[Text] = []
-    image_dir: AbsolutePath | None = None  # The folder that Apptainer pulls images into.
+    """More options for the container runtime's command."""
+    image_dir: AbsolutePath | None = None
+    """The folder on the hosts that Apptainer pulls images into."""
     interface: _Interface | None = None
+    """The name of the network interface through which the hosts reach each other, such as `eth0`.
+    Default: the interface that has the host's own address.
+    """
     rdma_devices: Words = []
+    """The RDMA devices for KV transfers and collectives. An empty list means that no RDMA is used.
+    Default: detected on the hosts.
+    """
     env: Env = {}
-    python: Text = "python3"  # The interpreter that has the engine and the router.
-    programs: dict[Text, AbsolutePath] = {}  # The nodes' paths of programs such as etcd.
-    agent_python: Text | None = None  # The interpreter for orch's agent, outside any container.
-    orch_python: Text | None = None  # The interpreter that has orch, on a node that sends traffic.
+    """Environment variables for every process. They override the topology's variables, and only
+    `--set` overrides them.
+    """
+    python: Text = "python3"
+    """The Python interpreter that has the engine and the router, inside the container if there is
+    one.
+    """
+    programs: dict[Text, AbsolutePath] = {}
+    """The paths of `etcd` and `nats-server` on the hosts, by those names. Default: found on `PATH`.
+    """
+    agent_python: Text | None = None
+    """The interpreter for orch's agent, which supervises the processes on each host outside any
+    container. Any Python 3.8 or later works. Default: `python3`.
+    """
+    orch_python: Text | None = None
+    """The interpreter that has orch installed, on a host that runs the load generator. Default: the
+    same path as on this machine.
+    """
     work_dir: AbsolutePath = "/tmp"
+    """The folder on each host for running processes' files. Logs and records go in its subfolder
+    `orch-UID`, and config files in `orch-ADDRESS-PORT`. Default: `/tmp`, or `$ORCH_HOME/nodes`
+    under SLURM.
+    """
     ports: Ports = Ports()
+    """The first port of each kind. Processes that share an address use the ports after it."""
     ssh: Ssh = Ssh()
+    """How to log in to the hosts, where that differs from your ssh_config."""
     slurm: Directives = {}
+    """Long options of sbatch for `orch submit`, such as `{partition: compute, gres: "gpu:8"}`.
+    Default: an exclusive job with all of the nodes' memory.
+    """
     mpi: Annotated[str, matching(r"\w{1,20}", "an MPI plugin", "Write it like pmix.")] = "pmix"
-    slurm_job: Annotated[int, whole_number(1, 1 << 32)] | None = None  # A running job to use.
-    slurm_cluster: Text | None = None  # The SLURM cluster of that job, which orch fills in.
+    """The MPI plugin with which srun starts TensorRT-LLM's workers."""
+    slurm_job: Annotated[int, whole_number(1, 1 << 32)] | None = None
+    """The id of a running SLURM job to start the servers in, from outside that job. This key also
+    needs `transport: slurm` and `hosts`.
+    """
+    slurm_cluster: Text | None = None
+    """The name of the SLURM cluster that runs `slurm_job`. orch fills in this key, to tell apart
+    clusters that share a home folder.
+    """
 
     @model_validator(mode="before")
     @classmethod

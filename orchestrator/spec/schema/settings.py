@@ -164,19 +164,34 @@ class LaunchSettings(Schema):
     """The environment variables and command-line flags of a process."""
 
     env: Env = {}
+    """Environment variables for the process, by name. `null` removes a variable that an earlier
+    file sets.
+    """
     flags: Flags = {}
+    """Command-line flags for the process, by name without the leading dashes. `true` passes a flag
+    with no value, and `false` or `null` removes the flag.
+    """
 
 
 class WorkerSettings(LaunchSettings):
     """The settings of an engine's workers, at the top of a topology, in a group or in a case."""
 
-    # Limits have the same names for every engine. orch turns them into flags or variables.
     limits: Limits = {}
+    """Sizes such as `max_running_requests`, each a number or an expression. A limit has the same
+    name for every engine, and orch turns it into that engine's flag or variable.
+    """
     config: Config = {}
+    """The contents of the YAML config file that orch writes for a TensorRT-LLM worker."""
     combine_dtype: (
         Annotated[CombineDtype, one_of(CombineDtype, "a MoRI combine dtype", _SILENT_AUTO)] | None
     ) = None
+    """The data type in which SGLang's MoRI all-to-all sends the experts' outputs back.
+    Default: SGLang's own.
+    """
     dispatch_dtype: (
         Annotated[DispatchDtype, one_of(DispatchDtype, "a MoRI dispatch dtype", _SILENT_AUTO)]
         | None
     ) = None
+    """The data type in which SGLang's MoRI all-to-all sends tokens to the experts.
+    Default: SGLang's own.
+    """

@@ -4,7 +4,7 @@ import itertools
 import re
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Self, get_args
 
-from pydantic import BeforeValidator, create_model, model_validator
+from pydantic import BeforeValidator, Field, create_model, model_validator
 
 from orchestrator.spec.schema.validation import BadValueError, Schema
 from orchestrator.spec.schema.values import Positive, one_of
@@ -41,8 +41,11 @@ class Goodput(Schema):
     """The latencies, in milliseconds, that a request must stay within to count towards goodput."""
 
     ttft: Positive | None = None
+    """The longest time to first token (TTFT), in ms."""
     tpot: Positive | None = None
+    """The longest time per output token (TPOT), in ms."""
     e2el: Positive | None = None
+    """The longest end-to-end latency of a request, in ms."""
 
 
 class SloLimit(NamedTuple):
@@ -85,8 +88,13 @@ class SloLimit(NamedTuple):
 if TYPE_CHECKING:
     _SloFields = Goodput
 else:
-    _keys = map("_".join, itertools.product(get_args(Statistic), _METRICS))
-    _fields: dict[str, Any] = dict.fromkeys(_keys, (Positive | None, None))
+    _fields: dict[str, Any] = {
+        f"{statistic}_{metric}": (
+            Positive | None,
+            Field(None, description=f"The limit `{metric}`, applied to the {statistic}."),
+        )
+        for statistic, metric in itertools.product(get_args(Statistic), _METRICS)
+    }
     _SloFields = create_model("SloFields", __base__=Goodput, **_fields)
 
 
@@ -97,7 +105,9 @@ class Slo(_SloFields):
     """
 
     interactivity: Positive | None = None
+    """The fewest output tokens/s per user, which is 1000 divided by TPOT in ms."""
     at: Annotated[Statistic, one_of(Statistic, "a statistic")] = "p90"
+    """The statistic that the limits `ttft`, `tpot`, `e2el` and `interactivity` apply to."""
 
     @model_validator(mode="after")
     def _require_a_limit(self) -> Self:

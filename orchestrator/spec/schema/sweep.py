@@ -41,7 +41,9 @@ class Question(Schema):
     """A question for checking a server's output. A reply with any listed answer is correct."""
 
     ask: Text
+    """The question to send to the server."""
     answer: Annotated[list[Text], Field(min_length=1), one_or_many(str)]
+    """The accepted answers. A reply that contains any of them is correct."""
 
 
 QUESTIONS = {
@@ -57,22 +59,36 @@ class Canary(Schema):
     """A check that the server's text makes sense, made by asking questions with known answers."""
 
     enabled: bool = True
-    questions: Annotated[list[Question], Field(max_length=32)] = []  # Empty means QUESTIONS.
-    allowed_wrong: Annotated[int, whole_number(0, 32)] | None = None  # None allows a fifth.
+    """Whether orch asks the canary's questions. Without them, a point is at best `unverified`."""
+    questions: Annotated[list[Question], Field(max_length=32)] = []
+    """Your own questions, which replace the built-in ones. Default: five built-in questions."""
+    allowed_wrong: Annotated[int, whole_number(0, 32)] | None = None
+    """The number of wrong answers that still pass. One garbled answer always fails. Default: a
+    fifth of the questions.
+    """
     max_tokens: _Tokens = 512
+    """The most tokens that the model may use for one answer, including its reasoning."""
 
 
 class Expected(Schema):
     """Published figures for one concurrency and request size, which a measurement should reach."""
 
     concurrency: Annotated[int, whole_number(1, MAX_CONCURRENCY)]
+    """The concurrency at which the figures were measured."""
     isl: _Tokens
+    """The input length, in tokens, at which the figures were measured."""
     osl: _Tokens
+    """The output length, in tokens, at which the figures were measured."""
     total_token_throughput: Positive | None = None
+    """The expected input plus output tokens/s of the whole deployment."""
     output_throughput: Positive | None = None
+    """The expected output tokens/s of the whole deployment."""
     median_tpot_ms: Positive | None = None
+    """The expected median time per output token, in ms."""
     median_ttft_ms: Positive | None = None
+    """The expected median time to first token, in ms."""
     source: Text | None = None
+    """Where the figures come from, such as a URL."""
 
     @model_validator(mode="after")
     def _require_a_speed(self) -> Self:
@@ -150,53 +166,130 @@ class Sweep(Schema):
     """A benchmark: the requests to send, and the concurrencies or rates at which to measure."""
 
     isl: Annotated[_Tokens, _PROMPTS] = 1024
+    """The input sequence length: the most tokens in a random prompt."""
     osl: Annotated[_Tokens, _REQUESTS] = 1024
+    """The output sequence length: the most tokens in an answer."""
     concurrency: Annotated[Concurrencies, Tag.EXTENT] = []
+    """The numbers of requests to keep in flight. orch measures one point for each number."""
     range_ratio: Annotated[float, Field(ge=0, le=1), _PROMPTS] = 0.8
+    """The shortest prompt and answer, as a fraction of `isl` and `osl`. Lengths are uniform between
+    the shortest and the longest. vLLM's flag of this name means something else.
+    """
     shared_prefix: Annotated[int, whole_number(0, MAX_TOKENS), _PROMPTS] = 0
+    """The number of tokens at the start of a prompt that other prompts share. These tokens count
+    within `isl`.
+    """
     prefix_groups: Annotated[int, whole_number(1, MAX_REQUESTS), _PROMPTS] = 1
+    """The number of different shared prefixes, which the prompts use in turn."""
     dataset: Annotated[Text | None, Tag.WORKLOAD | Tag.DATASET] = None
-    # If this is false, a Mooncake trace is sent in a closed loop, like any other dataset.
+    """A JSON or JSON Lines file of your own requests, to send instead of random prompts: ShareGPT
+    conversations, chat messages, plain prompts or a Mooncake trace.
+    """
     timestamps: Annotated[bool, Tag.WORKLOAD | Tag.DATASET] = True
+    """Whether the requests of a Mooncake trace are sent at their recorded times. With `false`, they
+    are sent at a fixed concurrency.
+    """
     turns: Annotated[int, whole_number(1, 1000), _REQUESTS] = 1
+    """The number of requests in each conversation. Each prompt repeats the conversation's earlier
+    questions and answers.
+    """
     think_time: Annotated[float, Field(ge=0, le=3600), _REQUESTS] = 0
+    """The seconds between an answer and the next request of the same conversation."""
     num_prompts: Annotated[Annotated[int, whole_number(1, MAX_REQUESTS)] | None, _REQUESTS] = None
+    """The number of requests to measure for each point. Default: `prompts_per_stream` times the
+    concurrency.
+    """
     warmups: Annotated[Annotated[int, whole_number(0, MAX_REQUESTS)] | None, _SENDING] = None
-    # These two, times the concurrency, are the defaults of num_prompts and warmups.
+    """The number of requests to send and discard before each point. Default: `warmups_per_stream`
+    times the concurrency.
+    """
     prompts_per_stream: Annotated[int, whole_number(1, 1000), _REQUESTS] = 10
+    """The number of requests to measure for each unit of concurrency, unless `num_prompts` is
+    given.
+    """
     warmups_per_stream: Annotated[int, whole_number(0, 1000), _SENDING] = 2
+    """The number of warm-up requests for each unit of concurrency, unless `warmups` is given."""
     repeat: Annotated[int, whole_number(1, 1000), Tag.EXTENT] = 1
+    """How many times to measure each point. Each repeat is one pass over all the points."""
     retries: Annotated[int, whole_number(0, 100), Tag.EXTENT] = 0
+    """How many times in a sweep orch may restart a lost worker and measure the invalid points
+    again.
+    """
     seed: Annotated[int, whole_number(0, (1 << 32) - 1), Tag.METHOD] = 0
+    """The seed of the random lengths. A seed draws the same lengths as it does in InferenceX."""
     request_rate: Annotated[
         _Rate | list[_Rate] | None,
         BeforeValidator(_parse_rates, float | str | list[float] | None),
         _REQUESTS,
     ] = None
+    """Requests per second, which arrive as a Poisson process, with one point for each rate.
+    `concurrency` then caps the requests in flight. Default: a new request is sent whenever one
+    ends.
+    """
     endpoint: Annotated[Endpoint, one_of(Endpoint, "an endpoint"), _REQUESTS] = "completions"
+    """The API to call: `/v1/completions` or `/v1/chat/completions`."""
     prompts: Annotated[PromptMethod, one_of(PromptMethod, "a prompt method"), _PROMPTS] = "words"
-    # If this is true, the seed decides the prompts' text as well as their lengths.
+    """How random prompts are made. `words` uses random words of one token each. `inferencex` uses
+    consecutive token ids as InferenceX does, which is slower to prepare.
+    """
     reuse_prompts: Annotated[bool, _SENDING] = False
+    """Whether the seed also decides the prompts' text, so that each run sends the same prompts.
+    Otherwise every prompt is new, and no prefix cache can serve it.
+    """
     tokenizer: Annotated[Text | None, Tag.METHOD] = None
-    # If this is None, the compiler turns the chat template on when the workers use MTP.
+    """A folder or a Hugging Face name with `tokenizer.json` or Kimi's `tiktoken.model`. orch runs
+    none of the tokenizer's code. Default: the model's folder on the first node, or else the hub or
+    its cache on this machine.
+    """
     chat_template: Annotated[bool | None, Tag.METHOD] = None
+    """Whether each prompt is wrapped in the model's chat template, which counts within `isl`.
+    DeepSeek-V4 has no template, and gets its thinking format. Default: `true` if the workers use
+    MTP.
+    """
     goodput: Annotated[Annotated[Goodput, LIMITS_FROM_TEXT] | None, Tag.JUDGING] = None
-    # The sweep searches for the highest concurrency that meets these limits.
+    """The latencies in ms that a request must stay within to count towards goodput, such as
+    `ttft:2000,tpot:50,e2el:60000`. Default: the limits of `slo`.
+    """
     find: Annotated[Annotated[Slo, LIMITS_FROM_TEXT] | None, Tag.EXTENT] = None
+    """Latency limits, such as `ttft:2000,tpot:50`. With this key, the sweep searches for the
+    highest concurrency that meets them, up to the highest value in `concurrency`.
+    """
     slo: Annotated[Annotated[Slo, LIMITS_FROM_TEXT] | None, Tag.EXTENT] = None
+    """The limits that a point must meet to be ranked, such as
+    `p99_ttft:2000,median_interactivity:30`.
+    """
     tags: Annotated[Words, Tag.EXTENT] = []
-    trace: Annotated[Text | None, _TRACE] = None  # AGENTX, or the path of a trace to replay.
+    """Words by which `orch runs --tag` finds this run."""
+    trace: Annotated[Text | None, _TRACE] = None
+    """Multi-turn sessions for aiperf to replay instead of random prompts: `agentx` for InferenceX's
+    AgentX scenario, or the path of your own trace.
+    """
     duration: Annotated[Seconds, _TRACE] = 3600
+    """The seconds for which each point replays `trace`."""
     aiperf_args: Annotated[list[Annotated[Text, WrapValidator(_keep_from_env)]], _TRACE] = []
-    # If this is false, each request opens a new connection, and its latencies include that.
+    """More arguments for the aiperf command that replays `trace`."""
     keep_alive: Annotated[bool, _SENDING] = True
+    """Whether requests reuse connections. With `false`, each request opens a new connection, and
+    its latencies include that time.
+    """
     stall_timeout: Annotated[Seconds, Tag.EXTENT] = 300
+    """The seconds without a new chunk after which a request fails. The first text may take 6 times
+    as long.
+    """
     processes: Annotated[Annotated[int, whole_number(1, 256)] | None, Tag.CLIENT] = None
+    """The number of processes in the load generator. Default: chosen from the concurrency and from
+    the CPU use during the warm-up.
+    """
     client_host: Annotated[Text | None, Tag.CLIENT] = None
+    """The node on which the load generator runs. orch must be installed there: see the cluster's
+    `orch_python`. Default: this machine.
+    """
     canary: Annotated[Canary, Tag.JUDGING] = Canary()
+    """The questions with known answers by which orch checks that the server's text makes sense."""
     expected: Annotated[list[Expected], Tag.JUDGING] = []
-    # The sweep stops if the server is this many times slower than `expected`.
+    """Published figures that the measured points should come near. See `shortfall`."""
     shortfall: Annotated[float, Field(gt=1), Tag.JUDGING] = 2
+    """The sweep stops if the server is this many times slower than a figure in `expected`."""
 
     @property
     def kind(self) -> Tag:
@@ -281,8 +374,11 @@ class SizedFor(Schema):
     """A workload to size the servers' limits for, even if the sweep itself is smaller."""
 
     concurrency: Annotated[int, whole_number(1, MAX_CONCURRENCY)] | None = None
+    """The concurrency to derive limits for, if the sweep's highest is lower."""
     isl: _Tokens | None = None
+    """The input length to derive limits for, if the sweep's is shorter."""
     osl: _Tokens | None = None
+    """The output length to derive limits for, if the sweep's is shorter."""
 
     def grown_to_fit(self, sweep: Sweep) -> Self:
         """Return these sizes, each raised to the sweep's value if the sweep's is larger."""
@@ -296,8 +392,17 @@ class SizedFor(Schema):
 class Eval(Schema):
     """A test of the model's accuracy with lm-eval, and the score that is needed to pass it."""
 
-    task: Text = "gsm8k"  # The name of an lm-eval task, or the path of a task's YAML file.
+    task: Text = "gsm8k"
+    """The name of an lm-eval task, group or tag, or the path of a task's YAML file. The task must
+    generate text.
+    """
     threshold: Annotated[float, Field(ge=0, le=1)] | None = None
-    metric: Text | None = None  # The score that the threshold applies to.
-    limit: Annotated[int, whole_number(1, MAX_REQUESTS)] | None = None  # The most samples to use.
+    """The lowest score, from 0 to 1, that passes. The shipped DeepSeek-R1 recipe sets 0.91."""
+    metric: Text | None = None
+    """The name of the score that `threshold` applies to. Default: `flexible-extract`, or else the
+    task's first score.
+    """
+    limit: Annotated[int, whole_number(1, MAX_REQUESTS)] | None = None
+    """The most samples of the task to use. Default: all samples."""
     max_tokens: _Tokens | None = None
+    """The most tokens in one answer. Default: what the context allows, up to 16384."""

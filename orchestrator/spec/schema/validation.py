@@ -1,12 +1,15 @@
 """Validates YAML against a pydantic model, and reports errors by file, line and key."""
 
+import ast
+import inspect
+import itertools
 import types
 import typing
 from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
-from pydantic_core import ErrorDetails
+from pydantic import BaseModel, ConfigDict, GetJsonSchemaHandler, ValidationError, model_validator
+from pydantic_core import CoreSchema, ErrorDetails
 
 from orchestrator.spec.diagnostics import Diagnostic, InputError, suggest
 from orchestrator.spec.secrets.environment import FromEnv, describe_variables
@@ -41,6 +44,32 @@ class Schema(BaseModel):
             for key, value in data.items()
             if value is not None or key not in cls.model_fields
         }
+
+    @classmethod
+    def __get_pydantic_json_schema__(
+        cls, core_schema: CoreSchema, handler: GetJsonSchemaHandler
+    ) -> dict[str, Any]:
+        """Describe each key in the JSON Schema with the docstring under its field.
+
+        Pydantic's `use_attribute_docstrings` would parse the source whenever orch starts.
+        """
+        json_schema = handler(core_schema)
+        properties = handler.resolve_ref_schema(json_schema)["properties"]
+        for model in reversed(cls.__mro__):
+            # `create_model` makes classes that have no source, and no docstring.
+            if issubclass(model, Schema) and model.__doc__:
+                for name, docstring in _field_docstrings(model):
+                    properties[cls.model_fields[name].alias or name]["description"] = docstring
+        return json_schema
+
+
+def _field_docstrings(model: type[Schema]) -> Iterator[tuple[str, str]]:
+    """Yield the name and the docstring of each field that the model itself defines with one."""
+    (definition,) = ast.parse(inspect.getsource(model)).body
+    for statements in itertools.pairwise(ast.iter_child_nodes(definition)):
+        match statements:
+            case ast.AnnAssign(target=ast.Name(name)), ast.Expr(ast.Constant(str(docstring))):
+                yield name, " ".join(docstring.split())
 
 
 class BadValueError(ValueError):

@@ -298,8 +298,9 @@ def test_every_rule_is_tested_and_documented_with_a_reason_and_a_source():
     rules = [rule for plan in plans for rule in rules_for(plan)]
     assert {rule.code for rule in rules} == {case[0] for case in CASES}
     assert all(rule.reason and rule.source for rule in rules)
-    documented = re.findall(r"^\| `(.+?)` \| (\w+) \|", (ROOT / "docs/rules.md").read_text(), re.M)
-    assert sorted(documented) == sorted({(rule.code, rule.level) for rule in rules})
+    page = (ROOT / "docs/reference/rules.md").read_text()
+    documented = re.findall(r"^\| `(.+?)` \| (\w+) \|", page, re.M)
+    assert set(documented) == {(rule.code, rule.level) for rule in rules}
 
 
 def test_the_headline_has_three_warnings_whose_remedies_remove_them():

@@ -29,9 +29,10 @@ _V4_PRO_VARIABLES = {"AITER_BF16_FP8_MOE_BOUND": "0", "ATOM_MOE_GU_ITLV": "1"}
 
 @rule("v4-pro-moe-path", "error", "recipes/DeepSeek-V4.md, ROCm/ATOM#1302", each_complete_group)
 def v4_pro_moe_path(worker: GroupSettings) -> Iterator[Finding]:
-    """On gfx950, DeepSeek-V4-Pro's FP4 experts need one MoE path, and ATOM does not check for it.
+    """DeepSeek-V4-Pro runs on gfx950 without `AITER_BF16_FP8_MOE_BOUND=0` and `ATOM_MOE_GU_ITLV=1`.
 
-    Until the nodes have been asked, an architecture that is not given is taken to be gfx950.
+    Its FP4 experts need the code path that these variables select, and ATOM does not check for it.
+    If the GPU architecture is not known yet, orch assumes gfx950.
     """
     may_be_gfx950 = worker.draft.cluster.spec.gpu_arch in (None, "gfx950")
     if not (may_be_gfx950 and _is_v4_pro(worker.draft.plan)):
@@ -57,7 +58,10 @@ def _is_v4_pro(plan: Plan) -> bool:
 
 @rule("spans-nodes", "error", "atom/model_engine/arg_utils.py", each_complete_group)
 def spans_nodes(worker: GroupSettings) -> Iterator[Finding]:
-    """ATOM's server has no flags for joining another node."""
+    """An ATOM worker is larger than one node.
+
+    ATOM's server has no flags for joining another node.
+    """
     group = worker.group
     if group.nodes > 1:
         message = f"{group.parallel} spans {group.nodes} nodes, and an ATOM worker has one"
@@ -66,7 +70,10 @@ def spans_nodes(worker: GroupSettings) -> Iterator[Finding]:
 
 @rule("fixed-port", "error", "atom/config.py", each_complete_group)
 def fixed_port(worker: GroupSettings) -> Iterator[Finding]:
-    """In older builds every worker's DP ranks meet on one port, so a host can have only one."""
+    """Two ATOM workers with DP attention share a host.
+
+    Before ATOM 0.1.6, all such workers use the same fixed port, so a host can run only one.
+    """
     version = worker.draft.plan.engine_version
     # Placement gives a rank another port only if the fixed one is taken on its host.
     moved = [rank for rank in worker.ranks if rank.ports.get("dp") not in (None, FIXED_DP_PORT)]
@@ -81,7 +88,9 @@ def fixed_port(worker: GroupSettings) -> Iterator[Finding]:
 
 @rule("image-too-old", "warning", "ROCm/ATOM commit 5e491a90b", each_complete_group)
 def image_too_old(worker: GroupSettings) -> Iterator[Finding]:
-    """ATOM's tags have a day in place of a version, and older builds refuse a newer one's flags."""
+    """The date in the ATOM image's tag is earlier than a flag that orch would pass, so the image
+    may refuse that flag.
+    """
     if worker.draft.plan.container == "none":
         return
     image = worker.ranks[0].image
@@ -96,7 +105,10 @@ def image_too_old(worker: GroupSettings) -> Iterator[Finding]:
 
 @rule("unknown-connector", "error", "atom/kv_transfer/disaggregation", each_complete_group)
 def unknown_connector(worker: GroupSettings) -> Iterator[Finding]:
-    """ATOM's transfer config looks like vLLM's, but is flat and has its own names."""
+    """`kv-transfer-config` names a KV connector that ATOM does not have.
+
+    ATOM's transfer config looks like vLLM's, but is flat and uses its own names.
+    """
     name = connector_of(worker.group)
     if name is None:
         return
@@ -111,7 +123,7 @@ def unknown_connector(worker: GroupSettings) -> Iterator[Finding]:
 
 @rule("wrong-vendor", "error", "README.md", each_complete_group)
 def wrong_vendor(worker: GroupSettings) -> Iterator[Finding]:
-    """ATOM is built on AITER, which runs only on AMD GPUs."""
+    """ATOM is to run on NVIDIA GPUs, but it runs only on AMD GPUs."""
     cluster = worker.draft.cluster.spec
     if cluster.is_nvidia:
         message = f"ATOM needs an AMD GPU, not {cluster.gpu_arch}"
@@ -120,7 +132,11 @@ def wrong_vendor(worker: GroupSettings) -> Iterator[Finding]:
 
 @rule("uneven-parallel", "error", "model_engine/arg_utils.py", each_complete_group)
 def uneven_parallel(worker: GroupSettings) -> Iterator[Finding]:
-    """ATOM has one size for a worker, and switches for DP attention and expert parallelism."""
+    """ATOM cannot run this `parallel`.
+
+    An ATOM worker has one parallel size, and DP attention and expert parallelism are each either on
+    or off.
+    """
     group = worker.group
     if group.mixed:
         message = f"orch cannot run ATOM as {group.parallel}"

@@ -62,7 +62,7 @@ def each_deepep_group(draft: Draft) -> list[SglangSettings]:
 
 @rule("deepep-cap-too-high", "error", "layers/moe/token_dispatcher/deepep.py", each_deepep_group)
 def deepep_cap_too_high(worker: SglangSettings) -> Iterator[Finding]:
-    """SGLang stops if DeepEP's dispatch tokens are above 1024, in any mode."""
+    """With DeepEP, `limits.dispatch_tokens` is above 1024, which SGLang refuses."""
     key = DEEPEP_DISPATCH_TOKENS
     cap = worker.number(key) or 0
     if cap > _DEEPEP_MAX_TOKENS:
@@ -72,10 +72,11 @@ def deepep_cap_too_high(worker: SglangSettings) -> Iterator[Finding]:
 
 @rule("step-above-deepep-cap", "error", "sglang#28914", each_deepep_group)
 def step_above_deepep_cap(worker: SglangSettings) -> Iterator[Finding]:
-    """In low-latency mode, DeepEP stops on a step with more tokens on a rank than its cap.
+    """A decode step can have more tokens on one rank than DeepEP's cap, which stops DeepEP in
+    low-latency mode.
 
-    The versions that orch knows are sure to capture a graph of that size. A sweep only may fill a
-    step so far.
+    The cap is `limits.dispatch_tokens`, or 128 by default. The finding is an error if SGLang is
+    sure to capture a CUDA graph of that size, and otherwise a warning.
     """
     if not worker.generates or worker.text(_DEEPEP_MODE) == "normal":
         return
@@ -133,7 +134,10 @@ def each_mori_group(draft: Draft) -> list[SglangSettings]:
 
 @rule("unknown-dtype", "error", "InferenceX#1566", each_group)
 def unknown_dtype(worker: SglangSettings) -> Iterator[Finding]:
-    """SGLang takes a dtype that it does not know, or an empty one, for auto, and says nothing."""
+    """A MoRI dispatch or combine dtype is empty or unknown.
+
+    SGLang would silently use `auto` instead.
+    """
     version = worker.draft.plan.engine_version
     for key, phase, all_dtypes, added_later in (
         (COMBINE_DTYPE, "combine", get_args(CombineDtype), "fp4"),
@@ -157,9 +161,11 @@ def unknown_dtype(worker: SglangSettings) -> Iterator[Finding]:
 
 @rule("old-dtype-switch", "warning", "InferenceX commit 1d619ad0e", each_group)
 def old_dtype_switch(worker: SglangSettings) -> Iterator[Finding]:
-    """The older fp8 combine switch failed GSM8K at a concurrency of 4096.
+    """The topology sets `SGLANG_MORI_FP8_COMB` or a similar older variable instead of
+    `combine_dtype` or `dispatch_dtype`.
 
-    These switches are also ignored whenever the dtype itself is set.
+    SGLang ignores these variables if the dtype is set, and the fp8 combine variable is reported to
+    fail GSM8K at a concurrency of 4096.
     """
     for key, phase in _MORI_OLD_SWITCHES.items():
         if worker.has(key):
@@ -169,9 +175,10 @@ def old_dtype_switch(worker: SglangSettings) -> Iterator[Finding]:
 
 @rule("blockwise-combine", "warning", "ROCm/mori, ops/dispatch_combine.py", each_mori_group)
 def blockwise_combine(worker: SglangSettings) -> Iterator[Finding]:
-    """MoRI's blockwise fp8 combine, which auto picks for FP4 weights, fails between nodes.
+    """MoRI's blockwise fp8 combine is used across nodes or with SDMA.
 
-    Older releases also refuse it in the low-latency kernel that SDMA selects.
+    `auto` selects this combine for FP4 weights. It fails between nodes, and older releases of MoRI
+    refuse it with SDMA.
     """
     dtype = (worker.text(COMBINE_DTYPE) or "auto").lower()
     plan = worker.draft.plan
@@ -198,7 +205,10 @@ def blockwise_combine(worker: SglangSettings) -> Iterator[Finding]:
 
 @rule("chunk-above-dispatch", "error", "sglang#17953", each_mori_group)
 def chunk_above_dispatch(worker: SglangSettings) -> Iterator[Finding]:
-    """A rank dispatches its whole prefill chunk at once, and SGLang stops if it does not fit."""
+    """With MoRI all-to-all, a rank's prefill chunk has more tokens than `limits.dispatch_tokens`.
+
+    A rank dispatches its whole chunk at once, and SGLang stops if the chunk does not fit.
+    """
     chunk = worker.chunk_per_rank
     cap = worker.mori_dispatch_tokens
     if chunk and chunk > cap:
@@ -223,7 +233,12 @@ def chunk_above_dispatch(worker: SglangSettings) -> Iterator[Finding]:
 
 @rule("step-above-dispatch", "error", _MORI_SOURCE, each_mori_group)
 def step_above_dispatch(worker: SglangSettings) -> Iterator[Finding]:
-    """A decode step that overflows MoRI's send buffer corrupts memory. SGLang does not check."""
+    """With MoRI all-to-all, a rank's running requests times its draft tokens exceed
+    `limits.dispatch_tokens`.
+
+    Such a decode step overflows MoRI's send buffer and corrupts memory, and SGLang does not check
+    for it.
+    """
     requests = worker.requests_per_rank
     if worker.has(TWO_BATCH_OVERLAP) and worker.has_graphs:
         requests += requests % 2  # SGLang pads the graph to an even size.
@@ -241,10 +256,11 @@ def step_above_dispatch(worker: SglangSettings) -> Iterator[Finding]:
 
 @rule("small-decode-dispatch", "warning", "sglang#27194, InferenceX#1696", each_mori_group)
 def small_decode_dispatch(worker: SglangSettings) -> Iterator[Finding]:
-    """Small dispatch buffers gave fluent, wrong and slightly faster output.
+    """With MoRI all-to-all, decode has fewer than 256 dispatch tokens, which is reported to give
+    fluent but wrong text.
 
-    GSM8K was 0.00 at 32 and 64 tokens, and 0.94 from 256, with MTP 3 on 0.5.12.post1. Whether later
-    images have the fault is disputed.
+    On SGLang 0.5.12.post1 with MTP 3, GSM8K scored 0.00 at 32 and 64 tokens, and 0.94 from 256.
+    Whether later images have this fault is disputed.
     """
     tokens = worker.mori_dispatch_tokens
     if worker.generates and 0 < tokens < _MORI_SAFE_DISPATCH_TOKENS:
@@ -258,7 +274,10 @@ def small_decode_dispatch(worker: SglangSettings) -> Iterator[Finding]:
 
 @rule("moe-cap-drops-tokens", "warning", "layers/moe/ep_moe/layer.py", whole)
 def moe_cap_drops_tokens(draft: Draft) -> Iterator[Finding]:
-    """Tokens past the MoE input cap skip the experts, with no error and no log line."""
+    """With MoRI all-to-all, one step can have more tokens than `limits.moe_max_input_tokens`.
+
+    The tokens beyond that limit skip the experts, with no error and no log line.
+    """
     shortfalls = []
     origin = None
     for worker in each_mori_group(draft):

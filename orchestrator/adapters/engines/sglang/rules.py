@@ -69,7 +69,10 @@ _SLIGHT_LOSS = 0.02  # Losing less than this share of the running requests is on
 
 @rule("removed-variable", "error", "arg_groups/validation_hook.py", whole)
 def removed_variable(draft: Draft) -> Iterator[Finding]:
-    """SGLang 1.0 refuses to start while a variable that it removed is set."""
+    """The topology sets an environment variable that SGLang 1.0 has removed.
+
+    SGLang refuses to start while that variable is set.
+    """
     version = draft.plan.engine_version
     catalog = nearest_catalog(CATALOGS, "sglang", version)
     is_exact = version_key(version) == version_key(catalog.version)
@@ -96,7 +99,9 @@ def _removed_variable_remedy(name: str, catalog: Catalog) -> str | None:
 
 @rule("too-few-gpus", "error", "entrypoints/engine.py", each_complete_group)
 def too_few_gpus(worker: SglangSettings) -> Iterator[Finding]:
-    """A worker uses tp x pp x replicas GPUs, counted from its first among those that it can see."""
+    """The flags for replicas, pipeline stages or visible GPUs need more GPUs than the SGLang worker
+    has.
+    """
     group = worker.group
     tp = group.shape.stage_gpus
     pp = worker.size(_PP_SIZE)
@@ -139,7 +144,9 @@ def _visible_gpus(worker: SglangSettings) -> dict[Key, int]:
 
 @rule("packing-clash", "error", "server_args.py (PortArgs)", each_complete_group)
 def packing_clash(worker: SglangSettings) -> Iterator[Finding]:
-    """A flag has one value for a whole group, so workers on one host would share a GPU or port."""
+    """A flag fixes a GPU or a port for a whole group of SGLang workers, so two workers on one host
+    would both use it.
+    """
     shares_a_host = False
     taken_ports: set[int] = set()
     for processes in worker.draft.plan.on_host.values():
@@ -158,7 +165,9 @@ def packing_clash(worker: SglangSettings) -> Iterator[Finding]:
 
 @rule("uneven-parallel", "error", "server_args.py", each_complete_group)
 def uneven_parallel(worker: SglangSettings) -> Iterator[Finding]:
-    """Attention ranks and expert ranks each divide the worker's GPUs among them."""
+    """The data parallel or expert parallel size does not divide the number of GPUs in the SGLang
+    worker.
+    """
     gpus = worker.group.shape.stage_gpus
     for kind, size in (("DP attention", worker.dp), ("expert", worker.ep)):
         if gpus % size:
@@ -168,9 +177,10 @@ def uneven_parallel(worker: SglangSettings) -> Iterator[Finding]:
 
 @rule("layout-changed", "warning", "InferenceX commit 1a57669d9", each_complete_group)
 def layout_changed(worker: SglangSettings) -> Iterator[Finding]:
-    """Results are labelled with `parallel`, and a DEP8 result has been published as TP8.
+    """Flags make an SGLang worker run a different layout from its `parallel`, so its results would
+    be mislabelled.
 
-    An all-to-all backend turns expert parallelism on without a word.
+    For example, an all-to-all backend silently turns on expert parallelism.
     """
     group = worker.group
     if (worker.dp, worker.ep) != (group.shape.dp, group.shape.ep):
@@ -187,7 +197,11 @@ def layout_changed(worker: SglangSettings) -> Iterator[Finding]:
 
 @rule("needs-other-flag", "error", "server_args.py", each_complete_group)
 def needs_other_flag(worker: SglangSettings) -> Iterator[Finding]:
-    """SGLang refuses these features without the one that they build on."""
+    """An SGLang feature lacks the feature that it depends on.
+
+    Two-batch overlap needs an all-to-all backend, the DP LM head needs DP attention, and `mtp`
+    needs a speculative algorithm.
+    """
     group = worker.group
     if worker.has(_DP_LM_HEAD) and worker.dp == 1 and not _turns_dp_lm_head_off(worker):
         yield Finding(
@@ -217,7 +231,7 @@ def _turns_dp_lm_head_off(worker: SglangSettings) -> bool:
 
 @rule("refused-later", "error", "server_args.py", each_complete_group)
 def refused_later(worker: SglangSettings) -> Iterator[Finding]:
-    """SGLang's parser takes these flags, and its server then stops on them."""
+    """SGLang's parser accepts this value or pair of flags, but the server stops on it later."""
     for first, second in _EXCLUSIVE_FLAGS:
         if worker.has(first) and worker.has(second):
             message = f"{worker.role} has both {first} and {second}"
@@ -241,7 +255,9 @@ def refused_later(worker: SglangSettings) -> Iterator[Finding]:
 
 @rule("ignored-flag", "warning", "server_args.py", each_complete_group)
 def ignored_flag(worker: SglangSettings) -> Iterator[Finding]:
-    """SGLang rewrites these flags without stopping, so the launch line is not what runs."""
+    """SGLang would replace this flag's value with another, so the launch command does not show what
+    runs.
+    """
     if worker.has(_DP_LM_HEAD) and _turns_dp_lm_head_off(worker):
         message = f"{worker.role} has no DP attention, so SGLang turns {_DP_LM_HEAD} off"
         yield Finding(message, "Remove it, or use DEP or DTP.", worker.origin(_DP_LM_HEAD))
@@ -263,7 +279,10 @@ def ignored_flag(worker: SglangSettings) -> Iterator[Finding]:
 
 @rule("out-of-range", "error", "server_args.py", each_complete_group)
 def out_of_range(worker: SglangSettings) -> Iterator[Finding]:
-    """The parser takes these values, and the server then fails on them."""
+    """A value is outside its valid range, such as a size below 1 or a memory fraction above 1.
+
+    The engine's parser accepts such a value, and the server fails later.
+    """
     base_gpu_id = worker.number(_BASE_GPU_ID) or 0
     if base_gpu_id < 0:
         message = f"{_BASE_GPU_ID} is {base_gpu_id}"
@@ -286,7 +305,10 @@ def out_of_range(worker: SglangSettings) -> Iterator[Finding]:
 
 @rule("no-requests-per-rank", "error", "managers/tp_worker.py", each_complete_group)
 def no_requests_per_rank(worker: SglangSettings) -> Iterator[Finding]:
-    """Each DP rank gets the floor of its share of the running requests, and stops if that is 0."""
+    """SGLang's limit on running requests is lower than the number of data-parallel ranks.
+
+    Each rank's share is rounded down, and SGLang stops if the share is 0.
+    """
     if worker.requests_per_rank < 1:
         requests = worker.text(MAX_RUNNING_REQUESTS) or DEFAULT_SPECULATIVE_REQUESTS
         yield Finding(
@@ -299,7 +321,11 @@ def no_requests_per_rank(worker: SglangSettings) -> Iterator[Finding]:
 
 @rule("requests-floored", "warning", _KV_CACHE_SOURCE, each_complete_group)
 def requests_floored(worker: SglangSettings) -> Iterator[Finding]:
-    """Each DP rank gets the floor of its share of the running requests, and the rest are lost."""
+    """SGLang's limit on running requests does not divide evenly among the data-parallel ranks.
+
+    Each rank's share is rounded down, so the worker runs fewer requests than the limit. The finding
+    is a note if under 2% are lost.
+    """
     requests = worker.number(MAX_RUNNING_REQUESTS) or 0
     lost = requests % worker.dp
     if requests > worker.dp and lost:
@@ -314,7 +340,7 @@ def requests_floored(worker: SglangSettings) -> Iterator[Finding]:
 
 @rule("chunk-not-paged", "error", "server_args.py", each_complete_group)
 def chunk_not_paged(worker: SglangSettings) -> Iterator[Finding]:
-    """Each rank's prefill chunk must be a whole number of KV pages."""
+    """A rank's prefill chunk is not a multiple of the page size, which SGLang requires."""
     chunk = worker.chunk_per_rank
     page = worker.page_size.value or 1
     if chunk and page > 0 and chunk % page:
@@ -328,7 +354,10 @@ def chunk_not_paged(worker: SglangSettings) -> Iterator[Finding]:
 
 @rule("no-graph-sizes", "error", "model_executor/cuda_graph_runner.py", each_complete_group)
 def no_graph_sizes(worker: SglangSettings) -> Iterator[Finding]:
-    """Two-batch overlap keeps only the even graph sizes, and SGLang stops if none is left."""
+    """Two-batch overlap is on, and all the CUDA graph batch sizes are odd.
+
+    SGLang keeps only the even sizes, and stops if none is left.
+    """
     sizes = worker.graph_sizes
     if not (sizes and worker.has(TWO_BATCH_OVERLAP) and worker.has_graphs):
         return
@@ -344,9 +373,11 @@ def no_graph_sizes(worker: SglangSettings) -> Iterator[Finding]:
 
 @rule("mla-not-persistent", "warning", "InferenceX commit 4361ee667", each_complete_group)
 def mla_not_persistent(worker: SglangSettings) -> Iterator[Finding]:
-    """With graphs and without persistent MLA, large batches were decoded wrongly.
+    """`SGLANG_AITER_MLA_PERSIST=0` is set while CUDA graphs are on, which is reported to decode
+    large batches wrongly.
 
-    GSM8K was 0.953 at 128 requests per rank, and 0.036 at 165.
+    GSM8K scored 0.953 at 128 requests per rank, and 0.036 at 165. The finding is a note up to 128
+    requests per rank.
     """
     variable = "SGLANG_AITER_MLA_PERSIST"
     if worker.generates and worker.has_graphs and not worker.is_true(variable, default=True):
@@ -363,9 +394,10 @@ def mla_not_persistent(worker: SglangSettings) -> Iterator[Finding]:
 
 @rule("memory-fraction-cut", "note", "server_args.py, arg_groups/memory_hook.py", whole)
 def memory_fraction_cut(draft: Draft) -> Iterator[Finding]:
-    """Under aiter attention, SGLang keeps workspace out of its static memory without saying so.
+    """With AITER attention and a context over 8192 tokens, SGLang uses only 0.85 times
+    `mem-fraction-static`.
 
-    The KV cache is then far smaller than the flag suggests.
+    SGLang keeps the rest as workspace, so the KV cache is much smaller than the flag suggests.
     """
     workers = [worker for worker in each_complete_group(draft) if worker.memory_fraction.forced_by]
     if not workers:

@@ -44,7 +44,11 @@ _SECTION_OF_FIELD = {
 
 @rule("unknown-config-key", "warning", "llmapi/llm_args.py", each_complete_group)
 def unknown_config_key(worker: GroupSettings) -> Iterator[Finding]:
-    """TensorRT-LLM stops at a key that it lacks. Preflight asks the image about the rest."""
+    """A key of `config` looks like a typo, and TensorRT-LLM stops at a key that it does not know.
+
+    The finding is an error if the key belongs inside a section. orch checks all other keys against
+    the image just before the launch.
+    """
     for name in worker.group.config:
         if name in KNOWN_KEYS:
             continue
@@ -75,7 +79,10 @@ def _misspelt_fields(worker: GroupSettings) -> Iterator[Finding]:
 
 @rule("bad-config-value", "error", "llmapi/llm_args.py", each_complete_group)
 def bad_config_value(worker: GroupSettings) -> Iterator[Finding]:
-    """Its config is checked only once every rank has started."""
+    """A size in `config` is not a whole number, or the CUDA graph sizes are not a list.
+
+    TensorRT-LLM would report this only after every rank has started.
+    """
     for key in (MAX_BATCH_SIZE, MAX_SEQ_LEN, MAX_NUM_TOKENS):
         value = worker.group.config.get(key.name)
         if value is not None and not str(value).lstrip("-").isdecimal():
@@ -88,7 +95,11 @@ def bad_config_value(worker: GroupSettings) -> Iterator[Finding]:
 
 @rule("uneven-parallel", "error", "mapping.py", each_complete_group)
 def uneven_parallel(worker: GroupSettings) -> Iterator[Finding]:
-    """Attention is either all tensor parallel or all data parallel, and experts divide a stage."""
+    """TensorRT-LLM cannot run this `parallel`.
+
+    Its attention is either all tensor parallel or all data parallel, and the expert parallel size
+    must divide the GPUs of a pipeline stage.
+    """
     shape = worker.group.shape
     origin = worker.draft.topology.node.origin(worker.role, "parallel")
     if shape.tp > 1 and shape.dp > 1:
@@ -101,7 +112,10 @@ def uneven_parallel(worker: GroupSettings) -> Iterator[Finding]:
 
 @rule("no-transceiver", "error", "_torch/pyexecutor/kv_cache_transceiver.py", each_complete_group)
 def no_transceiver(worker: GroupSettings) -> Iterator[Finding]:
-    """Without a backend for the KV transfer, a worker loads and then fails every request."""
+    """`cache_transceiver_config` names no backend for the KV transfer.
+
+    The worker would load the model and then fail every request.
+    """
     backend = config_field(worker.group, TRANSCEIVER_CONFIG, "backend")
     if worker.role != "server" and not backend.value:
         message = f"{worker.role}'s {TRANSCEIVER_CONFIG} names no backend"
@@ -110,7 +124,10 @@ def no_transceiver(worker: GroupSettings) -> Iterator[Finding]:
 
 @rule("step-too-small", "error", "llmapi/llm.py", each_complete_group)
 def step_too_small(worker: GroupSettings) -> Iterator[Finding]:
-    """A step must hold a whole prompt unless it is chunked, and a token for each one drafted."""
+    """`max_num_tokens` is too small for one step of TensorRT-LLM.
+
+    A step must hold a whole prompt, unless prefill is chunked, and also every drafted token.
+    """
     config = config_of(worker.group)
     sweep = worker.draft.plan.sweep
     step_tokens = worker.number(MAX_NUM_TOKENS) or DEFAULT_MAX_NUM_TOKENS
@@ -142,7 +159,10 @@ def step_too_small(worker: GroupSettings) -> Iterator[Finding]:
 
 @rule("prefill-overlaps", "warning", "executor/base_worker.py", each_complete_group)
 def prefill_overlaps(worker: GroupSettings) -> Iterator[Finding]:
-    """Before 1.3, a prefill worker with its overlap scheduler on refuses every request."""
+    """A TensorRT-LLM prefill worker lacks `disable_overlap_scheduler`.
+
+    Before version 1.3, such a worker refuses every request.
+    """
     overlaps = not worker.group.config.get(_DISABLE_OVERLAP.name)
     if worker.role == "prefill" and overlaps and _is_known_to_predate_1_3(worker.draft.plan):
         message = "this TensorRT-LLM may refuse to prefill with its overlap scheduler on"
@@ -160,7 +180,11 @@ def _is_known_to_predate_1_3(plan: Plan) -> bool:
 
 @rule("flag-and-config", "warning", "commands/serve.py", each_complete_group)
 def flag_and_config(worker: GroupSettings) -> Iterator[Finding]:
-    """Which of the two wins depends on the release and the front end, and rules read the config."""
+    """A flag and a key of `config` set the same size to different values.
+
+    Which value TensorRT-LLM uses depends on the release and the front end. orch's other rules use
+    the value in `config`.
+    """
     for flag in worker.group.active:
         if flag.kind != "flag":
             continue
@@ -173,7 +197,7 @@ def flag_and_config(worker: GroupSettings) -> Iterator[Finding]:
 
 @rule("wrong-vendor", "error", "README.md", each_complete_group)
 def wrong_vendor(worker: GroupSettings) -> Iterator[Finding]:
-    """TensorRT-LLM is built on CUDA. The cluster file may be that of another site."""
+    """TensorRT-LLM is to run on AMD GPUs, but it runs only on NVIDIA GPUs."""
     arch = worker.draft.cluster.spec.gpu_arch or ""
     if arch.startswith("gfx"):
         message = f"TensorRT-LLM needs an NVIDIA GPU, not {arch}"

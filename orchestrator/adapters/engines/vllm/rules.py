@@ -53,7 +53,7 @@ _MORIIO_SOURCE = "distributed/kv_transfer/kv_connector/v1/moriio"
 
 @rule("too-few-gpus", "error", "arg_utils.py", each_complete_group)
 def too_few_gpus(worker: GroupSettings) -> Iterator[Finding]:
-    """Pipeline stages multiply a worker's GPUs, and a mask replaces the one that orch sets."""
+    """The flags for pipeline stages or visible GPUs need more GPUs than the worker has."""
     group = worker.group
     pp_flag = Key("flag", "pipeline-parallel-size")
     stages = worker.number(pp_flag) or 1
@@ -72,7 +72,9 @@ def too_few_gpus(worker: GroupSettings) -> Iterator[Finding]:
 
 @rule("layout-changed", "warning", "InferenceX commit 1a57669d9", each_complete_group)
 def layout_changed(worker: GroupSettings) -> Iterator[Finding]:
-    """Results are labelled with `parallel`, and a DEP8 result has been published as TP8."""
+    """Flags make a worker run a different layout from its `parallel`, so its results would be
+    mislabelled.
+    """
     group = worker.group
     if worker.has(EXPERT_PARALLEL) != group.expert_parallel:
         verb = "has" if worker.has(EXPERT_PARALLEL) else "lacks"
@@ -85,7 +87,11 @@ def layout_changed(worker: GroupSettings) -> Iterator[Finding]:
 
 @rule("placed-by-orch", "warning", "the addresses in the plan", each_complete_group)
 def placed_by_orch(worker: GroupSettings) -> Iterator[Finding]:
-    """Roles, addresses and ports differ for each process, so a topology cannot know them."""
+    """`kv-transfer-config` sets a role, an address or a port, which orch replaces because it
+    differs for each process.
+
+    The finding is an error for a variable that holds a process's own address.
+    """
     written_config = json_flag(worker.group, KV_TRANSFER_CONFIG)
     final_config = rendered_transfer(worker.ranks[0])
     for written, final in (
@@ -105,7 +111,10 @@ def placed_by_orch(worker: GroupSettings) -> Iterator[Finding]:
 
 @rule("still-on", "warning", "arg_utils.py", each_complete_group)
 def still_on(worker: GroupSettings) -> Iterator[Finding]:
-    """`false` only leaves a flag out, and these features are on until --no-... turns them off."""
+    """Prefix caching or chunked prefill is set to `false`, which only leaves the flag out.
+
+    Both features are on by default. To turn one off, set its `no-` flag to `true`.
+    """
     by_name = {setting.key.name.replace("_", "-"): setting for setting in worker.group.settings}
     for name in ("enable-prefix-caching", "enable-chunked-prefill"):
         setting = by_name.get(name)
@@ -124,7 +133,11 @@ SHARED_WITH_ATOM = [too_few_gpus, layout_changed, placed_by_orch, still_on]
 
 @rule("uneven-parallel", "error", "config/parallel.py", each_complete_group)
 def uneven_parallel(worker: GroupSettings) -> Iterator[Finding]:
-    """vLLM divides the experts among all the GPUs of a stage, and puts whole DP ranks on a node."""
+    """vLLM cannot run this `parallel`.
+
+    vLLM divides the experts among all the GPUs of a pipeline stage, and needs a whole number of
+    data-parallel ranks on each node.
+    """
     group = worker.group
     shape = group.shape
     origin = worker.draft.topology.node.origin(group.role, "parallel")
@@ -145,7 +158,10 @@ def uneven_parallel(worker: GroupSettings) -> Iterator[Finding]:
 
 @rule("step-too-small", "error", "config/scheduler.py", each_complete_group)
 def step_too_small(worker: GroupSettings) -> Iterator[Finding]:
-    """Each running request needs a token in a step, and vLLM stops if they cannot all have one."""
+    """vLLM's limit on the tokens in one step is lower than its limit on running requests.
+
+    Each running request needs one token in a step, so vLLM would not start.
+    """
     tokens = worker.number(MAX_NUM_BATCHED_TOKENS) or 0
     requests = worker.number(MAX_NUM_SEQS) or 0
     if 0 < tokens < requests:
@@ -158,7 +174,11 @@ def step_too_small(worker: GroupSettings) -> Iterator[Finding]:
 
 @rule("transfer-unproven", "warning", "v1/metrics/loggers.py", each_complete_group)
 def transfer_unproven(worker: GroupSettings) -> Iterator[Finding]:
-    """Decode answers even if no KV cache reaches it, and only its metrics tell."""
+    """`disable-log-stats` turns off the metrics of a vLLM decode worker.
+
+    That worker answers even if no KV cache reaches it, so orch needs the metrics to check that the
+    transfer works.
+    """
     key = Key("flag", "disable-log-stats")
     if worker.role == "decode" and worker.has(key):
         message = f"{key} hides whether the KV cache is transferred"
@@ -167,7 +187,10 @@ def transfer_unproven(worker: GroupSettings) -> Iterator[Finding]:
 
 @rule("misspelt-option", "warning", _MORIIO_SOURCE, each_complete_group)
 def misspelt_option(worker: GroupSettings) -> Iterator[Finding]:
-    """A connector ignores the options that it does not know."""
+    """The name of a MoRI-IO connector option looks like a typo.
+
+    The connector silently ignores options that it does not know.
+    """
     if connector_of(worker.group) != MORIIO:
         return
     for name in extra_config_of(worker.group):
@@ -179,9 +202,11 @@ def misspelt_option(worker: GroupSettings) -> Iterator[Finding]:
 
 @rule("expandable-segments", "error", "config/vllm.py", each_complete_group)
 def expandable_segments(worker: GroupSettings) -> Iterator[Finding]:
-    """That allocator moves memory which a KV connector has registered, so vLLM refuses the pair.
+    """PyTorch's `expandable_segments` is used with a KV connector, but without vLLM's cumem
+    allocator or sleep mode.
 
-    Older versions start, and their transfers may then fail.
+    That allocator moves memory that the connector has registered, so vLLM refuses to start. Before
+    vLLM 0.32 the finding is a warning, because the server starts and its transfers may fail.
     """
     key = Key("env", "PYTORCH_CUDA_ALLOC_CONF")
     has_connector = connector_of(worker.group) or worker.has(KV_TRANSFER_CONFIG)

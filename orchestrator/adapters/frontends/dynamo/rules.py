@@ -14,9 +14,10 @@ _REQUEST_PLANE = Key("env", "DYN_REQUEST_PLANE")
 
 @rule("dynamo-version", "error", "Dynamo's argument parsers", whole)
 def dynamo_version(draft: Draft) -> Iterator[Finding]:
-    """Dynamo's flags changed before 0.8, and it has had a choice of event plane since 0.9.
+    """The topology needs a later Dynamo than `frontend.version`.
 
-    Before 1.0, vLLM's second node either refuses --headless or waits for ever.
+    orch supports Dynamo from 0.8. Choosing an event plane needs 0.9, and a vLLM worker that spans
+    nodes needs 1.0.
     """
     plan = draft.plan
     spec = plan.frontend_spec
@@ -40,7 +41,11 @@ def dynamo_version(draft: Draft) -> Iterator[Finding]:
 
 @rule("plane-mismatch", "warning", "Dynamo's argument parsers", whole)
 def plane_mismatch(draft: Draft) -> Iterator[Finding]:
-    """Workers take the request plane from their flag, and the front end from this variable."""
+    """`DYN_REQUEST_PLANE` differs from `frontend.request_plane`.
+
+    Dynamo's front end follows the variable and its workers follow the key, so they would use
+    different protocols.
+    """
     plane = draft.plan.frontend_spec.request_plane
     remedy = "Remove it, and set frontend.request_plane."
     for setting in draft.plan.router_settings:
@@ -58,7 +63,10 @@ def plane_mismatch(draft: Draft) -> Iterator[Finding]:
 
 @rule("events-port-shared", "error", "the addresses in the plan", each_complete_group)
 def events_port_shared(worker: GroupSettings) -> Iterator[Finding]:
-    """Of two workers on one host that publish KV events on one port, the second cannot bind."""
+    """Workers that share a host are given one fixed endpoint for their KV events.
+
+    Only the first worker could bind that port.
+    """
     endpoint = str(json_flag(worker.group, KV_EVENTS_CONFIG).get("endpoint"))
     shares_a_host = len({rank.host for rank in worker.ranks}) < len(worker.ranks)
     if "*" in endpoint and shares_a_host:
