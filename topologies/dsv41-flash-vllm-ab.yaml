@@ -4,11 +4,11 @@ description: DeepSeek-V4.1-Flash on MI355X with vLLM and DSpark, agentic replay 
 
 engine: vllm
 model: deepseek-ai/DeepSeek-V4.1-Flash
-model_config: {architectures: [DeepseekV41ForCausalLM]}  # orch cannot size this one.
+model_config: {architectures: [DeepseekV41ForCausalLM]}  # orch cannot estimate this model's memory.
 labels: {hardware: mi355x, model: dsv41flash, precision: fp4}
 mode: throughput
 
-# Put the two that you want to compare here. vLLM's .buildkite/scripts/publish-release-images.sh
+# Put the two images that you want to compare here. vLLM's .buildkite/scripts/publish-release-images.sh
 # pushes these tags. InferenceX ran deepseekv41-flash-0909 and a nightly, which are not releases.
 variants:
   - {name: a, engine_version: 0.32.0, image: "vllm/vllm-openai-rocm:v0.32.0"}

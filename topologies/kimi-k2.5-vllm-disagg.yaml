@@ -6,7 +6,7 @@ engine: vllm
 engine_version: 0.35.0
 extends: models/kimi-k2.5.yaml
 model: amd/Kimi-K2.5-MXFP4
-# This takes only the routed experts to be quantized. `orch up` reads the checkpoint's own list.
+# This assumes that only the routed experts are quantized. `orch up` reads the checkpoint's own list.
 model_config: {quantization_config: {quant_method: mxfp4}}
 # vLLM 0.35.0's .buildkite/scripts/publish-release-images.sh pushes this tag. Its
 # docker/Dockerfile.rocm has AITER, MoRI and Quark, and no router.

@@ -6,7 +6,7 @@ frontend: {type: dynamo, version: 1.6.1, discovery: file}
 model: HuggingFaceTB/SmolLM2-135M-Instruct  # Only its config and tokenizer are read.
 labels: {hardware: simulated, model: smollm2}
 
-packing: true  # So one host is enough.
+packing: true  # Workers share a host, so one host is enough.
 prefill: {workers: 2}
 decode: {workers: 1}
 

@@ -41,12 +41,17 @@ def results_folder(
         try:
             yield folder
         except KeyboardInterrupt:
-            reporter.say(f"Interrupted. Finished points are kept: add --resume --out {folder.path}")
+            reporter.say(
+                "Interrupted. The finished points are kept. "
+                f"To continue, add --resume --out {folder.path}"
+            )
             raise
         except RunError as error:
             if not folder.has_results:
                 raise
-            remedy = "`orch report` shows them, and --resume measures the rest."
+            remedy = (
+                "`orch report` shows them. To measure the rest, repeat the command with --resume."
+            )
             message = f"finished points are in {folder.path}"
             kept = Diagnostic("note", "points-kept", message, remedy)
             raise RunError(*error.diagnostics, kept) from None

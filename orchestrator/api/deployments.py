@@ -14,6 +14,7 @@ from orchestrator.api.arguments import (
     overrides,
 )
 from orchestrator.api.context import controller_for
+from orchestrator.api.planning import RUNNING, running_deployment
 from orchestrator.deploy.changes.reconcile import Action
 from orchestrator.deploy.controller import Controller
 from orchestrator.deploy.live import LaunchOptions, LiveDeployment
@@ -220,11 +221,25 @@ def up(
     """Start a deployment, or change the one of that name, and return once it serves.
 
     If the model's answers are nonsense, this raises RunError and leaves the workers loaded.
+    The topology "running" or "running:NAME" restarts a deployment's failed processes as they were.
     """
+    if record := _deployment_to_repair(topology):
+        if sim or strict or cold or keep or forget or not canary or any(keywords.values()):
+            message = f"`orch up {topology}` keeps the deployment's settings, and takes no options"
+            raise InputError.of("bad-options", message, "To change a setting, name the topology.")
+        controller = controller_for(on_event, cancel)
+        with LiveDeployment(controller, record) as live:
+            live.repair(controller.store.logs(record.key), keeps_serving=True)
+        return Deployment(controller_for(on_event), live.record)
     inputs = inputs_from(topology, **keywords)
     options = LaunchOptions(preflight, cold, keep, forget, keeps_serving=True, canary=canary)
     record = _start(controller_for(on_event, cancel), inputs, options, simulated=sim, strict=strict)
     return Deployment(controller_for(on_event), record, inputs, canary=canary)
+
+
+def _deployment_to_repair(topology: AnyPath) -> DeploymentRecord | None:
+    """Return the deployment that "running" or "running:NAME" means, or None for anything else."""
+    return running_deployment(topology) if str(topology).partition(":")[0] == RUNNING else None
 
 
 def changes(
@@ -239,6 +254,9 @@ def changes(
 ) -> list[Action]:
     """Return what `up` would keep, start, restart and stop, without doing any of that."""
     controller = controller_for(on_event)
+    if record := _deployment_to_repair(topology):
+        with LiveDeployment(controller, record) as live:
+            return live.preview(LaunchOptions(keeps_serving=True)).actions
     inputs = inputs_from(topology, **keywords)
     with prepare_from_inputs(controller, inputs, simulated=sim, strict=strict) as live:
         return live.preview(LaunchOptions(cold=cold, forget=forget, keeps_serving=True)).actions
@@ -285,7 +303,8 @@ def _start(
             live.start(options, controller.store.logs(live.record.key))
         except KeyboardInterrupt:
             controller.reporter.say(
-                "Interrupted. What was started runs on: `orch up` resumes, `orch down` stops it."
+                "Interrupted. The processes that were started are still running. Repeat this "
+                "command to continue, or stop them with `orch down`."
             )
             raise
         return live.record
@@ -294,11 +313,11 @@ def _start(
 def _with_changes(inputs: Inputs | None, changes: KeyChanges, name: str) -> Inputs:
     """Add key changes to the inputs that the deployment called `name` was started from."""
     if not inputs:
-        message = f"the files that {name} was started from are not known here"
+        message = f"this handle does not know which files {name} was started from"
         raise InputError.of("bad-options", message, "Call up() with its topology.")
     changed = inputs.changed_by(Inputs("", [change.node for change in overrides(changes)]))
     suite, _ = changed.load_suite()
     if suite.name != name:
-        message = "another name would start a second deployment"
-        raise InputError.of("bad-override", message, "Call up() for that.")
+        message = "a change of name would start a second deployment"
+        raise InputError.of("bad-override", message, "To start a second one, call up().")
     return changed

@@ -61,13 +61,13 @@ def _download_config(model: str, reporter: Reporter) -> Checkpoint | None:
 
     if HF_HUB_OFFLINE:
         return None
-    reporter.say(f"Asking the hub for the config of {model}")
+    reporter.say(f"Downloading the config of {model} from Hugging Face")
     on_hub = HubModel(model)
     try:
         config = on_hub.file(CONFIG)
         with contextlib.suppress(MissingFileError):
             on_hub.file(QUANTIZATION)
     except HubError as error:
-        reporter.say(f"The hub did not give it: {error}")
+        reporter.say(f"The download failed: {error}")
         return None
     return local_checkpoint(str(config.parent.absolute()), None)

@@ -64,7 +64,7 @@ def require_no_later_failure(last: Results) -> None:
         is_later = start.name == last.name and start.time > started_at(last)
         if is_later and start.command != "tune" and not RunFolder(Path(start.folder)).runs():
             message = f"the last run of {last.name}, in {start.folder}, has no results"
-            remedy = f"It failed or is still starting. To judge the one before, name {last.folder}."
+            remedy = f"That run failed or is still starting. The run before it is {last.folder}."
             raise InputError.of("not-a-run", message, remedy)
 
 

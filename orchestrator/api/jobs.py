@@ -67,11 +67,13 @@ def submit(
     changes = overrides(keywords.get("set", ()))
     varies = any(change.option.startswith("--vary") for change in changes)
     if not tune and (gpus or budget or varies):
-        message = "--gpus, --vary and --budget are for a search"
+        message = "--gpus, --vary and --budget need --tune"
         raise InputError.of("bad-options", message, "Add --tune.")
     if tune and (eval or keep):
-        message = "--eval and --keep do not go with --tune"
-        raise InputError.of("bad-options", message, "Evaluate its winner afterwards.")
+        message = "--eval and --keep cannot be used with --tune"
+        raise InputError.of(
+            "bad-options", message, "Run `orch run --eval` on the search's best.yaml afterwards."
+        )
     reporter = Reporter(on_event)
     request = RunRequest(
         inputs_from(topology, **keywords),
@@ -91,7 +93,7 @@ def submit(
     script = job.script(path)
     if dry_run:
         if job.env:
-            reporter.say(f"Export {', '.join(job.env)} before you submit this.")
+            reporter.say(f"Export {', '.join(job.env)} before you submit this script.")
         return Job(None, path, len(job.hosts), script)
     folder = RunFolder.create(as_path(out), job.suite.name, resume=resume)
     return Job(job.submit(folder), folder.path, len(job.hosts), job.script(folder.path))

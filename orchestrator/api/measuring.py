@@ -153,7 +153,7 @@ def profile_deployment(
 ) -> list[Path]:
     """Capture a worker's profiler traces under the sweep's heaviest traffic, and return them."""
     if not 1 <= steps <= MAX_PROFILED_STEPS:
-        remedy = f"Give 1 to {MAX_PROFILED_STEPS}."
+        remedy = f"Use --steps from 1 to {MAX_PROFILED_STEPS}."
         raise InputError.of("bad-value", f"{steps} steps cannot be profiled", remedy)
     sweep = override_section("sweep", record.plan.sweep, [change.node for change in changes])
     if sweep.trace:
@@ -168,7 +168,11 @@ def profile_deployment(
     traces = sorted(folder.traces.glob(f"{profiler.worker.leader.name}/*"))
     if not traces:
         why = "; ".join(reason for point in folder.read_points() for reason in point.reasons)
-        raise RunError.of("no-trace", f"the load ended with no trace: {why}", "See `orch status`.")
+        raise RunError.of(
+            "no-trace",
+            f"the traffic ended before the profiler wrote a trace: {why}",
+            "See `orch status`.",
+        )
     return traces
 
 

@@ -54,7 +54,7 @@ def diff(a: AnyPath, b: AnyPath, **keywords: Unpack[InputKeywords]) -> list[Diff
 
 def _launch_at(side: AnyPath) -> tuple[Plan, NodeFacts] | None:
     """Return the plan and the nodes' facts of a deployment or a run, or None for a topology."""
-    if record := _running_deployment(side):
+    if record := running_deployment(side):
         return record.plan, facts_of_launch(record.plan, record.cluster)
     if not Path(side).is_dir():
         return None
@@ -64,7 +64,7 @@ def _launch_at(side: AnyPath) -> tuple[Plan, NodeFacts] | None:
     if recorded := folder.read_run().plan:
         return recorded, folder.read_node_facts()
     message = f"{side} is a run of a server that orch did not start"
-    raise InputError.of("not-a-run", message, "Name a run that has a plan.")
+    raise InputError.of("not-a-run", message, "Name a run of a deployment that orch started.")
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ def preview(
     With `emit`, this also writes a script for each process into that folder.
     """
     if sim and emit:
-        message, remedy = "--emit writes the real commands", "Leave out --sim."
+        message, remedy = "--emit cannot write scripts for simulated engines", "Leave out --sim."
         raise InputError.of("bad-options", message, remedy)
     inputs = inputs_from(topology, **keywords)
     suite, cluster = inputs.load_suite()
@@ -118,7 +118,7 @@ def explanation(
     topology: AnyPath, name: str | None, **keywords: Unpack[InputKeywords]
 ) -> Rule | list[Explanation]:
     """Return the rule whose code is `name`, or else the origins of the settings of that name."""
-    if record := _running_deployment(topology):
+    if record := running_deployment(topology):
         layered = record.layered_topology
         draft = mask_plan(record.plan)
     else:
@@ -128,7 +128,7 @@ def explanation(
     return rule or explain(draft, layered, name)
 
 
-def _running_deployment(argument: AnyPath) -> "DeploymentRecord | None":
+def running_deployment(argument: AnyPath) -> "DeploymentRecord | None":
     """Return the record of the deployment that an argument names, or None if it names none.
 
     "running" and "running:NAME" name a deployment, and so does its bare name if no topology has it.

@@ -56,7 +56,7 @@ from orchestrator.spec.loading.overrides import Override, option_override, overr
 from orchestrator.spec.schema.slo import Slo
 from orchestrator.spec.schema.sweep import Sweep
 
-# An SLO, written as in a topology. If one is path_or_name, it replaces each run's own SLO.
+# An SLO, written as in a topology. If one is given, it replaces each run's own SLO.
 SloArgument = str | Mapping[str, object] | None
 
 
@@ -118,12 +118,12 @@ def export(
     only_in_csv = sum(not is_exportable(point) for point in points)
     if only_in_csv:
         reporter.say(
-            "Only in the CSV, for being invalid, a replay or of a dataset: "
-            f"{only_in_csv} of {len(points)} points."
+            f"{only_in_csv} of {len(points)} points are only in the CSV. InferenceX's JSON is not "
+            "written for an invalid point, a replay or a dataset."
         )
     if not all(run.plan for run in results.runs if run.points):
         reporter.say(
-            "There is no aggregate for a server that orch did not start: its layout is not known."
+            "No aggregated JSON is written, as orch did not start the server and lacks its layout."
         )
     destination = as_path(out) or results.folder / "export"
     files = {destination / name: data for name, data in exported_files(results.runs).items()}
@@ -184,7 +184,7 @@ def accept(run: AnyPath, *, metrics: Sequence[str] = ()) -> Path:
         raise InputError.of("not-a-run", message, "`orch runs` lists them.")
     if not results.passed:
         message = f"{results.folder} cannot be a baseline. {' '.join(why_not_a_baseline(results))}"
-        raise InputError.of("not-a-run", message, "Finish it with --resume, or accept another.")
+        raise InputError.of("not-a-run", message, "Finish it with --resume, or accept another run.")
     folder.accept()
     return results.folder
 
@@ -224,8 +224,8 @@ def kernels(a: AnyPath, b: AnyPath | None = None) -> KernelTimes:
         return KernelTimes([first], first.kernels, [])
     second = read_trace(Path(b))
     if (first.device, first.simulated) != (second.device, second.simulated):
-        message = "one trace is of a CPU or the simulator, and the other is not"
-        raise InputError.of("unlike-runs", message, "Name two traces of one kind.")
+        message = "only one of the traces is from a CPU or from a simulated engine"
+        raise InputError.of("unlike-runs", message, "Name two traces from the same kind of device.")
     changes = kernel_changes(first, second)
     warning = step_count_warning(changes)
     return KernelTimes([first, second], list(changes), [warning] if warning else [])

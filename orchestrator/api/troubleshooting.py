@@ -60,7 +60,9 @@ def diagnose(
     if not topology:
         return read_failure(text)
     if os.fspath(topology).endswith(_LOG_SUFFIXES):
-        message = f"{os.fspath(topology)} stands where the topology goes, and looks like a log"
+        message = (
+            f"{os.fspath(topology)} looks like a log, but the second argument must be a topology"
+        )
         raise InputError.of("bad-value", message, "Diagnose one log at a time.")
     # The plan is only drafted, because the launch that failed may well break a rule.
     plan = draft_plan(*inputs_from(topology, **keywords).load_topology())
@@ -75,7 +77,7 @@ def _read_log(log: AnyPath) -> str:
         message = f"cannot read {os.fspath(log)}: {error.strerror}"
         raise InputError.of("no-such-file", message, "Name one process's log.") from None
     if len(data) > MAX_LOG_BYTES:
-        message = f"{os.fspath(log)} is past the limit of {MAX_LOG_BYTES >> 20} MiB"
+        message = f"{os.fspath(log)} is larger than the limit of {MAX_LOG_BYTES >> 20} MiB"
         raise InputError.of(
             "input-too-large", message, "Pass its end: tail -c 10M LOG | orch diagnose -"
         )

@@ -3,27 +3,36 @@
 import json
 import math
 import os
+import re
+import tempfile
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from orchestrator.adapters.failures.log import plain_lines, quote_lines
 from orchestrator.bench.programs import find_program, run_tethered
 from orchestrator.bench.record import record_run
 from orchestrator.bench.server import Server, watch_deployment
 from orchestrator.deploy.live import LiveDeployment
-from orchestrator.progress.tasks import CancelToken
+from orchestrator.progress.events import Progress
+from orchestrator.progress.reporter import Show
 from orchestrator.results import Accuracy
 from orchestrator.results.store.files import write_file
 from orchestrator.results.store.run_folder import RunFolder
 from orchestrator.spec.diagnostics import Diagnostic, InputError, Origin, RunError
 from orchestrator.spec.plan import Plan
+from orchestrator.spec.plan.secrets import mask
 from orchestrator.spec.schema.sweep import Eval
+from orchestrator.spec.secrets.recognition import distinctive_secrets
 
 MAX_ANSWER_TOKENS = 16384
 PROMPT_TOKENS = 4096  # The part of the context that is kept for the question.
 REQUEST_SECONDS = 1800
-_STDERR = 2
+_CONSOLE_FILE = "console.log"  # This file receives all that lm-eval prints.
+_PROGRESS_BAR = re.compile(rb"Requesting API:[^\r\n]*?(\d+)/(\d+) ")
+_PROGRESS_BYTES = 4096  # The progress bar is looked for in this much of the end of the output.
+_QUOTED_LINES = 8
 
 _Results = Mapping[str, Any]  # The content of lm-eval's results file.
 
@@ -63,38 +72,52 @@ def evaluate(
         live.require_serving()
         recorded = recorded_as or live
         record_run(recorded, recorded.plan.sweep, folder)
-        with watch_deployment(live) as server:
-            results = _run_lm_eval(server, settings, concurrency, folder, live.reporter.cancel)
+        with watch_deployment(live) as server, live.reporter.steps() as show:
+            results = _run_lm_eval(server, settings, concurrency, folder, show)
     return replace(read_score(results, settings, concurrency), simulated=server.simulated)
 
 
 def _run_lm_eval(
-    server: Server, settings: Eval, concurrency: int, folder: RunFolder, cancel: CancelToken
+    server: Server, settings: Eval, concurrency: int, folder: RunFolder, show: Show
 ) -> _Results:
     """Run lm-eval and return the content of its results file. Stop it if a worker is lost."""
-
-    def should_continue() -> bool:
-        cancel.raise_if_cancelled()
-        return not server.losses()
-
     server.require_reachable("lm-eval")
     output = folder.unused_path("lm-eval").absolute()
     config = output / "config.json"
     write_file(config, json.dumps(_lm_eval_config(server, settings, concurrency, output)).encode())
     command = [*lm_eval_command(settings), "run", "--config", str(config)]
-    env = {"OPENAI_API_KEY": server.api_key or "EMPTY"}
-    # lm-eval's progress and table go to stderr, so that stdout stays free for --json.
-    status = run_tethered(command, env, _STDERR, should_continue)
+    console = output / _CONSOLE_FILE
+    status = _run_with_progress(command, server, console, show)
     if server.losses():
         stopped = Diagnostic("note", "eval-stopped", "the evaluation was stopped")
         raise RunError(*server.diagnose(), stopped)
     files = sorted(output.glob("**/results_*.json"))
     if status or not files:
         message = f"lm-eval failed with exit status {status}"
-        remedy = "Its messages are above. Its own tasks need to download their data."
-        raise RunError.of("lm-eval", message, remedy)
+        lines = [line for line in plain_lines(console.read_text(errors="replace")) if line]
+        remedy = f"{quote_lines(lines[-_QUOTED_LINES:])}\nlm-eval's whole output is in {console}"
+        raise RunError.of("lm-eval", message, remedy.lstrip())
     results: _Results = json.loads(files[-1].read_bytes())
     return results
+
+
+def _run_with_progress(command: list[str], server: Server, console: Path, show: Show) -> int:
+    """Run lm-eval and return its exit status. Save its output in `console`, with secrets masked."""
+    env = {"OPENAI_API_KEY": server.api_key or "EMPTY"}
+    with tempfile.TemporaryFile() as log:
+
+        def should_continue() -> bool:
+            start = max(os.fstat(log.fileno()).st_size - _PROGRESS_BYTES, 0)
+            counts = _PROGRESS_BAR.findall(os.pread(log.fileno(), _PROGRESS_BYTES, start))
+            done, total = map(int, counts[-1]) if counts else (0, 0)
+            show(Progress("measuring accuracy with lm-eval", done, total))
+            return not server.losses()
+
+        try:
+            return run_tethered(command, env, log, should_continue)
+        finally:
+            log.seek(0)
+            write_file(console, mask(log.read(), distinctive_secrets(server.secrets)))
 
 
 def _is_task_file(task: str) -> bool:

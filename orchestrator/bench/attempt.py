@@ -98,7 +98,7 @@ class Attempt:
         new_losses = [loss for loss in self.server.losses() if loss not in self.reasons_to_stop]
         if new_losses:
             self.reasons_to_stop += new_losses
-            self.show(Progress(f"stopping, since {self.reasons_to_stop[0].text}"))
+            self.show(Progress("stopping the requests"))
         return bool(self.reasons_to_stop)
 
     def wait_for(self, futures: Sequence[Future[Any]], step: str) -> None:

@@ -38,7 +38,7 @@ def find_program(module: str, requirement: str) -> list[str]:
 def run_tethered(
     command: Sequence[str],
     env: Mapping[str, str],
-    output: IO[bytes] | int,
+    output: IO[bytes],
     should_continue: Callable[[], bool],
 ) -> int:
     """Run a command and return its exit status.

@@ -140,7 +140,7 @@ def _measure_points(
         reporter.say(f"This machine cannot reach {server.url}, so {load_host} makes the load")
     is_first = True
     has_reconnected = False
-    with reporter.steps() as show:
+    with reporter.steps(are_minor=True) as show:
         slot = chooser.next_slot()
         while slot:
             settings = _settings_for_point(sweep, slot, is_simulated=server.simulated)
@@ -172,7 +172,6 @@ def _measure_points(
             reporter.emit(PointMeasured(point))
             chooser.measured(point)
             if attempt.reasons_to_stop:
-                reporter.say(f"Stopped: {attempt.reasons_to_stop[0].text}")
                 return slot
             slot = chooser.next_slot()
     return None

@@ -18,6 +18,8 @@ from orchestrator.campaign.suite.schedule import Schedule, schedule_suite
 from orchestrator.campaign.tuning.account import describe_search
 from orchestrator.campaign.tuning.topologies import compile_for_tuning
 from orchestrator.deploy.allocations import sbatch
+from orchestrator.deploy.prepare import launch_warnings
+from orchestrator.progress.events import Diagnosed
 from orchestrator.progress.reporter import Reporter
 from orchestrator.results.store.files import (
     encode_document,
@@ -131,7 +133,7 @@ def plan_job(
         simulated = request.simulated
         schedule = schedule_suite(suite, on_offer, strict=request.strict, simulated=simulated)
         check_entries(schedule, simulated=simulated, here=False)
-        reporter.report(schedule.diagnostics)
+        _report_warnings(schedule, reporter)
         # Lanes start at fixed places, so the job needs every node up to the last that is used.
         hosts = (
             offered[: max(map(offered.index, schedule.hosts)) + 1] if offered else schedule.hosts
@@ -195,3 +197,14 @@ def _without_secrets(
         argument = template if template.isidentifier() else json.dumps(template)
         options.append(f"--set={key}=!env {argument}")
     return options, {**env, **marker.secrets}
+
+
+def _report_warnings(schedule: Schedule, reporter: Reporter) -> None:
+    """Report a schedule's warnings, and mark those that are known trade-offs in every entry."""
+    known_in: dict[str, set[str]] = {}
+    for step in schedule.steps:
+        for event in launch_warnings(step.plan, step.entry.topology):
+            known_in.setdefault(event.diagnostic.code, set()).add(event.known_in)
+    for diagnostic in schedule.diagnostics:
+        # The empty name sorts first. It means that the user caused the warning in some entry.
+        reporter.emit(Diagnosed(diagnostic, known_in=min(known_in.get(diagnostic.code, {""}))))

@@ -16,7 +16,7 @@ from orchestrator.compiler.differences import plan_differences
 from orchestrator.deploy.changes.takeover import refuse_adoption
 from orchestrator.deploy.controller import Controller
 from orchestrator.deploy.live import LiveDeployment
-from orchestrator.deploy.prepare import launch_diagnostics, prepare_deployment
+from orchestrator.deploy.prepare import launch_warnings, prepare_deployment
 from orchestrator.deploy.records import Starter, key_of
 from orchestrator.deploy.teardown import stop_deployment
 from orchestrator.results import Point
@@ -129,7 +129,8 @@ class Lane:
         """Take this lane's deployment down, if it has one. Ctrl-C does not interrupt this."""
         if footprint := self._store.footprint(self._key):
             logs = self._folder.logs if self._folder else self._store.logs(self._key)
-            stop_deployment(self._controller, footprint, logs)
+            is_diagnosed = bool(self._folder and self._folder.read_diagnosis())
+            stop_deployment(self._controller, footprint, logs, is_diagnosed=is_diagnosed)
 
     def _prepare(
         self, trial: Trial, cluster: ClusterFile
@@ -173,7 +174,7 @@ class Lane:
         folder.begin_new_logs("logs-accuracy")
         for_accuracy = replace(trial, topology=trial.topology.with_override(ACCURACY_MODE))
         with self._prepare(for_accuracy, cluster) as live:
-            self._launch(live, folder, live.plan.diagnostics)
+            self._launch(live, for_accuracy, folder)
             try:
                 peak = max(plan.sweep.concurrency)
                 accuracy = evaluate(live, plan.eval, peak, folder, recorded_as=to_sweep)
@@ -186,7 +187,7 @@ class Lane:
     ) -> None:
         """Launch the trial as it is written, and measure its points."""
         folder.begin_new_logs()
-        self._launch(live, folder, launch_diagnostics(live.plan))
+        self._launch(live, trial, folder)
         sweep = live.plan.sweep
         sweep = sweep.model_copy(update={"repeat": trial.repeats or sweep.repeat})
         try:
@@ -196,14 +197,13 @@ class Lane:
             if chooser and (points := folder.read_points()):
                 update_recorded_sweep(live, _sweep_of(points, sweep), folder)
 
-    def _launch(
-        self, live: LiveDeployment, folder: RunFolder, warnings: Sequence[Diagnostic]
-    ) -> None:
+    def _launch(self, live: LiveDeployment, trial: Trial, folder: RunFolder) -> None:
         """Bring the deployment up, after reporting the warnings that no earlier trial has had."""
-        for warning in warnings:
+        for event in launch_warnings(live.plan, trial.topology, is_for_a_sweep=True):
+            warning = event.diagnostic
             if (warning.code, warning.message) not in self._reported:
                 self._reported.add((warning.code, warning.message))
-                self.reporter.report([warning])
+                self.reporter.emit(event)
         loaded_before = self._worker_ids()
         live.start(self._request.launch, folder.logs)
         self.model_loads += len(self._worker_ids() - loaded_before)

@@ -88,4 +88,4 @@ class _StdoutFile(io.FileIO):
         except OSError as error:
             self._has_failed = True
             message = f"cannot write the output: {error.strerror}"
-            raise RunError.of("cannot-write", message, "Send it somewhere else.") from None
+            raise RunError.of("cannot-write", message, "Redirect it to another file.") from None

@@ -135,20 +135,23 @@ class LiveDeployment:
         with self._transition_from(running, options) as transition:
             return transition.changes
 
-    def repair(self, logs: Path) -> None:
-        """Restart the processes that have died, after waiting for unreachable hosts to return."""
+    def repair(self, logs: Path, *, keeps_serving: bool = False) -> None:
+        """Restart the processes that have died, after waiting for unreachable hosts to return.
+
+        `keeps_serving` is for `orch up`, whose routers go on taking requests meanwhile.
+        """
         deadline = time.monotonic() + self.plan.hang_timeout
         with self.reporter.steps() as show:
             while time.monotonic() < deadline and self._has_process_in_state("unreachable"):
                 show(Progress("waiting for the hosts to answer"))
                 time.sleep(1)
-        with self.store.lock(self.record.key, "sweep --retries"):
+        with self.store.lock(self.record.key, "up" if keeps_serving else "sweep --retries"):
             current = self.store.reload(self.record)
             if not current:
                 message = f"{self.record.name} was taken down, so it is not restarted"
                 raise RunError.of("taken-down", message, "Start it, and go on with --resume.")
             self.record = current
-            self.start(LaunchOptions(preflight=False), logs)
+            self.start(LaunchOptions(preflight=False, keeps_serving=keeps_serving), logs)
 
     def stop(self, *, forget: bool = False) -> None:
         """Take this deployment down. A later deployment that has the same name is left alone.

@@ -10,6 +10,7 @@ from orchestrator.compiler import compile_plan, draft_plan
 from orchestrator.compiler.flatten import flatten
 from orchestrator.compiler.node_facts import add_hardware
 from orchestrator.compiler.rules.model import CODES as MODEL_CODES
+from orchestrator.compiler.trade_offs import TradeOffs, known_trade_offs
 from orchestrator.deploy.allocations import HostRequest, allocation_of
 from orchestrator.deploy.changes.placement import placement_to_keep
 from orchestrator.deploy.changes.takeover import forgotten_override_warnings, override_values
@@ -23,6 +24,7 @@ from orchestrator.deploy.records import DeploymentRecord, Starter, key_of
 from orchestrator.deploy.simulation import check_faults, without_pinned_hosts
 from orchestrator.deploy.starting.free_hosts import free_hosts_first
 from orchestrator.deploy.teardown import drop_ended_deployment
+from orchestrator.progress.events import Diagnosed
 from orchestrator.spec.diagnostics import Diagnostic, RunError
 from orchestrator.spec.loading.cluster import ClusterFile
 from orchestrator.spec.loading.inputs import Inputs
@@ -119,7 +121,8 @@ def prepare_from_inputs(
         alias="" if suite.is_plain else suite.name,  # All of a suite's entries are one deployment.
         starter=Starter(named_after=_file_that_gives_the_name(inputs)),
     ) as live:
-        controller.reporter.report(launch_diagnostics(live.plan))
+        for event in launch_warnings(live.plan, topology):
+            controller.reporter.emit(event)
         if running := controller.store.get(live.record.key):
             controller.reporter.report(forgotten_override_warnings(running, topology))
         yield live
@@ -164,14 +167,23 @@ def releasing_unused_hosts(
             allocation_of(cluster.spec).release(name)
 
 
-def launch_diagnostics(plan: Plan) -> list[Diagnostic]:
-    """Return the warnings and notes that the user should see before this plan is started."""
-    diagnostics = list(plan.diagnostics)
+def launch_warnings(
+    plan: Plan, topology: LayeredTopology, *, is_for_a_sweep: bool = False
+) -> list[Diagnosed]:
+    """Return the warnings and notes to send before a plan starts, with known trade-offs marked."""
+    known = known_trade_offs(topology) if plan.diagnostics or plan.benchmark_only else TradeOffs()
+    events = [
+        Diagnosed(diagnostic, known_in=known.topology if diagnostic in known else "")
+        for diagnostic in plan.diagnostics
+    ]
     if plan.benchmark_only:
         message = f"the server's text means nothing, because of {' and '.join(plan.benchmark_only)}"
         remedy = "It is for benchmarks only. For real answers, add --set mode=accuracy."
-        diagnostics.append(Diagnostic("note", "benchmark-only", message, remedy))
-    return diagnostics
+        note = Diagnostic("note", "benchmark-only", message, remedy)
+        # A sweep's verdicts repeat this note. A user who wants to serve has no other warning.
+        is_known = is_for_a_sweep and tuple(plan.benchmark_only) == known.benchmark_only
+        events.append(Diagnosed(note, known_in=known.topology if is_known else ""))
+    return events
 
 
 def examine_for(

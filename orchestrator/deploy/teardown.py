@@ -89,14 +89,22 @@ def _lock_and_stop(controller: Controller, chosen: Footprint, *, forget: bool) -
 
 
 def stop_deployment(
-    controller: Controller, footprint: Footprint, logs: Path, *, forget: bool = False
+    controller: Controller,
+    footprint: Footprint,
+    logs: Path,
+    *,
+    forget: bool = False,
+    is_diagnosed: bool = False,
 ) -> Stopped:
-    """Take a deployment down with Ctrl-C held off, and show the user progress and warnings."""
+    """Take a deployment down with Ctrl-C held off, and show the user progress and warnings.
+
+    `is_diagnosed` means that the user has been told of a failure, so dead processes are no news.
+    """
     with controller.reporter.uninterrupted() as reporter:
         with reporter.steps() as show:
             show(Progress(f"taking {footprint.name} down"))
             stopped = take_down(controller, footprint, logs, forget=forget)
-        reporter.report([*stopped.deaths, *stopped.unsaved])
+        reporter.report(stopped.unsaved if is_diagnosed else [*stopped.deaths, *stopped.unsaved])
     return stopped
 
 

@@ -29,9 +29,14 @@ class Message(Event):
 
 @dataclass(frozen=True)
 class Diagnosed(Event):
-    """A diagnostic, such as a warning, that came up while the operation ran."""
+    """A diagnostic, such as a warning, that came up while the operation ran.
+
+    If the diagnostic is a known trade-off of a shipped topology, and the user's changes did not
+    cause it, `known_in` is that topology's name.
+    """
 
     diagnostic: Diagnostic
+    known_in: str = field(default="", kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,8 @@ class Progress(Event):
     step: str
     done: int = 0
     total: int = 0  # The total is 0 if it is not known.
+    # The step is one of many in a measurement, so a log mentions it only if it takes long.
+    is_minor: bool = field(default=False, kw_only=True)
 
 
 class Phase(NamedTuple):

@@ -37,11 +37,12 @@ class Reporter:
             self.emit(Diagnosed(diagnostic))
 
     @contextmanager
-    def steps(self) -> Iterator[Show]:
+    def steps(self, *, are_minor: bool = False) -> Iterator[Show]:
         """Yield a function that reports the current step, and send StepEnded on leaving.
 
         The function is cheap to call often, because it sends an unchanged step only once a
-        second. It raises Cancelled if the operation has been cancelled.
+        second. It raises Cancelled if the operation has been cancelled. `are_minor` sets
+        `Progress.is_minor` on every step.
         """
         last_step: Event | None = None
         sent_at = 0.0
@@ -49,6 +50,8 @@ class Reporter:
         def show(step: Progress | Starting) -> None:
             nonlocal last_step, sent_at
             self.cancel.raise_if_cancelled()
+            if are_minor and isinstance(step, Progress):
+                step = replace(step, is_minor=True)
             if step != last_step or time.monotonic() - sent_at > REPEAT_SECONDS:
                 last_step = step
                 sent_at = time.monotonic()
@@ -69,7 +72,7 @@ class Reporter:
 
         def notify(*_: object) -> None:
             # The signal may have interrupted a print, which is not reentrant, so a thread prints.
-            notice = "Still taking it down, which takes a few seconds."
+            notice = "orch is still stopping the servers. Please wait a few seconds."
             threading.Thread(target=self.say, args=[notice]).start()
 
         ignored = _interrupting_signals()

@@ -92,7 +92,7 @@ def test_output_that_cannot_be_written_is_an_error(orch, options):
         command = [orch.program, "plan", HEADLINE, *options]
         done = subprocess.run(command, env=orch.env, stdout=full, stderr=subprocess.PIPE, text=True)
     assert done.returncode == 1
-    assert done.stderr.endswith("No space left on device\n  Send it somewhere else.\n")
+    assert done.stderr.endswith("No space left on device\n  Redirect it to another file.\n")
 
 
 @pytest.mark.parametrize("wrong", [["plan", HEADLINE, "--nope"], ["plan"], ["nope"]])

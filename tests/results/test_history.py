@@ -52,7 +52,9 @@ def test_they_are_listed_from_the_newest_and_filtered(orch, night):
     assert (other["tput_per_gpu"], other["verdict"]) == (None, "invalid")
     assert begun["verdict"] == "unfinished"
     assert listed(orch, "--tag", "golden") == listed(orch, "--name", "night") == [first]
-    assert re.search(r"2023-11-1\d .* nightly #golden .* 100.*/GPU at 32 +valid", orch("runs").out)
+    assert re.search(
+        r"2023-11-1\d .* nightly #golden .* 100.* per GPU at conc 32 +valid", orch("runs").out
+    )
 
 
 def test_a_damaged_run_hides_no_other(orch, night):

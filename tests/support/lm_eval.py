@@ -4,6 +4,7 @@ import sys
 
 LM_EVAL = f"""#!{sys.executable}
 import json, pathlib, sys, requests
+print("Requesting API: 100%|##| 1/1 [00:00<00:00]", file=sys.stderr)
 config = json.load(open(sys.argv[-1]))
 body = {{"model": "m", "messages": [{{"role": "user", "content": "What is 17 plus 25?"}}]}}
 reply = requests.post(config["model_args"]["base_url"], json=body).json()

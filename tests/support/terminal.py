@@ -41,6 +41,10 @@ class OnTerminal:
         return [line.rstrip() for line in (*gone, *screen.display) if line.strip()]
 
     @property
+    def visible_lines(self):
+        return [line.rstrip() for line in self._screen.display]
+
+    @property
     def text(self):
         return " ".join(" ".join(self.lines).split())
 

@@ -64,7 +64,9 @@ def test_with_etcd_each_death_is_named_and_up_restarts_only_what_it_must(orch, n
         restarted = {name for name in was if was[name]["pid"] != now[name]["pid"]}
         assert restarted == (set(now) if earlier == "etcd" else {earlier} - {None})
         sweep, was = orch.start("sweep", *ENDLESS, "--out", victim), now
-        eventually(lambda sweep=sweep: "concurrency 4: " in sweep.stderr.readline())
+        eventually(
+            lambda: any(worker["running"] for worker in orch("top", "--json").json["workers"])
+        )
         os.kill(was[victim]["pid"], signal.SIGKILL)
         said = orch.finish(sweep, code=3).err
         assert f"{victim} on {was[victim]['host']} was killed by signal 9" in said

@@ -99,7 +99,7 @@ def test_a_failed_gate_exits_3_and_spares_the_second_launch(local):
     result = local(
         "run", HEADLINE, "--sim", "--eval", "--set", "env.ORCH_SIM_FAULT=garbage", code=3
     )
-    assert "is below 0.91" in result.out
+    assert "is below the threshold of 0.91" in result.out
     assert result.err.count("Starting") == 1
 
 

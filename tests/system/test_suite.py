@@ -98,8 +98,8 @@ def test_lanes_run_at_once_and_ctrl_c_takes_them_all_down(local):
 
     pause.unlink()
     result = local("run", "s.yaml", "--sim", *TINY)
-    assert f"lane 2: decode-0 on {local.hosts[3]}: ready" in result.err
-    assert result.out.endswith("report.html\n")
+    assert "lane 2: 3 of 3 processes are healthy" in result.err
+    assert "report.html\nTo start the best entry: orch up results/s-" in result.out
 
 
 def killed_while_loading(orch, workers, *arguments):

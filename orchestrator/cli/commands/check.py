@@ -38,7 +38,7 @@ def plan(
         elif not emit:
             view.print_plan(planned)
         if emit:
-            order = "Start any service's first, then the workers', then the router's."
+            order = "Start any services first, then the workers, and then the router."
             say(f"Wrote {len(result.scripts)} scripts to {emit}. {order}")
         if not result.has_hosts:
             say("The hosts are placeholders, because no cluster file names any.")
@@ -47,6 +47,8 @@ def plan(
     else:
         view.print_schedule(result.name, planned)
     print_diagnostics(planned.diagnostics)
+    if not (json or emit):
+        say(view.conclusion(planned))
 
 
 def fit(
@@ -63,6 +65,8 @@ def fit(
     print_diagnostics(report.diagnostics)
     if not report.can_work:
         raise Exit(InputError.exit_code)
+    if not json and all(group.fit and group.fit.kv_tokens for group in report.groups):
+        say("By this estimate, the weights and a KV cache fit on every worker's GPUs.")
 
 
 def explain(
@@ -93,7 +97,7 @@ def explain(
 
 
 def diff(a: _Launch, b: _Launch, inputs: options.InputOptions, json: options.Json = False) -> None:
-    """Show what differs between two topologies or runs, by role. Options apply to both."""
+    """Show the settings that differ between two topologies or runs. Options apply to both."""
     from orchestrator.cli.views.explain import print_differences
 
     differences = api.diff(a, b, **inputs.keywords())

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, NoReturn
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 from typer import Argument, Exit, Option
 
@@ -12,8 +12,11 @@ from orchestrator.cli.terminal.output import out, print_json, say
 from orchestrator.cli.terminal.progress import ProgressDisplay
 from orchestrator.spec.diagnostics import EXIT_INVALID, InputError, RunError
 
-_RUN_HELP = "A topology, a suite, or a run's folder. With --resume --out DIR it can be left out."
-_TUNE_HELP = "A topology, or a suite of layouts. With --resume --out DIR it can be left out."
+if TYPE_CHECKING:
+    from orchestrator.results.comparison.compare import ComparisonOutcome
+
+_RUN_HELP = "A topology, a suite, or a run's folder. Optional with --resume --out DIR."
+_TUNE_HELP = "A topology, or a suite of layouts. Optional with --resume --out DIR."
 
 
 def sweep(
@@ -21,20 +24,23 @@ def sweep(
     conc: options.Conc = None,
     name: options.Name = None,
     url: Annotated[
-        str | None, Option("--url", help="Measure the OpenAI-style server at this URL instead.")
+        str | None, Option("--url", help="Benchmark the OpenAI-compatible server at this URL.")
     ] = None,
-    model: Annotated[str | None, Option(help="With --url: the model to ask for.")] = None,
+    model: Annotated[str | None, Option(help="With --url: the model name to send.")] = None,
     api_key: Annotated[
         str | None,
         Option(
             envvar="OPENAI_API_KEY",
             metavar="KEY",
-            help="With --url: the server's key. The variable is safer than the option.",
+            help="With --url: the server's API key. Prefer the variable, as ps can show an option.",
         ),
     ] = None,
     metrics: Annotated[
         list[str] | None,
-        Option(metavar="ROLE=URL", help="With --url: a worker's metrics, to find the bottleneck."),
+        Option(
+            metavar="ROLE=URL",
+            help="With --url: a worker's metrics page, used to find the bottleneck. Repeatable.",
+        ),
     ] = None,
     cluster: options.Cluster = None,
     set_: options.Set = None,
@@ -45,13 +51,14 @@ def sweep(
     folder: options.Out = None,
     json: options.Json = False,
 ) -> None:
-    """Benchmark the running deployment. The sweep in its topology gives the defaults."""
+    """Benchmark the running deployment. Its topology's sweep section sets the defaults."""
     if bool(url) != bool(model) or (url and (name or resize)):
-        message = "--url needs --model, and goes with neither --name nor --resize"
-        raise InputError.of("bad-options", message, "Leave out both for orch's own deployment.")
+        message = "--url and --model must be used together, and without --name or --resize"
+        remedy = "To benchmark a deployment that orch started, leave out --url and --model."
+        raise InputError.of("bad-options", message, remedy)
     if metrics and not url:
-        remedy = "orch knows those of its own deployment."
-        raise InputError.of("bad-options", "--metrics goes with --url", remedy)
+        remedy = "Leave it out: orch finds the metrics of a deployment that it started."
+        raise InputError.of("bad-options", "--metrics needs --url", remedy)
     overrides = [*options.parse_overrides(set_, conc), *workload.overrides()]
     if url and model:
         measured = api.sweep_url(
@@ -129,7 +136,7 @@ def run(
         out=folder,
         resume=resume,
         frozen_files=frozen_files,
-        on_event=ProgressDisplay(),
+        on_event=ProgressDisplay(all_warnings=json),
         **inputs.keywords(*workload.overrides()),
     )
     _print_results_and_exit(results, json, results.report)
@@ -139,17 +146,30 @@ def _print_results_and_exit(
     results: "api.Results", json: bool, report: Path | None = None
 ) -> NoReturn:
     """Print the results, and exit: 1 if part of a suite failed, 3 if a result is invalid, or 0."""
-    from orchestrator.cli.views.results import print_results, results_document
+    from orchestrator.cli.views.results import print_run, print_suite, results_document
 
     rankings = api.rank(results)
     if json:
         report_path = str(report.absolute()) if report else None
         print_json(results_document(results, rankings) | {"report": report_path})
+    elif results.is_suite or not results.runs:
+        print_suite(results, rankings, _compare_variants(results), report)
     else:
-        print_results(results, rankings, report)
+        print_run(results.runs[0], report)
     if results.is_suite and results.failures:
         raise Exit(RunError.exit_code)
     raise Exit(EXIT_INVALID if any(run.has_failed for run in results.runs) else 0)
+
+
+def _compare_variants(results: "api.Results") -> "ComparisonOutcome | None":
+    """Return the comparison of a suite's two variants, or None if there is nothing to compare."""
+    if not results.variants:
+        return None
+    try:
+        outcome = api.compare(results.folder)
+    except InputError:  # The variants measured different things, so they are only ranked.
+        return None
+    return outcome if outcome.comparisons else None
 
 
 def tune(
@@ -180,7 +200,7 @@ def tune(
         resume=resume,
         dry_run=dry_run,
         frozen_files=frozen_files,
-        on_event=ProgressDisplay(),
+        on_event=ProgressDisplay(all_warnings=json),
         **inputs.keywords(*workload.overrides(), *search.overrides()),
     )
     if not tuning:  # A dry run has no result.
@@ -212,7 +232,11 @@ def submit(
     tune: Annotated[bool, Option("--tune", help="Run `orch tune` instead of `orch run`.")] = False,
     nodes: Annotated[
         int | None,
-        Option(min=1, max=16384, help="Use up to this many nodes, to run entries side by side."),
+        Option(
+            min=1,
+            max=16384,
+            help="Use up to this many nodes, to run a suite's entries in parallel.",
+        ),
     ] = None,
     print_: Annotated[bool, Option("--print", help="Only print the job script.")] = False,
     wait: Annotated[
@@ -234,7 +258,7 @@ def submit(
         gpus=search.gpus,
         budget=search.budget,
         dry_run=print_,
-        on_event=ProgressDisplay(),
+        on_event=ProgressDisplay(all_warnings=json),
         **inputs.keywords(*workload.overrides(), *search.overrides()),
     )
     if print_:
@@ -248,10 +272,12 @@ def submit(
         say(message)
     else:
         out.print(message)
+    if not wait:
+        say(f"To see its state: squeue --job {job.id}")
     try:
         exit_code = job.wait(on_event=ProgressDisplay()) if wait else 0
     except KeyboardInterrupt:
-        say(f"Job {job.id} runs on. To stop it: scancel {job.id}")
+        say(f"Job {job.id} was not cancelled. To cancel it: scancel {job.id}")
         raise
     if json:
         results = _finished_job_document(job.folder, is_tuning=tune) if wait else {}

@@ -19,10 +19,11 @@ if TYPE_CHECKING:
     from orchestrator.spec.loading.overrides import Override
 
 SLO_HELP = (
-    "The limits that a result must meet to be ranked, such as "
-    "p99_ttft:2000,median_interactivity:30."
+    "The limits that a point must meet to be ranked, such as "
+    "p99_ttft:2000,median_interactivity:30. Latencies are in ms, and interactivity is in tokens/s "
+    "per user."
 )
-_TOPOLOGY_HELP = "A topology or suite file, the name of a shipped one, or a run's folder."
+_TOPOLOGY_HELP = "A topology or suite file, a shipped topology's name, or a run's folder."
 _CLUSTER_HELP = (
     "The cluster file, or `none` for no file. "
     "Default: $ORCH_CLUSTER, ./cluster.yaml, then ~/.config/orch/cluster.yaml."
@@ -50,7 +51,7 @@ Name = Annotated[str | None, Option("--name", help="The deployment to use, if se
 Json = Annotated[bool, Option("--json", help="Print one JSON document on stdout.")]
 Out = Annotated[
     Path | None,
-    Option("--out", metavar="DIR", help="The results' folder. Default: a new one in ./results."),
+    Option("--out", metavar="DIR", help="The folder for results. Default: a new one in ./results."),
 ]
 Resume = Annotated[
     bool, Option("--resume", help="Continue the run in --out, or the last run, where it stopped.")
@@ -152,8 +153,8 @@ _Switch = bool | None
 class SweepOptions:
     """The options that are short for the key of the same name in a topology's sweep."""
 
-    isl: Annotated[_Text, _workload("TOKENS", "The longest input.")] = None
-    osl: Annotated[_Text, _workload("TOKENS", "The longest output.")] = None
+    isl: Annotated[_Text, _workload("TOKENS", "The longest prompt, in tokens.")] = None
+    osl: Annotated[_Text, _workload("TOKENS", "The longest answer, in tokens.")] = None
     range_ratio: Annotated[
         _Text, _workload("R", "The shortest length as a fraction of the longest. Default: 0.8.")
     ] = None
@@ -169,7 +170,7 @@ class SweepOptions:
     timestamps: Annotated[
         _Switch, _workload_switch("timestamps", "Send a Mooncake trace at its recorded times.")
     ] = None
-    turns: Annotated[_Text, _workload("N", "Requests in each conversation. Default: 1.")] = None
+    turns: Annotated[_Text, _workload("N", "The requests in each conversation. Default: 1.")] = None
     think_time: Annotated[
         _Text, _workload("SECONDS", "The pause between an answer and the next turn.")
     ] = None
@@ -181,7 +182,7 @@ class SweepOptions:
     ] = None
     repeat: Annotated[_Text, _workload("N", "Measure each point this many times.")] = None
     request_rate: Annotated[
-        _Text, _workload("LIST", "Requests a second, with a point for each. --conc still applies.")
+        _Text, _workload("LIST", "The requests/s to measure. --conc caps the requests in flight.")
     ] = None
     endpoint: Annotated[
         _Text, _workload("completions|chat", "The API to call. Default: completions.")
@@ -190,7 +191,7 @@ class SweepOptions:
         _Text, _workload("words|inferencex", "How random prompts are made. Default: words.")
     ] = None
     reuse_prompts: Annotated[
-        _Switch, _workload_switch("reuse-prompts", "Send the same prompts each time.")
+        _Switch, _workload_switch("reuse-prompts", "Send the same prompts for every point.")
     ] = None
     tokenizer: Annotated[
         _Text, _workload("NAME_OR_DIR", "The tokenizer to use. Default: the model's own.")
@@ -203,7 +204,8 @@ class SweepOptions:
         _Switch, _workload_switch("canary", "Check the server's answers to known questions.")
     ] = None
     goodput: Annotated[
-        _Text, _workload("SLOS", "Limits in ms for each request, such as ttft:2000,tpot:50.")
+        _Text,
+        _workload("SLOS", "Count requests within these ms limits, such as ttft:2000,tpot:50."),
     ] = None
     slo: Annotated[_Text, _workload("LIMITS", SLO_HELP)] = None
     trace: Annotated[
@@ -218,7 +220,8 @@ class SweepOptions:
         ),
     ] = None
     keep_alive: Annotated[
-        _Switch, _workload_switch("keep-alive", "Reuse connections, or TTFT includes connecting.")
+        _Switch,
+        _workload_switch("keep-alive", "Reuse connections. If off, TTFT includes connecting."),
     ] = None
     stall_timeout: Annotated[
         _Text, _workload("SECONDS", "Fail a request after this long with no chunk. Default: 300.")
@@ -227,7 +230,7 @@ class SweepOptions:
         _Text, _workload("N", "Restart a lost worker and continue, up to N times.")
     ] = None
     processes: Annotated[
-        _Text, _workload("N", "Client processes that send the requests. Default: as needed.")
+        _Text, _workload("N", "The load generator's process count. Default: as many as needed.")
     ] = None
     client_host: Annotated[_Text, _workload("HOST", "Send the requests from this node.")] = None
     tag: Annotated[

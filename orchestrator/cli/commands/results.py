@@ -14,7 +14,7 @@ from orchestrator import api
 from orchestrator.cli.commands import options
 from orchestrator.cli.terminal.output import err, out, print_json, print_wrapped
 from orchestrator.cli.terminal.progress import ProgressDisplay
-from orchestrator.spec.diagnostics import EXIT_INVALID, InputError, Origin
+from orchestrator.spec.diagnostics import EXIT_INVALID, InputError, OrchError, Origin
 
 _RESULTS = "a folder of results, a name or a tag of past runs, or another tool's result file"
 _B_HELP = (
@@ -22,8 +22,8 @@ _B_HELP = (
 )
 _METRIC_HELP = "Compare only this metric, such as p99_ttft_ms or accuracy. Repeatable."
 _BAND_HELP = (
-    "The largest change that counts as the same, and the loss that a gate must rule out, such as "
-    "5% or median_ttft_ms=20%. Repeatable. Default: 3%, and 10% for a gate."
+    "The largest change that counts as the same, such as 5% or median_ttft_ms=20%. Default: 3%. "
+    "With --fail-on-regression, also the loss that must be ruled out. Default: 10%. Repeatable."
 )
 _NOISE_HELP = (
     "The known standard deviation of one repeat, such as 1% or median_tpot_ms=1.7%. Repeatable."
@@ -31,7 +31,8 @@ _NOISE_HELP = (
 _GATE_HELP = (
     "Exit 3 unless a regression is ruled out. For a name, the baseline is its last run that passed."
 )
-_ACCEPT_HELP = "Make B, or the name's last run, the baseline that later runs are held to."
+_NO_RUNS = "No run is known yet. `orch run` and `orch sweep` add their runs to this list."
+_ACCEPT_HELP = "Make B, or the name's last run, the baseline that later runs are compared with."
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,9 @@ def _parse_percentage(text: str, option: str) -> float:
     if match := re.fullmatch(r"(\d{1,2}(\.\d+)?|\.\d+) ?%", text.strip(), re.ASCII):
         return float(match[1]) / 100
     message = f'"{text}" is not a percentage below 100'
-    raise InputError.of("bad-value", message, "Write it with its sign: 1.5%.", Origin(option))
+    raise InputError.of(
+        "bad-value", message, "Include the percent sign, as in 1.5%.", Origin(option)
+    )
 
 
 def runs(
@@ -88,7 +91,7 @@ def runs(
     elif past_runs:
         print_history(past_runs, last)
     else:
-        out.print("No run has that name or tag." if name or tag else "No run is known yet.")
+        out.print("No run has that name or tag." if name or tag else _NO_RUNS)
 
 
 def compare(
@@ -104,13 +107,18 @@ def compare(
 ) -> None:
     """Say whether B is better than A, worse or the same, allowing for noise."""
     from orchestrator.cli.views.comparison import print_comparison, print_gate
-    from orchestrator.results.comparison.text import as_markdown
+    from orchestrator.results.comparison.text import as_markdown, errors_as_markdown
 
     keywords = criteria.keywords()
     if accept:
         _accept_baseline(b or a, keywords["metrics"], json)
         return
-    outcome = api.compare(a, b, **keywords, gate=fail_on_regression)
+    try:
+        outcome = api.compare(a, b, **keywords, gate=fail_on_regression)
+    except OrchError as error:
+        if markdown and not json:  # A script posts this output, and must not post an empty page.
+            print(errors_as_markdown(error.diagnostics), end="")
+        raise
     page = as_markdown(outcome, with_gate=fail_on_regression)
     if json:
         print_json(vars(outcome) | ({"markdown": page} if markdown else {}))
@@ -136,11 +144,13 @@ def _accept_baseline(run: str, metrics: list[str], json: bool) -> None:
     if json:
         print_json({"accepted": str(folder.absolute())})
     else:
-        print_wrapped(f"{folder} is now the baseline for later runs of its name.")
+        print_wrapped(f"{folder} is the new baseline for later runs with the same name.")
 
 
 def report(
-    folders: Annotated[list[str], Argument(help=f"Each is {_RESULTS}. Two are also compared.")],
+    folders: Annotated[
+        list[str], Argument(help=f"Each is {_RESULTS}. Two sets of results are also compared.")
+    ],
     criteria: CriteriaOptions,
     file: Annotated[
         Path | None,

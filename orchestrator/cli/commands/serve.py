@@ -9,15 +9,22 @@ from orchestrator import api
 from orchestrator.cli.commands import options
 from orchestrator.cli.terminal.output import out, print_json
 from orchestrator.cli.terminal.progress import ProgressDisplay
+from orchestrator.spec.diagnostics import InputError
+
+_UP_HELP = (
+    "A topology or suite file, a shipped topology's name, or a run's folder. Or `running` (or "
+    "running:NAME), to restart the failed processes of a deployment with the settings that it has."
+)
 
 
 def up(
-    topology: options.Topology,
+    topology: Annotated[str, Argument(help=_UP_HELP, show_default=False)],
     inputs: options.InputOptions,
     launch: options.LaunchOptions,
     cold: Annotated[bool, Option("--cold", help="Restart everything, changed or not.")] = False,
     forget: Annotated[
-        bool, Option("--forget", help="Abandon unreachable hosts that the new plan does not use.")
+        bool,
+        Option("--forget", help="Give up on unreachable hosts that the new plan does not use."),
     ] = False,
     no_canary: Annotated[
         bool,
@@ -39,7 +46,7 @@ def up(
             strict=launch.strict,
             cold=cold,
             forget=forget,
-            on_event=ProgressDisplay(),
+            on_event=ProgressDisplay(all_warnings=json),
             **inputs.keywords(),
         )
         if json:
@@ -53,7 +60,7 @@ def up(
         cold=cold,
         forget=forget,
         canary=not no_canary,
-        on_event=ProgressDisplay(),
+        on_event=ProgressDisplay(all_warnings=json),
         **inputs.keywords(),
     )
     if json:
@@ -102,10 +109,19 @@ def logs(
     ] = 200,
     name: options.Name = None,
 ) -> None:
-    """Print the servers' logs."""
-    from orchestrator.cli.views.deployment import print_logs
+    """Print the servers' logs. After `orch down`, print the logs that it saved."""
+    from orchestrator.api.saved_logs import saved_logs
+    from orchestrator.cli.views.deployment import print_logs, print_saved_logs
 
-    deployment = api.attach(name, on_event=ProgressDisplay())
+    try:
+        deployment = api.attach(name, on_event=ProgressDisplay())
+    except InputError as error:
+        is_down = error.diagnostics[0].code == "no-deployment"
+        saved = saved_logs(name, process, lines) if is_down else None
+        if not saved:
+            raise
+        print_saved_logs(saved)
+        return
     names = [
         planned.name
         for planned in deployment.plan.processes

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 from collections.abc import Sequence
 from enum import StrEnum
 from pathlib import Path
@@ -26,13 +27,16 @@ class FileKind(StrEnum):
     CLUSTER = "cluster"
 
 
-def init(folder: Annotated[Path, Argument(help="The folder to write them to.")] = Path()) -> None:
+def init(folder: Annotated[Path, Argument(help="The folder for the files.")] = Path()) -> None:
     """Write a starter topology and cluster file. Existing files are kept."""
     from orchestrator.api.starters import write_starters
 
     for path, is_new in write_starters(folder).items():
         out.print(f"Wrote {path}." if is_new else f"Kept {path}, which exists.")
-    out.print("Edit them, then check the result with `orch plan topology.yaml`.")
+    plan = "orch plan topology.yaml"
+    if folder != Path():
+        plan = f"cd {shlex.quote(str(folder))} && {plan}"
+    out.print(f"Edit both files, and then check them with `{plan}`.")
 
 
 def list_(json: options.Json = False) -> None:
@@ -80,7 +84,7 @@ def _parse_variables(assignments: Sequence[str]) -> dict[str, list[str]]:
     for assignment in assignments:
         match = re.fullmatch(r"(?s)\$?(\w+)=(.*)", assignment)
         if not match:
-            message = f'"{assignment}" sets nothing'
+            message = f'"{assignment}" is not an assignment'
             remedy = "Write NAME=VALUE, or 1=VALUE for the script's first argument."
             raise InputError.of("bad-value", message, remedy, Origin("--var"))
         variables.setdefault(match[1], []).append(match[2])
@@ -92,7 +96,10 @@ def srtctl(
     folder: _Out,
     site: Annotated[
         Path | None,
-        Option(metavar="FILE", help="Your srtslurm.yaml, for its aliases and DIR/cluster.yaml."),
+        Option(
+            metavar="FILE",
+            help="Your srtslurm.yaml, to resolve its aliases and write a cluster file.",
+        ),
     ] = None,
     force: _Force = False,
     json: options.Json = False,
@@ -143,5 +150,7 @@ def _finish_import(written: "Written", json: bool, *, group_warnings: bool = Fal
     print_diagnostics(group_similar_warnings(diagnostics) if group_warnings else diagnostics)
     if any(diagnostic.level == "error" for diagnostic in diagnostics):
         if files:
-            say("The files that are listed were written, but the errors above need mending.")
+            say("The listed files were written, but you must fix the errors above.")
         raise Exit(InputError.exit_code)
+    if topologies and not json:
+        say(f"Next: {shlex.join(['orch', 'plan', str(topologies[0])])}")

@@ -16,7 +16,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from orchestrator.cli.terminal.output import STATE_STYLES, elapsed, err
+from orchestrator.cli.terminal.output import STATE_STYLES, count_healthy, elapsed, err, wrap
 from orchestrator.progress.events import Phase, Progress, Starting
 
 _BAR_WIDTH = 16
@@ -65,8 +65,14 @@ class Board:
                 self._live = None
             panel = self._panels.pop(prefix, None)
         if panel and isinstance(panel.step, Starting):
-            # The last phase of each process stays on the screen.
-            err.print(self._render_panel(prefix, panel), soft_wrap=False)
+            self.log(prefix, count_healthy([phase.name for phase in panel.step.phases]))
+
+    def log(self, prefix: str, text: str) -> None:
+        """Print a line that stays on the screen, above the live display."""
+        clock = elapsed()
+        line = wrap(f"{clock}  {prefix}{text}", err)
+        line.stylize("cyan", 0, len(clock))
+        err.print(line)
 
     def _render(self) -> RenderableType:
         panels = self._panels.copy()  # Rich calls this from its own thread, without the lock.
@@ -101,8 +107,7 @@ def _phase_table(prefix: str, phases: Sequence[Phase], max_rows: int) -> Rendera
         table.add_row(
             Text(f"  {name}"), Text(detail, "dim"), Text(state, STATE_STYLES.get(state, ""))
         )
-    healthy = sum(phase.name in ("healthy", "ready") for phase in phases)
-    return Group(_heading(f"{prefix}{healthy} of {len(phases)} healthy"), table)
+    return Group(_heading(prefix + count_healthy([phase.name for phase in phases])), table)
 
 
 def _progress_bar(prefix: str, step: Progress, seconds: float) -> RenderableType:

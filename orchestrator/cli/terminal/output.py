@@ -1,9 +1,10 @@
 """Prints text and JSON. Results go to stdout, and progress and diagnostics go to stderr."""
 
+import re
 import sys
 import textwrap
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from rich.console import Console
@@ -20,6 +21,7 @@ STATE_STYLES = {
     "unreachable": "red",
 }
 _LEVEL_STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold"}
+_GLUE = "\N{NO-BREAK SPACE}"
 _STARTED_AT = time.monotonic()
 
 # Markup is off, because users' text may have square brackets in it.
@@ -40,7 +42,7 @@ def print_wrapped(text: str, style: str | None = None, console: Console = out) -
 def wrap(text: str, console: Console = out) -> Text:
     """Break text into lines of the terminal's width, or leave it as it is for a file or a pipe.
 
-    Lines break only at spaces, so that a path stays whole and can be copied.
+    A path, or a command in backticks, stays on one line so that it can be copied.
     """
     if not console.is_terminal:
         return Text(text)
@@ -49,9 +51,19 @@ def wrap(text: str, console: Console = out) -> Text:
 
 def _wrap_line(line: str, width: int) -> str:
     indent = " " * (len(line) - len(line.lstrip()) + 2)
-    return textwrap.fill(
-        line, width, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
+
+    def glue(command: re.Match[str]) -> str:
+        fits = len(indent) + len(command[0]) < width
+        return command[0].replace(" ", _GLUE) if fits else command[0]
+
+    wrapped = textwrap.fill(
+        re.sub("`[^`]+`", glue, line),
+        width,
+        subsequent_indent=indent,
+        break_long_words=False,
+        break_on_hyphens=False,
     )
+    return wrapped.replace(_GLUE, " ")
 
 
 def with_label(label: str, style: str, sentence: str, console: Console = out) -> Text:
@@ -121,6 +133,12 @@ def format_duration(seconds: float | None) -> str:
     minutes, rest = divmod(max(int(seconds), 0), 60)
     hours, minutes = divmod(minutes, 60)
     return f"{hours}:{minutes:02}:{rest:02}" if hours else f"{minutes}:{rest:02}"
+
+
+def count_healthy(states: Sequence[str]) -> str:
+    """Say how many of a deployment's processes are healthy, given the state of each."""
+    healthy = sum(state in ("healthy", "ready") for state in states)
+    return f"{healthy} of {len(states)} processes are healthy"
 
 
 def elapsed() -> str:

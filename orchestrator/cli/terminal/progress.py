@@ -4,7 +4,14 @@ import time
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from orchestrator.cli.terminal.output import elapsed, err, print_diagnostics, say
+from orchestrator.cli.terminal.output import (
+    count_healthy,
+    elapsed,
+    err,
+    format_rate,
+    print_diagnostics,
+    say,
+)
 from orchestrator.progress.events import (
     Diagnosed,
     Event,
@@ -14,34 +21,57 @@ from orchestrator.progress.events import (
     Starting,
     StepEnded,
 )
+from orchestrator.spec.diagnostics import Diagnostic
 
 if TYPE_CHECKING:
     from orchestrator.cli.terminal.board import Board
     from orchestrator.results import Point
 
-_REPEAT_SECONDS = 30  # The log mentions a step that is still running this often.
+_QUIET_SECONDS = 30  # A log mentions the step that is running after this long without a line.
+_WORKER_ROLES = ("prefill", "decode", "server")
+# A log has no line for these start-up phases. An error follows the last two.
+_UNLOGGED_PHASES = ("waiting", "kept", "healthy", "ready", "exited", "unreachable")
 
 
 class ProgressDisplay:
-    """Shows an operation's events on stderr. Pass an instance to the API as `on_event`."""
+    """Shows an operation's events on stderr. Pass an instance to the API as `on_event`.
 
-    def __init__(self) -> None:
+    A shipped topology's known trade-offs become one line, unless `all_warnings` is set.
+    """
+
+    def __init__(self, *, all_warnings: bool = False) -> None:
         self._steps = _make_step_view()
+        self._all_warnings = all_warnings
+        self._shown: set[Diagnostic] = set()  # the warnings about the user's files so far
 
     def __call__(self, event: Event) -> None:
         prefix = f"lane {event.lane}: " if event.lane else ""
         match event:
             case Message(text):
                 say(prefix + text)
-            case Diagnosed(diagnostic):
-                suffix = f" (lane {event.lane})" if event.lane else ""
-                print_diagnostics([replace(diagnostic, message=diagnostic.message + suffix)])
+            case Diagnosed():
+                self._print_diagnostic(event)
             case PointMeasured(point):
-                say(prefix + _summarize_point(point))
+                self._steps.log(prefix, _summarize_point(point))
             case Progress() | Starting():
                 self._steps.show(prefix, event)
             case StepEnded():
                 self._steps.end(prefix)
+
+    def _print_diagnostic(self, event: Diagnosed) -> None:
+        diagnostic = event.diagnostic
+        is_summed_up = event.known_in and not self._all_warnings
+        if is_summed_up:
+            message = f"the shipped recipe has known trade-offs: see `orch plan {event.known_in}`"
+            diagnostic = Diagnostic("note", "known-trade-offs", message)
+        if is_summed_up or (diagnostic.origin and diagnostic.level != "error"):
+            # A warning about a file is the same in every lane that runs the file.
+            if diagnostic in self._shown:
+                return
+            self._shown.add(diagnostic)
+        elif event.lane:
+            diagnostic = replace(diagnostic, message=f"{diagnostic.message} (lane {event.lane})")
+        print_diagnostics([diagnostic])
 
 
 def _make_step_view() -> "Board | _StepLog":
@@ -54,10 +84,13 @@ def _make_step_view() -> "Board | _StepLog":
 
 
 def _summarize_point(point: "Point") -> str:
+    name = f"concurrency {point.slot.load_level}"
+    if point.slot.repeat > 1:
+        name += f", repeat {point.slot.repeat}"
+    rate = point.figure("output_throughput")
+    figure = f"{format_rate(rate)} output tokens/s" if rate else "no throughput was measured"
     label = f"{point.verdict}, simulated" if point.simulated else point.verdict
-    rate = point.output_throughput
-    figure = "not measured" if rate is None else f"{rate:.1f} output tok/s"
-    return f"concurrency {point.slot.load_level}: {figure} ({label})"
+    return f"{name}: {figure} ({label})"
 
 
 class _StepLog:
@@ -68,26 +101,40 @@ class _StepLog:
 
     def __init__(self) -> None:
         self._latest: dict[str, Progress | Starting] = {}
-        self._printed_at: dict[str, float] = {}
+        self._logged_phases: dict[str, set[str]] = {}
+        self._quiet_since: dict[str, float] = {}
 
     def show(self, prefix: str, step: Progress | Starting) -> None:
         """Print a line for each new step or start-up phase, and repeat a long step now and then."""
         previous = self._latest.get(prefix)
         self._latest[prefix] = step
         if isinstance(step, Starting):
-            known = set(previous.phases) if isinstance(previous, Starting) else set()
-            for phase in step.phases:
-                if phase not in known and phase.name != "waiting":
-                    self._print(prefix, f"{phase.process} on {phase.host}: {phase.name}")
+            logged = self._logged_phases.setdefault(prefix, set())
+            for phase in _deployment_phases(step):
+                if phase not in logged:
+                    logged.add(phase)
+                    self.log(prefix, phase)
             return
-        is_same_step = isinstance(previous, Progress) and previous.step == step.step
-        if not is_same_step or time.monotonic() - self._printed_at[prefix] > _REPEAT_SECONDS:
+        is_new = not (isinstance(previous, Progress) and previous.step == step.step)
+        quiet_seconds = time.monotonic() - self._quiet_since.setdefault(prefix, time.monotonic())
+        if (is_new and not step.is_minor) or quiet_seconds > _QUIET_SECONDS:
             count = f": {step.done} of {step.total}" if step.total else ""
-            self._print(prefix, step.step + count)
+            self.log(prefix, step.step + count)
 
     def end(self, prefix: str) -> None:
-        self._latest.pop(prefix, None)
+        self._logged_phases.pop(prefix, None)
+        step = self._latest.pop(prefix, None)
+        if isinstance(step, Starting):
+            self.log(prefix, count_healthy([phase.name for phase in step.phases]))
 
-    def _print(self, prefix: str, text: str) -> None:
-        self._printed_at[prefix] = time.monotonic()
+    def log(self, prefix: str, text: str) -> None:
+        """Print one line, after the time since the command began."""
+        self._quiet_since[prefix] = time.monotonic()
         say(f"{elapsed():>7}  {prefix}{text}")
+
+
+def _deployment_phases(step: Starting) -> list[str]:
+    """Return the phases that the workers are in, or else name the other processes that start."""
+    busy = [phase for phase in step.phases if phase.name not in _UNLOGGED_PHASES]
+    of_workers = [f"workers: {phase.name}" for phase in busy if phase.role in _WORKER_ROLES]
+    return of_workers or [f"waiting for {phase.role}" for phase in busy]

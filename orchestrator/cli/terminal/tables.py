@@ -3,7 +3,6 @@
 from collections.abc import Collection, Iterable, Sequence
 
 from rich.cells import cell_len
-from rich.columns import Columns
 from rich.console import JustifyMethod
 from rich.padding import Padding
 from rich.table import Table
@@ -13,6 +12,7 @@ from orchestrator.cli.terminal.output import out
 
 _UNLIMITED_WIDTH = 10_000
 _COLUMN_GAP = 2
+_INDENT = 2
 _LONGEST_UNBROKEN_WORD = 32  # A longer word, such as a path, may be broken across lines.
 
 _Cells = Sequence[Text]
@@ -85,7 +85,17 @@ def _print_blocks(headers: Sequence[str], rows: Sequence[_Cells]) -> None:
             for label, cell in zip(labels, row, strict=True)
             if cell
         )
-        for field in fields:
-            field.overflow = "fold"
         out.print(title, style="bold")
-        out.print(Padding.indent(Columns(fields, padding=(0, _COLUMN_GAP)), 2), soft_wrap=False)
+        for line in _pack(fields, out.width - _INDENT):
+            out.print(Padding.indent(line, _INDENT), soft_wrap=False)
+
+
+def _pack(fields: _Cells, width: int) -> list[Text]:
+    """Join the fields into as few lines of this width as possible, keeping each field whole."""
+    lines: list[Text] = []
+    for field in fields:
+        if lines and lines[-1].cell_len + _COLUMN_GAP + field.cell_len <= width:
+            lines[-1].append(" " * _COLUMN_GAP).append(field)
+        else:
+            lines.append(Text.assemble(field, overflow="fold"))
+    return lines

@@ -10,27 +10,68 @@ from orchestrator.cli.terminal.output import out, print_wrapped
 from orchestrator.cli.terminal.tables import print_table
 from orchestrator.results.comparison.compare import ComparisonOutcome
 from orchestrator.results.comparison.gate import Gate
-from orchestrator.results.comparison.text import SIMULATED, closing_notes, tables_of
+from orchestrator.results.comparison.summary import (
+    metric_name,
+    overall_verdict,
+    summarize_by_metric,
+)
+from orchestrator.results.comparison.text import (
+    SIMULATED,
+    closing_notes,
+    metric_keys_text,
+    tables_of,
+    verdict_text,
+)
 
 _VERDICT_STYLES = {"better": "green", "worse": "bold red", "inconclusive": "yellow"}
 _MAX_REASONS = 12
 
 
+def print_verdict(outcome: ComparisonOutcome, a: str, b: str) -> None:
+    """Print the overall verdict on `b` against `a`, and one line for each metric."""
+    _print_headline(outcome, a, b)
+    rows = [
+        (metric_name(metric.metric), metric.change, _styled(metric.verdict))
+        for metric in summarize_by_metric(outcome.comparisons)
+    ]
+    print_table(("metric", "change", "verdict"), rows)
+
+
+def _print_headline(outcome: ComparisonOutcome, a: str, b: str) -> None:
+    colour = _VERDICT_STYLES.get(overall_verdict(outcome.comparisons), "")
+    print_wrapped(verdict_text(outcome, a, b), f"bold {colour}")
+
+
+def _styled(cell: str) -> Text:
+    return Text(cell, _VERDICT_STYLES.get(cell, ""))
+
+
 def print_comparison(outcome: ComparisonOutcome) -> None:
-    """Print the names of the two sides, the tables that compare them, and any closing notes."""
+    """Print the overall verdict, the two sides, the tables that compare them, and any notes."""
     if outcome.a:
+        _print_headline(outcome, "A", "B")
         out.print(f"A: {outcome.a}\nB: {outcome.b}")
     if outcome.simulated:
         print_wrapped(SIMULATED, "yellow")
     for title, headers, rows in tables_of(outcome):
         print_wrapped(f"\n{title}", "bold")
-        cells = [[Text(cell, _VERDICT_STYLES.get(cell, "")) for cell in row] for row in rows]
         if "verdict" in headers and out.is_terminal:
-            print_table(headers[1:], _first_column_as_headings(cells))
+            _print_changes(headers, rows)
         else:
-            print_table(headers, cells)
+            print_table(headers, [list(map(_styled, row)) for row in rows])
     if notes := closing_notes(outcome):
         print_wrapped("\n".join(["", *notes]))
+    if keys := metric_keys_text(outcome):
+        print_wrapped(keys, "dim")
+
+
+def _print_changes(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    """Print the table of changes in 80 columns, with its last column as a table of its own."""
+    cells = [[_styled(cell.replace("tokens/s", "tok/s")) for cell in row[:-1]] for row in rows]
+    print_table(headers[1:-1], _first_column_as_headings(cells))
+    if unsettled := [(row[0], row[1], row[-1]) for row in rows if row[-1]]:
+        print_wrapped("\nWhat would settle the inconclusive figures", "bold")
+        print_table((*headers[:2], "needs"), unsettled)
 
 
 def _first_column_as_headings(rows: Sequence[Sequence[Text]]) -> Iterator[Sequence[Text]]:

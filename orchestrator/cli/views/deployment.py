@@ -8,11 +8,19 @@ from typing import TYPE_CHECKING
 
 from rich.text import Text
 
-from orchestrator.cli.terminal.output import STATE_STYLES, format_duration, out, print_wrapped, say
+from orchestrator.cli.terminal.output import (
+    STATE_STYLES,
+    format_duration,
+    out,
+    print_wrapped,
+    say,
+    with_label,
+)
 from orchestrator.cli.terminal.tables import print_table
 
 if TYPE_CHECKING:
     from orchestrator.api.deployments import Deployment
+    from orchestrator.api.saved_logs import SavedLogs
     from orchestrator.deploy.changes.reconcile import Action
     from orchestrator.deploy.teardown import TakenDown
     from orchestrator.deploy.watching.status import ProcessStatus, Status
@@ -46,6 +54,7 @@ def print_statuses(statuses: Mapping[Deployment, Status]) -> None:
             title += f", as {deployment.key}"
         print_wrapped(f"{title} at {status.url}, serving {status.model}", "bold")
         _print_status(status)
+        _print_repair(status, deployment.key if len(statuses) > 1 else None)
 
 
 def _print_status(status: Status) -> None:
@@ -53,14 +62,37 @@ def _print_status(status: Status) -> None:
     if status.benchmark_only:
         ready_label = _BENCHMARK_ONLY
         settings = " and ".join(status.benchmark_only)
-        print_wrapped(f"Its text means nothing, because of {settings}.", "yellow")
+        print_wrapped(f"The model's answers are meaningless, because of {settings}.", "yellow")
     if status.canary_failure:
         ready_label = "loaded"
-        print_wrapped(f"It is not usable, as {status.canary_failure}", "red")
+        print_wrapped(f"This deployment is not usable, because {status.canary_failure}", "red")
         print_wrapped("Fix the cause and run `orch up` again, or stop it with `orch down`.")
-    headers = ("process", "host", "address", "pid", "state", "elapsed", "")
+    headers = ("process", "host", "address", "pid", "state", "uptime")
     rows = (_process_row(process, ready_label) for process in status.processes)
     print_table(headers, rows, right=[3, 5])
+    names_by_problem: dict[str, list[str]] = {}
+    for process in status.processes:
+        if process.problem:
+            names_by_problem.setdefault(process.problem, []).append(process.name)
+    for problem, names in names_by_problem.items():
+        out.print(with_label(", ".join(names), "bold", problem))
+
+
+def _print_repair(status: Status, key: str | None) -> None:
+    """If a process has failed, print the commands that show why and that restart it.
+
+    `key` names the deployment in those commands, if several are up.
+    """
+    broken = [process for process in status.processes if process.state in ("exited", "unhealthy")]
+    lost = [process.host for process in status.processes if process.state == "unreachable"]
+    up = shlex.join(["orch", "up", f"running:{key}" if key else "running"])
+    if lost:
+        hosts = ", ".join(dict.fromkeys(lost))
+        print_wrapped(f"orch cannot reach {hosts}. The servers there may still be running.", "red")
+    if broken:
+        logs = shlex.join(["orch", "logs", broken[0].name, *(["--name", key] if key else [])])
+        out.print(f"To see why: {logs}")
+        out.print(f"To restart what failed, and keep the other workers loaded: {up}")
 
 
 def _process_row(process: ProcessStatus, ready_label: str) -> tuple[object, ...]:
@@ -73,7 +105,6 @@ def _process_row(process: ProcessStatus, ready_label: str) -> tuple[object, ...]
         process.pid or "",
         Text(state, STATE_STYLES.get(state, "")),
         format_duration(process.seconds),
-        process.problem,
     )
 
 
@@ -83,6 +114,13 @@ def print_logs(lines: Iterable[tuple[str, str]], process_names: Sequence[str]) -
     for process, line in lines:
         prefix = f"{process:{width}} | " if len(process_names) > 1 else ""
         out.print(Text.assemble((prefix, "dim"), Text.from_ansi(line)))
+
+
+def print_saved_logs(saved: SavedLogs) -> None:
+    """Print the logs of a deployment that is down, and then say where they are from."""
+    print_logs(saved.lines, saved.processes)
+    say(f"The deployment is down. These logs were saved on {saved.date:%Y-%m-%d at %H:%M}.")
+    say(f"The whole files are in {saved.folder}")
 
 
 def print_stopped(stopped: Sequence[TakenDown]) -> None:

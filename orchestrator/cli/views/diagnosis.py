@@ -46,7 +46,7 @@ def print_failure(failure: Failure) -> None:
     """Print the errors that `orch diagnose` found in a log, and their cause if that is known."""
     if not failure.errors:
         has_lines = bool(failure.last_lines)
-        out.print("orch found no error in it. Its last lines:" if has_lines else "It is empty.")
+        out.print("orch found no error. The log ends with:" if has_lines else "The log is empty.")
     for line in str(failure).splitlines():
         if line.startswith("|"):  # A line that is quoted from the log must not be wrapped.
             out.print(Text(line))
@@ -83,7 +83,7 @@ def group_similar_warnings(diagnostics: Iterable[Diagnostic]) -> Iterator[Diagno
         yield from leading
         remedy = last.remedy
         if other_files := set(map(_file_of, group)) - {first_file, None}:
-            remedy += f"\nAlso in {len(other_files)} more, which --json lists."
+            remedy += f"\nAlso in {len(other_files)} more files, which --json lists."
         yield replace(last, remedy=remedy.strip())
 
 

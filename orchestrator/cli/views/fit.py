@@ -11,6 +11,7 @@ from orchestrator.api.fit_report import FitReport
 from orchestrator.api.types import GroupFit
 from orchestrator.cli.terminal.output import out, print_wrapped, wrap
 from orchestrator.cli.terminal.tables import print_table
+from orchestrator.cli.views.entry_names import EntryNames
 from orchestrator.spec.plan.fit import Fit
 
 _MAX_BAR_WIDTH = 72
@@ -80,9 +81,9 @@ def _legend(fit: Fit) -> Iterator[Text]:
     weights_detail = fit.weights_format
     if fit.gpu_memory_gib:
         weights_detail += f", of {fit.gpu_memory_gib:g} GiB"
-    cache_detail = f"{fit.kv_format}, {fit.kv_bytes_per_token:,.0f} bytes a token"
+    cache_detail = f"{fit.kv_format}, {fit.kv_bytes_per_token:,.0f} bytes per token"
     if _has_fixed_cache(fit):
-        rest_detail = "as the cache's size is set"
+        rest_detail = "left over, because a flag sets the KV cache's size"
     else:
         article = "the default" if fit.is_default_fraction else "a"
         rest_detail = f"at {article} memory fraction of {fit.memory_fraction}"
@@ -110,7 +111,7 @@ def _describe_capacity(group: GroupFit, fit: Fit) -> Iterator[str]:
         if fit.remark:
             yield fit.remark
     if fit.unmodelled:
-        yield f"This is a rough guide, as orch cannot size {', '.join(fit.unmodelled)}."
+        yield f"This estimate is rough, because orch cannot size {', '.join(fit.unmodelled)}."
 
 
 def _describe_requests(group: GroupFit, fit: Fit) -> str:
@@ -120,24 +121,36 @@ def _describe_requests(group: GroupFit, fit: Fit) -> str:
     text = f"{fit.requests:,} {noun} of {fit.request_tokens:,} tokens on average"
     text += f" fit at once{workers}."
     if fit.running_limit and not is_prefill:
-        text += f" At most {fit.running_limit:,} may run."
+        text += f" The limits allow {fit.running_limit:,} to run."
     if group.concurrency and not is_prefill:
-        text += f" The sweep goes to {group.concurrency:,}."
+        text += f" The sweep's highest concurrency is {group.concurrency:,}."
     return text
 
 
 def _print_suite_table(groups: Sequence[GroupFit]) -> None:
-    headers = ("entry", "role", "layout", "memory", "weights", "KV\ntokens", "requests", "sweep")
+    headers = (
+        "entry",
+        "role",
+        "layout",
+        "memory",
+        "weights",
+        "KV\ntokens",
+        "requests\nthat fit",
+        "sweep\nconc",
+    )
     out.print()
-    print_table(headers, map(_suite_row, groups), right=range(4, 8))
+    names = EntryNames(group.entry or "" for group in groups)
+    rows = (_suite_row(names[group.entry or ""], group) for group in groups)
+    print_table(headers, rows, right=range(4, 8))
+    names.print_legend()
     parts = zip(_part_symbols(), _PART_STYLES, strict=True)
     legend = " ".join(f"{symbol} {part}" for symbol, part in parts)
-    units = "Weights are GiB on a GPU, and tokens are for a DP rank. --entry shows one in full."
+    units = "Weights are GiB per GPU, and KV tokens are per DP rank. --entry shows one in full."
     print_wrapped(f"{legend}\n{units}", "dim")
 
 
-def _suite_row(group: GroupFit) -> tuple[object, ...]:
-    names = (group.entry, group.role, f"{group.workers}x{group.parallel}")
+def _suite_row(entry: str, group: GroupFit) -> tuple[object, ...]:
+    names = (entry, group.role, f"{group.workers}x{group.parallel}")
     fit = group.fit
     if not fit:
         return (*names, Text("unknown", "yellow"), "", "", "", "")

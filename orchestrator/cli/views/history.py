@@ -22,18 +22,18 @@ def history_document(runs: Sequence[PastRun]) -> dict[str, Any]:
 
 def print_history(runs: Sequence[PastRun], max_rows: int) -> None:
     """Print a table of the first `max_rows` runs, and say how many older ones were left out."""
-    headers = ("date", "run", "layout", "best tok/s", "verdict", "folder")
+    headers = ("date", "run", "layout", "best total tok/s", "verdict", "folder")
     print_table(headers, map(_row, runs[:max_rows]))
     if len(runs) > max_rows:
-        out.print(f"{len(runs) - max_rows} more are older. --last shows them.")
+        out.print(f"{len(runs) - max_rows} older runs are not shown. To see them, raise --last.")
 
 
 def _row(run: PastRun) -> tuple[object, ...]:
-    best = format_rate(run.tput_per_gpu or run.total_token_throughput)
+    best = format_rate(run.tput_per_gpu or run.total_token_throughput or None)
     if run.tput_per_gpu:
-        best += "/GPU"
+        best += " per GPU"
     if run.concurrency:
-        best += f" at {run.concurrency}"
+        best += f" at conc {run.concurrency}"
     verdict = f"{run.verdict}, simulated" if run.simulated else run.verdict
     return (
         f"{run.date:%Y-%m-%d %H:%M}",

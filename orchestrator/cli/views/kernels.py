@@ -38,7 +38,7 @@ def print_kernels(traces: Sequence[Trace], kernels: Sequence[Kernel], notes: Seq
     if first.simulated:
         print_simulation_warning()
     if first.device == "CPU":
-        print_wrapped("There is no GPU kernel, so these are the CPU operators' own times.")
+        print_wrapped("The trace has no GPU kernels, so these are the CPU operators' self times.")
     out.print()
     if is_comparison:
         _print_changes(first, traces[1], cast(Sequence[KernelChange], kernels))

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rich.text import Text
 
-from orchestrator.cli.terminal.output import out
+from orchestrator.cli.terminal.output import out, print_wrapped
 from orchestrator.cli.terminal.tables import print_table
+from orchestrator.cli.views.entry_names import EntryNames
 from orchestrator.spec.plan import Group, Key, Plan, Process, Setting
 from orchestrator.spec.plan.commands import process_text
 from orchestrator.spec.plan.secrets import mask_plan
@@ -33,6 +35,17 @@ def print_plan(plan: Plan) -> None:
     if plan.sweep.concurrency:
         concurrencies = ", ".join(map(str, plan.sweep.concurrency))
         out.print(f"\nSweep: {plan.sweep.workload}, at concurrency {concurrencies}")
+    if plan.benchmark_only:
+        settings = " and ".join(plan.benchmark_only)
+        print_wrapped(f"The model's answers will be meaningless, because of {settings}.", "yellow")
+
+
+def conclusion(planned: Plan | Schedule) -> str:
+    """Return the sentences that end `orch plan`, for a plan or a schedule that has no error."""
+    warnings = sum(diagnostic.level == "warning" for diagnostic in planned.diagnostics)
+    despite = f", despite {_count(warnings, 'warning', 'warnings')}" if warnings else ""
+    commands = "`orch up` or `orch run`" if isinstance(planned, Plan) else "`orch run`"
+    return f"The plan is valid{despite}. Next: {commands}, with the same arguments."
 
 
 def _print_heading(plan: Plan) -> None:
@@ -54,7 +67,7 @@ def _print_processes(plan: Plan) -> None:
         layout = layouts.get(process.role, "")
         port = process.port if process.kind == "service" else process.ports.get("http", "")
         rows.append((process.name, _hosts(process), layout, _gpus(process), port))
-    print_table(("process", "host", "layout", "GPUs", "port"), rows)
+    print_table(("process", "host", "layout", "GPU ids", "port"), rows)
 
 
 def _print_limits(plan: Plan) -> None:
@@ -135,30 +148,34 @@ def print_schedule(name: str, schedule: Schedule) -> None:
     """Print a suite's launches in the order in which they would run, and then the totals."""
     placed = list(_placed_steps(schedule))
     has_lanes = any(item.lane > 1 for item in placed)
-    headers = ["entry", "workers", "in/out", "concurrency", "loads"]
+    headers = ["entry", "workers", "in/out", "concurrency", "model\nloads"]
     if has_lanes:
         headers += ["stage.lane", "hosts"]
+    names = EntryNames(item.step.entry.name for item in placed)
     rows = []
     for stage, lane, step in placed:
-        row = _step_row(step)
+        row = _step_row(names[step.entry.name], step)
         if has_lanes:
             row += [f"{stage}.{lane}", ", ".join(step.plan.hosts)]
         rows.append(row)
     print_table(headers, rows, right=[4])
+    names.print_legend()
 
     entries = _count(len(_one_step_per_entry(schedule)), "entry", "entries")
     points = _count(_point_count(schedule), "point", "points")
     hosts = _count(len(schedule.hosts), "host", "hosts")
-    loads = _count(schedule.loads, "load", "loads")
+    loads = _count(schedule.loads, "model load", "model loads")
     if schedule.loads < _loads_without_reuse(schedule):
-        loads += f" in place of {_loads_without_reuse(schedule)}"
-    out.print(f"\n{name}: {entries} and {points} on {hosts}, with {loads}", style="bold")
-    out.print("--entry NAME shows one entry's commands.", style="dim")
+        loads += f" instead of {_loads_without_reuse(schedule)}"
+    print_wrapped(f"\n{name}: {entries} and {points} on {hosts}, with {loads}", "bold")
+    example = shlex.quote(placed[0].step.entry.name)
+    out.print(f"To see one entry's commands, add --entry {example}", style="dim")
 
 
-def _step_row(step: Step) -> list[object]:
+def _step_row(name: str, step: Step) -> list[object]:
     sweep = step.plan.sweep
-    name = f"{step.entry.name} (repeat {step.passes})" if step.passes else step.entry.name
+    if step.passes:
+        name += f" (repeat {step.passes})"
     workers = " + ".join(
         f"{group.workers}x{group.parallel}" + (f" MTP{group.mtp}" if group.mtp else "")
         for group in step.plan.groups

@@ -1,10 +1,12 @@
 """Shows the results of a sweep, an accuracy test or a suite, and rankings of them.
 
-A point is the result of one measurement, at one load level (a concurrency or a request rate).
+The tables come first. The answer, its reason and the next command come last, where they stay on
+the screen.
 """
 
 import shlex
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,16 +20,22 @@ from orchestrator.cli.terminal.output import (
     with_label,
 )
 from orchestrator.cli.terminal.tables import print_table
+from orchestrator.cli.views.comparison import print_verdict
+from orchestrator.cli.views.entry_names import EntryNames
+from orchestrator.cli.views.levels import (
+    print_levels,
+    print_main_bottleneck,
+    print_other_bottlenecks,
+)
 from orchestrator.results import Accuracy, Point
+from orchestrator.results.comparison.compare import ComparisonOutcome
 from orchestrator.results.ranking import Ranking, Standing
+from orchestrator.results.report.answers import missing_sentences, run_answer
+from orchestrator.results.report.wording import command_text
 from orchestrator.results.runs import Results, Run
 from orchestrator.results.search import LoadSearch
+from orchestrator.results.store.run_folder import RunFolder
 from orchestrator.spec.schema.slo import Slo
-from orchestrator.spec.schema.sweep import Sweep
-
-_STYLES = {"valid": "green", "unverified": "yellow", "invalid": "bold red", "note": "bold"}
-# These reasons for finding no bottleneck are not printed, because the user already knows them.
-_OBVIOUS_CAUSES = ("invalid-point", "not-observed")
 
 
 def results_document(results: Results, rankings: Sequence[Ranking]) -> dict[str, Any]:
@@ -53,183 +61,191 @@ def _run_document(run: Run) -> dict[str, Any]:
     return {"eval": run.accuracy, "found": run.found}
 
 
-def print_results(results: Results, rankings: Sequence[Ranking], report: Path | None) -> None:
-    """Print each run's measurements, then any failures and rankings, then where the files are."""
-    for run in results.runs:
-        if run.points:
-            _print_points(run.name, run.record.sweep, run.points)
-        if run.accuracy:
-            _print_accuracy(run.accuracy)
-        if run.search and run.record.sweep.find:
-            _print_search(run.search, run.record.sweep.find, run.points)
-    if results.is_suite:
-        print_failures(results)
-    for ranking in rankings:
-        if ranking.slo or len(ranking.standings) > 1:
-            print_ranking(ranking)
-    if results.variants:
-        names = " with ".join(variant.name for variant in results.variants)
-        out.print(f"\nTo compare {names}: orch compare {shlex.quote(str(results.folder))}")
-    out.print(f"Results are in {results.folder}")
+def print_run(run: Run, report: Path | None) -> None:
+    """Print one run's measurements, then its answer with the reason, then what to do next."""
+    folder = RunFolder(run.folder)
+    errors = list(map(str, folder.read_diagnosis()))
+    if run.points:
+        print_levels(run.name, run, reported=errors)
+        print_other_bottlenecks(run)
+    if run.accuracy:
+        _print_accuracy(run.accuracy)
+    if run.points:
+        out.print()
+        _print_answer(run)
+    if run.simulated:
+        print_simulation_warning()
+    if errors and not run.passed:
+        out.print(f"The error and the servers' logs are in {folder.latest_logs}")
+    _print_paths(run.folder, report)
+    if run.points and not run.passed and not run.search:
+        out.print(f"To retry the failed and missing points: {_resume_command(run)}")
+    elif run.points and not report:
+        out.print(f"For charts: {shlex.join(['orch', 'report', str(run.folder)])}")
+
+
+def _resume_command(run: Run) -> str:
+    words = ["orch", "run" if RunFolder(run.folder).is_from_orch_run else "sweep"]
+    if not run.plan:
+        words += ["--url", run.record.url, "--model", run.record.model]
+    return shlex.join([*words, "--resume", "--out", str(run.folder)])
+
+
+def _print_answer(run: Run) -> None:
+    """Print the sentence that the run's report opens with, and what limited the run."""
+    if run.search and run.record.sweep.find:
+        _print_search(run.search, run.record.sweep.find, run.points)
+    else:
+        answer = run_answer(run, None)
+        sentences = [answer.headline, *missing_sentences(run)]
+        print_wrapped(" ".join(sentences), "bold red" if answer.tone == "bad" else "bold")
+    if not run.has_failed or run.search:
+        print_main_bottleneck(run)
+
+
+def _print_paths(folder: Path, report: Path | None) -> None:
+    out.print(f"Results are in {folder}")
     if report:
         out.print(f"The report is {report}")
 
 
-def print_failures(results: Results) -> None:
-    """Print the name of each topology that failed in a suite or a search, with the reason."""
-    for name, reason in results.failures.items():
-        out.print("\n", with_label(f"{name} failed", "bold red", reason), sep="")
+def print_suite(
+    results: Results,
+    rankings: Sequence[Ranking],
+    comparison: ComparisonOutcome | None,
+    report: Path | None,
+) -> None:
+    """Print each entry's measurements, then the suite's verdict or ranking, then what to do next.
 
-
-def _print_points(name: str, sweep: Sweep, points: Sequence[Point]) -> None:
-    """Print a table of one run's measurements, followed by notes about them."""
-    print_wrapped(f"\n{name}: {sweep.description}", "bold")
-    if any(point.simulated for point in points):
-        print_simulation_warning()
-    # Only a replay has definitions. Its tokens/s for a user is a p90, where a sweep's is a median.
-    definitions = points[0].definitions
-    interactivity = "tok/s\n/user p90" if definitions else "tok/s\n/user"
-    headers = (
-        "conc", "done", "output\ntok/s", "total\ntok/s", "total\n/GPU", interactivity,
-        "TTFT\np50 ms", "TPOT\np50 ms", "verdict",
-    )  # fmt: skip
-    print_table(headers, map(_point_row, points), right=range(len(headers) - 1))
-    for metric, definition in definitions.items():
-        print_wrapped(f"{metric}: {definition}", "dim")
-    for point in points:
-        _print_achieved_workload(point, sweep)
-    _print_reasons(points)
-    _print_bottlenecks(points)
-
-
-def _point_row(point: Point) -> tuple[object, ...]:
-    return (
-        point.slot.load_level,
-        f"{point.completed}/{point.num_prompts}",
-        format_rate(point.output_throughput),
-        format_rate(point.total_token_throughput),
-        format_rate(point.throughput if point.gpus else None),
-        format_rate(point.interactivity),
-        _format_ms(point.figure("median_ttft_ms"), digits=1),
-        _format_ms(point.figure("median_tpot_ms"), digits=2),
-        Text(point.verdict, _STYLES[point.verdict]),
-    )
-
-
-def _format_ms(value: float | None, digits: int) -> str:
-    return "-" if value is None else f"{value:.{digits}f}"
-
-
-def _print_achieved_workload(point: Point, sweep: Sweep) -> None:
-    """Print a measurement's request rate, mean lengths, cache hits and goodput, if it has them."""
-    level = point.slot.load_level
-    if point.offered_rate:
-        unit = "conversations" if sweep.turns > 1 else "requests"
-        print_wrapped(
-            f"rate at {point.max_concurrency}: {point.request_rate:g} {unit}/s asked for, "
-            f"{format_rate(point.offered_rate)} offered, "
-            f"{format_rate(point.achieved_rate)} achieved"
-        )
-    if point.dataset and point.achieved.mean_input and point.achieved.mean_output:
-        means = f"{point.achieved.mean_input:,.0f} in, {point.achieved.mean_output:,.0f} out"
-        out.print(f"mean lengths at {level}: {means}")
-    if point.cache_hit_asked:
-        hit_rate = point.cache_hit_achieved
-        achieved = "not reported" if hit_rate is None else f"{hit_rate:.1%} achieved"
-        print_wrapped(f"cache hits at {level}: {point.cache_hit_asked:.1%} asked for, {achieved}")
-    if point.request_goodput is not None:
-        rates = f"{point.request_goodput:.2f} of {point.request_throughput:.2f} requests/s"
-        out.print(f"goodput at {level}: {rates}")
-
-
-def _print_reasons(points: Sequence[Point]) -> None:
-    """Print each reason for a verdict, and each note, once with all the load levels that had it."""
-    levels_by_message: dict[tuple[str, str], list[str]] = {}
-    for point in points:
-        messages: list[tuple[str, str]] = [(point.verdict, reason) for reason in point.reasons]
-        messages += [("note", note) for note in point.notes]
-        for message in messages:
-            levels_by_message.setdefault(message, []).append(point.slot.load_level)
-    for (kind, text), levels in levels_by_message.items():
-        out.print(with_label(f"{kind} at {', '.join(dict.fromkeys(levels))}", _STYLES[kind], text))
-
-
-def _print_bottlenecks(points: Sequence[Point]) -> None:
-    """Print each bottleneck once, with its advice and all the load levels that had it.
-
-    If several repeats of a load level blame the same stage, only the last repeat is shown.
+    `comparison` is that of the suite's two variants, if it has two that can be compared.
     """
-    last_repeats = {
-        (point.slot.load_level, point.bottleneck.stage if point.bottleneck else None): point
-        for point in points
-    }
-    levels_by_text: dict[str, list[str]] = {}
-    for point in last_repeats.values():
-        bottleneck = point.bottleneck
-        if not bottleneck or bottleneck.cause in _OBVIOUS_CAUSES:
-            continue
-        lines = [f"{bottleneck.headline}. {bottleneck.evidence}"]
-        lines += [f"{finding.text[:1].upper()}{finding.text[1:]}." for finding in point.findings]
-        lines.append(bottleneck.advice)
-        levels_by_text.setdefault("\n  ".join(lines).rstrip(), []).append(point.slot.load_level)
-    for text, levels in levels_by_text.items():
-        out.print(with_label(f"at {', '.join(levels)}", "bold cyan", text))
+    names = EntryNames([*(run.name for run in results.runs), *results.failures])
+    for run in results.runs:
+        _print_entry(names[run.name], run)
+    print_failures(results, names)
+    if comparison:
+        # A ranking of just the two variants could name a winner that the comparison denies.
+        rankings = [ranking for ranking in rankings if ranking.slo and len(ranking.standings) > 2]
+    rankings = [ranking for ranking in rankings if ranking.slo or len(ranking.standings) > 1]
+    for ranking in rankings:
+        print_ranking(ranking, names, quotes_reasons=False)
+    if comparison:
+        out.print()
+        print_verdict(comparison, *(variant.name for variant in results.variants))
+    names.print_legend()
+    if results.simulated:
+        print_simulation_warning()
+    _print_paths(results.folder, report)
+    folder = shlex.quote(str(results.folder))
+    winners = [ranking.winner.run for ranking in rankings if ranking.winner]
+    if not results.passed:
+        out.print(f"To retry the failed and missing points: orch run --resume --out {folder}")
+    elif comparison:
+        out.print(f"For each point, and the settings that differ: orch compare {folder}")
+    elif len(winners) == 1:
+        command = command_text(["orch", "up", str(winners[0].folder)], winners[0])
+        out.print(f"To start the best entry: {command}")
+
+
+def _print_entry(name: str, run: Run) -> None:
+    if run.points:
+        print_levels(name, run)
+        print_other_bottlenecks(run)
+        print_main_bottleneck(run)
+    elif run.accuracy:
+        print_wrapped(f"\n{name}", "bold")
+    if run.search and run.record.sweep.find:
+        _print_search(run.search, run.record.sweep.find, run.points)
+    if run.accuracy:
+        _print_accuracy(run.accuracy)
+
+
+def print_failures(results: Results, names: EntryNames) -> None:
+    """Print a line for each entry that failed. Its whole error was printed when it failed."""
+    if results.failures:
+        out.print()
+    for name, reason in results.failures.items():
+        out.print(with_label(f"{names[name]} failed", "bold red", reason.partition("\n")[0]))
 
 
 def _print_search(search: LoadSearch, slo: Slo, points: Sequence[Point]) -> None:
     """Print the outcome of --find: the highest concurrency that met the SLO, if any did."""
     if search.highest_met:
         missed = search.lowest_missed
-        bound = f"{missed} does not" if missed else "a higher one may too"
-        caveat = "" if search.is_finished else " The search was cut short."
-        print_wrapped(f"Concurrency {search.highest_met} has {slo}; {bound}.{caveat}", "bold")
+        sentences = [
+            f"Concurrency {search.highest_met} has {slo}.",
+            f"Concurrency {missed} does not." if missed else "A higher concurrency may too.",
+        ]
+        if not search.is_finished:
+            sentences.append("The search did not finish.")
+        print_wrapped(" ".join(sentences), "bold")
     elif search.is_finished:
         message = f"No concurrency down to {search.lowest_missed} has {slo}."
         if not any(point.sustained for point in points):
             message += " The rate was not sustained, so requests waited before they were sent."
         print_wrapped(message, "bold red")
     else:
-        out.print(f"The search for {slo} was cut short, with nothing found.", style="bold red")
+        print_wrapped(f"The search stopped before it found a concurrency with {slo}.", "bold red")
 
 
 def _print_accuracy(accuracy: Accuracy) -> None:
     """Print an lm-eval score, whether it passes its threshold, and any reasons to doubt it."""
     task = f"{accuracy.task} (simulated)" if accuracy.simulated else accuracy.task
     error = "" if accuracy.stderr is None else f" ± {accuracy.stderr:.4f}"
-    score = f"{task}: {accuracy.score:.4f}{error} {accuracy.metric}"
-    samples = f"{accuracy.samples} samples at concurrency {accuracy.concurrency}"
-    out.print(Text.assemble(f"\n{score}, {samples}: ", _threshold_verdict(accuracy)))
-    peak = accuracy.peak_concurrency
-    if accuracy.concurrency < peak:
-        warning = f"So few samples cannot show a fault that needs the peak of {peak}."
-        out.print(warning, style="yellow")
+    samples = f" on {accuracy.samples} samples" if accuracy.samples else ""
+    print_wrapped(
+        f"The accuracy on {task} is {accuracy.score:.4f}{error}{_threshold_clause(accuracy)}",
+        "bold" if accuracy.passed else "bold red",
+    )
+    lines = [f"That is {accuracy.metric}{samples}, at concurrency {accuracy.concurrency}."]
+    if accuracy.concurrency < accuracy.peak_concurrency:
+        lines.append(
+            f"Too few samples ran to show a fault that needs concurrency "
+            f"{accuracy.peak_concurrency}."
+        )
     names = [difference.name for difference in accuracy.differences if difference.name != "mode"]
     if names:
         settings = ", ".join(dict.fromkeys(names))
-        out.print(f"Accuracy and throughput have different settings of: {settings}")
+        lines.append(f"Accuracy and throughput were measured with different values of {settings}.")
+    for line in lines:
+        print_wrapped(f"  {line}")
 
 
-def _threshold_verdict(accuracy: Accuracy) -> Text:
+def _threshold_clause(accuracy: Accuracy) -> str:
     if accuracy.threshold is None:
-        return Text("no threshold", "yellow")
+        return ". No threshold is set."
     if accuracy.passed:
-        return Text(f"passes {accuracy.threshold}", "green")
+        return f", which passes the threshold of {accuracy.threshold}."
     side = "below" if accuracy.higher_is_better else "above"
-    return Text(f"is {side} {accuracy.threshold}", "bold red")
+    return f", which is {side} the threshold of {accuracy.threshold}."
 
 
-def print_ranking(ranking: Ranking) -> None:
-    """Print a table of topologies from best to worst, and a sentence that names the winner."""
+def print_ranking(
+    ranking: Ranking, names: EntryNames | None = None, *, quotes_reasons: bool = True
+) -> None:
+    """Print a table of entries from best to worst, and a sentence that names the winner.
+
+    Without `quotes_reasons`, an invalid point is only called invalid, as its reason is above.
+    """
+    if names:
+        renamed = [replace(standing, name=names[standing.name]) for standing in ranking.standings]
+        ranking = replace(ranking, standings=renamed)
     label = "Ranking (simulated)" if ranking.section.simulated else "Ranking"
     print_wrapped(f"\n{label}: {ranking.title}", "bold")
-    total = "total\n/GPU" if ranking.section.has_gpus else "total\ntok/s"
-    headers = ("entry", "GPUs", "conc", total, "tok/s\n/user", "bottleneck", "what holds it")
-    print_table(headers, map(_standing_row, ranking.standings), right=range(1, 5))
-    print_wrapped(ranking.conclusion, "bold" if ranking.winner else "bold red")
+    total = "tok/s\nper GPU" if ranking.section.has_gpus else "total\ntok/s"
+    headers = ("entry", "GPUs", "conc", total, "tok/s\nper user", "bottleneck", "why not more")
+    rows = [_standing_row(standing, quotes_reasons) for standing in ranking.standings]
+    print_table(headers, rows, right=range(1, 5))
+    if ranking.winner:
+        print_wrapped(ranking.conclusion, "bold")
+    elif ranking.standings[0].level.is_valid:
+        print_wrapped(ranking.conclusion, "bold red")
+    else:  # The conclusion would quote the reason once more.
+        print_wrapped("No entry has a usable result.", "bold red")
 
 
-def _standing_row(standing: Standing) -> tuple[object, ...]:
-    """Return one topology's row in a ranking. One that misses the SLO shows no throughput."""
+def _standing_row(standing: Standing, quotes_reasons: bool) -> tuple[object, ...]:
+    """Return one entry's row in a ranking. An entry that misses the SLO shows no throughput."""
     level = standing.level
     return (
         Text(standing.name, "" if standing.meets_slo else "dim"),
@@ -238,5 +254,5 @@ def _standing_row(standing: Standing) -> tuple[object, ...]:
         format_rate(level.throughput if standing.meets_slo else None),
         format_rate(level.interactivity if standing.meets_slo else None),
         standing.bottleneck,
-        standing.held_by,
+        standing.held_by if quotes_reasons else standing.held_by.partition(": ")[0],
     )

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from orchestrator.api.deployments import Deployment
     from orchestrator.deploy.telemetry.activity import Activity
 
-_HEADERS = ("", "run", "wait", "cache", "out/s", "in/s", "req/s", "GPU", "watts", "host")
+_HEADERS = ("", "running", "queued", "KV used", "out/s", "in/s", "req/s", "GPU", "watts", "host")
 _NUMBER_COLUMNS = range(1, 9)
 _COLUMN_GAP = 2
 _NEARLY_FULL = 0.9  # A KV cache whose usage reaches this fraction is shown in red.
@@ -41,7 +41,7 @@ def print_activity(title: str, activities: Sequence[Activity]) -> None:
 
 def show_live_activity(title: str, samples: Iterable[Sequence[Activity]]) -> None:
     """Redraw the table of the workers' activity for each sample, until the user presses Ctrl-C."""
-    heading = Text.assemble((title, "bold"), ("  Ctrl-C ends this", "dim"))
+    heading = Text.assemble((title, "bold"), ("  Press Ctrl-C to quit", "dim"))
     with (
         contextlib.suppress(KeyboardInterrupt),
         Live(heading, console=out, auto_refresh=False) as live,
@@ -89,14 +89,14 @@ def _number(value: float | None, format_spec: str, style: str = "") -> Text:
 
 
 def _warnings(activities: Sequence[Activity]) -> list[Text]:
-    """Return a line for each worker that has throttled GPUs, and for each that gives no metrics."""
+    """Return a line for each worker that has throttled GPUs, and for each without metrics."""
     throttled = [
         f"{activity.name} has {activity.throttled_gpus} throttled GPUs"
         for activity in activities
         if activity.throttled_gpus
     ]
     silent = [
-        f"{activity.name} gives no metrics: {activity.problem}. See `orch status`."
+        f"{activity.name} has no metrics: {activity.problem}. See `orch status`."
         for activity in activities
         if activity.problem
     ]

@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from orchestrator.cli.terminal.output import format_rate, out, print_wrapped
 from orchestrator.cli.terminal.tables import print_table
+from orchestrator.cli.views.entry_names import EntryNames
 from orchestrator.cli.views.results import print_failures, print_ranking
+from orchestrator.results.report.wording import count_of, layout_text
 from orchestrator.spec.schema.slo import Slo
 
 if TYPE_CHECKING:
@@ -49,26 +51,32 @@ def tuning_document(tuning: Tuning) -> dict[str, Any]:
 def print_tuning(tuning: Tuning) -> None:
     """Print the layouts' Pareto front and ranking, how the search went, and the next command."""
     results = tuning.results
+    names = EntryNames([*(run.name for run in results.runs), *results.failures])
     if tuning.ranking and tuning.front:
-        _print_pareto_front(tuning, tuning.ranking.slo)
-    print_failures(results)
+        _print_pareto_front(tuning, tuning.ranking.slo, names)
+    print_failures(results, names)
     if tuning.ranking:
-        print_ranking(tuning.ranking)
-    print_wrapped("\n".join(["", *tuning.record.account]))
-    out.print(f"Workers were loaded {tuning.loads} times. Results are in {results.folder}")
+        print_ranking(tuning.ranking, names)
+    names.print_legend()
+    if tuning.ranking and tuning.ranking.winner:
+        winner = tuning.ranking.winner
+        print_wrapped(f"{names[winner.name]} is {layout_text(winner.run)}.")
+    loads = f"The search needed {count_of(tuning.loads, 'model load')}."
+    print_wrapped("\n".join(["", *tuning.record.account, loads]))
+    out.print(f"Results are in {results.folder}")
     if results.report:
         out.print(f"The report is {results.report}")
     if tuning.best:
         out.print(_next_command(tuning, results.folder / tuning.best.topology.name), style="bold")
 
 
-def _print_pareto_front(tuning: Tuning, slo: Slo | None) -> None:
-    """Print the measurements that no other beats in both throughput and tokens/s for a user."""
+def _print_pareto_front(tuning: Tuning, slo: Slo | None, names: EntryNames) -> None:
+    """Print the measurements that no other beats in both throughput and tokens/s per user."""
     label = " (simulated)" if tuning.results.simulated else ""
-    out.print(f"\nPareto front{label}", style="bold")
+    print_wrapped(f"\nPareto front{label}: no other point beats these on both figures", "bold")
     rows = [
         (
-            name,
+            names[name],
             level.label,
             format_rate(level.throughput),
             format_rate(level.interactivity),
@@ -76,7 +84,7 @@ def _print_pareto_front(tuning: Tuning, slo: Slo | None) -> None:
         )
         for name, level in tuning.front
     ]
-    headers = ("entry", "conc", "total\n/GPU", "tok/s\n/user", "within\nthe SLO")
+    headers = ("entry", "conc", "tok/s\nper GPU", "tok/s\nper user", "meets\nSLO")
     print_table(headers, rows, right=range(1, 4))
 
 
@@ -88,5 +96,7 @@ def _next_command(tuning: Tuning, best_topology: Path) -> str:
         return f"{path} is only the best so far. To finish the search: {resume}"
     command = f"orch up {path} --sim" if tuning.results.simulated else f"orch up {path}"
     if tuning.benchmark_only:
-        return f"The best is for benchmarks only, as its text means nothing: {command}"
+        return (
+            f"The best layout's answers are meaningless, so start it only to benchmark: {command}"
+        )
     return f"To deploy the best: {command}"

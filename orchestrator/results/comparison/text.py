@@ -7,7 +7,15 @@ from typing import NamedTuple
 
 from orchestrator.results.comparison.compare import ComparisonOutcome, as_sentence
 from orchestrator.results.comparison.rows import Comparison, figure_text, percent_text
-from orchestrator.results.comparison.summary import interval_text
+from orchestrator.results.comparison.summary import (
+    change_text,
+    headline,
+    interval_text,
+    isolated_differences,
+    metric_name,
+    metric_unit,
+)
+from orchestrator.spec.diagnostics import Diagnostic
 
 SIMULATED = "These figures are simulated, and predict no performance."
 _WINNERS = {"better": "B", "worse": "A", "same": "same", "inconclusive": "?"}
@@ -30,13 +38,33 @@ class TextTable(NamedTuple):
     rows: Sequence[Sequence[str]]
 
 
+def verdict_text(outcome: ComparisonOutcome, a: str = "A", b: str = "B") -> str:
+    """Return the overall verdict that a comparison opens with, or "" if it has no baseline."""
+    if not outcome.a:
+        return ""
+    if not outcome.comparisons:
+        return f"Nothing in {b} could be compared with {a}."
+    sentence = headline(outcome.comparisons, a, b)
+    if outcome.refused or outcome.shortfalls:
+        sentence += " Not everything could be compared."
+    return " ".join([sentence, *isolated_differences(outcome.comparisons)])
+
+
+def metric_keys_text(outcome: ComparisonOutcome) -> str:
+    """Return a sentence with the keys of the compared metrics, or "" if there are none."""
+    keys = ", ".join(dict.fromkeys(row.metric for row in outcome.comparisons))
+    return f"For --metric, --band and --noise, these metrics are {keys}." if keys else ""
+
+
 def tables_of(outcome: ComparisonOutcome) -> list[TextTable]:
     """Return the comparison's tables, leaving out those that are empty."""
     interval = f"{percent_text(outcome.confidence)} interval"
     own_bands = {row.metric: row.band for row in outcome.comparisons if row.band != outcome.band}
-    exceptions = "".join(f"; {metric}: {percent_text(band)}" for metric, band in own_bands.items())
+    exceptions = "".join(
+        f"; {metric_name(metric)}: {percent_text(band)}" for metric, band in own_bands.items()
+    )
     changes = TextTable(
-        f"B against A, where the same means within {percent_text(outcome.band)}{exceptions}",
+        f'B against A, where "same" means within {percent_text(outcome.band)}{exceptions}',
         ("point", "metric", "A", "B", "change", interval, "verdict", "to settle it"),
         [_cells_of(row) for row in outcome.comparisons],
     )
@@ -52,7 +80,7 @@ def side_tables(outcome: ComparisonOutcome) -> list[TextTable]:
     moved = [astuple(change) for change in outcome.moved]
     tables = [
         TextTable("Settings that differ", ("role", "name", "A", "B"), settings),
-        TextTable("What moved in the servers", ("point", "what", "A", "B"), moved),
+        TextTable("What changed in the servers' metrics", ("point", "what", "A", "B"), moved),
         *_winner_maps(outcome),
     ]
     return [table for table in tables if table.rows]
@@ -60,7 +88,7 @@ def side_tables(outcome: ComparisonOutcome) -> list[TextTable]:
 
 def closing_notes(outcome: ComparisonOutcome) -> list[str]:
     """Return the sentences to print after a comparison's tables: its problems and its caveats."""
-    sentences = [f"Refused: {text}" for text in outcome.refused]
+    sentences = [f"Not compared: {text}" for text in outcome.refused]
     sentences += [f"B falls short: {text}" for text in outcome.shortfalls]
     sentences += [as_sentence(note) for note in outcome.notes]
     if outcome.comparisons:
@@ -69,8 +97,9 @@ def closing_notes(outcome: ComparisonOutcome) -> list[str]:
 
 
 def as_markdown(outcome: ComparisonOutcome, *, with_gate: bool) -> str:
-    """Return the comparison as Markdown. With `with_gate`, the gate's outcome comes first."""
-    blocks = []
+    """Return the comparison as Markdown. With `with_gate`, the gate follows the verdict."""
+    verdict = verdict_text(outcome)
+    blocks = [f"**{_escape(verdict)}**"] if verdict else []
     if with_gate:
         blocks.append(f"**{_escape(outcome.gate.summary)}**")
         blocks.append("\n".join(f"- {_escape(reason)}" for reason in outcome.gate.reasons))
@@ -86,6 +115,12 @@ def as_markdown(outcome: ComparisonOutcome, *, with_gate: bool) -> str:
     return "\n\n".join(block for block in blocks if block) + "\n"
 
 
+def errors_as_markdown(errors: Iterable[Diagnostic]) -> str:
+    """Return the Markdown that takes a comparison's place if the comparison could not be made."""
+    lines = [f"- {_escape(f'{error.message}. {error.remedy}')}" for error in errors]
+    return "\n".join(["**orch could not compare these results.**", "", *lines, ""])
+
+
 def _about_settings(outcome: ComparisonOutcome) -> Iterator[str]:
     """Yield a sentence for the case that no setting is known to differ between A and B."""
     if outcome.differences:
@@ -95,7 +130,7 @@ def _about_settings(outcome: ComparisonOutcome) -> Iterator[str]:
     elif any(row.verdict in ("better", "worse") for row in outcome.comparisons):
         yield (
             "No setting differs, so the topology did not cause this change. Look at the hosts, at "
-            "other load on them, and at software that changed under the same name."
+            "other jobs on them, and at software that changed under the same name."
         )
     elif any(row.to_settle == "more launches" for row in outcome.comparisons):
         yield (
@@ -114,9 +149,12 @@ def _about_noise(rows: Sequence[Comparison]) -> Iterator[str]:
             yield _COVERAGE[coverage]
     without_interval = [row for row in rows if not row.interval_covers and not row.task]
     if any(row.verdict != "inconclusive" for row in without_interval):
-        yield "One repeat shows no noise, so only a change far beyond any noise has a verdict."
+        yield "One repeat cannot show the noise, so only a very large change gets a verdict."
     elif without_interval:
-        yield "One repeat shows no noise, so it gets no verdict. Use --repeat, or --noise."
+        yield (
+            "One repeat cannot show the noise, so a small change gets no verdict. Measure with "
+            "--repeat 3, or state the noise with --noise."
+        )
 
 
 def _winner_maps(outcome: ComparisonOutcome) -> Iterator[TextTable]:
@@ -133,7 +171,9 @@ def _winner_maps(outcome: ComparisonOutcome) -> Iterator[TextTable]:
         lengths = sorted({isl for isl, _ in cells})
         concurrencies = sorted({concurrency for _, concurrency in cells})
         if len(lengths) > 1:
-            title = f"Who wins on {metric}, with {osl} out" + (f", in {entry}" if entry else "")
+            title = f"The winner in {metric_name(metric)}, with {osl} output tokens" + (
+                f", in {entry}" if entry else ""
+            )
             headers = ["input", *(f"conc {concurrency}" for concurrency in concurrencies)]
             rows = [
                 [str(isl), *(_winner(cells.get((isl, conc))) for conc in concurrencies)]
@@ -147,8 +187,9 @@ def _winner(comparison: Comparison | None) -> str:
 
 
 def _cells_of(row: Comparison) -> tuple[str, ...]:
-    figures = (figure_text(row.a), figure_text(row.b), f"{row.change:+.1%}", interval_text(row))
-    return (row.label, row.metric, *figures, row.verdict, row.to_settle)
+    metric = ", ".join(filter(None, (metric_name(row.metric), metric_unit(row.metric))))
+    figures = (figure_text(row.a), figure_text(row.b), change_text(row.change), interval_text(row))
+    return (row.label, metric, *figures, row.verdict, row.to_settle)
 
 
 def _table_line(cells: Iterable[str]) -> str:

@@ -98,7 +98,7 @@ def run_answer(run: Run, slo: Slo | None) -> Answer:
     items = [*_slo_item(standing), _trust_item(standing), _limit_item(standing)]
     if is_unfinished:
         tone = "doubtful" if standing.meets_slo else tone
-        items.insert(0, Item("It did not finish", _missing_sentences(run)))
+        items.insert(0, Item("It did not finish", missing_sentences(run)))
         items += _resume_item(run)
     return Answer(tone, headline, _tiles(standing), items)
 
@@ -194,7 +194,7 @@ def _failure_answer(run: Run) -> Answer:
     if invalid and not errors:
         reasons = [f"At {level_text(level)}: {'; '.join(level.reasons)}." for level in invalid]
         items.append(Item("What happened", reasons[:3]))
-    items.append(Item("What was measured", [_usable_sentence(levels), *_missing_sentences(run)]))
+    items.append(Item("What was measured", [_usable_sentence(levels), *missing_sentences(run)]))
     if logs := folder.latest_logs:
         items.append(Item("Logs", [f"The servers' logs are in {logs}."]))
     items += _resume_item(run)
@@ -234,7 +234,7 @@ def _usable_sentence(levels: Sequence[LoadLevel]) -> str:
     return f"The figures for concurrency {join_words(usable)} can be used, and are shown below."
 
 
-def _missing_sentences(run: Run) -> list[str]:
+def missing_sentences(run: Run) -> list[str]:
     """Name the load levels that a run never reached, or else say that it lacks repeats."""
     missing = missing_slots(run.record.sweep, run.points)
     tried = {point.slot.load_level for point in run.points}

@@ -33,7 +33,21 @@ def test_each_metric_gets_a_verdict_and_the_settings_are_listed(orch, run):
     text = orch(*gate, "median_ttft_ms", "--markdown", code=3).out
     assert "| decode | X | not set | a\\|\\<b\\>@&#8203;c |" in text
     assert "simulated" in text
+    assert text.startswith("**B is worse than A, in median TTFT (+20.0%).**")
     orch(*gate, "median_tpot_ms")
+
+
+def test_a_comparison_opens_with_its_verdict_and_names_the_keys_of_its_metrics(orch, run):
+    a, b = run("a", around(output_throughput=100)), run("b", around(output_throughput=150), CHANGED)
+    lines = orch("compare", a, b, "--metric", "output_throughput").out.splitlines()
+    assert lines[0] == "B is better than A, in output throughput (+50.0%)."
+    assert lines[-1].endswith("these metrics are output_throughput.")
+
+
+def test_markdown_says_why_nothing_was_compared(orch, run):
+    page = orch("compare", run("a", [{}]), "nowhere", "--markdown", code=2).out
+    assert page.startswith("**orch could not compare these results.**")
+    assert "nowhere" in page
 
 
 def test_one_repeat_needs_a_known_noise_and_passes_no_gate_without_it(orch, run):

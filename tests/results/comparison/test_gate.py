@@ -136,7 +136,9 @@ def test_a_fall_in_accuracy_fails_and_is_shown_everywhere(orch, sides, keys):
     assert row["low"] < -0.32 < row["high"] < -0.25
     assert found["gate"]["reasons"] == ["gsm8k: accuracy changed by -32.0%, from 0.75 to 0.51."]
     assert "| gsm8k | accuracy | 0.75 | 0.51 | -32.0% |" in found["markdown"]
-    assert found["markdown"].startswith("**The gate fails")
+    verdict, gate, *_ = found["markdown"].split("\n\n")
+    assert verdict == "**B is worse than A, in accuracy (-32.0%).**"
+    assert gate.startswith("**The gate fails")
 
     page = api.report(orch.folder / "a", orch.folder / "b", out=orch.folder).read_text()
     assert re.search(r">gsm8k</td></tr>\s*<tr>\s*<td>Accuracy</td>", page)
