@@ -53,7 +53,9 @@ class TunableSuite:
 
     def topology_of(self, layout: Layout, concurrency: int) -> LayeredTopology:
         """Return the topology that runs a layout and measures it at one concurrency."""
-        changes: dict[str, object] = {f"{worker.role}.workers": n for worker, n in layout.roles}
+        changes: dict[str, object] = {
+            f"{worker.role}.workers": count for worker, count in layout.roles
+        }
         changes |= {"name": layout.name[-MAX_NAME_LENGTH:], "sweep.concurrency": [concurrency]}
         return _with_changes(self.topologies[layout.shape], changes)
 
@@ -187,7 +189,8 @@ def _layout_shape(entry: Entry, plan: Plan, cluster: ClusterFile) -> LayoutShape
     topology, sweep = entry.topology, entry.topology.spec.sweep
     caps = [plan.sized_for or MAX_CONCURRENCY, MAX_CONCURRENCY]
     # Only concurrencies from an option bound the search. Those of a file are just its start.
-    if sweep.concurrency and any(o.node.has("sweep", "concurrency") for o in topology.overrides):
+    is_from_an_option = any(layer.node.has("sweep", "concurrency") for layer in topology.overrides)
+    if sweep.concurrency and is_from_an_option:
         caps.append(max(sweep.concurrency))
     if sweep.num_prompts:
         caps.append(max(sweep.num_prompts // MIN_REQUESTS_PER_STREAM, 1))
