@@ -1,4 +1,4 @@
-"""Gives users their first topology: a shipped one, a starter file, or an imported recipe."""
+"""The sources of a first topology: a shipped one, a starter file, or an imported recipe."""
 
 import itertools
 import json

@@ -50,7 +50,7 @@ def needs_points(trial: Trial, folder: RunFolder) -> bool:
 
 
 class Lane:
-    """One named deployment, on which a campaign runs trials one after another.
+    """A named deployment, on which a campaign runs trials one after another.
 
     Workers that the next trial can use stay loaded between trials.
     """

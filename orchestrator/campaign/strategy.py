@@ -26,7 +26,7 @@ class Placement:
 
 @dataclass(frozen=True)
 class Trial:
-    """One launch of a topology, what to measure on it, and the folder for its results."""
+    """A topology to launch, what to measure on it, and the folder for its results."""
 
     # The trial's folder below the campaign's, as a list of names. It also identifies the trial.
     path: tuple[str, ...]

@@ -19,7 +19,7 @@ _NO_STAGE = ("none", "unknown")  # A bottleneck with one of these stages blames 
 
 @dataclass(frozen=True)
 class Standing:
-    """One run's row in a ranking."""
+    """A run's row in a ranking."""
 
     name: str
     run: Run

@@ -29,7 +29,7 @@ Compile = Callable[[LayeredTopology, ClusterFile], Plan]
 
 @dataclass(frozen=True)
 class Step:
-    """One entry's turn on a lane."""
+    """An entry of a suite, compiled for the hosts on which it takes its turn."""
 
     entry: Entry
     plan: Plan

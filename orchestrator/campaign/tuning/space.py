@@ -24,7 +24,7 @@ MAX_NAME_LENGTH = 100
 
 @dataclass(frozen=True)
 class WorkerShape:
-    """One worker of a role, with all its settings."""
+    """A kind of worker: its role, with all its settings."""
 
     role: str
     identity: Hashable  # Workers with equal identities perform alike, in any layout.
