@@ -169,7 +169,7 @@ def test_a_buffered_stream_has_no_latency_to_show_meet_plot_or_export(orch, habi
     (point,) = (json.loads(path.read_text()) for path in orch.folder.glob("run/points/*"))
     assert point["verdict"] == "unverified"
     assert (point["median_tpot_ms"], point["request_goodput:"]) == (None, None)
-    assert "- - - - unverified" in " ".join(said.split())
+    assert "- - - no unverified" in " ".join(said.split())
     assert "could not be measured" in point["reasons"][0]
     assert "No concurrency down to 1" in said
 

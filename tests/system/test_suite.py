@@ -99,7 +99,7 @@ def test_lanes_run_at_once_and_ctrl_c_takes_them_all_down(local):
     pause.unlink()
     result = local("run", "s.yaml", "--sim", *TINY)
     assert "lane 2: 3 of 3 processes are healthy" in result.err
-    assert "report.html\nTo start the best entry: orch up results/s-" in result.out
+    assert "report.html\nFor each point, and the settings that differ: orch compare " in result.out
 
 
 def killed_while_loading(orch, workers, *arguments):

@@ -5,7 +5,7 @@ one value for each figure, one verdict and one bottleneck.
 """
 
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter, methodcaller
 from typing import NamedTuple
 
@@ -30,10 +30,10 @@ class _Column(NamedTuple):
     cell: Callable[[LoadLevel], object]
 
 
-def print_levels(name: str, run: Run, *, reported: Collection[str] = ()) -> None:
+def print_levels(name: str, run: Run, *, diagnosis: str = "") -> None:
     """Print a table of a run's load levels, and then the reasons for their verdicts.
 
-    A reason that is part of one of the `reported` errors is left out, as the user has just read it.
+    A reason that is part of a failure's `diagnosis` is left out, as the user has just read it.
     """
     sweep = run.record.sweep
     levels = load_levels_of(run.points)
@@ -50,7 +50,7 @@ def print_levels(name: str, run: Run, *, reported: Collection[str] = ()) -> None
     for level in levels:
         for line in _describe_workload(level, sweep):
             print_wrapped(line)
-    _print_remarks(levels, reported)
+    _print_remarks(levels, diagnosis)
 
 
 def _slo_of(run: Run) -> Slo | None:
@@ -157,14 +157,14 @@ def _describe_workload(level: LoadLevel, sweep: Sweep) -> Iterator[str]:
         yield f"goodput at {level.label}: {goodput:.2f} of {throughput:.2f} requests/s"
 
 
-def _print_remarks(levels: Sequence[LoadLevel], reported: Collection[str]) -> None:
+def _print_remarks(levels: Sequence[LoadLevel], diagnosis: str) -> None:
     """Print each kind of reason or note once, in the words of the highest level that has it."""
     groups: dict[tuple[str, str], dict[str, str]] = {}
     for level in levels:
         remarks: list[tuple[str, str]] = [(level.verdict, reason) for reason in level.reasons]
         remarks += [("note", note) for point in level.repeats for note in point.notes]
         for kind, text in remarks:
-            if not any(text in error for error in reported):
+            if text not in diagnosis:
                 groups.setdefault((kind, _without_details(text)), {})[level.label] = text
     for (kind, _), texts in groups.items():
         text = list(texts.values())[-1]

@@ -34,7 +34,7 @@ from orchestrator.results.report.answers import missing_sentences, run_answer
 from orchestrator.results.report.wording import command_text
 from orchestrator.results.runs import Results, Run
 from orchestrator.results.search import LoadSearch
-from orchestrator.results.store.run_folder import RunFolder
+from orchestrator.results.store.run_folder import DIAGNOSIS, RunFolder
 from orchestrator.spec.schema.slo import Slo
 
 
@@ -64,9 +64,10 @@ def _run_document(run: Run) -> dict[str, Any]:
 def print_run(run: Run, report: Path | None) -> None:
     """Print one run's measurements, then its answer with the reason, then what to do next."""
     folder = RunFolder(run.folder)
-    errors = list(map(str, folder.read_diagnosis()))
+    logs = folder.latest_logs if folder.read_diagnosis() else None
+    diagnosis = (logs / DIAGNOSIS).read_text(encoding="utf-8", errors="replace") if logs else ""
     if run.points:
-        print_levels(run.name, run, reported=errors)
+        print_levels(run.name, run, diagnosis=diagnosis)
         print_other_bottlenecks(run)
     if run.accuracy:
         _print_accuracy(run.accuracy)
@@ -75,8 +76,8 @@ def print_run(run: Run, report: Path | None) -> None:
         _print_answer(run)
     if run.simulated:
         print_simulation_warning()
-    if errors and not run.passed:
-        out.print(f"The error and the servers' logs are in {folder.latest_logs}")
+    if diagnosis and not run.passed:
+        out.print(f"The error and the servers' logs are in {logs}")
     _print_paths(run.folder, report)
     if run.points and not run.passed and not run.search:
         out.print(f"To retry the failed and missing points: {_resume_command(run)}")
@@ -122,6 +123,8 @@ def print_suite(
     names = EntryNames([*(run.name for run in results.runs), *results.failures])
     for run in results.runs:
         _print_entry(names[run.name], run)
+        if comparison and run.points and run.record.sweep.slo and not run.search:
+            print_wrapped(run_answer(run, None).headline)  # A comparison ignores the SLO.
     print_failures(results, names)
     if comparison:
         # A ranking of just the two variants could name a winner that the comparison denies.
