@@ -2,12 +2,13 @@
 
 import json
 import tracemalloc
+from dataclasses import replace
 
 import pytest
 
 from orchestrator.deploy.selection import choose_deployment
 from orchestrator.deploy.store import footprint_of
-from orchestrator.deploy.teardown import KEPT_LOG_BYTES, take_down
+from orchestrator.deploy.teardown import KEPT_LOG_BYTES, stop_deployments, take_down
 from orchestrator.progress.events import Diagnosed
 from orchestrator.spec.diagnostics import RunError
 
@@ -103,3 +104,38 @@ def test_a_plan_that_this_release_cannot_read_is_stopped_all_the_same(fake):
         path.write_text(json.dumps(json.loads(path.read_text()) | {"plan": "of another shape"}))
     down(fake)
     assert fake.processes == {}
+
+
+def test_a_later_deployment_of_the_same_name_is_not_stopped_in_place_of_an_earlier_one(fake):
+    earlier = footprint_of(fake.up())
+    down(fake)
+    fake.up()
+    assert stop_deployments(fake.controller, [earlier]) == []
+    assert sorted(fake.running) == ["decode-0", "prefill-0", "router"]
+
+
+def test_a_deployment_that_cannot_be_stopped_does_not_keep_the_others_running(fake):
+    stuck = fake.up({"name": "stuck", "decode.workers": 2})
+    other = fake.up({"name": "other"})
+    fake.unreachable.update(set(stuck.plan.hosts) - set(other.plan.hosts))
+    with pytest.raises(RunError, match=r"other.* is down"):
+        stop_deployments(fake.controller, [footprint_of(stuck), footprint_of(other)])
+    assert fake.controller.store.get(other.key) is None
+    assert fake.controller.store.get(stuck.key)
+
+
+def test_services_are_stopped_after_the_processes_that_use_them(fake):
+    footprint = footprint_of(fake.up())
+    # The first process to be listed plays the service, so that the order is not a coincidence.
+    service, *clients = footprint.processes
+    processes = [replace(service, is_service=True), *clients]
+    take_down(fake.controller, replace(footprint, processes=processes), fake.logs)
+    stops = [event for event in fake.history if event.startswith("stop")]
+    assert stops[len(clients) :] == [f"stop {service.name}"]
+
+
+def test_a_saved_log_holds_no_secret(fake):
+    fake.up({"env.HF_TOKEN": "hf_Zx81qPw7Lm3vNc55"})
+    fake.running["decode-0"].log = b"logged in with hf_Zx81qPw7Lm3vNc55\n"
+    down(fake)
+    assert (fake.logs / "decode-0.log").read_bytes() == b"logged in with <secret>\n"
