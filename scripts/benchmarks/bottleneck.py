@@ -63,7 +63,7 @@ def drawn(chance: random.Random) -> dict[str, Any]:
 
 
 def measured(number: int, setting: dict[str, Any], out: Path) -> dict[str, api.Point]:
-    """Gives a point for the setting as it is, and for each role with a worker more."""
+    """Measure a setting as it is, and then with one more worker in each role in turn."""
     ports = {"worker": 10_000 + 200 * number, "router": 9000 + number}
     site = json.loads(CLUSTER.read_text()) | {"hosts": "127.0.0.1", "ports": ports}
     (folder := out / str(number)).mkdir(parents=True, exist_ok=True)
@@ -84,7 +84,11 @@ def measured(number: int, setting: dict[str, Any], out: Path) -> dict[str, api.P
 
 
 def judged(points: dict[str, api.Point]) -> tuple[str, dict[str, float]]:
-    """A named role must help, and no less than the other. With any other stage, neither may."""
+    """Check a verdict against the gain in throughput from one more worker of each role.
+
+    A worker of the blamed role must help, and at least as much as one of the other role. If the
+    verdict blames neither role, then neither worker may help.
+    """
     base = points["as drawn"]
     assert base.bottleneck
     rates = {name: point.output_throughput or math.nan for name, point in points.items()}

@@ -77,7 +77,7 @@ def orch(*options: str) -> Client:
 
 
 def like_vllm(program: str, fixed_lengths: int) -> Client:
-    """InferenceX's client and vllm-rs share their options, but not the meaning of the ratio."""
+    """Describe a client with vLLM's options. `fixed_lengths` is its ratio for no variation."""
     template = (
         "--backend openai --base-url {} --model {} --tokenizer {} --dataset-name random "
         "--max-concurrency {} --num-prompts {} --random-input-len {} --random-output-len {} "
@@ -111,7 +111,7 @@ def aiperf(program: str) -> Client:
 
 
 def watch(process: subprocess.Popen[str]) -> tuple[float, float]:
-    """The CPU seconds and the peak MiB of a process and all its children."""
+    """Wait for a process, and return the CPU seconds and peak MiB of it and its children."""
     root, before = psutil.Process(process.pid), resource.getrusage(resource.RUSAGE_CHILDREN)
     sampled_cpu: dict[int, float] = {}
     peak = 0
@@ -150,7 +150,7 @@ def run(client: Client, load: Load, program: Path, tokenizer: str, routed: bool 
 
 
 def figures(client: Client, program: Path, tokenizer: str) -> list[float]:
-    """In the order of COLUMNS."""
+    """Run every case with one client, and return its figures in the order of COLUMNS."""
 
     def on(load: Load, routed: bool = False) -> Result:
         return run(client, load, program, tokenizer, routed)

@@ -56,7 +56,7 @@ def made_up_sensors(root: Path) -> Sensors:
 
 
 def on_a_node(root: Path) -> str:
-    """Prints each part's share of a core, and gives a page of metrics with 8 ranks."""
+    """Print the CPU that each part of sampling uses, and return a metrics page of 8 ranks."""
     deployment = api.attach()
     url = f"{deployment.plan.ranks[-1].url}/metrics"
     engine = psutil.Process(deployment.status().processes[-2].pid)

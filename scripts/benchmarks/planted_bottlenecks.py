@@ -91,7 +91,7 @@ VERSIONS = {"sglang": "0.5.12", "vllm": "0.32.0"}
 
 @dataclass(frozen=True)
 class Plant:
-    """A load that, on its launch, has one known bottleneck."""
+    """A workload that has one known bottleneck on the launch that it belongs to."""
 
     name: str
     stage: str
@@ -109,7 +109,7 @@ class Launch:
 
 
 def write_topology(folder: Path, engine: str, layout: str) -> Path:
-    """Writes the small model and a topology that serves it with room to spare."""
+    """Write a small model, and a topology that serves it with no limit in reach."""
     model = folder / "model"
     model.mkdir(parents=True, exist_ok=True)
     (model / "config.json").write_text(json.dumps(MODEL_CONFIG))
@@ -151,7 +151,7 @@ def load(concurrency: int, isl: int, osl: int, prompts: int, **more: Any) -> dic
 
 
 def draw_launches(seed: int, engine: str, layout: str) -> list[Launch]:
-    """Each plant misses the other causes by a wide margin, so that it survives a noisy machine."""
+    """Draw random launches and workloads, each far from every bottleneck but the planted one."""
     chance = random.Random(f"{seed} {engine} {layout}")
     draw, pick = chance.randint, chance.choice
     role = "server" if layout == "aggregated" else "decode"
@@ -217,9 +217,9 @@ def draw_launches(seed: int, engine: str, layout: str) -> list[Launch]:
 
 @contextlib.contextmanager
 def starved_router(deployment: api.Deployment) -> Iterator[Callable[[object], None]]:
-    """Lets the router run for only moments at a time, as if the load had used up its CPU.
+    """Let the router run for only moments at a time, as if the traffic had used up its CPU.
 
-    Yields a listener for the sweep's events, which ends that before the lone request is timed.
+    Yield a listener for the sweep's events, which frees the router for the single-request baseline.
     """
     pid = next(process.pid for process in deployment.status().processes if process.role == "router")
     assert pid
@@ -246,7 +246,7 @@ def starved_router(deployment: api.Deployment) -> Iterator[Callable[[object], No
 
 @contextlib.contextmanager
 def throttled_transfers(plant: Plant, plan: api.Plan) -> Iterator[None]:
-    """Slows the loopback device's large packets, except for the workers' HTTP answers."""
+    """Slow the loopback device's large packets, except for the workers' HTTP answers."""
     bits_per_second = round(8 * plant.sweep["isl"] * KV_BYTES_PER_TOKEN / plant.transfer_seconds)
     match = "filter add dev lo parent 1: protocol ip prio"
     http_ports = {process.ports["http"] for process in plan.processes}
@@ -299,7 +299,7 @@ def measure(folder: Path, engine: str, layout: str, launches: list[Launch]) -> N
 
 
 def judge(folder: Path, *, knows_the_plan: bool) -> Bottleneck:
-    """Judges a stored point again. Without the plan, it is judged as `sweep --url` would."""
+    """Find a stored point's bottleneck again. Without a plan, do so as `sweep --url` would."""
     run = api.load_run(folder)
     point = run.points[0]
     start = point.series_start or 0
@@ -347,7 +347,7 @@ def main() -> None:
 
 
 def report(folder: Path, plant: Plant, deployment: str, counts: dict[str, Counter[str]]) -> None:
-    """Prints one plant's verdicts, with the plan and without it, and adds them to the counts."""
+    """Print the verdicts on a planted bottleneck, with and without the plan, and count them."""
     line = f"{deployment:21}{folder.parent.name:11}{plant.name:26}"
     if not has_point(folder):
         print(f"{line}not measured")

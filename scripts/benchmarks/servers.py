@@ -42,7 +42,7 @@ class Server:
     log: Path
 
     def true_ttft_ms(self, count: int) -> float:
-        """The mean over the last so many streams, from the server's own log."""
+        """Return the mean TTFT of the last `count` streams, from the server's own log."""
         requests.get(f"{self.url}/stats", timeout=10)  # which writes the log out
         with self.log.open() as file:
             rows = list(csv.DictReader(file))[-count:]
@@ -76,7 +76,7 @@ def refserver(program: Path, load: Load) -> Iterator[Server]:
 
 @contextlib.contextmanager
 def router(name: str, program: Path, decode: Server) -> Iterator[str]:
-    """Its URL. Prefill answers at once, so the timing is that of `decode`."""
+    """Start a real router and yield its URL. Prefill answers at once, so `decode` sets the pace."""
     (module, disaggregation), port = ROUTERS[name], _free_port()
     with refserver(program, Load(0, 0, 0, ttft_ms=0, itl_ms=0)) as prefill:
         command = [

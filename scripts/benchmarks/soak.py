@@ -45,7 +45,7 @@ def kill_server(orch: Any, name: str) -> bool:
 
 
 def one_kill(orch: Any, out: Path, victim: str, moment: float) -> tuple[bool, float | None, int]:
-    """Whether it hit, how long orch took to say so, and how many results were lost."""
+    """Kill one process. Return if it hit, how long orch took to say so, and the results lost."""
     run = orch.start("run", *TOPOLOGY, *SWEEP, "--out", out)
     lines: list[tuple[float, str]] = []
     reader = threading.Thread(target=lambda: lines.extend((time.time(), x) for x in run.stderr))
@@ -76,7 +76,7 @@ def one_kill(orch: Any, out: Path, victim: str, moment: float) -> tuple[bool, fl
 
 
 def ready_lag(orch: Any) -> float:
-    """From the end of the last worker's warm-up until `orch up` has exited."""
+    """Return the seconds from the end of the last worker's warm-up until `orch up` exits."""
     (pause := orch.folder / "warm-up").touch()
     up = orch.start("up", *TOPOLOGY, "--set", f"decode.env.ORCH_SIM_PAUSES={orch.folder}")
     while "prefill-0 on" not in (line := up.stderr.readline()) or "healthy" not in line:

@@ -54,7 +54,7 @@ class Found(NamedTuple):
 
 
 def keywords(name: str, out: Path, **changes: object) -> dict[str, Any]:
-    """Each worker has a loopback address of its own, as it would have a host."""
+    """Return the API's keywords for a scenario, with a loopback address for each worker."""
     scenario, number = SCENARIOS[name], list(SCENARIOS).index(name)
     ports = {"worker": 10_000 + 200 * number, "router": 9000 + number}
     hosts = [f"127.0.{number + 1}.{host + 1}" for host in range(GPUS)]

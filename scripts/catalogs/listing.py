@@ -44,7 +44,7 @@ VLLM_CONFIGS = {
 
 
 def type_of(action: argparse.Action) -> str | None:
-    """vLLM wraps most types in a function that also takes None."""
+    """Name a flag's type, looking through the wrapper with which vLLM also accepts None."""
     kinds = [action.type]
     for kind in kinds:
         cells = getattr(kind, "__closure__", None) or ()
@@ -60,7 +60,7 @@ def fields_of(config: Any) -> dict[str, list[str]]:
 
 
 def choices_of(kind: Any) -> set[str] | None:
-    """None if the type takes other values too."""
+    """Return the values that a flag accepts, or None if its type accepts others too."""
     if kind is type(None):
         return set()
     if isinstance(kind, enum.EnumType):
@@ -101,7 +101,7 @@ def flags_of(parser: argparse.ArgumentParser) -> dict[str, Any]:
 
 
 def variables_in(tree: ast.AST) -> Iterator[tuple[str, str]]:
-    """Each name that is declared or looked up, with its type where the code shows one."""
+    """Find the environment variables that source code declares or reads, with any type shown."""
     for node in ast.walk(tree):
         match node:
             case ast.Assign(targets=[ast.Name(id=name)], value=ast.Call(func=ast.Name(id=kind))):
@@ -139,7 +139,7 @@ def variables_of(package: Path, prefix: str) -> dict[str, str]:
 
 
 def write(path: Path, sections: dict[str, dict[str, Any]]) -> None:
-    """One name to a line, so that a new version reads as a diff."""
+    """Write a catalog with one name on each line, so that a new version reads well as a diff."""
     parts = []
     for title, entries in sections.items():
         lines = [f"{json.dumps(name)}: {json.dumps(entries[name])}" for name in sorted(entries)]
@@ -223,7 +223,7 @@ def clap_flags(source: Path) -> dict[str, Any]:
 
 
 def parser_of(module: str) -> argparse.ArgumentParser:
-    """Runs a program until it would show its help."""
+    """Run a program until it would print its help, and return its argument parser."""
     with (
         mock.patch("sys.argv", [module, "--help"]),
         mock.patch.object(argparse.ArgumentParser, "print_help", autospec=True) as shown,
@@ -235,7 +235,7 @@ def parser_of(module: str) -> argparse.ArgumentParser:
 
 
 def dynamo(mockers: Path, frontends: Path) -> None:
-    """A worker's parser needs its engine, so only the names of its flags are taken, as text."""
+    """Catalog Dynamo's flags. A worker's parser needs its engine, so it gives only flag names."""
     release = version("ai-dynamo")
     write(frontends / f"dynamo-{release}.json", {"flags": flags_of(parser_of("dynamo.frontend"))})
     write(mockers / f"mocker-{release}.json", {"flags": flags_of(parser_of("dynamo.mocker"))})
