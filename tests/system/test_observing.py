@@ -47,7 +47,7 @@ def test_a_small_cache_is_found_here_and_by_url_and_can_be_watched_and_profiled(
     screen = OnTerminal(orch, "top", columns=50)
     screen.wait_for("decode-0 has 8 throttled GPUs")
     screen.press(b"\x03")
-    assert "cache" in screen.finish().text
+    assert "KV used" in screen.finish().text
 
     profile = orch(
         "profile", "prefill", "--conc", "2", "--osl", "4", "--steps", "3", "--out", "p", "--json"

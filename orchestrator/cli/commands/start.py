@@ -17,7 +17,8 @@ from orchestrator.spec.diagnostics import InputError, Origin
 if TYPE_CHECKING:
     from orchestrator.api.starters import Written
 
-_Source = Annotated[Path, Argument(metavar="FILE", show_default=False)]
+_MasterConfig = Annotated[Path, Argument(metavar="FILE", help="InferenceX's master config.")]
+_Catalogue = Annotated[Path, Argument(metavar="FILE", help="ROCm's catalogue, a YAML file.")]
 _Out = Annotated[Path, Option("--out", metavar="DIR", help="The folder to write topologies to.")]
 _Force = Annotated[bool, Option("--force", help="Replace existing files that differ.")]
 
@@ -111,7 +112,7 @@ def srtctl(
 
 
 def inferencex(
-    file: _Source,
+    file: _MasterConfig,
     key: Annotated[str, Option(help="A multi-node key of the master config.")],
     folder: _Out,
     models: Annotated[
@@ -131,7 +132,7 @@ def inferencex(
     _finish_import(written, json)
 
 
-def rocm(file: _Source, folder: _Out, force: _Force = False, json: options.Json = False) -> None:
+def rocm(file: _Catalogue, folder: _Out, force: _Force = False, json: options.Json = False) -> None:
     """Write a topology for each model in ROCm's vLLM benchmark catalogue."""
     from orchestrator.api.starters import import_rocm
 

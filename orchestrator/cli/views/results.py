@@ -120,7 +120,7 @@ def print_suite(
 
     `comparison` is that of the suite's two variants, if it has two that can be compared.
     """
-    names = EntryNames([*(run.name for run in results.runs), *results.failures])
+    names = EntryNames.of(results)
     for run in results.runs:
         _print_entry(names[run.name], run)
         if comparison and run.points and run.record.sweep.slo and not run.search:
@@ -134,7 +134,7 @@ def print_suite(
         print_ranking(ranking, names, quotes_reasons=False)
     if comparison:
         out.print()
-        print_verdict(comparison, *(variant.name for variant in results.variants))
+        print_verdict(comparison, *(names[variant.name] for variant in results.variants))
     names.print_legend()
     if results.simulated:
         print_simulation_warning()

@@ -41,7 +41,7 @@ def print_activity(title: str, activities: Sequence[Activity]) -> None:
 
 def show_live_activity(title: str, samples: Iterable[Sequence[Activity]]) -> None:
     """Redraw the table of the workers' activity for each sample, until the user presses Ctrl-C."""
-    heading = Text.assemble((title, "bold"), ("  Press Ctrl-C to quit", "dim"))
+    heading = Text.assemble((title, "bold"), ("  Ctrl-C quits", "dim"))
     with (
         contextlib.suppress(KeyboardInterrupt),
         Live(heading, console=out, auto_refresh=False) as live,

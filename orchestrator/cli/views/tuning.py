@@ -51,7 +51,7 @@ def tuning_document(tuning: Tuning) -> dict[str, Any]:
 def print_tuning(tuning: Tuning) -> None:
     """Print the layouts' Pareto front and ranking, how the search went, and the next command."""
     results = tuning.results
-    names = EntryNames([*(run.name for run in results.runs), *results.failures])
+    names = EntryNames.of(results)
     if tuning.ranking and tuning.front:
         _print_pareto_front(tuning, tuning.ranking.slo, names)
     print_failures(results, names)
@@ -62,7 +62,7 @@ def print_tuning(tuning: Tuning) -> None:
         winner = tuning.ranking.winner
         print_wrapped(f"{names[winner.name]} is {layout_text(winner.run)}.")
     loads = f"The search needed {count_of(tuning.loads, 'model load')}."
-    print_wrapped("\n".join(["", *tuning.record.account, loads]))
+    print_wrapped("\n".join(["", *map(names.shorten_in, tuning.record.account), loads]))
     out.print(f"Results are in {results.folder}")
     if results.report:
         out.print(f"The report is {results.report}")

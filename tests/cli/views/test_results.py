@@ -79,7 +79,8 @@ def test_two_variants_end_with_their_verdict_and_no_ranking_contradicts_it(tmp_p
 def test_long_entry_names_keep_only_their_values(capfd):
     long = [f"a/decode.flags.page-size={size}/decode.mtp=1" for size in (16, 64)]
     names = EntryNames([*long, "b/isl=8"])
-    assert [names[name] for name in (*long, "b/isl=8")] == ["a/16/1", "a/64/1", "b/isl=8"]
+    assert [names[name] for name in (*long, "b/isl=8")] == ["[a/16/1]", "[a/64/1]", "b/isl=8"]
     names.print_legend()
-    assert "variant / decode.flags.page-size / decode.mtp" in capfd.readouterr().out
+    assert "[name / decode.flags.page-size / decode.mtp" in capfd.readouterr().out
     assert EntryNames(["decode.mtp=0", "decode.mtp=1"])["decode.mtp=0"] == "decode.mtp=0"
+    assert EntryNames(long).shorten_in(f"{long[0]} beats {long[1]}.") == "[16] beats [64]."
