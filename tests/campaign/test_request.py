@@ -7,6 +7,7 @@ import pytest
 from orchestrator.api.arguments import inputs_from
 from orchestrator.campaign.request import RunRequest
 from orchestrator.results.store.run_folder import RunFolder
+from orchestrator.spec.assets import TOPOLOGIES
 from tests.support.runs import write_run
 
 SUITE = "extends: dsr1-fp4-disagg-tp8\nvariants: [{name: a}, {name: b, decode: {mtp: 1}}]"
@@ -41,6 +42,19 @@ def test_a_cluster_that_is_named_again_is_read_again(orch, save):
     path = orch.write("cluster.yaml", "hosts: new[1-2]")
     assert inputs.load_cluster().spec.hosts == ["old1", "old2"]
     assert inputs.on_cluster(path).load_cluster().spec.hosts == ["new1", "new2"]
+
+
+def test_a_request_that_another_installation_stored_uses_the_stored_shipped_files(save):
+    folder = save()
+    stored = folder.request.read_text()
+    assert str(TOPOLOGIES) in stored
+    moved = stored.replace(str(TOPOLOGIES), "/elsewhere/orchestrator/shipped/topologies")
+    folder.request.write_text(moved.replace('"=TP8"', '"=TP4"'))
+    for _ in range(2):  # Resuming stores the request again.
+        request = RunRequest.load(folder.path)
+        suite, _ = request.load_suite()
+        assert [str(entry.topology.spec.decode.parallel) for entry in suite.entries] == ["TP4"] * 2
+        request.save(folder)
 
 
 def test_resuming_one_entry_does_not_narrow_the_suite(save):

@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
+from orchestrator.spec.assets import TOPOLOGIES
 from orchestrator.spec.schema.sweep import SizedFor, Sweep
 from orchestrator.spec.schema.validation import validate
 from orchestrator.spec.yaml.node import Bare, YamlNode
@@ -26,6 +27,20 @@ class FileCache:
         if self._is_stored:
             return os.path.abspath(path) in self.nodes
         return os.path.exists(path) and not os.path.isdir(path)
+
+    def shipped_path(self, name: str) -> Path:
+        """Return the path of the shipped file `name`, such as "recipes/base.yaml".
+
+        Stored files keep the paths of the installation that stored them, which may be another one.
+        A shipped file is recognised among them by its label, which is its name in `topologies/`.
+        """
+        if self._is_stored and not self.has(TOPOLOGIES / name):
+            label = os.path.normpath(name)
+            # If a user's file looks the same, it was read before the shipped file that it extends.
+            for path, node in reversed(self.nodes.items()):
+                if node.file == label and path.endswith(f"/{TOPOLOGIES.name}/{label}"):
+                    return Path(path)
+        return TOPOLOGIES / name
 
     def read(self, path: Path, label: str) -> YamlNode:
         """Return the parsed YAML file at `path`. Error messages call the file `label`."""

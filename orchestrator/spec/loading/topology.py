@@ -113,7 +113,8 @@ def _find_file(name: str, folder: Path, files: FileCache, origin: Origin | None 
 
     `origin` is the place of the `extends` key that gave the name, if one did.
     """
-    for path in (folder / os.path.expanduser(name), TOPOLOGIES / name, TOPOLOGIES / f"{name}.yaml"):
+    shipped = (files.shipped_path(name), files.shipped_path(f"{name}.yaml"))
+    for path in (folder / os.path.expanduser(name), *shipped):
         if files.has(path):
             return path
     known = shipped_topologies()
