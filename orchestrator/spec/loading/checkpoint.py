@@ -58,7 +58,9 @@ def inline_model_config(node: YamlNode, folder: Path, files: FileCache) -> YamlN
     path = next(filter(files.has, (written_path, written_path / CONFIG)), None)
     if not path:
         message = f"{written_path} is neither a file nor a folder with a {CONFIG}"
-        remedy = "Give a path on this machine. A relative one starts at the file that has it."
+        remedy = (
+            "Give a path on this machine. A relative path starts at the topology file's folder."
+        )
         raise InputError.of("unreadable-file", message, remedy, origin)
     config = files.read(path, str(path))
     if not _names_architecture(config):

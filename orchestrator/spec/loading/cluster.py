@@ -95,8 +95,8 @@ def _check_gpu_arch(spec: Cluster, node: YamlNode) -> None:
         remedy = "Write it like gfx950 or sm90, or remove it to have it detected."
         raise InputError.of("bad-value", message, remedy, origin)
     if spec.gpu and spec.gpu_arch != GPU_PRODUCTS[spec.gpu].arch:
-        message = f"is {spec.gpu_arch}, and {spec.gpu} is {GPU_PRODUCTS[spec.gpu].arch}"
-        raise InputError.of("bad-value", message, "Remove it, or fix gpu.", origin)
+        message = f"is {spec.gpu_arch}, but the gpu {spec.gpu} is {GPU_PRODUCTS[spec.gpu].arch}"
+        raise InputError.of("bad-value", message, "Remove gpu_arch, or correct gpu.", origin)
 
 
 def enclosing_allocation_id() -> str:

@@ -48,12 +48,14 @@ def read_host_file(path: str) -> list[str]:
         try:
             hosts |= dict.fromkeys(expand_hosts(_hosts_in(row, rows)))
             if len(hosts) > MAX_HOSTS:
-                raise BadValueError(f"is past the limit of {MAX_HOSTS} hosts", "Shorten it.")
+                raise BadValueError(f"exceeds the limit of {MAX_HOSTS} hosts", "List fewer hosts.")
         except BadValueError as error:
             origin = Origin(path, row.number)
             raise InputError.of("bad-value", str(error), error.remedy, origin) from None
     if not hosts:
-        raise InputError.of("bad-value", "names no host", "Write one on each line.", Origin(path))
+        raise InputError.of(
+            "bad-value", "names no host", "Write one host on each line.", Origin(path)
+        )
     return list(hosts)
 
 
@@ -66,7 +68,12 @@ def _read_lines(path: str) -> list[str]:
         message = f"cannot be read: {error.strerror}"
         raise InputError.of("unreadable-file", message, "Check the path.", Origin(path)) from None
     if len(raw) > MAX_FILE_BYTES:
-        raise InputError.of("bad-value", "is past the limit of 1 MiB", "Shorten it.", Origin(path))
+        raise InputError.of(
+            "bad-value",
+            "exceeds the limit of 1 MiB",
+            "Check that this file is a list of hosts.",
+            Origin(path),
+        )
     text = raw.decode(json.detect_encoding(raw), "replace")
     lines = (line.partition("#")[0].rstrip() for line in text.splitlines())
     return ["" if _SECTION_OR_RULE.fullmatch(line.strip()) else line for line in lines]

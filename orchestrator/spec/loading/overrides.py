@@ -78,7 +78,7 @@ def parse_override(text: str) -> YamlNode:
         remedy = "Write dotted.key=value, such as decode.workers=2."
         raise InputError.of("bad-override", message, remedy, Origin("--set"))
     if path[0] == "extends":
-        remedy = "Write a file that extends the other one."
+        remedy = "Write a topology file with the extends that you want, and name that file."
         raise InputError.of("bad-override", "cannot change extends", remedy, Origin("--set"))
     node = read_text(value, f"--set {key}", numbered=False)
     if path == [MODEL_CONFIG] and isinstance(node.value, str):
@@ -111,7 +111,12 @@ def override_section(key: str, section: SchemaT, overrides: Sequence[YamlNode]) 
     for override in overrides:
         if not override.has(key):
             message = f"only keys under {key} can change while the servers run"
-            raise InputError.of("bad-override", message, "Give it to `orch up`.", override.origin())
+            raise InputError.of(
+                "bad-override",
+                message,
+                "To change any other key, pass the option to `orch up`.",
+                override.origin(),
+            )
         node = node.overlay(override)
     changed: SchemaT = getattr(validate(Topology, node), key)
     return changed

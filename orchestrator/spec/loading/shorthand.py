@@ -28,7 +28,9 @@ def nest_dotted_keys(root: YamlNode) -> YamlNode:
         path = key.split(".")
         if not all(path) or len(path) > MAX_DEPTH:
             remedy = "Give a key such as decode.workers."
-            raise InputError.of("unknown-key", "does not fit here", remedy, root.origin(key))
+            raise InputError.of(
+                "unknown-key", "is not a valid dotted key", remedy, root.origin(key)
+            )
         if path[0] == "matrix":  # The name of a matrix's axis is itself a dotted key.
             path = ["matrix", key.partition(".")[2]]
         if path[0] == "frontend":

@@ -73,10 +73,10 @@ class Suite:
         if matches:
             return replace(self, entries=matches)
         if self.is_plain:
-            remedy = "It is not a suite."
+            remedy = "This topology is not a suite, so leave out --entry."
         else:
             known = [name for entry in self.entries for name in (*entry.path, entry.name)]
-            remedy = suggest(str(wanted), known) or "`orch plan` lists them."
+            remedy = suggest(str(wanted), known) or "`orch plan` lists the suite's entries."
         message = f'{self.name} has no entry "{wanted}"'
         raise InputError.of("bad-value", message, remedy, Origin("--entry"))
 
@@ -154,8 +154,13 @@ class _Expander:
         axes_by_variant = axes_by_variant or [shared_axes]
         count = sum(math.prod(map(len, axes.values())) for axes in axes_by_variant)
         if count > MAX_ENTRIES:
-            message = f"has {count} entries, past the limit of {MAX_ENTRIES}"
-            raise InputError.of("input-too-large", message, "Split it.", Origin(suite_node.file))
+            message = f"has {count} entries, and the limit is {MAX_ENTRIES}"
+            raise InputError.of(
+                "input-too-large",
+                message,
+                "Split the suite into several files.",
+                Origin(suite_node.file),
+            )
         entries: list[Entry] = []
         problems: list[Diagnostic] = []
         for variant, axes in itertools.zip_longest(variants, axes_by_variant):
@@ -201,7 +206,10 @@ class _Expander:
         """Return the files that a variant or a matrix value extends, followed by that layer."""
         layers = read_with_parents(self._path, self._files, layer)
         if any(parent.has(key) for parent in layers[:-1] for key in SuiteKeys.model_fields):
-            remedy = "An entry is one topology. Extend the file that the suite extends."
+            remedy = (
+                "A variant can extend only a single topology, such as the file that the named "
+                "suite extends."
+            )
             raise InputError.of("is-a-suite", "names a suite", remedy, layer.origin("extends"))
         return layers
 
@@ -212,7 +220,9 @@ class _Expander:
         if name and counts[name.lower()]:
             message = f'"{name}" is the name of an earlier variant'
             origin = variant.origin("name")
-            raise InputError.of("duplicate-key", message, "Give each its own.", origin)
+            raise InputError.of(
+                "duplicate-key", message, "Give each variant a different name.", origin
+            )
         stem = name or _layout_name(merge_layers(layers, (), "variant").spec)
         name = stem
         while counts[name.lower()]:
@@ -241,8 +251,11 @@ def _warn_of_overridden_axes(
         path = key.split(".")
         setting = override.child(*path)
         if setting and not isinstance(setting.value, dict):
-            message = "replaces an axis of the matrix, so entries are named for values not in force"
-            remedy = "To keep only some of that axis, use --entry."
+            message = (
+                "overrides a key that the matrix varies, so the entries' names show values that "
+                "they do not use"
+            )
+            remedy = "To run only some of the matrix's values, use --entry instead."
             yield Diagnostic("warning", "axis-overridden", message, remedy, override.origin(*path))
 
 
@@ -261,7 +274,9 @@ def _read_axis(matrix: YamlNode, key: str) -> list[_Choice]:
     """Return the values that a matrix lists for `key`, numbered if they make no distinct labels."""
     values = _list_under(matrix, key)
     if len({repr(value.plain()) for value in values}) < len(values):
-        raise InputError.of("duplicate-key", "has a value twice", "Keep one.", matrix.origin(key))
+        raise InputError.of(
+            "duplicate-key", "has a value twice", "Remove the repeated value.", matrix.origin(key)
+        )
     labels = [_label(key, value) for value in values]
     if not all(labels) or len({label.lower() for label in labels}) < len(labels):
         labels = [str(number + 1) for number in range(len(values))]
@@ -299,7 +314,12 @@ def _nest_keys(node: YamlNode) -> YamlNode:
         path = key.split(".")
         if not all(path) or len(path) > MAX_DEPTH or path[0] in SuiteKeys.model_fields:
             remedy = "Give a key of a topology, such as decode.workers."
-            raise InputError.of("unknown-key", "does not fit here", remedy, node.origin(key))
+            raise InputError.of(
+                "unknown-key",
+                "is not a key that a variant or a matrix can set",
+                remedy,
+                node.origin(key),
+            )
         layer = layer.overlay(nest_under(path, value))
     return layer
 

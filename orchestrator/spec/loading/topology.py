@@ -144,12 +144,19 @@ def read_with_parents(path: Path, files: FileCache, part: YamlNode | None = None
                 remedy = (
                     "Remove the loop. To extend a shipped file of the same name, leave out .yaml."
                 )
-                raise InputError.of("extends-cycle", f'"{name}" leads back here', remedy, origin)
+                raise InputError.of(
+                    "extends-cycle",
+                    f'"{name}" extends this file in turn, which makes a loop',
+                    remedy,
+                    origin,
+                )
             if parent.resolve() in seen:
                 continue
             if len(seen) >= MAX_FILES:
-                message = f"passes the limit of {MAX_FILES} files in one topology"
-                raise InputError.of("input-too-large", message, "Merge some of them.", origin)
+                message = f"exceeds the limit of {MAX_FILES} files in one topology"
+                raise InputError.of(
+                    "input-too-large", message, "Merge some of the extended files into one.", origin
+                )
             parents += read(parent, None, chain)
         return [*parents, inline_model_config(node, path.parent, files)]
 

@@ -46,18 +46,23 @@ def _parse_directives(value: object) -> dict[str, str | bool]:
     Any well-formed name is accepted, and sbatch is left to refuse one that it does not know.
     """
     if not isinstance(value, dict):
-        raise BadValueError(f"{describe(value)} does not fit here", "Give a map: {partition: gpu}.")
+        raise BadValueError(
+            f"{describe(value)} is not a map of sbatch options", "Give a map: {partition: gpu}."
+        )
     directives: dict[str, str | bool] = {}
     for key, written in value.items():
         name = key.removeprefix("--").replace("_", "-")
         if name in OWN_DIRECTIVES:
-            raise BadValueError(f"orch sets {name} itself", "Remove it. The plan gives the nodes.")
+            raise BadValueError(
+                f"orch sets {name} itself",
+                "Remove that option. orch works out the number of nodes from the topology.",
+            )
         words = written if isinstance(written, list) else [written]
         text = ",".join(str(False if word is None else word) for word in words)
         is_text = all(isinstance(word, str | bool | None) for word in words)
         if not (re.fullmatch(r"[a-z][a-z-]+", name) and is_text and text.isprintable()):
             raise BadValueError(
-                f"{describe(key)} with that value is no directive",
+                f"{describe(key)} with that value is not a valid sbatch option",
                 "Write name: value, on one line.",
             )
         directives[name] = {"true": True, "false": False}.get(text.lower(), text)

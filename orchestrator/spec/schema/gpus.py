@@ -94,7 +94,7 @@ def _words(text: str) -> set[str]:
 def _require_known_product(text: str) -> str:
     if name := find_gpu_product(text):
         return name
-    remedy = f"{suggest(text, GPU_PRODUCTS)} For any other, give gpu_arch and gpu_memory_gib."
+    remedy = f"{suggest(text, GPU_PRODUCTS)} For any other GPU, give gpu_arch and gpu_memory_gib."
     raise BadValueError(f"{describe(text)} is not a GPU that orch knows", remedy.strip())
 
 

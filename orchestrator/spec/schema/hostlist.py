@@ -39,7 +39,11 @@ def _expand_pattern(pattern: str, max_hosts: int) -> list[str]:
     literals = pieces[::2]
     brackets = [_parse_ranges(text, pattern) for text in pieces[1::2]]
     if not _HOST.fullmatch("0".join(literals)):
-        remedy = "Give the user and port under ssh." if re.search("[@:]", pattern) else _REMEDY
+        remedy = (
+            "Write only the host here, and give the user and port under ssh in the cluster file."
+            if re.search("[@:]", pattern)
+            else _REMEDY
+        )
         raise BadValueError(f"{describe(pattern)} is not a host name", remedy)
     if math.prod(sum(len(numbers) for numbers, _ in ranges) for ranges in brackets) > max_hosts:
         raise BadValueError(f"has more than the limit of {MAX_HOSTS} hosts", "Check the ranges.")

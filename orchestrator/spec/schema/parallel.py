@@ -103,7 +103,7 @@ def _parse_sizes(written: dict[str, object]) -> Parallel:
     }
     parallel = Parallel.of(Sizes(**sizes))
     if parallel.gpus > MAX_WORKER_GPUS:
-        message = f"tp x dp x pp is {parallel.gpus} GPUs, past the limit of {MAX_WORKER_GPUS}"
+        message = f"tp x dp x pp is {parallel.gpus} GPUs, and the limit is {MAX_WORKER_GPUS}"
         raise BadValueError(message, "For more copies of the model, use workers.")
     return parallel
 

@@ -70,7 +70,10 @@ def _parse_flag_value(value: object) -> WrittenValue:
         return _BOOLEANS[value.lower()] or None
     if isinstance(value, list):
         if not value:
-            raise BadValueError("is an empty list", "Write true for a bare flag, or null for none.")
+            raise BadValueError(
+                "is an empty list",
+                "Write true for a flag with no value, or null to leave the flag out.",
+            )
         if None in value:
             raise BadValueError("has an empty item", 'Remove it, or write "null" in quotes.')
         return tuple(
@@ -97,7 +100,7 @@ def _parse_config_value(value: object) -> WrittenValue:
 def _parse_model_config(value: object) -> dict[str, Any]:
     if not isinstance(value, dict):
         remedy = "Give the path of the model's config.json, or its keys as a map."
-        raise BadValueError(f"{describe(value)} does not fit here", remedy)
+        raise BadValueError(f"{describe(value)} is not a model's config", remedy)
     return dict(_to_json(value))
 
 
@@ -106,7 +109,10 @@ def _parse_command(value: object) -> tuple[str | Formula, ...]:
     words = value if isinstance(value, list) else [value]
     is_unsplit = isinstance(value, str) and " " in value
     if is_unsplit or not all(isinstance(word, str | Formula) for word in words):
-        remedy = 'Write a list of its words, since no shell splits it: [numactl, -m, "0,1"].'
+        remedy = (
+            "Write the command as a list of words, because no shell splits it: [numactl, -m, "
+            '"0,1"].'
+        )
         raise BadValueError(f"{describe(value)} is not a command", remedy)
     return tuple(word if isinstance(word, Formula) else str(word) for word in words)
 

@@ -12,7 +12,7 @@ from orchestrator.spec.schema.values import Positive, one_of
 Statistic = Literal["mean", "median", "p90", "p99", "p99.9"]
 Latency = Literal["ttft", "tpot", "e2el"]
 
-INTERACTIVITY = "interactivity"  # The tokens a second that one user gets: 1000 / TPOT in ms.
+INTERACTIVITY = "interactivity"  # This is tokens/s per user: 1000 / TPOT in ms.
 
 _METRICS = (*get_args(Latency), INTERACTIVITY)
 
@@ -67,7 +67,7 @@ class SloLimit(NamedTuple):
 
     def __str__(self) -> str:
         if self.name == INTERACTIVITY:
-            return f"{self.statistic} tokens/s a user of at least {self.value:g}"
+            return f"{self.statistic} tokens/s per user of at least {self.value:g}"
         return f"{self.statistic} {self.name.upper()} within {self.value:g} ms"
 
     def describe_result(self, ms: float | None) -> str:
@@ -79,7 +79,7 @@ class SloLimit(NamedTuple):
             figure = f"{1000 / ms:.1f}"
         else:
             figure = f"{ms:,.0f} ms" if ms >= 100 else f"{ms:.1f} ms"
-        metric = "tokens/s a user" if is_interactivity else self.name.upper()
+        metric = "tokens/s per user" if is_interactivity else self.name.upper()
         return f"{self.statistic} {metric} is {figure}"
 
 

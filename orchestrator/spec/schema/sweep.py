@@ -94,7 +94,7 @@ class Expected(Schema):
     def _require_a_speed(self) -> Self:
         if not (self.total_token_throughput or self.output_throughput or self.median_tpot_ms):
             remedy = "Give total_token_throughput, output_throughput or median_tpot_ms."
-            raise BadValueError("states no speed", remedy)
+            raise BadValueError("has no throughput or TPOT to compare with", remedy)
         return self
 
 
@@ -148,7 +148,9 @@ def _parse_rates(value: object) -> object:
     has_leading_zero = any(re.fullmatch(r"0\d*", str(word)) for word in words)
     are_in_range = all(0.001 <= rate < 1e9 for rate in rates)
     if has_leading_zero or not are_in_range or not 0 < len(rates) <= MAX_RATES:
-        remedy = "Give requests a second, with a point for decimals: 2.5, or 10,30 for two points."
+        remedy = (
+            "Give requests per second, such as 2.5. A comma separates several rates, as in 10,30."
+        )
         raise BadValueError(f"{describe(value)} is not a rate, or a list of them", remedy)
     return rates if len(rates) > 1 else rates[0]
 

@@ -90,10 +90,10 @@ def _parse_packing(value: object) -> object:
         return TypeAdapter(bool).validate_python(value)
     except ValueError:
         remedy = (
-            'Give true, false, "role" for workers that share a host only with their kind, or "gpu" '
-            "for prefill and decode on the same GPUs."
+            'Give true, false, "role" to let only workers of one role share a host, or "gpu" '
+            "to put prefill and decode on the same GPUs."
         )
-        raise BadValueError(f"{describe(value)} does not fit here", remedy) from None
+        raise BadValueError(f"{describe(value)} is not a kind of packing", remedy) from None
 
 
 def _expand_frontend_name(value: object) -> object:

@@ -134,7 +134,7 @@ def _diagnose(schema: type[Schema], node: YamlNode, error: ErrorDetails) -> Faul
     """Turn one of pydantic's errors into a message for the user, with a place and a remedy."""
     path = [step for step in error["loc"] if step != "[key]"]
     code = "bad-value"
-    message = f"{describe(error['input'])} does not fit here"
+    message = f"{describe(error['input'])} is not valid here"
     cause = error.get("ctx", {}).get("error")
     if error["type"] == "extra_forbidden":
         code = "unknown-key"
@@ -150,7 +150,7 @@ def _diagnose(schema: type[Schema], node: YamlNode, error: ErrorDetails) -> Faul
     elif expected := _EXPECTED.get(error["type"]):
         remedy = f"Give {expected}."
     else:
-        remedy = error["msg"].replace("Input", "It") + "."
+        remedy = error["msg"].replace("Input", "The value") + "."
     return Fault(tuple(path), Diagnostic("error", code, message, remedy, node.origin(*path)))
 
 
@@ -158,7 +158,10 @@ def _unknown_key_remedy(schema: type[Schema], path: list[str | int]) -> str:
     """Return advice for the unknown key that `path` ends in: its right section or spelling."""
     key = str(path[-1])
     if "\N{NO-BREAK SPACE}" in key:
-        return "It has a no-break space, as web pages have. Retype the line's spaces."
+        return (
+            "The key has a no-break space, as text copied from a web page may. "
+            "Retype the line's spaces."
+        )
     for step in path[:-1]:
         if isinstance(step, str) and step in schema.model_fields:
             schema = next(_schemas_in(schema.model_fields[step].annotation), schema)

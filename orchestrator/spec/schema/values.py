@@ -134,7 +134,11 @@ Text = Annotated[
 ]
 AbsolutePath = Annotated[
     str,
-    matching(r"/[^\x00-\x1f]*", "an absolute path", "Start it with /; ~ and $ are not expanded."),
+    matching(
+        r"/[^\x00-\x1f]*",
+        "an absolute path",
+        "Start the path with /. orch does not expand ~ or $NAME here.",
+    ),
 ]
 Port = Annotated[int, whole_number(1, 65535)]
 Positive = Annotated[float, Field(gt=0)]

@@ -134,11 +134,17 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, label: str, numbered: 
     message = f"is not valid YAML: {error.problem}"
     if numbered and error.context and error.context_mark:
         message += f" ({error.context} from line {error.context_mark.line + 1})"
-    remedy = "Check the indentation and brackets, and put text with : # { [ * or quotes in quotes."
+    remedy = (
+        "Check the indentation and brackets. "
+        "Put quotes around any text that contains a quote or one of : # { [ *"
+    )
     if "\t" in lines[number - 1]:
         remedy = "This line has a tab. YAML indents with spaces only."
     elif "\N{NO-BREAK SPACE}" in "".join(lines[max(number - 2, 0) : number]):
-        remedy = "This line or the last has a no-break space, as web pages have. Retype its spaces."
+        remedy = (
+            "This line or the one above has a no-break space, as text copied from a web page "
+            "may. Retype the spaces."
+        )
     origin = Origin(label, number if numbered else None)
     return InputError.of("yaml-syntax", message, remedy, origin)
 
@@ -227,7 +233,10 @@ class _TreeBuilder:
 
     def _resolve_alias(self, name: str, line: int | None, path: tuple[str, ...]) -> YamlNode:
         if name not in self._anchors:
-            remedy = f"Define &{name} above, outside this value; or quote text that starts with *."
+            remedy = (
+                f"Define &{name} earlier in the file. "
+                "If the value is text that starts with *, put it in quotes."
+            )
             raise self._error("yaml-syntax", line, path, f"*{name} names no anchor", remedy)
         anchor = self._anchors[name]
         self._count_size(anchor.values, anchor.characters, len(path) + anchor.height, line)
@@ -240,8 +249,8 @@ class _TreeBuilder:
             message = "has a NUL, or bytes that are not UTF-8"
             raise self._error("bad-encoding", line, path, message, "Save the file as UTF-8.")
         if self._is_foreign and event.tag in _ORCH_TAGS:
-            message = f"has orch's tag {event.tag}"
-            raise self._error("yaml-syntax", line, path, message, "Remove it.")
+            message = f"has orch's tag {event.tag}, which another tool's file may not use"
+            raise self._error("yaml-syntax", line, path, message, "Remove the tag.")
         if event.tag == "!expr":
             return Formula(event.value)
         if event.tag in _ENV_TAGS:
@@ -252,7 +261,10 @@ class _TreeBuilder:
             return str(event.value)
         if event.value[:1] in _TYPOGRAPHIC_QUOTES:
             message = "starts with typographic quotes, which would become part of the value"
-            remedy = "Use straight quotes: instead of them or, to keep them, around them."
+            remedy = (
+                "Replace them with straight quotes. "
+                "To keep them, put straight quotes around the whole value."
+            )
             raise self._error("yaml-syntax", line, path, message, remedy)
         return None if event.value in _NULLS else Bare(event.value)
 
@@ -265,9 +277,9 @@ class _TreeBuilder:
         except KeyError:
             # The rest of the file is searched too, so that one error names every unset variable.
             first, *others = _unset_variables([event, *self._events])
-            remedy = "Export it where orch runs."
+            remedy = "Export it in the shell that runs orch."
             if others:
-                remedy = f"Export it where orch runs, and also {', '.join(others)}."
+                remedy = f"Export it in the shell that runs orch, and also {', '.join(others)}."
             raise self._error("unset-variable", line, path, f"{first} is not set", remedy) from None
         if event.tag == "!env_expr":
             return Formula(str(text), text)
@@ -320,14 +332,15 @@ class _TreeBuilder:
             raise self._error("input-too-large", line, (), _TOO_DEEP, "Flatten the value.")
         if self._values > MAX_VALUES or self._characters > MAX_EXPANDED_CHARACTERS:
             message = (
-                f"with its aliases expanded, passes the limit of {MAX_VALUES} values "
+                f"with its aliases expanded, the file exceeds the limit of {MAX_VALUES} values "
                 f"or {MAX_EXPANDED_CHARACTERS >> 20} MiB of text"
             )
             raise self._error("input-too-large", line, (), message, "Use fewer values or aliases.")
 
     def _unknown_tag_error(self, tag: str, line: int | None, path: tuple[str, ...]) -> InputError:
         remedy = (
-            f"The only tags are {', '.join(_ORCH_TAGS)}, on text. Quote text that starts with !."
+            f"The only tags are {', '.join(_ORCH_TAGS)}, and they apply only to text. "
+            "If the value starts with !, put it in quotes."
         )
         return self._error("yaml-syntax", line, path, f"the tag {tag} is not allowed here", remedy)
 

@@ -124,7 +124,8 @@ def _decode_tree(tree: list[Any], file: str) -> YamlNode:
     except KeyError as error:
         name = error.args[0]
         remedy = (
-            f"It stands for a secret, which was not stored. Export {name} where orch runs, "
+            "The variable holds a secret, which orch did not store. "
+            f"Export {name} in the shell that runs orch, "
             "or give the topology and its options again."
         )
         origin = Origin(file, line)

@@ -17,7 +17,7 @@ from tests.support.runs import point_with
 )
 def test_each_limit_has_its_own_statistic(written):
     slo = plan_of(f"sweep.slo={written}").sweep.slo
-    assert str(slo) == "p99 TTFT within 2000 ms and median tokens/s a user of at least 30"
+    assert str(slo) == "p99 TTFT within 2000 ms and median tokens/s per user of at least 30"
     assert Sweep.model_validate(Sweep(slo=slo).model_dump(mode="json")).slo == slo
 
 
