@@ -156,13 +156,13 @@ def value_problem(name: str, value: Value, spec: FlagSpec) -> Problem | None:
     """Return why the program's parser would refuse this value of a flag, or None if it is valid."""
     words = value if isinstance(value, tuple) else ()
     if spec.values == "0" and words:
-        remedy = "Write true for the flag, or false for none, unquoted."
+        remedy = "Write true to pass the flag or false to leave it out, without quotes."
         return Problem(f"--{name} takes no value", remedy)
     if spec.values in "1+" and not words:
-        remedy = 'Give one. For the word itself, write "true" in quotes.'
+        remedy = 'Give a value. If the value is the word true, write "true" in quotes.'
         return Problem(f"--{name} needs a value", remedy)
     if spec.values in "1?" and len(words) > 1:
-        remedy = "Give one, in quotes if it is JSON."
+        remedy = "Give a single value. If the value is JSON, put it in quotes."
         return Problem(f"--{name} takes one value, not {len(words)}", remedy)
     for word in words:
         if spec.choices and word not in spec.choices:
@@ -213,7 +213,7 @@ def _whole_number_problem(word: str, flag_type: str) -> Problem | None:
         return Problem(f"{word} could mean {number} or {binary}", "Write the number in full.")
     has_bad_suffix = word[-1:].isalpha() and (flag_type != "si-int" or word.endswith("K"))
     if number is None or has_bad_suffix:
-        remedy = "Write digits only, or tag it !expr."
+        remedy = "Write digits only, or put !expr before a formula."
         return Problem(f"takes a whole number, not {describe(word)}", remedy)
     return None
 

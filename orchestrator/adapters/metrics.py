@@ -1,7 +1,7 @@
 """Reads a page of Prometheus metrics into columns that have the same names under every engine.
 
-Each engine and front end lists its metrics as `Signal`s. docs/observing.md says what each column
-means.
+Each engine and front end lists its metrics as `Signal`s. docs/reference/run-folder.md says what
+each column means.
 """
 
 import math

@@ -43,7 +43,7 @@ def compile_plan(
     draft = make_draft(topology, cluster, facts, loaded)
     diagnostics = _diagnostics(draft, simulated=simulated)
     if strict and diagnostics and diagnostics[0].level == "warning":
-        remedy = "Mend them, or list their codes under waive in the topology."
+        remedy = "Fix the warnings, or list their codes under waive in the topology."
         diagnostics.append(Diagnostic("error", "strict", "--strict allows no warnings", remedy))
     if any(diagnostic.level == "error" for diagnostic in diagnostics):
         raise InputError(*diagnostics)

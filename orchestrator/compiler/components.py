@@ -30,7 +30,7 @@ def frontend_for(topology: LayeredTopology) -> Frontend:
     frontend_class = FRONTENDS[name]
     for key in spec.frontend.model_dump(exclude_defaults=True):
         if key not in frontend_class.spec_keys:
-            message, remedy = f"means nothing to {name}", 'Remove it, or add "type: dynamo".'
+            message, remedy = f"does not apply to {name}", 'Remove it, or add "type: dynamo".'
             raise InputError.of("unknown-key", message, remedy, origin("frontend", key))
     # A mock engine ships as a part of its front end, and so has the front end's version.
     version = spec.engine_version or (spec.frontend.version if engine_class.is_mock else None)
@@ -46,10 +46,12 @@ def services_for(topology: LayeredTopology, frontend: Frontend) -> dict[str, Ser
     for name, spec in specs.items():
         origin = topology.node.origin("services", name)
         if not spec and name in frontend.services():
-            message = f"is null, and {frontend.name} needs it as it is set up"
-            raise InputError.of("bad-value", message, "Write {} for its defaults.", origin)
+            message = f"is null, but {frontend.name} needs this service with its current settings"
+            raise InputError.of(
+                "bad-value", message, "Write {} to start the service with its defaults.", origin
+            )
         if spec and name not in SERVICES and not spec.command:
-            remedy = f"Give it one, or name a service that orch knows: {', '.join(SERVICES)}."
+            remedy = f"Add a command, or name a service that orch knows: {', '.join(SERVICES)}."
             raise InputError.of("missing-key", "has no command", remedy, origin)
     return {name: service_kind(name)(spec) for name, spec in specs.items() if spec}
 
@@ -63,7 +65,8 @@ def shape_groups(topology: LayeredTopology, gpus_per_node: int, engine: Engine) 
         raise InputError.of(
             "bad-groups",
             f"the groups of workers are: {' and '.join(specs) or 'none'}",
-            "Give both prefill and decode, or server alone: decode: {workers: 1, parallel: TP8}",
+            "Give both prefill and decode, or only server. "
+            "A group looks like this: decode: {workers: 1, parallel: TP8}",
             topology.node.origin(*[role for role in ROLES if topology.node.has(role)][-1:]),
         )
     groups, problems = [], []
@@ -88,7 +91,7 @@ def shape_groups(topology: LayeredTopology, gpus_per_node: int, engine: Engine) 
         )
     count = sum(group.workers * group.nodes for group in groups)
     if count > MAX_PROCESSES:
-        message = f"the topology has {count} processes, past the limit of {MAX_PROCESSES}"
+        message = f"the topology has {count} processes, and the limit is {MAX_PROCESSES}"
         origin = topology.node.origin(groups[-1].role, "workers")
         problems.append(
             Diagnostic("error", "input-too-large", message, "Use fewer workers.", origin)

@@ -218,7 +218,7 @@ def _host_problems(
     needs = " and ".join(f"{group.workers} x {group.parallel} {group.role}" for group in groups)
     worker_hosts = {rank.host for worker in placement.workers for rank in worker.ranks}
     if placement.hosts_needed > len(worker_hosts):
-        needs += ", with what is dedicated,"
+        needs += ", with the dedicated routers and services,"
     advice = packing_advice(topology.spec, groups, cluster.spec)
     yield Diagnostic(
         "error",
@@ -249,6 +249,6 @@ def _image_problems(
                 topology.node.origin("image"),
             )
         elif remedy := runtime_for(container, cluster.spec, image).cluster_remedy():
-            message = f"{container} cannot run {image} as the cluster is set up"
+            message = f"{container} cannot run {image} with the cluster file's current settings"
             origin = cluster.node.origin("container")
             yield Diagnostic("error", "bad-value", message, remedy, origin)

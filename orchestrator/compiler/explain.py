@@ -52,7 +52,7 @@ def explain(plan: Plan, topology: LayeredTopology, name: str | None) -> list[Exp
     ]
     if not matches:
         names = [*(item.setting.key.name for item in candidates), *engine.typed_keys]
-        remedy = suggest(name.lstrip("-"), names) or "Leave out the name to list all that are."
+        remedy = suggest(name.lstrip("-"), names) or "Leave out the name to list every setting."
         raise InputError.of("not-set", f'"{name}" is not set in {plan.name}', remedy)
     # A limit and the flag that passes it to the engine may have one name. Only the flag is shown.
     passed_limits = {(item.owner, item.setting.limit) for item in matches}

@@ -89,7 +89,10 @@ class Placer:
         for host, path in self._spec.pinned_hosts.items():
             if known and host not in known:
                 message = f"the topology pins {host}, which is not among the cluster's hosts"
-                remedy = suggest(host, known) or "Add it to them, or pin another."
+                remedy = (
+                    suggest(host, known)
+                    or "Add the host to the cluster's hosts, or name another host."
+                )
                 raise InputError.of("unknown-host", message, remedy, self._node.origin(*path))
 
     def _unoccupied_hosts(self) -> Iterator[str]:
@@ -186,7 +189,9 @@ class Placer:
             if key not in pools:
                 if any(set(pins) & set(other_pins) for other_pins, _ in pools):
                     message = "overlaps the hosts of prefill, so workers would share GPUs"
-                    remedy = "Give each role its own hosts, or both the very same."
+                    remedy = (
+                        "Give each role its own hosts, or give both roles exactly the same list."
+                    )
                     origin = self._node.origin(group.role, "hosts")
                     raise InputError.of("bad-value", message, remedy, origin)
                 hosts = self._hosts_for(group, groups, self._free_hosts)
@@ -277,7 +282,7 @@ class Placer:
                 host = self._staying[name].host if name in self._staying else first_host
             placed = self._process(name, "service", index, host, service.ports(self._cluster.ports))
             if service.spec.port not in (None, placed.port):
-                message, remedy = f"is taken by another process on {host}", "Choose another."
+                message, remedy = f"is taken by another process on {host}", "Choose another port."
                 origin = self._node.origin("services", name, "port")
                 raise InputError.of("no-ports", message, remedy, origin)
             yield replace(placed, kind="service")

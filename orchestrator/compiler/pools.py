@@ -46,8 +46,8 @@ class PortPool:
                 return ports
         raise InputError.of(
             "no-ports",
-            f"the ports from {block.first_choice} up run out on {address}",
-            "Lower them under ports in the cluster file.",
+            f"{address} has too few ports left between {block.first_choice} and {_LAST_PORT}",
+            "Choose a lower first port under ports in the cluster file.",
         )
 
 

@@ -108,9 +108,9 @@ def test_a_service_of_ones_own_may_use_its_port_in_expressions():
     ("override", "said"),
     [
         ("services.cache={}", "has no command"),
-        ("services.etcd=null", "needs it"),
+        ("services.etcd=null", "needs this service"),
         ("flags.request-plane=nats", "frontend.request_plane"),
-        ("frontend.type=sglang-router", "means nothing to sglang-router"),
+        ("frontend.type=sglang-router", "does not apply to sglang-router"),
         ("engine=atom", "not a front end for atom"),
     ],
 )

@@ -28,7 +28,12 @@ def codes(*arguments, **keywords):
     ("config", "parallel", "code", "said"),
     [
         (R1_FP8, "TP1", "weights-too-large", "the weights take 62"),
-        (QWEN_FP8, "TP8", "quantization-block", "1536 / 8 = 192 is no multiple of the FP8 block"),
+        (
+            QWEN_FP8,
+            "TP8",
+            "quantization-block",
+            "1536 / 8 = 192 is not a multiple of the FP8 block",
+        ),
         (LLAMA_70B, "TP3", "uneven-split", "64 attention heads do not divide among 3"),
     ],
 )
@@ -129,10 +134,10 @@ def test_unequal_tp_depends_on_the_model_and_the_version(config, version, is_fla
 @pytest.mark.parametrize(
     ("config", "change", "said"),
     [
-        (None, "name=a", "config is not at hand"),
+        (None, "name=a", "config was not found"),
         (R1_FP8 | {"architectures": ["NewForCausalLM"]}, "name=a", "architecture NewForCausalLM"),
         (R1_FP8, "flags.cpu-offload-gb=600", "cannot size --cpu-offload-gb"),
-        (R1, "model=someone/R1-FP4", "called FP4, whose config says BF16"),
+        (R1, "model=someone/R1-FP4", "called FP4, but whose config says BF16"),
     ],
 )
 def test_what_cannot_be_checked_is_one_note_and_never_a_refusal(config, change, said):

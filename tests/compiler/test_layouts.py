@@ -24,7 +24,7 @@ def test_sglang_counts_attentions_dp_within_its_tp():
 
 @pytest.mark.parametrize(
     ("written", "said"),
-    [("{tpp: 2}", '"tp"'), ("{tp: 0}", "out of range"), ("{tp: 64, dp: 64}", "limit of 1024")],
+    [("{tpp: 2}", '"tp"'), ("{tp: 0}", "out of range"), ("{tp: 64, dp: 64}", "the limit is 1024")],
 )
 def test_a_bad_map_is_refused(written, said):
     assert said in str(errors_of(f"decode.parallel={written}")[0])

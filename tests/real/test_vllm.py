@@ -92,7 +92,7 @@ def test_disaggregated_with_the_transfer_proven_then_aggregated(real, sshd):
         "limits.context_length=99999", "waive=[context-too-long, request-exceeds-cache]"
     )
     said = real("up", TOPOLOGY, *alone, *too_long, code=1, timeout=900).err
-    assert "Likely cause: the context is longer than the model's own" in said
+    assert "Likely cause: the context length is longer than the model supports" in said
     assert (real.processes(), listening_on(sshd.hosts)) == ([], sshd.listeners)
 
 

@@ -46,7 +46,7 @@ def asked(orch):
 
 def test_plan_knows_the_model_once_fit_has_fetched_its_config(orch, asked):
     orch.write("t.yaml", "model: someone/big\nserver: {parallel: TP3}")
-    assert ("not at hand" in orch("plan", "t.yaml").err, asked) == (True, [])
+    assert ("config was not found" in orch("plan", "t.yaml").err, asked) == (True, [])
     assert "64 attention heads" in orch.finish(orch.start("fit", "t.yaml"), code=2).err
     asked.clear()
     assert ("64 attention heads" in orch("plan", "t.yaml", code=2).err, asked) == (True, [])

@@ -92,7 +92,7 @@ def test_a_worker_that_dies_in_a_sweep_makes_its_point_invalid_and_spares_the_ea
     first, second = result.json["points"]
     assert (first["completed"], second["verdict"]) == (20, "invalid")
     assert f"decode-0 on {local.hosts[1]} was killed by signal 9 (SIGKILL)" in second["reasons"]
-    assert "Likely cause: a GPU kernel went outside its buffers" in result.err
+    assert "Likely cause: a GPU kernel accessed memory outside its buffers" in result.err
     assert local.processes() == []
 
 

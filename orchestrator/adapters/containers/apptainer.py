@@ -48,7 +48,10 @@ class Apptainer(PerProcessRuntime):
     def cluster_remedy(self) -> str:
         if self.image.startswith("/") or self.cluster.image_dir:
             return ""
-        return "Set image_dir in the cluster file, to pull into; or give image as a SIF's path."
+        return (
+            "Set image_dir in the cluster file to a folder for pulled images, or set image to "
+            "the path of a SIF file."
+        )
 
     def check_access(self) -> Command:
         return ("apptainer", "--version")

@@ -52,7 +52,10 @@ class Pyxis(Runtime):
         if self.cluster.hosts and not self.cluster.runs_job_steps:
             return 'Pyxis needs SLURM: set "transport: slurm" in the cluster file.'
         if any("," in path for path in (*self.cluster.mounts, self.cluster.model_dir or "")):
-            return "Pyxis cannot mount a path that has a comma. Use a link to it."
+            return (
+                "Pyxis cannot mount a path that has a comma. "
+                "Use a symbolic link whose path has none."
+            )
         return ""
 
     def check_access(self) -> Command:

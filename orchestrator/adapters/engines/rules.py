@@ -105,7 +105,7 @@ def wrong_vendor(worker: EffectiveSettings) -> Iterator[Finding]:
     for backend in worker.backends:
         if (backend.value or "").lower().startswith(("mori", "aiter", "rocm")):
             message = f"{backend.name} {backend.value} needs an AMD GPU, not {cluster.gpu_arch}"
-            remedy = "Use a recipe for NVIDIA, or fix gpu_arch."
+            remedy = "Use a recipe for NVIDIA, or correct gpu_arch in the cluster file."
             yield Finding(message, remedy, worker.settings.origin(backend.key))
 
 
@@ -133,8 +133,8 @@ def above_capacity(worker: EffectiveSettings) -> Iterator[Finding]:
     ranks_per_limit = worker.ranks_per_request_limit
     needed_limit = math.ceil(concurrency / dp_ranks) * ranks_per_limit
     yield Finding(
-        f"the sweep goes to {concurrency}, and {settings.role} runs "
-        f"{dp_ranks // ranks_per_limit} x {requests_per_rank * ranks_per_limit} requests",
+        f"the sweep goes to concurrency {concurrency}, but {settings.role} runs at most "
+        f"{dp_ranks // ranks_per_limit} x {requests_per_rank * ranks_per_limit} requests at once",
         f"Add workers, lower --conc, or {settings.set_limit('max_running_requests', needed_limit)}",
         settings.origin(worker.requests_per_rank.key),
         "note" if is_harmless else None,
@@ -180,7 +180,7 @@ def request_too_long(worker: EffectiveSettings) -> Iterator[Finding]:
     if worker.reserves_a_token and settings.generates and always_fills_context:
         yield Finding(
             f"{in_and_out} fills {settings.role}'s {context.name}, so each answer is cut short",
-            f"Leave room: {settings.set_limit('context_length', total + 2)}",
+            f"Raise the context length: {settings.set_limit('context_length', total + 2)}",
             settings.origin(context.key),
             "warning",
         )
@@ -194,7 +194,7 @@ def mtp_mislabelled(worker: EffectiveSettings) -> Iterator[Finding]:
     group = worker.settings.group
     tokens = worker.speculative_tokens
     if tokens and tokens.value != group.mtp:
-        message = f"{group.role} has mtp {group.mtp}, and speculates {tokens.value} tokens"
+        message = f"{group.role} has mtp {group.mtp}, but its flags speculate {tokens.value} tokens"
         remedy = f"Set {group.role}.mtp, and leave {tokens.name} to orch."
         yield Finding(message, remedy, worker.settings.origin(tokens.key))
 
@@ -234,7 +234,7 @@ def kv_mismatch(pair: RolePair) -> Iterator[Finding]:
 
 def _kv_mismatch_remedy(prefill: EffectiveValue[object], decode: EffectiveValue[object]) -> str:
     if prefill.forced_by and decode.forced_by:
-        return "Use attention backends that take the same page size."
+        return "Use attention backends that support the same page size."
     for setting in (decode, prefill):
         if setting.forced_by:
             return f"Give the other role {setting.key} {setting.value}."

@@ -2,7 +2,7 @@
 
 Every figure is for one GPU. A `stage` is the range of layers that the GPU holds, which is all of
 them without pipeline parallelism. The layer after the model's last is its MTP draft layer.
-docs/fit.md describes the method and its accuracy.
+docs/reference/memory-model.md describes the method.
 """
 
 import itertools
@@ -323,7 +323,11 @@ class Sizer(ABC):
         Call this only if the two roles have different attention TP sizes.
         """
         smaller, larger = sorted((self.sharding.attention, decode.sharding.attention))
-        return "ranks are paired only if one size divides the other" if larger % smaller else None
+        return (
+            "the KV transfer works only if one TP size divides the other"
+            if larger % smaller
+            else None
+        )
 
     def memory_fraction_override(self, fraction: float) -> str:
         """Return the KEY=VALUE for `--set` that gives this group another memory fraction."""

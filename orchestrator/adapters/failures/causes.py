@@ -96,18 +96,20 @@ def explain_signal(number: int) -> Death:
         name = f"signal {number}"
     if name == "SIGKILL":
         return Death(
-            "was killed by SIGKILL, from the host's out-of-memory killer or a person's kill -9",
-            "See `dmesg` there. Under SLURM or in a container, check the memory limit.",
+            "was killed by SIGKILL, which the host's out-of-memory killer or a kill -9 sends",
+            "Check `dmesg` on that host. Under SLURM or in a container, check the memory limit.",
         )
     if name in _CRASH_SIGNALS:
         return Death(
             f"crashed in compiled code, with {name}",
-            "Set PYTHONFAULTHANDLER=1 in env to log where, and see `dmesg` there for GPU faults.",
+            "Set PYTHONFAULTHANDLER=1 in env to log the place of the crash, and check `dmesg` on "
+            "that host for GPU faults.",
         )
     if name == "SIGBUS":
         return Death(
             "was killed by SIGBUS",
-            "A full /dev/shm does that, and so does a mapped file that was cut short. See `df`.",
+            "A full /dev/shm or a truncated memory-mapped file can cause SIGBUS. "
+            "Check `df -h` on that host.",
         )
     if name == "SIGILL":
         return Death(

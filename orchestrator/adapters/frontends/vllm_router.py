@@ -60,7 +60,7 @@ def unknown_connector(worker: GroupSettings) -> Iterator[Finding]:
     """
     name = connector_of(worker.group)
     if name and name not in ROUTER_NAMES:
-        message = f'orch cannot wire the KV connector "{name}"'
+        message = f'orch cannot set up the KV connector "{name}" behind vllm-router'
         yield Finding(message, suggest(name, ROUTER_NAMES), worker.origin(KV_TRANSFER_CONFIG))
 
 
@@ -73,7 +73,10 @@ def spans_nodes(worker: GroupSettings) -> Iterator[Finding]:
     """
     group = worker.group
     if connector_of(group) == MORIIO and group.nodes > 1:
-        message = f"{group.parallel} spans {group.nodes} nodes, and orch wires MoRI-IO only on one"
+        message = (
+            f"{group.parallel} spans {group.nodes} nodes, but orch supports MoRI-IO only for "
+            "workers on one node"
+        )
         remedy = f"Use more workers of one node each, or {NIXL}."
         yield Finding(message, remedy, worker.draft.topology.node.origin(group.role, "parallel"))
 
@@ -85,7 +88,7 @@ def router_not_in_image(draft: Draft) -> Iterator[Finding]:
     if not (router and router.image) or draft.plan.container == "none":
         return
     if router.image.removeprefix("docker.io/").startswith("vllm/vllm-openai"):
-        remedy = "Give the router its own: --set router.image=vllm/vllm-router:v0.1.17"
+        remedy = "Give the router its own image: --set router.image=vllm/vllm-router:v0.1.17"
         origin = draft.topology.node.origin("image")
         yield Finding(f"{router.image} has no vllm-router", remedy, origin)
 
@@ -98,7 +101,9 @@ def one_router(draft: Draft) -> Iterator[Finding]:
     """
     if len(draft.plan.routers) > 1 and connector_of(draft.plan.groups[0]) == MORIIO:
         origin = draft.topology.node.origin("router", "replicas")
-        yield Finding("MoRI-IO's workers can join only one router", "Give 1.", origin)
+        yield Finding(
+            "MoRI-IO's workers can join only one router", "Set router.replicas to 1.", origin
+        )
 
 
 class VllmRouter(SglangRouter):

@@ -107,7 +107,9 @@ def read_quantization(config: Mapping[str, Any]) -> Quantization:
         scheme = section.get("kv_cache_quant_algo") or section.get("kv_cache_scheme")
         is_fp8 = int(scheme["num_bits"]) == 8 if isinstance(scheme, dict) else scheme == "FP8"
     except (AttributeError, LookupError, TypeError, ValueError, ArithmeticError, re.error):
-        raise BadConfigError("quantization_config", "is not as a quantizer writes it") from None
+        raise BadConfigError(
+            "quantization_config", "is not in a format that orch can read"
+        ) from None
     return Quantization(assignments, has_fp8_cache=is_fp8)
 
 
@@ -169,7 +171,7 @@ def _method_assignments(method: str, section: Mapping[str, Any]) -> Iterator[_As
             yield ModulePatterns([pattern]), _quark_format(scheme["weight"])
         yield _EVERY_MODULE, _quark_format(section["global_quant_config"]["weight"])
     else:
-        raise _unknown_quantization(method or "it has")
+        raise _unknown_quantization(method or "of this model")
 
 
 def _modelopt_format(algorithm: str) -> Format:

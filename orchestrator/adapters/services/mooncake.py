@@ -13,7 +13,8 @@ class Mooncake(Service):
     has_config_file = True
     managed_flags = ("port", "http_metadata_server_port", "metrics_port")
     how_to_get = (
-        "It comes with mooncake-transfer-engine. Give services.mooncake an image that has it."
+        "mooncake_master comes with the package mooncake-transfer-engine. "
+        "Set services.mooncake.image to an image that has it."
     )
 
     @property

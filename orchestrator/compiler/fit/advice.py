@@ -67,17 +67,23 @@ def ways_to_hold_sweep(sized: SizedGroup, running: int) -> Iterator[str]:
         changed = _size_with_changes(sized, changes)
         requests = changed.fit.requests if changed else None
         if requests and requests >= min(running, _MIN_GAIN * held):
-            yield f"{what} holds {requests:,}: {_as_options(changes)}"
+            yield f"{what} holds {requests:,} requests: {_as_options(changes)}"
 
     yield from advise("A higher cap on the cache", _raise_caps(sized, running / held))
     # More workers also run more requests, so they must hold the whole sweep.
     workers = math.ceil(max(plan.sweep.concurrency) * sizer.group.workers / held)
-    yield f"To hold them all: --set {sizer.group.role}.workers={workers}"
+    yield (
+        "To hold all of the sweep's requests, add workers: --set "
+        f"{sizer.group.role}.workers={workers}"
+    )
     if plan.uses_gpus:  # The engines' CPU kernels do not all read an FP8 cache.
         yield from advise("An FP8 cache", [sizer.fp8_cache_override()])
     if sizer.model.is_latent and sizer.sharding.attention > 1:
         copies = sizer.sharding.attention
-        yield f"Its cache is repeated on {copies} GPUs, which DP attention would avoid."
+        yield (
+            f"Each of {copies} GPUs holds a copy of the same KV cache, which DP attention would "
+            "avoid."
+        )
 
 
 def ways_to_hold_one_request(sized: SizedGroup) -> Iterator[str]:

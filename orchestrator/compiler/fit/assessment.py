@@ -161,7 +161,9 @@ def _format_doubts(draft: Draft, sizer: Sizer, checkpoint: Checkpoint) -> Iterat
     narrowest = min(claims, key=lambda claim: claim[-1], default="")
     stated = sizer.weights.format
     if narrowest and not checkpoint.sizes and stated.bytes >= int(narrowest[-1]) / 4:
-        yield f"a checkpoint that is called {narrowest.upper()}, whose config says {stated.name}"
+        yield (
+            f"a checkpoint that is called {narrowest.upper()}, but whose config says {stated.name}"
+        )
 
 
 def _fit(sizer: Sizer, unmodelled: tuple[str, ...]) -> Fit:

@@ -69,7 +69,7 @@ def _memory_fault(sized: SizedGroup) -> Fault | None:
             fault = _weights_fault(sized.sizer, estimate) or fault
         message = fault.message
         if estimate == "likely":
-            message += ", though that is within the estimate's range"
+            message += ", but the shortage is within the estimate's uncertainty"
         return fault._replace(level=level, message=message, is_of_memory=True)
     return None
 
@@ -113,7 +113,7 @@ def _split_blocks(sizer: Sizer) -> Iterator[Fault]:
         if not is_accepted:
             message = (
                 f"{_MATRICES[matrix.kind]} is {matrix.width} wide, and {matrix.width} / {ways} = "
-                f"{shard_width} is no multiple of the {format_name} block of {block}"
+                f"{shard_width} is not a multiple of the {format_name} block of {block}"
             )
             level: Level = "error" if is_accepted is False else "warning"
             yield Fault("quantization-block", message, level, sizer.partial_block_remedy(stored))
@@ -147,12 +147,17 @@ def _cache_fault(sizer: Sizer, estimate: Estimate) -> Fault | None:
         fraction = f"{whose}{sizer.effective.memory_fraction.name} {sizer.memory_fraction:.3g}"
         message = f"{_describe_weights(sizer)}, and leave no KV cache at {fraction}"
         return Fault("weights-too-large", message, lacks_cache=True)
-    holds = f"its KV cache holds about {likely_tokens:,} tokens"
+    holds = f"the KV cache holds about {likely_tokens:,} tokens"
     if not (cache.requests(length) or sweep.has_own_lengths):
-        message = f"{holds}, and has no room for one of the sweep's requests, of {length:,}"
+        message = (
+            f"{holds}, which is too small for one of the sweep's requests of {length:,} tokens"
+        )
         return Fault("request-exceeds-cache", message, remedy=cache.note(length), lacks_cache=True)
     if not cache.can_start:
-        message = f"{holds}, and it starts only if a whole context of {sizer.context_length:,} fits"
+        message = (
+            f"{holds}, and the engine starts only if a whole context of {sizer.context_length:,} "
+            "tokens fits"
+        )
         shorter = sizer.settings.set_limit("context_length", sweep.isl + sweep.osl + 1)
         return Fault("request-exceeds-cache", message, remedy=f"To shorten the context: {shorter}")
     return None

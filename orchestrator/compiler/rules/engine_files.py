@@ -25,13 +25,20 @@ def config_unread(worker: GroupSettings) -> Iterator[Finding]:
     if not file:
         return
     origin = worker.origin(_CONFIG)
-    remedy = "Move its values into flags, where they are judged and stored with the run."
+    remedy = (
+        "Move the file's values into flags, so that orch checks them and stores them with the run."
+    )
     if file.fault:
-        yield Finding(f"its values were not judged: {file.fault}", remedy, origin, "warning")
+        yield Finding(
+            f"the file's values were not checked: {file.fault}", remedy, origin, "warning"
+        )
     elif not file.node:
-        yield Finding(f"{path} is not on this machine, so it was not judged", remedy, origin)
+        yield Finding(f"{path} is not on this machine, so it was not checked", remedy, origin)
     elif not os.path.isabs(path):
-        message = f"{path} was judged as it is here, and the engine starts in another folder"
+        message = (
+            f"{path} is a relative path: orch checked the file in this folder, but the engine "
+            "starts in another folder"
+        )
         yield Finding(message, "Give the absolute path that the engine sees.", origin)
 
 
@@ -60,5 +67,10 @@ def config_overridden(worker: GroupSettings) -> Iterator[Finding]:
             in_command = (*argv, "")[argv.index(str(key)) + 1]
             is_address = key.name in ("host", "port")
             if written not in (in_command, plan.model.name):
-                message = f"is not used, since the command has {key} {in_command}"
-                yield Finding(message, "Remove it.", origin, "note" if is_address else None)
+                message = f"is not used, because the launch command has {key} {in_command}"
+                yield Finding(
+                    message,
+                    "Remove the key from the --config file.",
+                    origin,
+                    "note" if is_address else None,
+                )

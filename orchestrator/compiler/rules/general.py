@@ -68,7 +68,8 @@ def placeholder(named: tuple[str, str, Origin]) -> Iterator[Finding]:
     is_certain = (braced and is_one_word) or match[0] == f"${name}" or is_for_engine
     yield Finding(
         f"{match[0]} looks like a placeholder, and nothing expands it",
-        "Write the value itself, or use !expr. If the text is meant, waive this rule.",
+        "Write the value itself, or use !expr. "
+        "If you mean this exact text, add placeholder under waive.",
         origin,
         None if is_certain else "warning",
     )
@@ -85,7 +86,8 @@ def benchmark_only_dropped(setting: Setting) -> Iterator[Finding]:
         dropped = setting.overrode[0]
         verb = "trims" if setting.value else "drops"
         yield Finding(
-            f"accuracy mode {verb} {setting.key} {dropped.written}, which spoils the text",
+            f"accuracy mode {verb} {setting.key} {dropped.written}, which would make the model's "
+            "answers wrong",
             'Move it to a case with "when: {mode: throughput}".',
             dropped.origin,
         )
@@ -101,7 +103,10 @@ def unreachable_bind(setting: Setting) -> Iterator[Finding]:
     # The command line overrides a --config file's address.
     is_in_force = setting.value and not setting.is_from_file
     if setting.key == Key("flag", "host") and is_in_force and address not in ("0.0.0.0", "::"):
-        remedy = "Remove it, and set interface in the cluster file. 0.0.0.0 binds every one."
+        remedy = (
+            "Remove the flag, and choose the network with interface in the cluster file. "
+            "To listen on all interfaces, use 0.0.0.0."
+        )
         yield Finding(f"{address} is not every node's own address", remedy, setting.origin)
 
 
@@ -165,7 +170,7 @@ def no_router(draft: Draft) -> Iterator[Finding]:
         # A recipe's router settings are meant for those of its layouts that do have a router.
         is_users = origin.key.startswith("router.") and not origin.file.startswith("recipes/")
         if is_users and setting.value is not None:
-            message = f"{setting.key} has no effect, because a lone server has no router"
+            message = f"{setting.key} has no effect, because a single server has no router"
             yield Finding(message, "Remove it, or set server.workers to 2 or more.", origin)
 
 
@@ -180,9 +185,9 @@ def outgrown(draft: Draft) -> Iterator[Finding]:
     for name, pinned in spec.sized_for:
         if pinned and getattr(spec.sizing, name) > pinned and re.search(rf"\b{name}\b", formulas):
             yield Finding(
-                f"the limits are now derived for {name} {getattr(spec.sizing, name)}, and not "
-                f"{pinned}, so the launch lines may change",
-                f"To keep them, stay within {pinned}.",
+                f"the limits are derived for {name} {getattr(spec.sizing, name)} instead of "
+                f"{pinned}, so the launch commands may change",
+                f"To keep the same commands, keep the sweep's {name} at {pinned} or less.",
                 draft.topology.node.origin("sized_for", name),
             )
 
@@ -204,8 +209,8 @@ def secret_in_ps(draft: Draft) -> Iterator[Finding]:
     if not marker.secrets:
         return
     remedy = (
-        "Give it under env or in a config file, if the program reads one. "
-        "If it is no secret, write !public_env in the place of !env."
+        "Pass the secret under env or in a config file, if the program reads one. "
+        "If the value is not a secret, write !public_env instead of !env."
     )
     for owner, process in {process.owner: process for process in plan.listed}.items():
         words = marker.process(process).argv[: python_arguments_start(process)]

@@ -20,9 +20,12 @@ from orchestrator.spec.loading.checkpoint import MODEL_CONFIG
 from orchestrator.spec.plan.rules import Draft, Finding, rule, rules_in, whole
 
 _SOURCE = "the engines' source"
-_ALL_CHECKS = "whether it fits, divides among the GPUs and takes the context is not checked"
-_NAME_THE_GPU = 'Name it in the cluster file, as in "gpu: H200", or give gpu_memory_gib.'
-_NO_LARGER_GPU = "No GPU that orch knows has enough. For a larger one, give gpu_memory_gib."
+_ALL_CHECKS = "the model's memory use, parallel layout and context length are not checked"
+_NAME_THE_GPU = 'Name the GPU in the cluster file, as in "gpu: H200", or give gpu_memory_gib.'
+_NO_LARGER_GPU = (
+    "No GPU that orch knows has enough memory. "
+    "If your GPU is larger, set gpu_memory_gib in the cluster file."
+)
 
 
 def each_group(draft: Draft) -> list[SizedGroup]:
@@ -39,7 +42,7 @@ def bad_model_config(draft: Draft) -> Iterator[Finding]:
     failure = assess(draft).failure
     if isinstance(failure, BadConfigError) and _has_stated_config(draft):
         origin = draft.topology.node.origin(MODEL_CONFIG, failure.key)
-        yield Finding(failure.fault, "Copy it from the model's config.json.", origin)
+        yield Finding(failure.fault, "Copy the value from the model's config.json.", origin)
 
 
 @rule("model-unchecked", "note", "what is known of the model and the GPU", whole)
@@ -56,19 +59,27 @@ def model_unchecked(draft: Draft) -> Iterator[Finding]:
     ):
         return
     if not draft.topology.checkpoint:
-        remedy = f"Set {MODEL_CONFIG} to its config.json. `orch up` also looks on the nodes."
+        remedy = (
+            f"Set {MODEL_CONFIG} to the path of the model's config.json. "
+            "`orch up` also looks on the nodes."
+        )
         if any(layer.spec.stated_config for layer in draft.topology.files):
-            remedy = f"The {MODEL_CONFIG} before it was of another model. Give one with this."
-        yield Finding(f"the model's config is not at hand, so {_ALL_CHECKS}", remedy, origin)
+            remedy = (
+                f"The inherited {MODEL_CONFIG} describes another model. "
+                f"Set {MODEL_CONFIG} to this model's config.json."
+            )
+        yield Finding(f"the model's config was not found, so {_ALL_CHECKS}", remedy, origin)
     elif assessment.failure:
         yield Finding(f"{assessment.failure}, so {_ALL_CHECKS}", "", origin)
     elif doubts:
         what = ", ".join(dict.fromkeys(doubts))
         yield Finding(
-            f"whether it fits is not checked in full: orch cannot size {what}", "", origin
+            f"the model's memory use is only partly checked: orch cannot size {what}", "", origin
         )
     elif plan.uses_gpus and not assessment.gpu:
-        message = "the GPU is not known, so the room for the weights and the sweep is not checked"
+        message = (
+            "the GPU is not known, so orch did not check that the weights and the KV cache fit"
+        )
         named = draft.cluster.spec.gpu
         sizes = f"{named} comes in several sizes, so name the variant or give gpu_memory_gib."
         yield Finding(message, sizes if named else _NAME_THE_GPU, None)
@@ -136,7 +147,11 @@ def _layout_findings(sized: SizedGroup, code: str) -> Iterator[Finding]:
             remedies += ways_to_hold_one_request(sized)
         if is_gpu_assumed and fault.is_of_memory and sized.at_best.gpu_bytes:
             is_error = fault.level == "error"
-            remedies.append(_NO_LARGER_GPU if is_error else f"The GPU is assumed. {_NAME_THE_GPU}")
+            remedies.append(
+                _NO_LARGER_GPU
+                if is_error
+                else f"The GPU is assumed, and yours may be larger. {_NAME_THE_GPU}"
+            )
         yield Finding(
             f"at {group.parallel}, {fault.message}",
             "\n".join(filter(None, remedies)),
@@ -167,13 +182,24 @@ def context_too_long(sized: SizedGroup) -> Iterator[Finding]:
     is_allowed = switch and (settings.text(switch) or "").lower() in ("1", "true")
     needed = longest_request(sizer)
     if needed > longest == sizer.context_length and not settings.draft.plan.sweep.has_own_lengths:
-        message = f"the sweep's requests reach {needed:,} tokens, and the model takes {longest:,}"
-        yield Finding(message, "Shorten them.", settings.draft.topology.node.origin("sweep", "isl"))
-    elif (context.value or 0) > longest and not is_allowed:
-        forced = f" {switch}=1 forces it, and the text may then be wrong." if switch else ""
+        message = (
+            f"the sweep's requests reach {needed:,} tokens, but the model supports at most "
+            f"{longest:,}"
+        )
         yield Finding(
-            f"{context.name} is {context.value:,}, and the model takes {longest:,} tokens"
-            + ("" if switch else ", to which the engine will cut it"),
+            message,
+            "Lower sweep.isl or sweep.osl.",
+            settings.draft.topology.node.origin("sweep", "isl"),
+        )
+    elif (context.value or 0) > longest and not is_allowed:
+        forced = (
+            f" {switch}=1 allows a longer context, but the text may then be wrong."
+            if switch
+            else ""
+        )
+        yield Finding(
+            f"{context.name} is {context.value:,}, but the model supports at most {longest:,} "
+            "tokens" + ("" if switch else ", so the engine will shorten the context"),
             f"Give {longest} or less.{forced}",
             settings.origin(context.key),
             None if switch else "note",
@@ -222,7 +248,7 @@ def unequal_tp(draft: Draft) -> Iterator[Finding]:
     if why := prefill.transfer_problem(decode):
         yield Finding(
             f"attention's TP is {prefill_tp} on prefill and {decode_tp} on decode, and {why}",
-            "Give both roles the same TP, and balance them with workers.",
+            "Give both roles the same TP, and balance the roles by their numbers of workers.",
             draft.topology.node.origin("decode", "parallel"),
         )
 

@@ -43,7 +43,7 @@ class CatalogedSetting:
 
     @property
     def level(self) -> Level | None:
-        """ "warning" if the catalog may be of another version. None keeps the rule's own level."""
+        """The level "warning" if the catalog may be another version's, or None for the rule's."""
         return None if self.is_exact or self.is_assumed else "warning"
 
     @property
@@ -125,10 +125,11 @@ def unknown_version(draft: Draft) -> Iterator[Finding]:
         if len(unsettled) > _MAX_FLAGS_NAMED
         else ""
     )
-    which = f"{', '.join(list(unsettled)[:_MAX_FLAGS_NAMED])}{more}" if unsettled else "its flags"
+    which = f"{', '.join(list(unsettled)[:_MAX_FLAGS_NAMED])}{more}" if unsettled else "the flags"
     titles = " or ".join(dict.fromkeys(flag.title for flag in doubted))
     yield Finding(
-        f"orch has no catalog of this {titles}, so preflight will try {which} in the image",
+        f"orch has no catalog of flags for this version of {titles}, so it will check {which} in "
+        "the image before the launch",
         "",
         draft.topology.node.origin("engine_version"),
     )

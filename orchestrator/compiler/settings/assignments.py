@@ -191,7 +191,7 @@ class Assignments:
                 yield Assignment(key, getattr(block, name), origin)
             elif getattr(block, name):
                 self._add_error(
-                    "unknown-key", f"means nothing to {self.engine.title}", "Remove it.", origin
+                    "unknown-key", f"does not apply to {self.engine.title}", "Remove it.", origin
                 )
         for name, written in block.limits.items():
             origin = node.origin(*path, "limits", name)
@@ -224,9 +224,9 @@ class Assignments:
         `managed` maps each key that only orch may set to what the user should change instead.
         """
         if config and not has_file:
-            message = "is for a program with a config file"
+            message = "applies only to a program for which orch writes a config file"
             origin = node.origin(*path, "config")
-            self._add_error("unknown-key", message, "Write these under flags.", origin)
+            self._add_error("unknown-key", message, "Write these settings under flags.", origin)
             return
         for name, written in config.items():
             origin = node.origin(*path, "config", name)

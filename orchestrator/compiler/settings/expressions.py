@@ -179,5 +179,5 @@ def _with_lazy_names(node: Any) -> Any:
         case nodes.CondExpr(expr2=None):
             raise TemplateError("an if needs its else")
     if not isinstance(node, _ALLOWED):
-        raise TemplateError("it goes beyond arithmetic and choices")
+        raise TemplateError("only arithmetic, comparisons and if/else are allowed")
     return type(node)(*(_with_lazy_names(value) for _, value in node.iter_fields()))

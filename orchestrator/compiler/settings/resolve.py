@@ -96,10 +96,10 @@ class Resolver:
             role, key = cycle[start]
             members = cycle[start:] + cycle[: start + 1]
             chain = " -> ".join(f"{owner}.{member.name}" for owner, member in members)
-            message, remedy = f"depends on itself: {chain}", "Give one of them a number."
+            message, remedy = f"depends on itself: {chain}", "Set one of these to a plain number."
         elif len(self._in_progress) >= MAX_CHAIN:
             message = f"ends a chain of more than {MAX_CHAIN} expressions"
-            remedy = "Give one of them a value."
+            remedy = "Replace one of the expressions with a plain value."
         else:
             return
         raise InputError.of(
@@ -121,8 +121,11 @@ class Resolver:
                 value = self.engine.flag_words(last.key.name, value)
             return Setting(last.key, value, last.origin)
         if self._computed_characters > MAX_COMPUTED_CHARACTERS:
-            message = f"comes after expressions that made over {MAX_COMPUTED_CHARACTERS >> 20} MiB"
-            raise ExpressionError(message, "No command line is that long. Shorten them.")
+            message = (
+                "was not computed, because earlier expressions produced over "
+                f"{MAX_COMPUTED_CHARACTERS >> 20} MiB of text"
+            )
+            raise ExpressionError(message, "Make those expressions produce shorter values.")
         result = evaluate(
             last.written.text,
             lambda name: self._look_up(role, name),
@@ -220,7 +223,7 @@ def _to_value(kind: Kind, value: object) -> Value:
     if kind == "limit":
         if type(value) is not int:
             remedy = "A limit is a whole number. Divide with //, or use ceil()."
-            raise ExpressionError(f"comes to {value!r:.60}", remedy)
+            raise ExpressionError(f"evaluates to {value!r:.60}", remedy)
         return value
     if kind == "env":
         return _word(value)
@@ -232,7 +235,9 @@ def _to_value(kind: Kind, value: object) -> Value:
 def _word(value: object) -> str:
     """Return the text of one word of a command, or of one variable."""
     if isinstance(value, list) or "\0" in str(value):
-        raise ExpressionError(f"comes to {value!r:.60}, where text is needed", "Give one value.")
+        raise ExpressionError(
+            f"evaluates to {value!r:.60}, where text is needed", "Give one value."
+        )
     return json.dumps(value, ensure_ascii=False) if isinstance(value, dict | bool) else str(value)
 
 

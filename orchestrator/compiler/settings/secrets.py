@@ -154,8 +154,11 @@ def check_shown_keys(topology: LayeredTopology, cluster: ClusterFile) -> list[Di
                     Diagnostic("error", "secret-shown", message, remedy, node.origin(*path))
                 )
             elif variables:
-                message = f"{describe_variables(variables)} is shown, as this key always is"
-                remedy = "Write !public_env in the place of !env, to say that it is no secret."
+                message = (
+                    f"{describe_variables(variables)} will be visible in orch's output, because "
+                    "this key cannot be hidden"
+                )
+                remedy = "If the value is not a secret, write !public_env instead of !env."
                 notes.append(Diagnostic("note", "env-shown", message, remedy, node.origin(*path)))
     if errors:
         raise InputError(*errors)

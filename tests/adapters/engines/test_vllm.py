@@ -100,5 +100,5 @@ def test_accuracy_mode_keeps_the_speculation_when_it_drops_its_synthetic_part(tm
 
 
 def test_sglangs_keys_are_refused_and_not_ignored():
-    assert "means nothing to vLLM" in str(errors_of("combine_dtype=fp8", topology=NIXL)[0])
+    assert "does not apply to vLLM" in str(errors_of("combine_dtype=fp8", topology=NIXL)[0])
     assert "limit of vLLM" in str(errors_of("limits.dispatch_tokens=8", topology=NIXL)[0])

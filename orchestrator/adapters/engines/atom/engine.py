@@ -196,7 +196,9 @@ class Atom(Engine):
         return needed
 
     def disagreements(self, group: Group, report: Mapping[str, Any]) -> Iterable[Disagreement]:
-        remedy = "Its log may say why. Make the topology agree."
+        remedy = (
+            "The worker's log may say why. Change the topology to match what the worker reports."
+        )
         # Under DP attention ATOM reports its GPUs as DP ranks.
         gpus = report.get("tp_size", 1) * report.get("dp_size", 1)
         if gpus != group.gpus:
@@ -204,7 +206,9 @@ class Atom(Engine):
             yield Disagreement("error", message, remedy)
         role = report.get("kv_role")
         if group.role != "server" and role != KV_ROLES[group.role]:
-            yield Disagreement("error", f"reports the role {role}, and is a {group.role}", remedy)
+            yield Disagreement(
+                "error", f"reports the role {role}, but is a {group.role} worker", remedy
+            )
 
     def kv_tokens_in_log(self, group: Group, log: str) -> int | None:
         # ATOM logs its capacity in blocks, whose size may depend on the model.

@@ -64,7 +64,9 @@ def spans_nodes(worker: GroupSettings) -> Iterator[Finding]:
     """
     group = worker.group
     if group.nodes > 1:
-        message = f"{group.parallel} spans {group.nodes} nodes, and an ATOM worker has one"
+        message = (
+            f"{group.parallel} spans {group.nodes} nodes, but an ATOM worker must fit on one node"
+        )
         yield Finding(message, "Use more workers of one node each.", worker.origin())
 
 
@@ -80,7 +82,7 @@ def fixed_port(worker: GroupSettings) -> Iterator[Finding]:
     if moved and not can_move_dp_port(version):
         yield Finding(
             f"ATOM {version} runs DP attention on port {FIXED_DP_PORT}, "
-            f"which {moved[0].name} cannot have to itself on {moved[0].host}",
+            f"and {moved[0].name} would share that port with another process on {moved[0].host}",
             "Turn packing off, or use an image of 2026-08-15 or later with engine_version 0.1.6.",
             worker.draft.topology.node.origin("packing"),
         )
@@ -98,7 +100,10 @@ def image_too_old(worker: GroupSettings) -> Iterator[Finding]:
         key = Key("flag", flag)
         if worker.has(key) and image_lacks_flag(image, flag):
             versions = ", ".join(catalog_versions(CATALOGS, "atom"))
-            remedy = f"Set engine_version to the build nearest the image's: {versions}."
+            remedy = (
+                "Set engine_version to the version that is nearest to the image's date: "
+                f"{versions}."
+            )
             origin = worker.draft.topology.node.origin("image")
             yield Finding(f"{image} was built before ATOM had {key}", remedy, origin)
 
@@ -118,7 +123,11 @@ def unknown_connector(worker: GroupSettings) -> Iterator[Finding]:
         yield Finding(f'ATOM has no KV connector "{name}" for prefill and decode', remedy, origin)
     if EXTRA_CONFIG in json_flag(worker.group, KV_TRANSFER_CONFIG):
         message = f"{EXTRA_CONFIG} is vLLM's way to give a connector's settings"
-        yield Finding(message, "Move its keys up a level.", origin)
+        yield Finding(
+            message,
+            "ATOM reads those settings directly under kv-transfer-config, so move them there.",
+            origin,
+        )
 
 
 @rule("wrong-vendor", "error", "README.md", each_complete_group)

@@ -10,12 +10,16 @@ wrappers:
 signatures:
   - code: too-few-gpus
     pattern: exceeds available GPUs
-    cause: it sees fewer GPUs than its layout needs
-    remedy: Check gpus_per_node and devices in the cluster file. Under SLURM, ask for them with gres.
+    cause: the worker sees fewer GPUs than its layout needs
+    remedy: >-
+      Check gpus_per_node and devices in the cluster file. Under SLURM, request the GPUs with
+      slurm.gres.
   - code: not-a-prefill
     pattern: is not a prefill \(kv_role
-    cause: the router found a worker without a prefill's transfer config
-    remedy: Check what else listens on that port, and the image's version of kv-transfer-config.
+    cause: the router expected a prefill worker, but that worker's transfer config has another role
+    remedy: >-
+      Check whether another server listens on that port, and whether the image's ATOM accepts this
+      kv-transfer-config.
   - code: no-transfer-params
     kind: transfer
     pattern: response missing kv_transfer_params

@@ -114,5 +114,5 @@ class AtomSizer(Sizer):
 
     def transfer_problem(self, decode: Self) -> str | None:
         if not self.model.is_latent:
-            return "ATOM does not re-slice KV heads"
+            return "ATOM cannot redistribute KV heads between different TP sizes"
         return super().transfer_problem(decode)

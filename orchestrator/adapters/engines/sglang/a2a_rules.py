@@ -105,7 +105,7 @@ def step_above_deepep_cap(worker: SglangSettings) -> Iterator[Finding]:
             f"Run fewer requests on each rank, or {worker.set_limit('dispatch_tokens', tokens)}"
         )
     yield Finding(
-        f"{worker.role} steps {tokens} tokens per rank, and {key} is {cap}",
+        f"one {worker.role} step can have {tokens} tokens per rank, but {key} is {cap}",
         remedy,
         worker.origin(key, MAX_RUNNING_REQUESTS, worker.graph_sizes_flag, max_batch_flag),
         None if is_certain else "warning",
@@ -154,7 +154,7 @@ def unknown_dtype(worker: SglangSettings) -> Iterator[Finding]:
         )
         yield Finding(
             f"{describe(dtype)} is not a MoRI {phase} dtype in SGLang {version}",
-            f'It would silently run as "auto". {hint}',
+            f'SGLang would silently run as "auto". {hint}',
             worker.origin(key),
         )
 
@@ -225,7 +225,7 @@ def chunk_above_dispatch(worker: SglangSettings) -> Iterator[Finding]:
         yield Finding(
             f"{worker.role} has no chunk size, so a GPU of 160 GB or more gets "
             f"{default_chunk} tokens per rank, and MoRI dispatches at most {cap}",
-            f"Give one: {worker.set_limit('chunked_prefill_size', cap * worker.dp)}",
+            f"Set a chunk size: {worker.set_limit('chunked_prefill_size', cap * worker.dp)}",
             worker.origin(CHUNKED_PREFILL_SIZE, MORI_DISPATCH_TOKENS),
             None if has_large_gpu else "warning",
         )
@@ -247,7 +247,8 @@ def step_above_dispatch(worker: SglangSettings) -> Iterator[Finding]:
     if worker.generates and tokens > cap:
         keys = (MORI_DISPATCH_TOKENS, MAX_RUNNING_REQUESTS, SPECULATIVE_STEPS, TWO_BATCH_OVERLAP)
         yield Finding(
-            f"{worker.role} steps {requests} requests x {worker.draft_tokens} tokens = {tokens} "
+            f"one {worker.role} step can have {requests} requests x {worker.draft_tokens} tokens "
+            f"= {tokens} "
             f"per rank, and MoRI dispatches at most {cap}",
             f"Run fewer requests, or {worker.set_limit('dispatch_tokens', tokens)}",
             worker.origin(*keys),
@@ -265,8 +266,8 @@ def small_decode_dispatch(worker: SglangSettings) -> Iterator[Finding]:
     tokens = worker.mori_dispatch_tokens
     if worker.generates and 0 < tokens < _MORI_SAFE_DISPATCH_TOKENS:
         yield Finding(
-            f"{tokens} dispatch tokens on {worker.role}: "
-            f"under {_MORI_SAFE_DISPATCH_TOKENS} is reported to give wrong text",
+            f"{worker.role} has {tokens} MoRI dispatch tokens, and "
+            f"fewer than {_MORI_SAFE_DISPATCH_TOKENS} are reported to give wrong text",
             f"To avoid it: {worker.set_limit('dispatch_tokens', _MORI_SAFE_DISPATCH_TOKENS)}",
             worker.origin(MORI_DISPATCH_TOKENS),
         )
@@ -284,11 +285,15 @@ def moe_cap_drops_tokens(draft: Draft) -> Iterator[Finding]:
         cap = worker.number(MOE_INPUT_CAP) or 0
         tokens = _largest_step_tokens(worker)
         if 0 < cap < tokens:
-            shortfalls.append(f"{worker.role} {cap} of {tokens}")
+            shortfalls.append(f"{worker.role} keeps {cap} of {tokens}")
             origin = worker.origin(MOE_INPUT_CAP)
     if shortfalls:
-        message = f"the MoE cap can drop tokens in a step ({', '.join(shortfalls)})"
-        yield Finding(message, "To remove it: --set limits.moe_max_input_tokens=null", origin)
+        message = (
+            f"the MoE input limit can silently drop tokens in a step ({', '.join(shortfalls)})"
+        )
+        yield Finding(
+            message, "To remove the limit: --set limits.moe_max_input_tokens=null", origin
+        )
 
 
 def _largest_step_tokens(worker: SglangSettings) -> int:

@@ -153,9 +153,12 @@ class SGLang(Engine):
     }
     unread_variables: ClassVar = {
         "SGLANG_DECODE_BOOTSTRAP_TIMEOUT": (
-            "Remove it. Decode's wait for prefill is SGLANG_DISAGGREGATION_WAITING_TIMEOUT."
+            "Remove it. "
+            "SGLANG_DISAGGREGATION_WAITING_TIMEOUT sets how long decode waits for prefill."
         ),
-        "SGLANG_HACK_SEQ_BOOTSTRAP_ROOM": "Remove it, unless the image holds a fork that does.",
+        "SGLANG_HACK_SEQ_BOOTSTRAP_ROOM": (
+            "Remove it, unless the image has a fork of SGLang that reads it."
+        ),
     }
     memory_fraction_flag = MEMORY_FRACTION
     api_key = Key("flag", "api-key")
@@ -366,7 +369,8 @@ def _changed_flags(group: Group, server_info: Mapping[str, Any]) -> Iterator[Dis
             yield Disagreement(
                 "error" if key.name in _LAYOUT_FLAGS else "warning",
                 f"reports {key} {reported}, and the plan has {planned}",
-                "The engine changed it, and its log may say why. Make the topology agree.",
+                "The engine changed the value, and its log may say why. "
+                "Change the topology to match the worker.",
             )
 
 
@@ -380,7 +384,8 @@ def _lowered_request_limit(group: Group, server_info: Mapping[str, Any]) -> Iter
         yield Disagreement(
             "warning",
             f"runs at most {per_rank * dp} requests at a time, and the plan has {planned}",
-            "Its KV cache is too small, so the rest will queue. Raise mem-fraction-static.",
+            "The worker's KV cache is too small, so the other requests will queue. "
+            "Raise mem-fraction-static.",
         )
 
 

@@ -110,13 +110,17 @@ def too_few_gpus(worker: SglangSettings) -> Iterator[Finding]:
         yield Finding(
             f"{worker.role} needs {needed} GPUs ({tp} tensor x {pp} pipeline x "
             f"{worker.replicas} replicas), and {group.parallel} gives it {group.gpus}",
-            "For replicas, use workers. For the rest, use parallel: DEP8, or {tp: 8, pp: 2}.",
+            "Set the number of replicas with workers. "
+            "Set the other sizes with parallel, such as DEP8 or {tp: 8, pp: 2}.",
             worker.origin(_PP_SIZE, *_PARALLEL_FLAGS),
         )
     highest = _highest_gpu_id(worker)
     for key, visible in _visible_gpus(worker).items():
         if highest >= visible:
-            message = f"{worker.role} uses GPUs up to number {highest}, and a node shows {visible}"
+            message = (
+                f"{worker.role} uses GPUs up to number {highest}, but only {visible} are visible "
+                "on a node"
+            )
             yield Finding(message, f"Remove {key}.", worker.origin(key))
 
 
@@ -157,7 +161,11 @@ def packing_clash(worker: SglangSettings) -> Iterator[Finding]:
     if shares_a_host:
         for key in filter(worker.has, (_BASE_GPU_ID, _NCCL_PORT)):
             message = f"{key} is fixed, and {worker.role} workers share a host"
-            yield Finding(message, "Remove it: each worker gets its own.", worker.origin(key))
+            yield Finding(
+                message,
+                "Remove the flag, so that each worker gets its own value.",
+                worker.origin(key),
+            )
     elif nccl_port in taken_ports:
         message = f"{_NCCL_PORT} {nccl_port} is a port that the deployment already uses"
         yield Finding(message, "Remove it, and SGLang picks a free one.", worker.origin(_NCCL_PORT))
@@ -219,7 +227,8 @@ def needs_other_flag(worker: SglangSettings) -> Iterator[Finding]:
     if group.mtp and not worker.has(SPECULATIVE_ALGORITHM):
         yield Finding(
             f"{worker.role} has mtp {group.mtp}, which does nothing without an algorithm",
-            "Add flags: {speculative-algorithm: NEXTN}, or whichever the model has.",
+            "Add flags: {speculative-algorithm: NEXTN}, or another algorithm that the model "
+            "supports.",
             worker.origin(SPECULATIVE_ALGORITHM),
         )
 
@@ -234,12 +243,16 @@ def refused_later(worker: SglangSettings) -> Iterator[Finding]:
     """SGLang's parser accepts this value or pair of flags, but the server stops on it later."""
     for first, second in _EXCLUSIVE_FLAGS:
         if worker.has(first) and worker.has(second):
-            message = f"{worker.role} has both {first} and {second}"
+            message = f"{worker.role} has both {first} and {second}, which SGLang refuses together"
             yield Finding(message, "Remove one of them.", worker.origin(first, second))
     transfer = worker.text(TRANSFER_BACKEND)
     if transfer == "fake" and worker.role == "prefill":
         message = f"prefill cannot have {TRANSFER_BACKEND} fake"
-        yield Finding(message, "Name a real one.", worker.origin(TRANSFER_BACKEND))
+        yield Finding(
+            message,
+            "Use a real transfer backend, such as mooncake.",
+            worker.origin(TRANSFER_BACKEND),
+        )
     if transfer == "mori" and worker.has(_DECODE_RADIX_CACHE) and not worker.is_v1:
         message = f"{_DECODE_RADIX_CACHE} does not work with MoRI"
         yield Finding(message, "Remove it.", worker.origin(_DECODE_RADIX_CACHE))
@@ -263,7 +276,10 @@ def ignored_flag(worker: SglangSettings) -> Iterator[Finding]:
         yield Finding(message, "Remove it, or use DEP or DTP.", worker.origin(_DP_LM_HEAD))
     page_size = worker.page_size
     if page_size.forced_by and worker.has(PAGE_SIZE):
-        message = f"{page_size.forced_by} makes {worker.role}'s {PAGE_SIZE} {page_size.value}"
+        message = (
+            f"the attention backend {page_size.forced_by} changes {worker.role}'s {PAGE_SIZE} to "
+            f"{page_size.value}"
+        )
         yield Finding(message, f"Give {page_size.value}.", worker.origin(PAGE_SIZE))
     stated = worker.number(DRAFT_TOKENS)
     if worker.has(SPECULATIVE_ALGORITHM) and stated not in (None, worker.draft_tokens):
@@ -299,7 +315,10 @@ def out_of_range(worker: SglangSettings) -> Iterator[Finding]:
         yield Finding(message, "Give 1, or remove it.", worker.origin(dense_tp))
     name = worker.text(SERVED_NAME) or ""
     if ":" in name and "://" not in name:
-        remedy = "SGLang keeps the colon for LoRA adapters. Set the flag served-model-name."
+        remedy = (
+            "SGLang reserves the colon for LoRA adapters. "
+            "Set the flag served-model-name to a name without one."
+        )
         yield Finding(f'the served name "{name}" has a colon', remedy, worker.origin(SERVED_NAME))
 
 
@@ -312,8 +331,8 @@ def no_requests_per_rank(worker: SglangSettings) -> Iterator[Finding]:
     if worker.requests_per_rank < 1:
         requests = worker.text(MAX_RUNNING_REQUESTS) or DEFAULT_SPECULATIVE_REQUESTS
         yield Finding(
-            f"{worker.role}'s {requests} running requests "
-            f"leave none for each of its {worker.dp} ranks",
+            f"{worker.role}'s limit of {requests} running requests "
+            f"is less than one for each of its {worker.dp} DP ranks",
             f"Give at least {worker.dp}: {worker.set_limit('max_running_requests', worker.dp)}",
             worker.origin(MAX_RUNNING_REQUESTS),
         )
@@ -331,8 +350,9 @@ def requests_floored(worker: SglangSettings) -> Iterator[Finding]:
     if requests > worker.dp and lost:
         running = requests - lost
         yield Finding(
-            f"{worker.role} runs {running} requests, not {requests}, on {worker.dp} ranks",
-            f"Round it up: {worker.set_limit('max_running_requests', running + worker.dp)}",
+            f"{worker.role} runs {running} requests, not {requests}, because the limit is divided "
+            f"among {worker.dp} DP ranks",
+            f"Round the limit up: {worker.set_limit('max_running_requests', running + worker.dp)}",
             worker.origin(MAX_RUNNING_REQUESTS),
             "note" if lost < requests * _SLIGHT_LOSS else None,
         )
@@ -346,7 +366,8 @@ def chunk_not_paged(worker: SglangSettings) -> Iterator[Finding]:
     if chunk and page > 0 and chunk % page:
         valid_size = max(chunk // page, 1) * page * worker.dp
         yield Finding(
-            f"{worker.role}'s chunk of {chunk} tokens per rank is no multiple of page size {page}",
+            f"{worker.role}'s chunk of {chunk} tokens per rank is not a multiple of page size "
+            f"{page}",
             f"Change the page size, or {worker.set_limit('chunked_prefill_size', valid_size)}",
             worker.origin(CHUNKED_PREFILL_SIZE, PAGE_SIZE),
         )
@@ -365,7 +386,9 @@ def no_graph_sizes(worker: SglangSettings) -> Iterator[Finding]:
     if all(size % 2 for size in sizes) and max(sizes) <= worker.requests_per_rank:
         key = worker.graph_sizes_flag
         message = f"{worker.role} has two-batch overlap, and no even size in {key}"
-        yield Finding(message, "Add one, such as 2.", worker.origin(key, TWO_BATCH_OVERLAP))
+        yield Finding(
+            message, "Add an even batch size, such as 2.", worker.origin(key, TWO_BATCH_OVERLAP)
+        )
 
 
 # AITER, which is AMD's kernel library.
@@ -408,9 +431,9 @@ def memory_fraction_cut(draft: Draft) -> Iterator[Finding]:
     )
     has_context = all(worker.has(CONTEXT_LENGTH) for worker in workers)
     condition = "" if has_context else f", if the context is over {AITER_SHORT_CONTEXT}"
-    opt_out = f" {HONOR_FRACTION}=1 turns that off." if workers[0].is_v1 else ""
+    opt_out = f" {HONOR_FRACTION}=1 turns the scaling off." if workers[0].is_v1 else ""
     yield Finding(
         f"aiter attention scales {MEMORY_FRACTION} by {AITER_MEMORY_SCALE} ({changes}){condition}",
-        f"Size the KV cache by the lower figure.{opt_out}",
+        f"Expect a KV cache that matches the lower fraction.{opt_out}",
         workers[0].origin(MEMORY_FRACTION),
     )

@@ -27,12 +27,12 @@ signatures:
     remedy: Raise --mem-fraction-static, or give the worker more GPUs.
   - code: gpu-in-use
     pattern: The memory capacity is unbalanced
-    cause: another process holds memory on some of its GPUs
-    remedy: '`orch doctor` names the holder.'
+    cause: another process holds memory on some of the worker's GPUs
+    remedy: Run `orch doctor` to see which process holds the memory.
   - code: derived-port-in-use
     pattern: Port is already in use|\w+ at \d+ is not available
-    cause: something else listens on a port that SGLang derives from its own
-    remedy: See `ss -ltnp` there, or change ports in the cluster file.
+    cause: another process listens on a port that SGLang derives from the worker's port
+    remedy: Find that process with `ss -ltnp` on the host, or change ports in the cluster file.
   - code: chunk-above-dispatch
     pattern: must be (larger or equal to chunked_prefill_size|>= the per-rank MoRI dispatch)
     cause: a rank's prefill chunk is larger than MoRI's dispatch limit
@@ -44,7 +44,7 @@ signatures:
   - code: no-weights
     pattern: Cannot find any model weights
     cause: the model's folder has no weights
-    remedy: Check model and model_dir.
+    remedy: Check model in the topology, and model_dir in the cluster file.
   - code: request-without-room
     pattern: req\.bootstrap_room should not be None  # SGLang 1.0 survives this.
     cause: a request went straight to a prefill worker, and not through the router
@@ -52,19 +52,25 @@ signatures:
   - code: step-timeout
     pattern: '[Ww]atchdog timeout \('
     cause: one step took longer than the watchdog allows
-    remedy: Look for an earlier error on its other ranks. If it was compiling, raise --watchdog-timeout.
+    remedy: >-
+      Look for an earlier error on the worker's other ranks. If the worker was compiling kernels,
+      raise --watchdog-timeout.
   - code: kv-mismatch
     pattern: (Page size|KV cache dtype|Transfer backend|state component count) mismatch
     cause: prefill and decode lay out or move the KV cache differently
     remedy: Give both the same page-size, kv-cache-dtype, transfer backend and speculative flags.
   - code: warm-up-failed
     pattern: 'Initialization failed\. warmup error'
-    cause: its own warm-up request failed or timed out
-    remedy: Look for an earlier error in its log. If it was compiling, raise SGLANG_WARMUP_TIMEOUT.
+    cause: SGLang's own warm-up request failed or timed out
+    remedy: >-
+      Look for an earlier error in the worker's log. If the worker was compiling kernels, raise
+      SGLANG_WARMUP_TIMEOUT.
   - code: rank-killed
     pattern: 'scheduler died during initialization \(exit code: -9\)'
     cause: a rank was killed with SIGKILL while it loaded
-    remedy: The kernel does that for want of host memory. See `dmesg` there, and any job's limit.
+    remedy: >-
+      Linux sends SIGKILL when host memory runs out. Check `dmesg` on that host, and the job's
+      memory limit.
   - code: child-killed
     kind: child
     pattern: '(crashed with exit code|died during initialization \(exit code:) -(?P<signal>\d{1,2})\b'
@@ -79,8 +85,12 @@ signatures:
   - code: transfer-failed
     kind: transfer
     pattern: (Prefill|Decode) transfer failed
-    remedy: Check rdma_devices, and the peer's log.
+    remedy: >-
+      Check rdma_devices in the cluster file, and the log of the worker at the other end of the
+      transfer.
   - code: no-workers
     kind: transfer
     pattern: all circuits open or unhealthy|No available (prefill|decode) workers
-    remedy: The router has given up on its workers. Their logs have the first error.
+    remedy: >-
+      The router has marked its workers as unavailable. Look for the first error in the workers'
+      logs.

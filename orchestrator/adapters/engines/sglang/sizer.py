@@ -147,10 +147,11 @@ class SglangSizer(Sizer):
 
     def partial_block_remedy(self, stored: StoredMatrix) -> str:
         if stored.matrix.kind == "shared":
-            return "With a --moe-a2a-backend, each GPU keeps it whole."
+            return "With a --moe-a2a-backend, each GPU keeps the shared expert whole."
         if stored.matrix.kind == "dense" and self.model.experts:
             return (
-                f"To keep it whole on each GPU: --set {self.group.role}.flags.moe-dense-tp-size=1"
+                "To keep the dense MLP whole on each GPU: --set "
+                f"{self.group.role}.flags.moe-dense-tp-size=1"
             )
         return ""
 
@@ -347,14 +348,18 @@ class SglangSizer(Sizer):
         backend = self.settings.text(TRANSFER_BACKEND) or "mooncake"
         if kv_cache.has_swa_pool(self):
             if backend == "mori":
-                return "mori cannot re-slice the cache of a sliding window"
+                return "mori cannot redistribute the KV cache of a sliding window"
             if not self.since(0, 5, 22):
                 return (
-                    f"before SGLang 0.5.22, {backend} cannot re-slice the cache of a sliding window"
+                    f"before SGLang 0.5.22, {backend} cannot redistribute the KV cache of a "
+                    "sliding window"
                 )
         is_old = self.has_version and not self.since(0, 5, 13)
         if is_old and self.sharding.attention < self.model.kv_heads < decode.sharding.attention:
-            return f"up to SGLang 0.5.12, {backend} sends the wrong heads to ranks that share one"
+            return (
+                f"up to SGLang 0.5.12, {backend} sends the wrong heads to ranks that share a KV "
+                "head"
+            )
         return super().transfer_problem(decode)
 
     @classmethod

@@ -101,7 +101,8 @@ class TrtLlm(Engine):
     metrics_path = "/prometheus/metrics"  # Reading /metrics would drain the iteration statistics.
     signals = _SIGNALS
     metrics_advice = (
-        "To find the limit, add --set config.return_perf_metrics=true. It times every step, which "
+        "To find the bottleneck, add --set config.return_perf_metrics=true. "
+        "That times every step, which "
         "slows the engine, so leave it off for figures that you report."
     )
 

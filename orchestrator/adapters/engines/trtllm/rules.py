@@ -54,7 +54,7 @@ def unknown_config_key(worker: GroupSettings) -> Iterator[Finding]:
             continue
         origin = worker.origin(Key("config", name))
         if name in _SECTION_OF_FIELD:
-            message = f"{name} is a field of {_SECTION_OF_FIELD[name]}, and no key of its own"
+            message = f"{name} is a field of {_SECTION_OF_FIELD[name]}, not a top-level key"
             yield Finding(message, "Check the indentation.", origin, "error")
         elif meant := nearest(name, KNOWN_KEYS, cutoff=0.85):
             message = f"TensorRT-LLM is not known to have {name}"
@@ -90,7 +90,7 @@ def bad_config_value(worker: GroupSettings) -> Iterator[Finding]:
             yield Finding(message, "Give a whole number.", worker.origin(key))
     sizes = config_field(worker.group, CUDA_GRAPH_CONFIG, "batch_sizes")
     if sizes.value is not None and not isinstance(sizes.value, list):
-        yield Finding(f"{sizes.name} is no list", "Write [1, 2, 4].", worker.origin(sizes.key))
+        yield Finding(f"{sizes.name} is not a list", "Write [1, 2, 4].", worker.origin(sizes.key))
 
 
 @rule("uneven-parallel", "error", "mapping.py", each_complete_group)
@@ -103,7 +103,9 @@ def uneven_parallel(worker: GroupSettings) -> Iterator[Finding]:
     shape = worker.group.shape
     origin = worker.draft.topology.node.origin(worker.role, "parallel")
     if shape.tp > 1 and shape.dp > 1:
-        yield Finding("TensorRT-LLM cannot mix tp and dp in attention", "Give one of them.", origin)
+        yield Finding(
+            "TensorRT-LLM cannot mix tp and dp in attention", "Set either tp or dp to 1.", origin
+        )
     gpus = shape.stage_gpus
     if gpus % shape.ep:
         message = f"{worker.role}'s {gpus} GPUs do not divide into {shape.ep} expert ranks"
@@ -149,7 +151,7 @@ def step_too_small(worker: GroupSettings) -> Iterator[Finding]:
     needed = requests * tokens_per_request
     if worker.generates and 0 < step_tokens < needed:
         yield Finding(
-            f"{worker.role}'s {MAX_NUM_TOKENS} {step_tokens} lets a rank step "
+            f"{worker.role}'s {MAX_NUM_TOKENS} {step_tokens} lets one step of a rank run "
             f"{step_tokens // tokens_per_request} requests, and the sweep gives it {requests}",
             f"To run them together: {worker.set_limit('chunked_prefill_size', needed)}",
             worker.origin(MAX_NUM_TOKENS),
@@ -192,7 +194,9 @@ def flag_and_config(worker: GroupSettings) -> Iterator[Finding]:
         config_value = worker.group.config.get(config_key.name)
         if type(config_value) is int and str(config_value) != worker.text(flag):
             message = f"{flag} is {worker.text(flag)}, and {config_key} is {config_value}"
-            yield Finding(message, "Keep the one in config.", worker.origin(flag))
+            yield Finding(
+                message, "Remove the flag, and keep the value in config.", worker.origin(flag)
+            )
 
 
 @rule("wrong-vendor", "error", "README.md", each_complete_group)

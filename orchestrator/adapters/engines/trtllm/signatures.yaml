@@ -9,15 +9,15 @@ signatures:
     remedy: Remove it from config, or use an image that has it.
   - code: no-transceiver
     pattern: kv_cache_transceiver is disabled
-    cause: it has no backend for the KV transfer
+    cause: the worker has no backend for the KV transfer
     remedy: 'Give both roles config: {cache_transceiver_config: {backend: DEFAULT}}.'
   - code: rank-killed
     may_be_effect: true
     pattern: 'noticed that process rank \d+ .* exited on( signal 9|$)|srun: error: \S+ task \d+: Killed'
     near: 'signal 9|: Killed'  # Open MPI 5 breaks the line before the signal.
     remedy: >-
-      A rank was killed, and MPI then stopped the others. The kernel does that for want of host
-      memory, and so does kill -9. See `dmesg` on that rank's node.
+      A rank was killed, and MPI then stopped the others. The cause may be a lack of host memory, or
+      a kill -9. Check `dmesg` on that rank's host.
   - code: prefill-overlaps
     kind: transfer
     pattern: Context only requests are not supported

@@ -295,7 +295,10 @@ class Vllm(Engine):
         return report
 
     def disagreements(self, group: Group, report: Mapping[str, Any]) -> Iterable[Disagreement]:
-        remedy = "The engine changed it, and its log may say why. Make the topology agree."
+        remedy = (
+            "The engine changed the value, and its log may say why. "
+            "Change the topology to match the worker."
+        )
         dp_ranks = data_parallel.dp_ranks_per_server(group)
         if report.get("engines", dp_ranks) != dp_ranks:
             message = f"reports {report['engines']} DP ranks, and the plan has {dp_ranks}"

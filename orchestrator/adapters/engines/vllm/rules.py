@@ -60,7 +60,7 @@ def too_few_gpus(worker: GroupSettings) -> Iterator[Finding]:
     if stages > group.shape.pp:
         needed = stages * group.shape.stage_gpus
         message = f"{group.role} needs {needed} GPUs, and {group.parallel} has fewer"
-        remedy = f"Remove {pp_flag}, and give pp in the map form of parallel."
+        remedy = f"Remove {pp_flag}, and set pp under parallel, as in {{tp: 8, pp: 2}}."
         yield Finding(message, remedy, worker.origin(pp_flag))
     for mask in filter(worker.has, GPU_MASKS):
         visible = len((group.text(mask) or "").replace(",", " ").split())
@@ -104,8 +104,11 @@ def placed_by_orch(worker: GroupSettings) -> Iterator[Finding]:
                 yield Finding(message, "Remove it.", worker.origin(KV_TRANSFER_CONFIG))
     if len(worker.draft.plan.ranks) > 1:
         for key in filter(worker.has, _PER_PROCESS_VARIABLES):
-            message = f"{key} would replace the one that orch gives each process"
-            remedy = "Remove it. The cluster file's interface and ports change those."
+            message = f"{key} would replace the value that orch gives each process"
+            remedy = (
+                "Remove the variable. "
+                "To change addresses or ports, set interface or ports in the cluster file."
+            )
             yield Finding(message, remedy, worker.origin(key), "error")
 
 
@@ -167,7 +170,7 @@ def step_too_small(worker: GroupSettings) -> Iterator[Finding]:
     if 0 < tokens < requests:
         yield Finding(
             f"{MAX_NUM_BATCHED_TOKENS} {tokens} is below {MAX_NUM_SEQS} {requests}",
-            "Raise the one, or lower the other.",
+            "Raise --max-num-batched-tokens, or lower --max-num-seqs.",
             worker.origin(MAX_NUM_BATCHED_TOKENS),
         )
 

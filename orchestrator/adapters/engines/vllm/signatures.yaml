@@ -26,24 +26,27 @@ signatures:
     remedy: Raise --gpu-memory-utilization, or give the worker more GPUs.
   - code: gpu-in-use
     pattern: on startup is less than (desired GPU memory utilization|the engine's budget)
-    cause: another process holds memory on its GPUs
-    remedy: '`orch doctor` names the holder. Or lower --gpu-memory-utilization.'
+    cause: another process holds memory on the worker's GPUs
+    remedy: >-
+      Run `orch doctor` to see which process holds the memory, or lower --gpu-memory-utilization.
   - code: context-above-cache
     pattern: which is larger than the available KV cache memory
     cause: one request of the longest context does not fit the KV cache
     remedy: Lower limits.context_length, or raise --gpu-memory-utilization.
   - code: context-above-model
     pattern: than the derived max_model_len
-    cause: the context is longer than the model's own
+    cause: the context length is longer than the model supports
     remedy: Lower limits.context_length.
   - code: heads-do-not-divide
     pattern: must be divisible by tensor parallel size
     cause: the model's attention heads do not divide over the worker's GPUs
-    remedy: Change the number in parallel.
+    remedy: Set parallel to a TP size that divides the number of attention heads.
   - code: slow-start
     pattern: Timed out waiting for engine core processes
-    cause: its engine was not ready within vLLM's own time limit
-    remedy: If it was still loading or compiling, raise VLLM_ENGINE_READY_TIMEOUT_S.
+    cause: the engine was not ready within vLLM's own time limit
+    remedy: >-
+      If the worker was still loading the model or compiling kernels, raise
+      VLLM_ENGINE_READY_TIMEOUT_S.
   - code: child-killed
     kind: child
     pattern: >-
@@ -53,8 +56,8 @@ signatures:
     pattern: 'engine core exited unexpectedly|died unexpectedly($|[.,]| \(exit code: None)'
     cause: one of its child processes died without logging an error, and vLLM did not log its signal
     remedy: >-
-      The host's out-of-memory killer does that, and so does a person's kill. See `dmesg` there.
-      Under SLURM or in a container, check the memory limit.
+      The host's out-of-memory killer or a kill command may have ended the child. Check `dmesg` on
+      that host. Under SLURM or in a container, check the memory limit.
   - code: kv-mismatch
     kind: transfer
     pattern: NIXL compatibility hash mismatch
@@ -63,16 +66,21 @@ signatures:
   - code: transfer-failed
     kind: transfer
     pattern: NIXL transfer failure
-    remedy: Decode must reach prefill's side channel. Check interface, and UCX_NET_DEVICES in env.
+    remedy: >-
+      Decode must reach prefill's NIXL side channel. Check interface in the cluster file, and
+      UCX_NET_DEVICES in env.
   - code: moriio-failed
     kind: transfer
     pattern: MoRIIOError
-    remedy: Check rdma_devices, and the peer's log.
+    remedy: >-
+      Check rdma_devices in the cluster file, and the log of the worker at the other end of the
+      transfer.
   - code: block-does-not-divide
     pattern: is not divisible by weight quantization block
-    cause: each GPU's share of a weight is no multiple of the quantization block
+    cause: each GPU's share of a weight is not a multiple of the quantization block
     remedy: Use fewer GPUs in parallel, or DEP, which keeps each expert whole.
   - code: connector-with-expandable-segments
     pattern: is incompatible with PYTORCH_CUDA_ALLOC_CONF=expandable_segments
     cause: vLLM refuses a KV connector together with expandable_segments
-    remedy: Remove it from PYTORCH_CUDA_ALLOC_CONF, or add --enable-cumem-allocator.
+    remedy: >-
+      Remove expandable_segments from PYTORCH_CUDA_ALLOC_CONF, or add --enable-cumem-allocator.

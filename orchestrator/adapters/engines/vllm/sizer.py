@@ -146,7 +146,10 @@ class VllmSizer(Sizer):
         release = self._first_release_with_partial_blocks(stored)
         if not release:
             return ""
-        return f"vLLM takes it from {_dotted(release)}. If yours does, set engine_version."
+        return (
+            f"vLLM supports this split from {_dotted(release)}. "
+            "If your vLLM is that new, set engine_version."
+        )
 
     def _first_release_with_partial_blocks(self, stored: StoredMatrix) -> tuple[int, int] | None:
         """Return the first release that loads this matrix if a shard splits a quantization block.
@@ -325,7 +328,10 @@ class VllmSizer(Sizer):
 
     def capacity_note(self, stage: range, cache_bytes: float, length: int) -> str:
         if any(group.window for group in self._block_pool(stage).groups):
-            return "With sliding windows, vLLM's count of tokens does not divide into requests."
+            return (
+                "With sliding windows, vLLM's count of KV cache tokens does not show how many "
+                "requests fit."
+            )
         return ""
 
     def can_start_with(self, stage: range, cache_bytes: float) -> bool:
@@ -345,14 +351,14 @@ class VllmSizer(Sizer):
         if prefill_tp > decode_tp:
             first_releases[NIXL] = (0, 14)
         if connector in first_releases and not self.since(*first_releases[connector]):
-            return f"{connector} takes that only from vLLM {_dotted(first_releases[connector])}"
+            return f"{connector} supports that only from vLLM {_dotted(first_releases[connector])}"
         if self.model.is_latent:
             return super().transfer_problem(decode)
         heads = self.model.kv_heads
         if connector == NIXL and prefill_tp > max(heads, decode_tp):
             return f"{NIXL} cannot gather from ranks that share the {heads} KV heads"
         if connector == MORIIO and min(prefill_tp, decode_tp) < heads and not self.since(0, 33):
-            return f"{MORIIO} cannot re-slice KV heads before vLLM 0.33"
+            return f"{MORIIO} cannot redistribute KV heads before vLLM 0.33"
         return super().transfer_problem(decode)
 
 

@@ -15,7 +15,7 @@ signatures:
   - code: aiter-lock
     kind: hang
     pattern: waiting for baton release at (?P<path>\S+)
-    cause: it waits for AITER's lock $path, and the rank that holds that is still compiling or is gone
+    cause: the worker waits for AITER's lock $path, whose holder is still compiling or has died
     remedy: >-
       If no compiler (hipcc, ninja) runs on that node, the lock is stale: remove $path, in the
       container if there is one, and start again. Do not share AITER's folders between nodes.
@@ -23,7 +23,7 @@ signatures:
     may_be_effect: true
     pattern: Memory access fault by GPU
     near: \[aiter\] \[fused_moe\]
-    cause: a GPU kernel went outside its buffers, just after AITER had chosen its fused MoE kernel
+    cause: a GPU kernel accessed memory outside its buffers, just after AITER had chosen its fused MoE kernel
     remedy: &without-aiter-moe
       sglang: Try another layout, which changes the kernel's shape, or SGLANG_USE_AITER=0.
       vllm: Try another layout, which changes the kernel's shape, or VLLM_ROCM_USE_AITER_MOE=0.

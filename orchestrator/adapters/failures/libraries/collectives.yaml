@@ -25,18 +25,22 @@ signatures:
     remedy: Set interface in the cluster file, or GLOO_SOCKET_IFNAME, to a network that the nodes share.
   - code: gloo-unconnected
     pattern: connectFullMesh failed
-    remedy: Check that its other ranks are alive, and that interface is a network that the nodes share.
+    remedy: >-
+      Check that the worker's other ranks are running, and that interface in the cluster file names
+      a network that the nodes share.
   - code: no-interface
     pattern: "Unable to find address for: |Bootstrap : no socket interface found"
-    cause: the network interface that it was told to use is not on this node, or has no address
-    remedy: Compare interface, GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME with `ip address` there.
+    cause: the configured network interface is not on this node, or has no address
+    remedy: >-
+      Compare interface in the cluster file, GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME with `ip
+      address` on that host.
   - code: rccl-scratch
     pattern: HSA_NO_SCRATCH_RECLAIM=1 must be set
-    cause: this RCCL needs a variable on this GPU's firmware
+    cause: this version of RCCL needs HSA_NO_SCRATCH_RECLAIM with this GPU's firmware
     remedy: Set HSA_NO_SCRATCH_RECLAIM=1 in env.
   - code: nccl-unexplained
     pattern: 'NCCL error(:| in).*(unhandled|internal error|invalid usage)'
-    remedy: NCCL gives its reason only with NCCL_DEBUG=WARN in env.
+    remedy: Set NCCL_DEBUG=WARN in env and start again, so that NCCL logs the reason.
 
   - code: deepep-dispatch-cap
     pattern: x\.size\(0\) <= num_max_dispatch_tokens_per_rank
@@ -53,17 +57,19 @@ signatures:
     remedy: Set NVSHMEM_QP_DEPTH to at least twice the dispatch tokens plus 2.
   - code: deepep-timeout
     pattern: 'DeepEP error: (CPU recv )?timeout|DeepEP [\w ]*timeout'
-    cause: a rank waited in vain for another in DeepEP
-    remedy: The other may be dead, compiling or cut off. Read the logs of the worker's other ranks.
+    cause: a rank timed out in DeepEP while it waited for another rank
+    remedy: >-
+      The other rank may be dead, compiling or unreachable. Read the logs of the worker's other
+      ranks.
 
   - code: mori-fault
     may_be_effect: true
     pattern: Memory access fault by GPU|illegal memory access|HSA_STATUS_ERROR_MEMORY
     launch: "moe.a2a.backend[ =]'?mori"
-    cause: a GPU kernel went outside its buffers
+    cause: a GPU kernel accessed memory outside its buffers
     remedy: >-
       One known reason is a step with more tokens than MoRI dispatches, so try a higher
-      limits.dispatch_tokens. If it is always the same GPU, report the node.
+      limits.dispatch_tokens. If the same GPU always fails, report the node to your administrator.
   - code: mori-receive-buffer
     pattern: Total recv token overflow
     cause: more tokens arrived than MoRI's receive buffer holds
@@ -84,10 +90,10 @@ signatures:
   - code: lost-peer
     kind: casualty
     pattern: Connection (closed|reset) by peer|remote process exited|Broken pipe
-    cause: it lost a connection to another process
-    remedy: Look at the logs of its peers, and at the network between them.
+    cause: the process lost a connection to another process
+    remedy: Check the other processes' logs, and the network between their hosts.
   - code: collective-timeout
     kind: casualty
     pattern: Watchdog caught collective operation timeout
     cause: another rank never joined a collective
-    remedy: Look at the logs of its peers, and at the network between them.
+    remedy: Check the other processes' logs, and the network between their hosts.

@@ -29,7 +29,7 @@ signatures:
   - code: flashinfer-versions
     pattern: flashinfer-(cubin|jit-cache) version .* does not match
     cause: FlashInfer's packages are of different versions
-    remedy: Install the same version of each.
+    remedy: Install the same version of every FlashInfer package.
   - code: triton-resources
     pattern: 'out of resource: shared memory'
     cause: a Triton kernel needs more on-chip memory than this GPU has

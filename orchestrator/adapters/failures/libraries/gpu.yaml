@@ -26,14 +26,16 @@ signatures:
   - code: gpu-fault
     may_be_effect: true
     pattern: Memory access fault by GPU|illegal memory access|HSA_STATUS_ERROR_MEMORY
-    cause: a GPU kernel went outside its buffers
+    cause: a GPU kernel accessed memory outside its buffers
     remedy: >-
-      To find which, run without graphs and with CUDA_LAUNCH_BLOCKING=1 or AMD_SERIALIZE_KERNEL=3.
-      If it is always the same GPU, report the node.
+      To find the kernel, run without CUDA graphs and with CUDA_LAUNCH_BLOCKING=1 or
+      AMD_SERIALIZE_KERNEL=3. If the same GPU always fails, report the node to your administrator.
   - code: too-few-gpus
     pattern: No (HIP|CUDA) GPUs are available|invalid device ordinal|Duplicate GPU detected
-    cause: it sees fewer GPUs than its layout needs
-    remedy: Check gpus_per_node and devices in the cluster file. Under SLURM, ask for them with gres.
+    cause: the worker sees fewer GPUs than its layout needs
+    remedy: >-
+      Check gpus_per_node and devices in the cluster file. Under SLURM, request the GPUs with
+      slurm.gres.
   - code: other-architecture
     pattern: no kernel image is available|hipErrorNoBinaryForGpu
     cause: a kernel in the image was not built for this GPU
@@ -45,4 +47,4 @@ signatures:
   - code: gpu-hardware
     pattern: uncorrectable (ECC|NVLink) error
     cause: a GPU or its link reported a hardware fault
-    remedy: Leave that node out, and report it.
+    remedy: Leave that node out, and report it to your administrator.

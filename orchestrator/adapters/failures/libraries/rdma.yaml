@@ -32,7 +32,9 @@ signatures:
     pattern: >-
       (Failed to register memory|ibv_reg_mr|ibv_create_cq|RegisterRdmaMemoryRegion failed).*(Cannot allocate memory|errno:12\b)|set max locked memory
     cause: the NIC's driver could not pin memory, which the memlock limit usually explains
-    remedy: Make `ulimit -l` unlimited there. SLURM passes on the limit of the shell that submitted.
+    remedy: >-
+      Make `ulimit -l` unlimited on that host. A SLURM job inherits the limit of the shell that
+      submitted it.
   - code: mori-unregistered
     pattern: RegisterRdmaMemoryRegion failed
     cause: the NIC refused to register MoRI's memory
@@ -42,7 +44,9 @@ signatures:
   - code: ucx-without-gpu
     pattern: VRAM memory is detected as host by UCX
     cause: UCX does not recognise the GPU's memory
-    remedy: If UCX_TLS is set, it needs cuda_copy or rocm_copy. Otherwise the image's UCX lacks them.
+    remedy: >-
+      If UCX_TLS is set, add cuda_copy or rocm_copy to it. Otherwise use an image whose UCX has
+      those transports.
   - code: ucx-no-transport
     kind: transfer
     pattern: no (active messages|remote \w+ memory access) transport
@@ -56,8 +60,8 @@ signatures:
       or MC_GID_INDEX, and try `ib_send_bw` between the devices in rdma_devices.
   - code: queue-pair-limit
     pattern: 'Failed to create QP: Cannot allocate memory'
-    cause: the NIC's driver would make no more queue pairs
-    remedy: Try MC_ENABLE_DEST_DEVICE_AFFINITY=1 in env, with which Mooncake needs fewer.
+    cause: the NIC's driver could not create another queue pair
+    remedy: Try MC_ENABLE_DEST_DEVICE_AFFINITY=1 in env, which makes Mooncake use fewer queue pairs.
   - code: rdma-driver
     pattern: &no-device No available RNIC|No matched device found|Failed to get IB devices list
     near: does not support the kernel ABI|couldn't load driver|no userspace device-specific driver
@@ -65,12 +69,12 @@ signatures:
     remedy: Mount the node's provider library and /etc/libibverbs.d, or use an image for this NIC.
   - code: no-rdma-device
     pattern: *no-device
-    cause: it found no RDMA device that it can use
+    cause: the process found no usable RDMA device
     remedy: Compare rdma_devices with `ibv_devinfo`, run inside the container.
   - code: rdma-unanswered
     kind: transfer
     pattern: '[Tt]ransport retry counter exceeded|IBV_WC_RETRY_EXC_ERR|Got completion .*status=12\b'
     cause: an RDMA peer did not answer, because it died or because the path to it drops packets
     remedy: >-
-      Read the peer's log. If it lives, try `ib_send_bw` between the two devices, and check the
-      traffic class. If it is always one device, leave that out of rdma_devices.
+      Read the peer's log. If the peer is running, try `ib_send_bw` between the two devices, and
+      check the traffic class. If the same device always fails, leave it out of rdma_devices.

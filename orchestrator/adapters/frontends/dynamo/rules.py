@@ -24,7 +24,7 @@ def dynamo_version(draft: Draft) -> Iterator[Finding]:
     release = release_of(spec)
     origin = draft.topology.node.origin
     if release < (0, 8):
-        message = f"orch cannot wire Dynamo {spec.version}"
+        message = f"orch does not support Dynamo {spec.version}"
         yield Finding(message, "Use 0.8 or later.", origin("frontend", "version"))
     elif release < (0, 9) and spec.event_plane == "zmq":
         message = f"Dynamo {spec.version} sends events only over NATS"
@@ -32,7 +32,7 @@ def dynamo_version(draft: Draft) -> Iterator[Finding]:
     needed = WORKERS[plan.engine].multi_process_since
     if release < needed and any(len(worker.ranks) > 1 for worker in plan.workers):
         yield Finding(
-            f"Dynamo {spec.version} cannot join the processes of "
+            f"Dynamo {spec.version} cannot run more than one process for "
             f"a {ENGINES[plan.engine].title} worker",
             f"Use {'.'.join(map(str, needed))} or later, or workers of one process each.",
             origin("frontend", "version"),
@@ -71,5 +71,5 @@ def events_port_shared(worker: GroupSettings) -> Iterator[Finding]:
     shares_a_host = len({rank.host for rank in worker.ranks}) < len(worker.ranks)
     if "*" in endpoint and shares_a_host:
         message = f"{worker.role} workers share a host, and each would bind {endpoint}"
-        remedy = "Remove endpoint, and each gets a port of its own."
+        remedy = "Remove endpoint from kv-events-config, so that each worker gets its own port."
         yield Finding(message, remedy, worker.origin(KV_EVENTS_CONFIG))
