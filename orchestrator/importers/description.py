@@ -243,4 +243,6 @@ class Description:
 
 def inexpressible(what: str, remedy: str, origin: Origin) -> InputError:
     """Return the error for a setting that no topology can state, and that changes the launch."""
-    return InputError.of("not-expressible", f"cannot be expressed: {what}", remedy, origin)
+    return InputError.of(
+        "not-expressible", f"cannot be expressed in a topology: {what}", remedy, origin
+    )

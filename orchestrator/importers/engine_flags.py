@@ -111,13 +111,15 @@ class Flags:
 def split_words(text: str, origin: Origin) -> list[str]:
     """Split text into words by the shell's rules for quotes, and expand nothing."""
     if space := re.search(r"[^\S \t\r\n]", text):
-        message = f"has U+{ord(space[0]):04X}, which looks like a space and splits no words"
+        message = f"has U+{ord(space[0]):04X}, which looks like a space but does not separate words"
         raise InputError.of("bad-value", message, "Type a plain space there.", origin)
     try:
         return shlex.split(text)
     except ValueError as error:
-        message = f"cannot be split: {error}"
-        raise InputError.of("bad-value", message, "Check its quotes.", origin) from None
+        message = f"cannot be split into words: {error}"
+        raise InputError.of(
+            "bad-value", message, "Check that every quote is closed.", origin
+        ) from None
 
 
 def parse_flags(

@@ -66,7 +66,10 @@ def _topology_text(importer: str, topology: TopologyFile) -> str:
     comment = _credit(topology.source, importer)
     if topology.nodes:
         words = (topology.nodes.gpus_per_node, topology.launches[0].labels.hardware, "GPUs")
-        comment += f"\nIt is meant for nodes of {' '.join(str(word) for word in words if word)}."
+        comment += (
+            "\nThis topology is meant for nodes of "
+            f"{' '.join(str(word) for word in words if word)}."
+        )
     documents = [_document(launch) for launch in topology.launches]
     if topology.suite_name is None:
         (document,) = documents

@@ -133,7 +133,10 @@ def read_rocm(path: Path) -> Description:
         comment, _runner_settings(docker, engine, report)
     )
     for other in other_dockers:
-        report.left_out(f"the image {other.pull_tag}", f"The first is used: see {_RECIPE_PATH}.")
+        report.left_out(
+            f"the image {other.pull_tag}",
+            f"The catalogue's first image is used: see {_RECIPE_PATH}.",
+        )
 
     topologies = description.topologies
     for key_path, model in _models(catalogue):
@@ -148,7 +151,7 @@ def read_rocm(path: Path) -> Description:
             topologies.append(TopologyFile(f"{name}.yaml", path.name, [launch]))
 
     if any(model.config.ex for _, model in _models(catalogue)):
-        why = "ROCm's runner never reads it, so its results lack it too."
+        why = "ROCm's runner never reads the key ex, so ROCm's results do not use it either."
         report.not_needed("each model's ex", why)
     report.not_needed(
         "the runner's way of asking GSM8K, as completions of up to 2048 tokens",
@@ -169,7 +172,10 @@ def _engine_in(docker: _Docker, origin: Origin, report: Report) -> Engine:
     if match := re.match(VERSION_PATTERN, str(docker.components.get("vLLM", in_tag))):
         return engine_for("vllm", match[0])
     engine = engine_for("vllm", None)
-    fix = f"It is taken to be {engine.version}. Correct engine_version in {_RECIPE_PATH}."
+    fix = (
+        f"The import assumed {engine.version}. "
+        f"If that is wrong, correct engine_version in {_RECIPE_PATH}."
+    )
     report.source_fault("the image's vLLM version is not given", fix, origin)
     return engine
 
@@ -179,7 +185,9 @@ def _runner_settings(docker: _Docker, engine: Engine, report: Report) -> Launch:
     flags = {"trust-remote-code": True, "swap-space": 16, "disable-uvicorn-access-log": True}
     if "swap-space" not in engine.catalog.flags:
         del flags["swap-space"]
-        report.not_needed("the runner's --swap-space", f"vLLM {engine.catalog.version} has none.")
+        report.not_needed(
+            "the runner's --swap-space", f"vLLM {engine.catalog.version} has no such flag."
+        )
     return Launch(
         engine="vllm",
         engine_version=engine.version,
@@ -253,22 +261,22 @@ class _ModelReader:
         for key in ("inp", "out", "max_concurrency"):
             if not getattr(serving, key):
                 message = f"{name}: its serving entry has no {key}"
-                fix = "Check the sweep that it gets."
+                fix = "Check the sweep in the model's topology."
                 self.report.source_fault(message, fix, self._origin("config"))
-        tp_fix = f"It gets tp {(serving.tp or [1])[0]}."
+        tp_fix = f"The topology uses tp {(serving.tp or [1])[0]}."
         for mode, entry in self.model.config.entries.items():
             origin = self._origin("config", mode)
             if entry.benchmark not in ("", mode):
                 what = f"{name}'s {mode} entry, whose benchmark is {entry.benchmark}"
                 raise inexpressible(what, f"Only {mode} can be imported there.", origin)
             if not entry.tp:
-                message = f"{name}: its {mode} entry has no tp, at which ROCm's runner stops"
+                message = f"{name}: its {mode} entry has no tp, so ROCm's runner would stop"
                 self.report.source_fault(message, tp_fix, origin)
             elif entry.tp != serving.tp:
                 self.report.left_out(f"{name}'s own tp for accuracy", tp_fix, origin)
             if entry.model and self.model.model_repo not in entry.model:
                 message = f"{name}: its {mode} entry does not list {self.model.model_repo}"
-                self.report.source_fault(message, "Its settings are used all the same.", origin)
+                self.report.source_fault(message, "The entry's settings are used anyway.", origin)
             self._report_client_settings(entry, mode, origin)
             self._check_arch_overrides(entry, mode, origin)
 
@@ -281,7 +289,7 @@ class _ModelReader:
         for key in ("inp", "out", "max_concurrency", "num_prompts"):
             if mode == "accuracy" and getattr(entry, key):
                 what = f"{name}'s {key} for accuracy"
-                self.report.not_needed(what, "It sizes no evaluation.", origin)
+                self.report.not_needed(what, "An accuracy test does not use this key.", origin)
 
     def _check_arch_overrides(self, entry: _Entry, mode: str, origin: Origin) -> None:
         for arch, override in entry.arch_overrides.items():
@@ -303,7 +311,7 @@ class _ModelReader:
             remedy = f"{why} Import a copy that has {arch}'s values in the entry itself."
             raise inexpressible(what, remedy, self._origin("config", mode, "arch_overrides"))
         origin = self._origin("config", mode)
-        self.report.left_out(what, "That of the serving entry is used.", origin)
+        self.report.left_out(what, "The serving entry's value is used.", origin)
 
     def _precision(self) -> str:
         """Return the precision's label. FP8 or FP4 in the model's name beats the catalogue's."""
@@ -314,7 +322,7 @@ class _ModelReader:
             return label
         message = f"{self.model.model_repo} is {match[1].upper()}, and labelled {stated}"
         self.report.source_fault(
-            message, f"Its label is now {match[1]}.", self._origin("precision")
+            message, f"The topology labels it {match[1]}.", self._origin("precision")
         )
         return match[1]
 
@@ -350,7 +358,7 @@ class _ModelReader:
                 self._report_missing_value(key, origin)
             elif isinstance(value, Bare) and value.lower() == "false":
                 message = f"{key} is false, and ROCm's runner would pass it as if it were true"
-                self.report.source_fault(message, "It is left out.", origin)
+                self.report.source_fault(message, "The topology leaves it out.", origin)
             else:
                 flags[self.engine.flag_name(key.lstrip("-"))] = _flag_value(value, origin)
         env: Settings = {}
@@ -366,7 +374,7 @@ class _ModelReader:
 
     def _report_missing_value(self, name: str, origin: Origin) -> None:
         message = f'{name} has no value, and ROCm\'s runner would pass the word "None"'
-        self.report.source_fault(message, "It is left out.", origin)
+        self.report.source_fault(message, "The topology leaves it out.", origin)
 
     def _correct_variable(self, name: str, origin: Origin) -> str | None:
         """Return the name under which to set a variable, or None if vLLM would never read it.
@@ -380,9 +388,11 @@ class _ModelReader:
         message = f"vLLM never reads {name}"
         corrected = name.replace("VLLM_", "VLLM_ROCM_", 1)
         if corrected in known:
-            self.report.source_fault(message, f"It is taken to mean {corrected}.", origin)
+            self.report.source_fault(message, f"The topology sets {corrected} instead.", origin)
             return corrected
-        self.report.source_fault(message, f"It is left out. {suggest(name, known)}".strip(), origin)
+        self.report.source_fault(
+            message, f"The topology leaves it out. {suggest(name, known)}".strip(), origin
+        )
         return None
 
 

@@ -51,11 +51,14 @@ def parse_source(
     for path, similar in _unknown_keys(parsed, ()):
         if path[:-1] in open_maps:
             continue
-        remedy = f'Did you mean "{similar}"?' if similar else "orch does not know what it does."
+        remedy = f'Did you mean "{similar}"?' if similar else "orch does not know this key."
         origin = line_of(node, *path)
         if refuse_unknown:
-            message = f"cannot be expressed: {path[-1]}, which may change the launch"
-            remedy += " Import a copy without it, and add what it means to the result."
+            message = f"cannot be expressed in a topology: {path[-1]}, which may change the launch"
+            remedy += (
+                " Import a copy of the file without the key, and then add its effect to the "
+                "topology by hand."
+            )
             errors.append(Diagnostic("error", "unknown-key", message, remedy, origin))
         else:
             report.left_out(str(path[-1]), remedy, origin)

@@ -79,7 +79,7 @@ def test_nothing_is_run_and_what_is_unresolved_is_named_by_its_line(orch, import
     assert not (orch.folder / "ran").exists()
     assert "s.sh:1: --tp-size is not resolved: $(touch ran)" in imported.said
     assert "s.sh:4: --page-size is not resolved: <size>" in imported.said
-    assert "s.sh:4: what may be more flags is not resolved: $MORE" in imported.said
+    assert "s.sh:4: a word that may hold more flags is not resolved: $MORE" in imported.said
     assert "$(id)" not in imported.said
     assert document["server"]["flags"] == {"page-size": "${size}"}
     orch("plan", "o/s.yaml", code=2)
@@ -173,6 +173,19 @@ def test_a_commands_config_file_is_read_and_the_command_wins(orch, imported):
     orch.write("c.yaml", settings)
     assert written == imported(command)
     assert written["server"] == {"workers": 1, "parallel": "TP4", "flags": {"max-num-seqs": 2}}
+
+
+def test_a_config_files_second_value_for_a_flag_that_takes_one_is_reported(orch, imported):
+    orch.write("c.yaml", "tensor-parallel-size: 2\nmax-num-seqs: [4, 8]\n")
+    assert imported(f"{VLLM} --config c.yaml")["server"]["flags"] == {"max-num-seqs": 4}
+    assert 'c.yaml:2: not carried over: the word "8"' in imported.said
+    assert "No flag accepts this word as a value." in imported.said
+
+
+def test_a_word_left_over_in_a_config_file_is_not_taken_for_the_model(orch, imported):
+    orch.write("c.yaml", "max-num-seqs: [4, 8]\n")
+    assert imported("vllm serve --config c.yaml", code=2) is None
+    assert "a server with no model" in imported.said
 
 
 def test_no_secret_is_written_or_shown(orch, imported):

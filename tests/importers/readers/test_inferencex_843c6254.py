@@ -153,7 +153,7 @@ def test_glm_gets_its_variables_and_its_json_unescaped(orch):
 )
 def test_what_would_launch_something_else_is_refused_by_name(orch, old, new, said):
     found = imported(orch, V4.replace(old, new), MODELS.replace(old, new), code=2)
-    assert f"cannot be expressed: {said}" in found
+    assert f"cannot be expressed in a topology: {said}" in found
     assert not (orch.folder / "new").exists()
 
 
@@ -165,7 +165,11 @@ def test_what_would_launch_something_else_is_refused_by_name(orch, old, new, sai
         ("ep_only: {", "ep_only: {max_total_tokens: 9, ", "decode.ep_only.max_total_tokens"),
         ("MTP_SIZE=1", "MTP_SIZE=1 DECODE_MTP_SIZ=2", "the setting DECODE_MTP_SIZ"),
         ("--enable-dp-attention", "", "has no --enable-dp-attention"),
-        ("NEXTN", "NEXTN --speculative-num-steps 5", "--speculative-num-steps, which its scripts"),
+        (
+            "NEXTN",
+            "NEXTN --speculative-num-steps 5",
+            "--speculative-num-steps, which InferenceX's scripts",
+        ),
     ],
 )
 def test_what_differs_from_the_files_is_a_warning(orch, old, new, said):

@@ -104,7 +104,7 @@ def test_a_row_that_disagrees_with_its_recipe_is_named(orch, old, new, code, sai
 
 
 def test_recipes_names_where_to_look(orch):
-    assert "is no folder" in imported(orch, "tiny", "--recipes", "nowhere", code=2)
+    assert "is not a folder" in imported(orch, "tiny", "--recipes", "nowhere", code=2)
     assert "not found" in imported(orch, "tiny", "--recipes", "configs", code=2)
     assert imported(orch, "tiny", "--recipes", "configs", "--recipes", "benchmarks") == ""
 

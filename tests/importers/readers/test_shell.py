@@ -63,11 +63,11 @@ def test_it_gives_each_command_what_bash_does(text, tmp_path):
         ("\nA=$((B + 1))\nshow $A", 2, "needs B", "B"),
         ("A=1\nif [ $B -gt 1 ]; then A=2; fi\nshow $A", 2, "cannot be decided", "B"),
         ("A=(1)\n[ -f x ] && A+=(2)\nshow ${A[@]}", 2, "cannot be decided", "A"),
-        ("A=abc\nshow ${A:0:1}", 2, "is not followed", ""),
+        ("A=abc\nshow ${A:0:1}", 2, "orch cannot evaluate", ""),
         ("f() { if [ -d x ]; then A=8; return; fi; A=2; }; f; show $A", 1, "be decided", "A"),
         ("A=1\nls | grep -q x && A=2\nshow $A", 2, "cannot be decided", "A"),
-        ("A=1\nlet A=A*4\nshow $A", 2, "only running it", "A"),
-        ("read A\nshow $A", 1, "only running it", "A"),
+        ("A=1\nlet A=A*4\nshow $A", 2, "only when the script runs", "A"),
+        ("read A\nshow $A", 1, "only when the script runs", "A"),
     ],
 )
 def test_what_is_not_known_keeps_the_line_of_its_cause(text, line, why, variable):
@@ -90,7 +90,7 @@ def test_a_branch_that_only_complains_changes_nothing():
     ],
 )
 def test_a_script_without_end_is_refused(text):
-    with pytest.raises(InputError, match="passes the limit"):
+    with pytest.raises(InputError, match="exceeds the limit"):
         followed(text)
 
 

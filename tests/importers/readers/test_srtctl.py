@@ -197,7 +197,7 @@ def test_a_setting_is_carried_over_in_silence(orch, change, key, value):
     ("change", "warning"),
     [
         ("backend: {sglang_config: {prefill: {tensor_parallel_size: 1}}}", "is given 2 GPUs and uses 1"),
-        ("resources: {prefill_nodes: 2, gpus_per_prefill: 2}", "has 4 nodes for workers, which take 3"),
+        ("resources: {prefill_nodes: 2, gpus_per_prefill: 2}", "has 4 nodes for workers, but the workers need 3"),
         ("{frontend: {type: sglang}, backend: {sglang_config: {prefill: {disaggregation-bootstrap-port: 9}}}}", "its router is told 7200"),
         ("backend: {sglang_config: {decode: {tensor-parallel-size: 4}}}", "tensor-parallel-size is given twice"),
         ("benchmark: {type: sa_bench}", 'no benchmark "sa_bench"'),

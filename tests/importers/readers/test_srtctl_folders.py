@@ -74,7 +74,7 @@ def test_a_suite_whose_benchmark_was_left_out_can_still_be_planned(orch):
     [
         (BASE + "zip_override_a: {name: [a, b], benchmark: {isl: [1, 2, 3]}}", "2 and 3 items"),
         (RECIPE + f"sweep: {dict.fromkeys('abcdefghij', list(range(99)))}", "limit of 512"),  # noqa: RUF024
-        ("hosts: n1", "is no srtctl recipe"),
+        ("hosts: n1", "is not an srtctl recipe"),
     ],
     ids=["zip", "sweep", "other"],
 )
@@ -129,7 +129,7 @@ def test_public_recipes_import_with_no_error_and_no_waiver(orch):
 def test_a_recipe_for_other_nodes_than_the_sites_is_a_warning(orch):
     orch.write("srtslurm.yaml", SITE + "gpus_per_node: 8")
     _, said = imported(orch, changed("resources: {gpus_per_node: 4}"), "--site", "srtslurm.yaml")
-    assert "it is for nodes of 4 GPUs, and the site's have 8" in " ".join(said)
+    assert "the recipe is for nodes of 4 GPUs, and the site's have 8" in " ".join(said)
 
 
 def test_a_misspelt_key_that_shapes_the_launch_is_refused(orch):

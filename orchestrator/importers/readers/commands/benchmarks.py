@@ -37,7 +37,9 @@ def describe_workload(calls: Sequence[Call], server: Server, report: Report) -> 
         ratio = 1
     if left_out:
         what = f"the benchmark's {', '.join(left_out)}"
-        report.left_out(what, "Set what you need under sweep.", benchmarks[0].origin)
+        report.left_out(
+            what, "Set what you need under sweep in the topology.", benchmarks[0].origin
+        )
 
     concurrencies = {parse_count(flags.first_word("max-concurrency")) for flags in matching}
     rates = dict.fromkeys(_positive_number(flags.first_word("request-rate")) for flags in matching)

@@ -58,7 +58,7 @@ class Deployment:
         first = self.first_server
         program, image = first.call.program, first.call.wrappers.image
         if not first.model:
-            remedy = "Name it in the command, or in a --config file beside the script."
+            remedy = "Name the model in the command, or in a --config file beside the script."
             raise inexpressible("a server with no model", remedy, first.call.origin)
         launch = Launch(
             engine=program.name,
@@ -76,7 +76,7 @@ class Deployment:
                 f"there is a command for {next(iter(self.roles))}, and none for the other role"
             )
             remedy = (
-                "Name both files. If a variable picks the role, "
+                "Pass the scripts of both roles to one import. If a variable picks the role, "
                 "give each of its values: --var ROLE=prefill --var ROLE=decode."
             )
             self.resolver.report.add("error", "missing-role", message, remedy, first.call.origin)
@@ -93,7 +93,7 @@ class Deployment:
         workers = self.roles[role].workers
         group = replace(workers, workers=count * workers.workers)
         if not self._is_same(server.model, self.first_server.model):
-            why = "A topology has one model, and it is the first."
+            why = "A topology has one model, so the first server's model is used."
             self.resolver.report.left_out(f"{role}'s own model", why, server.call.origin)
         image = server.call.wrappers.image
         if image and not self._is_same(image, self.first_server.call.wrappers.image):
@@ -109,7 +109,7 @@ class Deployment:
             what = f"the number of workers, which is taken to be {count},"
             self.resolver.text(unknowns.mark(call.uncounted_loop), what, "warning")
         elif option := call.wrappers.srun_tasks:
-            why = f"If each task is a worker, set workers. It is taken to be {count}."
+            why = f"If each task is a worker, set workers. The import assumed {count}."
             what = f"srun's {unknowns.with_placeholders(option)}"
             self.resolver.report.left_out(what, why, call.origin)
 
@@ -146,7 +146,10 @@ class Deployment:
         settings = self.resolver.flags(flags, skipped)
         port = parse_count(flags.first_word("port", "http-port"))
         if port and port != Ports().router:
-            why = f"It is {Ports().router}, unless cluster.yaml has ports: {{router: {port}}}."
+            why = (
+                f"The router listens on port {Ports().router}, unless cluster.yaml has ports: "
+                f"{{router: {port}}}."
+            )
             report.not_needed("the router's port", why, call.origin)
         # The script's exports are meant for the workers, so the router gets only its own variables.
         env = self.resolver.env(replace(call, wrappers=replace(call.wrappers, env={})))
@@ -237,5 +240,5 @@ def _report_follower_differences(follower: Server, leader: Server, resolver: Res
     ]
     names += [name for name, value in of_follower.env.items() if of_leader.env.get(name) != value]
     if names:
-        why = "Every node of a worker gets the settings of its first."
+        why = "Every node of a worker gets the settings of the worker's first node."
         resolver.report.left_out(f"this node's own {', '.join(names)}", why, follower.call.origin)

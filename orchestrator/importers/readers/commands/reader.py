@@ -58,8 +58,12 @@ def read_commands(paths: Sequence[Path], variables: Mapping[str, Sequence[str]])
         launches[0].name = name
     else:
         topology.suite_name = name
-        message = f"it starts {len(launches)} deployments, so it has become a suite of them"
-        remedy = "Each variant is named after its first line. --entry picks one."
+        message = (
+            f"the script starts {len(launches)} deployments, so the import wrote a suite of them"
+        )
+        remedy = (
+            "Each variant is named after the line of its first server. Select one with --entry."
+        )
         report.add("note", "several-launches", message, remedy)
     return Description("commands", report, [topology])
 
@@ -79,7 +83,7 @@ def describe_calls(calls: Sequence[Call], resolver: Resolver) -> list[Launch]:
 def _combinations(variables: Mapping[str, Sequence[str]]) -> list[dict[str, str]]:
     if math.prod(map(len, variables.values())) > MAX_PASSES:
         message = f"has over {MAX_PASSES} combinations"
-        raise InputError.of("input-too-large", message, "Give fewer.", Origin("--var"))
+        raise InputError.of("input-too-large", message, "Give fewer values.", Origin("--var"))
     products = itertools.product(*variables.values())
     return [dict(zip(variables, values, strict=True)) for values in products]
 
@@ -102,10 +106,12 @@ def _find_calls(
             try:
                 yield from finder.find_calls(script, Origin(str(path), 1), pinned)
             except RecursionError:
-                remedy = "Import only its launches."
-                raise inexpressible("so deep a nesting", remedy, Origin(str(path))) from None
+                remedy = "Import a copy of the script that has only the launch commands."
+                raise inexpressible(
+                    "a script that is nested this deeply", remedy, Origin(str(path))
+                ) from None
         if "#SBATCH" in script:
-            why = "Those of your site go under slurm in cluster.yaml."
+            why = "Put your site's sbatch options under slurm in cluster.yaml."
             report.not_needed("the #SBATCH lines", why)
 
 
@@ -119,7 +125,10 @@ def _no_server_error(path: Path, calls: Sequence[Call], mentions: Sequence[Origi
             return inexpressible(f"a command of {call.program.name}", remedy, call.origin)
     if mentions and not calls:
         message = "has a launch that is never reached, or that cannot be read as a command"
-        remedy = "If an argument or a variable selects it, give that: --var 1=prefill."
+        remedy = (
+            "If an argument or a variable selects the launch, give its value, as in --var "
+            "1=prefill."
+        )
         return InputError.of("no-launch", message, remedy, mentions[0])
     remedy = (
         "Name a script that has sglang.launch_server, vllm serve or their Dynamo workers, "
@@ -133,14 +142,18 @@ def _report_skipped_lines(finder: CallFinder, report: Report) -> None:
     for origin, text in finder.walk.syntax_errors:
         if ANY_PROGRAM.search(text) or re.search(r"\bexport\b", text):
             level: Level = "error" if ANY_PROGRAM.search(text) else "warning"
-            report.left_out("what is not valid shell", "Mend it, and import again.", origin, level)
+            report.left_out(
+                "what is not valid shell", "Fix the syntax, and import again.", origin, level
+            )
     for origin in finder.stray_flags:
-        why = "A shell would take them for a command. Is a backslash missing above?"
+        why = (
+            "A shell would run these flags as a command. Is a backslash missing on the line above?"
+        )
         report.left_out("the flags that begin this line", why, origin)
     for path, origin in finder.sourced_files:
         if not _ENVIRONMENT_SCRIPT.search(path):
             name = finder.walk.unknowns.with_placeholders(path).rpartition("/")[2]
-            why = "If it exports settings of the engine, add those to env."
+            why = "If that file exports settings of the engine, add them under env in the topology."
             report.left_out(f"what {name} sets", why, origin)
 
 
@@ -158,5 +171,7 @@ def _report_variables(finder: CallFinder, resolver: Resolver) -> None:
         if text and not _ADDRESS_OR_LOG_VARIABLE.search(name)
     ]
     if names:
-        message = f"the script's defaults were taken for {', '.join(names)}"
-        resolver.report.add("note", "defaults", message, "--var NAME=VALUE sets one.")
+        message = f"the script's defaults were used for {', '.join(names)}"
+        resolver.report.add(
+            "note", "defaults", message, "To use another value, import again with --var NAME=VALUE."
+        )

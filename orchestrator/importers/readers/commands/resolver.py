@@ -46,13 +46,17 @@ class Resolver:
         `what` names the text in those reports. A text that holds a secret is replaced as a whole.
         """
         for unknown in self.unknowns.within(text):
-            first = f"Give --var {unknown.variable}=VALUE" if unknown.variable else "Write it there"
-            remedy = f"{first} and import again with --force, or fill it in in the topology."
+            first = (
+                f"Give --var {unknown.variable}=VALUE"
+                if unknown.variable
+                else "Write the value in the script"
+            )
+            remedy = f"{first} and import again with --force, or fill in the value in the topology."
             message = f"{what} is not resolved: {_hide_if_secret(unknown.text)} {unknown.why}"
             self.report.add(level, "unresolved", message, remedy, unknown.origin)
         resolved = self.unknowns.with_placeholders(text)
         if is_secret("", resolved):
-            remedy = "Fill it in in the topology, with !env."
+            remedy = "Add the value to the topology with !env, which reads it from a variable."
             self.report.add("error", "unresolved", f"{what} holds a secret", remedy)
             return "${SECRET}"
         return resolved
@@ -68,9 +72,14 @@ class Resolver:
         for word, origin in flags.loose:
             if is_known(word):
                 what = f'the word "{_hide_if_secret(word):.60}"'
-                self.report.left_out(what, "No flag takes it.", origin)
+                self.report.left_out(
+                    what,
+                    "No flag accepts this word as a value. "
+                    "If the word matters, add it to the right flag in the topology.",
+                    origin,
+                )
             else:
-                self.text(word, "what may be more flags", "warning")
+                self.text(word, "a word that may hold more flags", "warning")
         return settings
 
     def env(self, call: Call) -> Settings:
@@ -82,7 +91,10 @@ class Resolver:
             is_inline = name in call.wrappers.inline
             is_for_program = is_inline or LIBRARY_VARIABLE.fullmatch(name)
             if name.endswith("PATH") and not is_known(text):
-                why = "It adds to the shell's own. Set it in the cluster file's env."
+                why = (
+                    "Its value depends on the shell's environment. "
+                    "Set the full value under env in the cluster file."
+                )
                 self.report.left_out(name, why, call.origin if is_inline else None)
             elif not is_for_program and (name in self.names_read or not is_known(text)):
                 self.script_variables[name] = None
@@ -96,7 +108,10 @@ class Resolver:
             self.report.not_needed(name, "orch finds the nodes' network by itself.", origin)
             return True
         if any(_holds_a_secret(name, self.unknowns.with_placeholders(word)) for word in words):
-            remedy = f"A secret is not written down. Add it as `!env {variable_for(name)}`."
+            remedy = (
+                "orch does not write secrets to files. "
+                f"Add this one to the topology as `!env {variable_for(name)}`."
+            )
             self.report.left_out(name, remedy, origin)
             return True
         return False

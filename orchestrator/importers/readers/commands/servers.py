@@ -141,7 +141,7 @@ class Server:
         if group.workers > 1:
             message = f"dp-size {group.workers} makes whole copies of the model in one server"
             origin = self._origin_of("dp-size")
-            resolver.report.source_fault(message, "Each becomes a worker.", origin)
+            resolver.report.source_fault(message, "Each copy becomes a separate worker.", origin)
         _report_wrappers(self.call, resolver.report)
         group.env = resolver.env(self.call)
         return group
@@ -161,10 +161,11 @@ def read_server(call: Call, resolver: Resolver) -> Server:
         )
     engine = engine_for(name, version)
     flags = call.parse_flags(engine)
+    has_own_loose_word = bool(flags.loose)  # A word left over in a --config file is not the model.
     if path := flags.first_word(CONFIG_FLAG):
         flags = _merge_config_file(flags, path, call, engine, resolver)
     model = flags.first_word("model", "model-path")
-    if flags.loose and model in (None, flags.loose[0].text):  # As in `vllm serve MODEL`.
+    if has_own_loose_word and model in (None, flags.loose[0].text):  # As in `vllm serve MODEL`.
         model = flags.loose.pop(0).text
     return Server(call, engine, flags, model)
 
@@ -219,7 +220,10 @@ def _merge_config_file(
     elif beside_script:
         config = read_source(beside_script)
     else:
-        why = "It stays a flag. Put that file beside the script, as it may hold the layout."
+        why = (
+            "The topology keeps the --config flag, but the file may set the parallel layout. "
+            "Put the file beside the script, and import again."
+        )
         what = f"what {resolver.unknowns.with_placeholders(path)} sets"
         resolver.report.left_out(what, why, origin)
         return flags
@@ -254,9 +258,18 @@ def _report_wrappers(call: Call, report: Report) -> None:
     """Report what the commands around a server do that the topology will not do."""
     words = call.wrappers.words
     if any(word.startswith("--env-file") for word in words):
-        report.left_out("what --env-file sets", "Add it to env.", call.origin)
+        report.left_out(
+            "what --env-file sets",
+            "Add that file's variables under env in the topology.",
+            call.origin,
+        )
     for word in filter(_TUNING_WRAPPER.fullmatch, words):
-        report.left_out(word, "To keep it, add it under wrapper.", call.origin)
+        report.left_out(
+            word, "To keep this command, add it under wrapper in the topology.", call.origin
+        )
     if call.wrappers.image:
-        why = "Mounts go in cluster.yaml, as does model_dir if the model is in one."
+        why = (
+            "Put the mounts in cluster.yaml. "
+            "If the model is in a mounted folder, set model_dir there too."
+        )
         report.not_needed("the container's own options", why)

@@ -82,14 +82,21 @@ def read_amd_key(key: str, node: YamlNode, master: Path, models: YamlNode) -> De
         report.add("error", "bad-value", message, "Pick another key.", line_of(node))
         raise InputError(*report.diagnostics)
     if not reader.engine_version:
-        report.left_out("the engine's version", "The image's tag has none. Set engine_version.")
+        report.left_out(
+            "the engine's version", "The image's tag has no version. Set engine_version."
+        )
     report.not_needed(
-        "the runner's RDMA devices, traffic class and model folder", "They go in the cluster file."
+        "the runner's RDMA devices, traffic class and model folder",
+        "Set your own in the cluster file.",
     )
-    report.not_needed("the accuracy threshold", "It is in neither file. Set eval.threshold.")
     report.not_needed(
-        f"any change to its scripts after commit {reader.commit}",
-        "The variables and MoRI limits are in neither file, and are those of that commit.",
+        "the accuracy threshold",
+        "Neither the master config nor models.yaml has a threshold. Set eval.threshold.",
+    )
+    report.not_needed(
+        f"any change to InferenceX's scripts after commit {reader.commit}",
+        "The variables and MoRI limits are copied from the scripts at that commit, because the "
+        "imported files do not have them.",
     )
     reader.description.topologies.append(key_suite(key, master, launches))
     return reader.description
@@ -133,7 +140,7 @@ class _KeyReader:
             launch.name = variant_name(launch, f"{isl}x{osl}")
             yield launch
             if 1 in concurrencies and self.commit == NEWER_COMMIT:
-                self._report.not_needed("the 16 prompts of concurrency 1", "orch sends 10.")
+                self._report.not_needed("the 16 prompts of concurrency 1", "orch sends 10 prompts.")
 
     def agentic_launches(self) -> Iterator[Launch]:
         """Yield a launch for each concurrency of each row that replays agent sessions.
@@ -144,7 +151,10 @@ class _KeyReader:
         scenarios = self._config.scenarios.agentic
         if self.commit == OLDER_COMMIT or self._config.model_name != DEEPSEEK_V4:
             if self._node.has(*path):
-                why = f"Only {DEEPSEEK_V4} has a known script for it, from commit {NEWER_COMMIT}."
+                why = (
+                    f"Only {DEEPSEEK_V4} has a known script for this scenario, from commit "
+                    f"{NEWER_COMMIT}."
+                )
                 origin = line_of(self._node, *path)
                 self._report.left_out(f"the scenario {AGENTIC_SCENARIO}", why, origin)
             return
@@ -155,7 +165,7 @@ class _KeyReader:
         report_replay_differences(self._report)
         for index, scenario in enumerate(scenarios):
             if scenario.dram_utilization:
-                why = "Its scripts size this model's host cache by a ratio instead."
+                why = "InferenceX's scripts size this model's host cache by a ratio instead."
                 self._report.not_needed("dram-utilization", why, line_of(self._node, *path, index))
         for row, origin in agentic_rows(self._config, self._node):
             topics = ["agentic", "hicache"] if self._uses_hicache(row, origin) else ["agentic"]
@@ -176,10 +186,12 @@ class _KeyReader:
         """Return whether the row offloads its KV cache with HiCache. Refuse other offloading."""
         backend = row.offloader.name if row.offloader else "no backend"
         if (row.offloading, backend) not in (("none", "no backend"), ("dram", "hicache")):
-            remedy = "Its scripts offload only to dram, with the backend hicache."
+            remedy = "InferenceX's scripts offload only to dram, with the backend hicache."
             raise inexpressible(f"kv-offloading {row.offloading} with {backend}", remedy, origin)
         if row.offloader and row.offloader.version:
-            self._report.not_needed("the version of hicache", "It is part of the image's SGLang.")
+            self._report.not_needed(
+                "the version of hicache", "HiCache is part of the image's SGLang."
+            )
         return backend == "hicache"
 
     def _describe_row(
@@ -193,12 +205,12 @@ class _KeyReader:
             parallel = group.parallel
             if parallel.layout in ("DEP", "DTP") and not entry.has_dp_attention:
                 message = f"{role} has dp-attn, and {entry.name} has no --enable-dp-attention"
-                self._report.source_fault(message, "It is added.", origin)
+                self._report.source_fault(message, "orch adds the flag.", origin)
             if parallel.layout == "DEP" and requests % parallel.gpus:
                 message = (
                     f"{requests} requests do not divide among the ranks of {role}'s {parallel}"
                 )
-                fix = "Its limits are rounded up, so that none is lost."
+                fix = "orch rounds the limit on running requests up, so that every request can run."
                 self._report.source_fault(message, fix, origin)
         hardware = config.runner.removeprefix("cluster:").partition("-")[0]
         return Launch(
@@ -216,15 +228,20 @@ class _KeyReader:
         """Refuse a router or a KV transfer that the key or row names but would not be launched."""
         for labels, origin in ((self._config, line_of(self._node)), (row, row_origin)):
             if labels.router and labels.router.name != _ROUTER:
-                remedy = f"Its scripts always launch {_ROUTER}. Correct the name."
+                remedy = f"InferenceX's scripts always launch {_ROUTER}. Correct the name."
                 raise inexpressible(f"the router {labels.router.name}", remedy, origin)
             if labels.router and labels.router.version:
-                why = "It is only a label. The image's own router runs, as in its scripts."
+                why = (
+                    "The version is only a label. "
+                    "The image's own router runs, as in InferenceX's scripts."
+                )
                 self._report.not_needed(f"the router's version, {labels.router.version}", why)
             backend = entry.transfer_backend
             if labels.transfer and labels.transfer.lower() != backend:
                 what = f"kv-p2p-transfer {labels.transfer}, while {entry.name} has {backend}"
-                remedy = "Its scripts launch what base_flags names. Make the two files agree."
+                remedy = (
+                    "InferenceX's scripts launch what base_flags names. Make the two files agree."
+                )
                 raise inexpressible(what, remedy, origin)
 
     def _describe_groups(self, row: Row, origin: Origin) -> dict[Role, WorkerGroup]:
@@ -243,7 +260,9 @@ class _KeyReader:
         prefill.mtp = 0 if self.commit == OLDER_COMMIT else decode.mtp
         if bool(mtp) != (row.speculation != "none"):
             message = f"spec-decoding is {row.speculation}, and DECODE_MTP_SIZE is {mtp}"
-            self._report.source_fault(message, "The size is used, as in its scripts.", origin)
+            self._report.source_fault(
+                message, "DECODE_MTP_SIZE is used, as in InferenceX's scripts.", origin
+            )
         self._report_other_settings(settings, origin)
         return {"prefill": prefill, "decode": decode}
 
@@ -254,7 +273,8 @@ class _KeyReader:
         for key, size in (("pp", workers.pp), ("dcp-size", workers.dcp), ("pcp-size", workers.pcp)):
             if size > 1:
                 remedy = (
-                    "Its scripts would launch SGLang without it, under a wrong label. Remove it."
+                    "InferenceX's scripts would launch SGLang without that size, and mislabel "
+                    "the results. Remove the key."
                 )
                 raise inexpressible(f"{role}'s {key} of {size}", remedy, origin)
         if not workers.count:
@@ -264,21 +284,30 @@ class _KeyReader:
         gpus = max(total // workers.count, 1)
         if total % workers.count:
             message = f"{role}'s NODES x tp is {total}, which {workers.count} workers do not divide"
-            self._report.source_fault(message, f"Each gets {gpus} GPUs, as in its scripts.", origin)
+            self._report.source_fault(
+                message, f"Each worker gets {gpus} GPUs, as in InferenceX's scripts.", origin
+            )
         if workers.ep not in (1, workers.tp, gpus):
             message = f"{role}'s ep is {workers.ep}"
-            self._report.source_fault(message, f"It gets all {gpus}, as in its scripts.", origin)
+            self._report.source_fault(
+                message,
+                f"The experts are divided among all {gpus} GPUs, as in InferenceX's scripts.",
+                origin,
+            )
         layout = _LAYOUTS[workers.dp_attention, workers.ep > 1]
         return WorkerGroup(workers.count, Parallel(layout, gpus))
 
     def _report_other_settings(self, settings: dict[str, str], origin: Origin) -> None:
         """Refuse a setting that would change what the scripts do, and report every other one."""
         if settings.pop("CLIENT_IMAGE", None):
-            self._report.not_needed("the setting CLIENT_IMAGE", "orch makes the load itself.")
+            self._report.not_needed("the setting CLIENT_IMAGE", "orch uses its own load generator.")
         for name, value in settings.items():
             if re.fullmatch(_SCRIPT_VARIABLES[self.commit], name):
-                what = f"the setting {name}={value}, which changes what its scripts do"
-                remedy = "Import a copy without it, and add what it means to the result."
+                what = f"the setting {name}={value}, which changes what InferenceX's scripts do"
+                remedy = (
+                    "Import a copy of the file without the setting, and then add its effect to "
+                    "the topology by hand."
+                )
                 raise inexpressible(what, remedy, origin)
             why = "If the engine should read it, add it to env."
             known = ("PREFILL_NODES", "DECODE_NODES", "DECODE_MTP_SIZE")
@@ -293,5 +322,7 @@ def _take_count(settings: dict[str, str], name: str, origin: Origin, minimum: in
     number = parse_count(text)
     if number is None or number < minimum:
         message = f"{name} is {text or 'missing'}"
-        raise InputError.of("bad-value", message, "Give it under additional-settings.", origin)
+        raise InputError.of(
+            "bad-value", message, "Give it as a whole number under additional-settings.", origin
+        )
     return number

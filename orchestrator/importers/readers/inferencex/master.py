@@ -152,7 +152,8 @@ def report_replay_differences(report: Report) -> None:
     """Warn that orch's replay of agent sessions lacks two features of InferenceX's."""
     report.left_out(
         "the replay's warm-up of each lane, and its cap on idle gaps",
-        "They need InferenceX's fork of aiperf, so the load is not the published one.",
+        "Both need InferenceX's fork of aiperf, so orch's traffic differs from that of the "
+        "published results.",
     )
 
 

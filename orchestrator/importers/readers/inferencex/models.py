@@ -164,10 +164,13 @@ class ModelEntry:
 
     def _report_unused_key(self, section: str, key: str) -> None:
         if what := _CUSTOMARY_UNUSED_KEYS.get(key):
-            why = "Its scripts never pass it on."
+            why = "InferenceX's scripts never pass this key to SGLang."
             self._report.not_needed(what, why, self._node.origin("decode"))
         else:
-            why = f"Its scripts at commit {self._commit} do not read it there."
+            why = (
+                f"InferenceX's scripts at commit {self._commit} do not read this key in that "
+                "section."
+            )
             origin = line_of(self._node, *section.split("."), key)
             self._report.left_out(f"{section}.{key}", why, origin)
 
@@ -178,8 +181,8 @@ class ModelEntry:
         flags.pop(_DP_ATTENTION, None)
         for name in _FLAGS_THAT_SCRIPTS_SET:
             if flags.pop(name, None):
-                message = f"has --{name}, which its scripts also set"
-                self._report.source_fault(message, "Theirs is used.", origin)
+                message = f"has --{name}, which InferenceX's scripts also set"
+                self._report.source_fault(message, "The scripts' value is used.", origin)
         return flags
 
     def _flag_cases(self) -> list[Case]:
@@ -269,10 +272,12 @@ class ModelEntry:
         if match := re.fullmatch(r"\s*(\d{1,6})\s*-\s*(\d{1,6})\s*", text):
             first, last = int(match[1]), int(match[2])
         elif text:
-            fix = f"It gets 1-{last}, the default."
-            self._report.source_fault(f'"{text}" is no range', fix, origin)
+            fix = f"The default range, 1-{last}, is used."
+            self._report.source_fault(f'"{text}" is not a range', fix, origin)
         if first > last:
-            raise InputError.of("bad-value", f'"{text}" is empty', "Put the least first.", origin)
+            raise InputError.of(
+                "bad-value", f'"{text}" is empty', "Put the smaller number first.", origin
+            )
         return list(range(first, last + 1))
 
 

@@ -61,7 +61,9 @@ def read_nvidia_key(key: str, node: YamlNode, master: Path, folders: Sequence[Pa
     for folder in folders:
         if not folder.is_dir():
             remedy = "Name the folder that holds the srtctl recipes."
-            raise InputError.of("bad-value", f"{folder} is no folder", remedy, Origin("--recipes"))
+            raise InputError.of(
+                "bad-value", f"{folder} is not a folder", remedy, Origin("--recipes")
+            )
     if not folders:
         checkouts = master.absolute().parents[:3]
         folders = [*(checkout / _RECIPES_IN_CHECKOUT for checkout in checkouts), master.parent]
@@ -147,7 +149,10 @@ class _RowReader:
         path = self._find_file(name)
         if not path:
             what = f"the row for {name or 'an unnamed recipe'}, which was not found"
-            why = "Give --recipes with its folder. It may be on another branch of srt-slurm."
+            why = (
+                "Pass the recipe's folder with --recipes. "
+                "The recipe may be on another branch of srt-slurm."
+            )
             self.report.left_out(what, why, origin)
             return []
         root = read_recipe_file(path, self.report)
@@ -191,7 +196,7 @@ class _RowReader:
                     _synthetic_acceptance(launch.engine, role, group, float(length))
                 )
         if recipe := settings.pop("EVAL_CONFIG_FILE", None):
-            why = "Evaluate with mode: accuracy, or import it with `orch import srtctl`."
+            why = "Evaluate with mode: accuracy, or import that recipe with `orch import srtctl`."
             self.report.left_out(f"the evaluation's own recipe, {recipe}", why, origin)
         for name in settings:
             why = "If the engine should read it, add it to env."
@@ -211,7 +216,10 @@ class _RowReader:
                 self._report_mismatch(message, origin)
 
     def _report_mismatch(self, message: str, origin: Origin) -> None:
-        fix = "The recipe is followed. Check that it is from the branch that the key's runner pins."
+        fix = (
+            "The import uses the recipe's value. "
+            "Check that the recipe is from the branch that the key's runner pins."
+        )
         self.report.source_fault(message, fix, origin)
 
 

@@ -25,7 +25,7 @@ def read_inferencex(
         return read_nvidia_key(key, node, master, recipe_folders)
     if not models:
         remedy = "Name InferenceX's amd_utils/models.yaml."
-        message = f"a {AMD_FRAMEWORK} key needs it"
+        message = f"a {AMD_FRAMEWORK} key needs this option"
         raise InputError.of("missing-key", message, remedy, Origin("--models"))
     return read_amd_key(key, node, master, read_source(models))
 
@@ -46,7 +46,7 @@ def _find_key(master: YamlNode, key: str) -> YamlNode:
         if framework in SRTCTL_FRAMEWORKS:
             message += ", on one node"
         remedy = (
-            f"Only those can be imported: {', '.join(importable[:12]) or 'this file has none'}."
+            f"These keys can be imported: {', '.join(importable[:12]) or 'this file has none'}."
         )
     raise InputError.of("bad-value", message, remedy, Origin("--key"))
 

@@ -60,7 +60,10 @@ def add_script_recipes(description: Description, commit: str, model: str) -> lis
     if commit == OLDER_COMMIT:
         return [_copy_recipe(description, "inferencex-scripts.yaml")]
     if "GLM" in model:
-        remedy = "Its scripts install one where the image's lacks GLM-5. Use an image that has it."
+        remedy = (
+            "InferenceX's scripts upgrade transformers if the image's version lacks GLM-5. "
+            "Use an image whose transformers supports GLM-5."
+        )
         description.report.left_out("the upgrade of transformers", remedy)
     names = [add_newer_recipe(description, "scripts")]
     if model in _MODEL_RECIPES:
@@ -88,7 +91,9 @@ def read_flags(text: str, origin: Origin) -> Settings:
     words = split_words(re.sub(r'\\(["\\])', r"\1", text), origin)
     for word in words:
         if re.match("-[A-Za-z]", word):
-            raise InputError.of("bad-value", f"{word} is a short flag", "Spell it out.", origin)
+            raise InputError.of(
+                "bad-value", f"{word} is a short flag", "Write the flag's long name.", origin
+            )
     flags = parse_flags((Word(word, origin) for word in words), keep_spelling=True)
     if flags.loose:
         message = f'"{flags.loose[0].text}" follows no flag'

@@ -37,16 +37,25 @@ def describe_benchmark(job: Job) -> tuple[Workload, Evaluation | None]:
 
     origin = job.origin("benchmark", "type")
     if benchmark.type == "custom":
-        why = "Set sweep, whose trace may be agentx, or run that command against `orch up`."
+        why = (
+            "Describe the benchmark under sweep (sweep.trace may be agentx), or start the "
+            "servers with `orch up` and run that command yourself."
+        )
         job.report.left_out("the custom benchmark's command", why, origin)
     elif benchmark.type in _UNSUPPORTED_TYPES:
-        why = "Set sweep or eval, or run its client against `orch up`."
+        why = (
+            "Set sweep or eval, or start the servers with `orch up` and run that benchmark "
+            "yourself."
+        )
         job.report.left_out(f"the {benchmark.type} benchmark", why, origin)
     elif benchmark.type != "manual":
         message = (
-            f'srtctl has no benchmark "{benchmark.type}", and says so once the model has loaded'
+            f'srtctl has no benchmark "{benchmark.type}", and would report that only after the '
+            "model load"
         )
-        job.report.source_fault(message, "It is left out. Set sweep or eval.", origin)
+        job.report.source_fault(
+            message, "The topology has no benchmark. Set sweep or eval.", origin
+        )
     return Workload(concurrency=benchmark.concurrencies), None
 
 
@@ -56,12 +65,15 @@ def _unknown_keys(benchmark: BenchmarkSection) -> list[str]:
 
 def _report_client_settings(job: Job, benchmark: BenchmarkSection) -> None:
     if keys := _unknown_keys(benchmark):
-        why = "orch's client has no such setting."
+        why = "orch's load generator has no such setting."
         origin = job.origin("benchmark", keys[0])
         job.report.left_out(f"the benchmark's {', '.join(keys)}", why, origin)
     place = benchmark.placement.node
     if place != "head":
-        why = "The load is made where orch runs. To move it, set sweep.client_host."
+        why = (
+            "The load generator runs on the same machine as orch. "
+            "To move it, set sweep.client_host."
+        )
         origin = job.origin("benchmark", "placement")
         job.report.left_out(f"the client's place, {place}", why, origin)
 
@@ -73,7 +85,9 @@ def _describe_random_prompts(job: Job, benchmark: BenchmarkSection) -> Workload:
         job.report.left_out("the benchmark's dataset", why, job.origin("benchmark", "dataset_name"))
     elif missing:
         message = f"the benchmark has no {' or '.join(missing)}"
-        job.report.source_fault(message, "Set what it lacks under sweep.", job.origin("benchmark"))
+        job.report.source_fault(
+            message, "Set the missing values under sweep in the topology.", job.origin("benchmark")
+        )
     workload = Workload(
         isl=benchmark.isl or None,
         osl=benchmark.osl or None,
@@ -97,7 +111,10 @@ def _describe_sa_bench(job: Job, benchmark: BenchmarkSection) -> Workload:
     # orch knows the chat format of DeepSeek-V4, whose tokenizer has no template.
     tokenizer = benchmark.custom_tokenizer
     if tokenizer and not re.search("deepseek_?v4", tokenizer.lower()):
-        why = "orch runs no tokenizer's code. If it needs to, set sweep.tokenizer or endpoint."
+        why = (
+            "orch does not run a tokenizer's own code. "
+            "If this model needs that code, set sweep.tokenizer or sweep.endpoint."
+        )
         job.report.left_out("custom_tokenizer", why, job.origin("benchmark", "custom_tokenizer"))
     workload = _describe_random_prompts(job, benchmark)
     workload.prompts = "inferencex"

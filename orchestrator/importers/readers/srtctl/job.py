@@ -63,7 +63,7 @@ class Job:
         default = self.recipe.engine or EngineSection()
         first, *others = (role.engine or default for role in self.roles.values())
         if any(other != first for other in others):
-            remedy = "A topology has one engine. Give both roles the same."
+            remedy = "A topology has one engine. Give both roles the same engine."
             raise inexpressible("an engine for each role", remedy, self.origin("roles"))
         return first
 
@@ -123,7 +123,7 @@ class Job:
         """The recipe's main image, in which every process runs unless it names another."""
         name = self.recipe.model.container or self.site.default_container
         if not name:
-            remedy = 'Add "container".'
+            remedy = 'Add "container" under model.'
             raise InputError.of("missing-key", "names no image", remedy, self.origin("model"))
         name = self.site.containers.get(name, name)
         if _is_image_alias(name):

@@ -33,9 +33,11 @@ _ROLES: Mapping[RoleName, Role] = {"prefill": "prefill", "decode": "decode", "ag
 _MAX_STARTUP_SECONDS = 7 * 86400
 # srtctl mounts these folders in every container, and orch does not. Each has its remedy.
 _SRTCTL_FOLDERS = {
-    CONFIGS_FOLDER: "Add it to the cluster file's mounts, as /path/to/srt-slurm/configs:/configs.",
+    CONFIGS_FOLDER: (
+        "Add the folder to the cluster file's mounts, as /path/to/srt-slurm/configs:/configs."
+    ),
     "/logs": "Name a folder that is among the cluster's mounts.",
-    "/model": "The model has its own path here, which `orch plan` shows.",
+    "/model": "Under orch the model has another path, which `orch plan` shows.",
 }
 
 
@@ -119,8 +121,8 @@ def _choose_packing(job: Job, groups: Mapping[RoleName, WorkerGroup]) -> Packing
     nodes = nodes_packed_by_role if may_pack else nodes_unpacked
     if nodes != job.worker_nodes:
         job.report.source_fault(
-            f"the job has {job.worker_nodes} nodes for workers, which take {nodes}",
-            f"orch asks for {nodes}.",
+            f"the job has {job.worker_nodes} nodes for workers, but the workers need {nodes}",
+            f"orch's job asks for the {nodes} that the workers need.",
             job.origin("roles", list(groups)[-1], "nodes"),
         )
     return "role" if nodes < nodes_unpacked else False
@@ -161,17 +163,19 @@ def _report_aliases(job: Job) -> None:
     if not aliases:
         return
     if isinstance(job.site, UserSite):
-        remedy = "Add it to the site's file, or name it in full in the result."
+        remedy = "Add the alias to the site's file, or write the full name in the topology."
     else:
-        remedy = "Give --site srtslurm.yaml, or name it in full in the result."
+        remedy = "Give --site srtslurm.yaml, or write the full name in the topology."
     job.report.left_out(f"the site's path for {' and '.join(aliases)}", remedy, job.origin("model"))
 
 
 def _check_node_size(job: Job) -> None:
     at_site = job.site.gpus_per_node
     if at_site not in (None, job.gpus_per_node):
-        message = f"it is for nodes of {job.gpus_per_node} GPUs, and the site's have {at_site}"
-        remedy = "Its workers keep their GPU counts, so they will span other numbers of nodes."
+        message = (
+            f"the recipe is for nodes of {job.gpus_per_node} GPUs, and the site's have {at_site}"
+        )
+        remedy = "The workers keep their GPU counts, so they may span a different number of nodes."
         origin = job.origin("resources", "gpus_per_node")
         job.report.add("warning", "other-nodes", message, remedy, origin)
 
@@ -206,7 +210,7 @@ def _report_monitoring(job: Job) -> None:
     for key, section in (("observability", recipe.observability), ("telemetry", recipe.telemetry)):
         switches = yaml_typed(section)
         if any(switches.get(name) for name in ("enabled", "enable_otel", "tachometer")):
-            why = "Its collectors and exporters are not started."
+            why = "orch does not start srtctl's collectors and exporters."
             job.report.left_out(key, why, job.origin(key))
 
 

@@ -76,12 +76,12 @@ def _find_recipes(folder: Path, out: Path, site_file: Path | None) -> list[Path]
     paths = list(itertools.islice(_yaml_files(folder, out.resolve()), MAX_RECIPES + 1))
     if len(paths) > MAX_RECIPES:
         message = f"has more YAML files than the limit of {MAX_RECIPES}"
-        remedy = "Name a folder below it."
+        remedy = "Import one subfolder at a time."
         raise InputError.of("input-too-large", message, remedy, Origin(str(folder)))
     site_names = {"srtslurm.yaml", site_file.name if site_file else None}
     recipes = sorted(path for path in paths if path.name not in site_names and path.is_file())
     if not recipes:
-        remedy = "Name a recipe, or a folder that has some."
+        remedy = "Name a recipe, or a folder that contains recipes."
         raise InputError.of("no-recipes", "has no .yaml file", remedy, Origin(str(folder)))
     return recipes
 
@@ -116,10 +116,10 @@ def _read_file(
         report.refused(error)
         return None, report
     if must_be_recipe:
-        remedy = "A recipe has model and resources. A site's file goes after --site."
-        report.add("error", "not-a-recipe", "is no srtctl recipe", remedy, line_of(root))
+        remedy = "A recipe has the keys model and resources. Pass a site's file with --site."
+        report.add("error", "not-a-recipe", "is not an srtctl recipe", remedy, line_of(root))
     else:
-        report.left_out("this file", "It is no srtctl recipe.", Origin(str(file)))
+        report.left_out("this file", "The file is not an srtctl recipe.", Origin(str(file)))
     return None, report
 
 

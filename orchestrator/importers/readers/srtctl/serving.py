@@ -36,7 +36,9 @@ def describe_frontend(job: Job) -> Frontend | None:
     if not dynamo.install:
         frontend.version = job.dynamo_version_in_image
     elif source.git and "github.com/ai-dynamo/dynamo" not in source.git:
-        remedy = "Import a copy with install: false, and build it under setup."
+        remedy = (
+            "Import a copy with install: false, and build Dynamo in the topology's setup script."
+        )
         raise inexpressible(f"Dynamo from {source.git}", remedy, job.origin("dynamo", "source"))
     elif source.rev or dynamo.top_of_tree:
         frontend.version = UNKNOWN_VERSION
@@ -56,7 +58,7 @@ def describe_router(job: Job) -> Router:
     is_single_trtllm = section.type == "trtllm_serve" and "agg" in job.roles
     if section.type in ("sglang", "vllm") or is_single_trtllm:
         if section.args or section.env:
-            why = "No front end runs before this server, here or in srtctl."
+            why = "No front end runs in front of this server, under orch or under srtctl."
             job.report.left_out("the front end's args and env", why, job.origin("frontend"))
         return Router()
 
@@ -69,7 +71,7 @@ def describe_router(job: Job) -> Router:
     elif place == "dedicated":
         router.dedicated = True
     elif place != "head":
-        why = "It runs on the first worker's host. To move it, set router.hosts."
+        why = "The front end runs on the first worker's host. To move it, set router.hosts."
         origin = job.origin("frontend", "placement")
         job.report.left_out(f"the front end's place, {place}", why, origin)
     if router.replicas > 1 and section.nginx_session_affinity:
@@ -159,9 +161,12 @@ def _why_unsupported(section: ServiceSection) -> str | None:
     if section.type != "generic":
         return f"orch has no {section.type}. Give its command under services."
     if section.placement.node not in _SINGLE_HOST_PLACEMENTS:
-        return "A service runs on one host here."
+        return "orch runs a service on only one host."
     if section.start == "after_frontend":
-        return "A service starts before the workers here. If this one can, add it under services."
+        return (
+            "orch starts services before the workers. "
+            "If this service can start that early, add it under services."
+        )
     if not (section.command and section.readiness.port):
         return "A service needs a command, and a port that shows that it is up."
     return None

@@ -118,7 +118,7 @@ def _refuse_misspelt_keys(recipe: YamlNode, dotted_keys: Collection[str]) -> Non
             if key in known:
                 continue
             if similar := nearest(key, known, cutoff=0.93):
-                message, remedy = f"{key} is no key of a recipe", f'Did you mean "{similar}"?'
+                message, remedy = f"{key} is not a key of a recipe", f'Did you mean "{similar}"?'
                 raise InputError.of("unknown-key", message, remedy, line_of(recipe, section, key))
 
 

@@ -113,7 +113,9 @@ def _without_nulls(override: YamlNode, base: YamlNode, report: Report) -> YamlNo
             kept[key] = _without_nulls(node, base.value[key], report)
         elif base.value[key].value is not None:
             message = f"a null in a zip deletes nothing, so {key} keeps the value of base"
-            report.source_fault(message, "It is kept, as in srtctl.", line_of(node))
+            report.source_fault(
+                message, "The topology keeps that value too, as srtctl does.", line_of(node)
+            )
     return replace(override, value=kept)
 
 
@@ -155,7 +157,7 @@ def _expand_sweep(variant: Variant) -> Iterator[Variant]:
     axes: dict[str, list[YamlNode]] = {}
     for name, axis in _children(sweep).items():
         if not (isinstance(axis.value, list) and axis.value):
-            message = f"the sweep's {name} is no list of values"
+            message = f"the sweep's {name} is not a list of values"
             raise InputError.of("bad-value", message, f"Write {name}: [1, 2].", line_of(axis))
         axes[name] = axis.value
     if math.prod(map(len, axes.values())) > MAX_ENTRIES:
@@ -194,4 +196,6 @@ def _as_text(node: YamlNode) -> str:
 
 def _too_many_variants(node: YamlNode) -> InputError:
     message = f"has more variants than the limit of {MAX_ENTRIES}"
-    return InputError.of("input-too-large", message, "Split it.", line_of(node))
+    return InputError.of(
+        "input-too-large", message, "Split the recipe into several files.", line_of(node)
+    )

@@ -71,11 +71,15 @@ class _RoleReader:
                 if value != arg_value(self.role.args[winner]):
                     message = f"{spelling} is given twice, the second time as {winner}"
                     origin = self.job.origin("roles", self.name, "args", spelling)
-                    self.report.source_fault(message, "That one is used, as in srtctl.", origin)
+                    self.report.source_fault(
+                        message, "The second spelling's value is used, as in srtctl.", origin
+                    )
                 continue
             if isinstance(written, dict):
-                message = f"srtctl would pass {spelling} in Python's notation, which is no JSON"
-                self.report.source_fault(message, "It is passed as JSON.", self.origin_of(name))
+                message = f"srtctl would pass {spelling} in Python's notation, which is not JSON"
+                self.report.source_fault(
+                    message, "orch passes the value as JSON.", self.origin_of(name)
+                )
             if value is not None and name not in _FLAGS_THAT_ORCH_SETS:
                 flags[name] = value
         if self.role.extra_args:
@@ -98,7 +102,9 @@ class _RoleReader:
             message = (
                 f"{self.name}'s dp-size {copies} makes whole copies of the model in one worker"
             )
-            self.report.source_fault(message, "Each becomes a worker.", self.origin_of("dp-size"))
+            self.report.source_fault(
+                message, "Each copy becomes a separate worker.", self.origin_of("dp-size")
+            )
         group.workers = copies * self.role.workers
         group.env = self._env()
         group.image = self.job.resolve_image(self.role.container)
@@ -127,12 +133,15 @@ class _RoleReader:
         if used > given:
             message = (
                 f"srtctl could not start {self.name} workers of {used} GPUs, "
-                f"which are given {given}"
+                f"because the recipe gives each only {given}"
             )
-            self.report.source_fault(message, f"They get {used}.", origin)
+            self.report.source_fault(message, f"orch gives each worker {used} GPUs.", origin)
         elif used < given:
             message = f"each {self.name} worker is given {given} GPUs and uses {used}"
-            fix = f"It gets {used}. srtctl counts all {given} in its results for each GPU."
+            fix = (
+                f"orch gives each worker {used}. "
+                f"srtctl counts all {given} when it computes tokens/s per GPU."
+            )
             self.report.source_fault(message, fix, origin)
 
     def _env(self) -> Settings:
@@ -160,7 +169,9 @@ class _SglangReader(_RoleReader):
     def add_implied_settings(self, group: WorkerGroup) -> None:
         self.add_kv_events(group)
         if "grpc-mode" in group.flags:
-            remedy = "orch calls its workers over HTTP. Import a copy without it."
+            remedy = (
+                "orch calls its workers over HTTP. Import a copy of the recipe without that flag."
+            )
             raise inexpressible("grpc-mode", remedy, self.origin_of("grpc-mode"))
         flag = "disaggregation-bootstrap-port"
         port = parse_count(self.role.args.get(self.spellings.get(flag, flag)))
@@ -169,7 +180,7 @@ class _SglangReader(_RoleReader):
         if router_is_told and port not in (None, _BOOTSTRAP_PORT):
             self.report.source_fault(
                 f"prefill's bootstrap port is {port}, and its router is told {_BOOTSTRAP_PORT}",
-                "orch gives both the same one.",
+                "orch gives prefill and the router the same port.",
                 self.origin_of(flag),
             )
 
@@ -194,7 +205,10 @@ class _VllmReader(_RoleReader):
         if is_per_gpu and sizes.tp * sizes.pp == 1:
             group.flags[EXTERNAL_BALANCING.name] = True
         elif is_per_gpu:
-            why = "A DP rank of several GPUs cannot be so divided, so each node gets one process."
+            why = (
+                "A DP rank with several GPUs cannot run as one process per GPU, so each node "
+                "gets one process."
+            )
             origin = self.job.origin("engine", "dp_launch_mode")
             self.report.left_out("dp_launch_mode per_gpu", why, origin)
         elif sizes.dp == 1 and group.parallel.gpus <= self.job.gpus_per_node:
@@ -249,7 +263,10 @@ class _MockerReader(_RoleReader):
         if group.workers == 1 or 2 * self.gpus_given > self.job.gpus_per_node:
             group.flags.setdefault("bootstrap-ports", _BOOTSTRAP_PORT)
         else:
-            why = "Workers that share a host would clash, so they hand requests over without one."
+            why = (
+                "Workers that share a host would use the same port, so they hand over requests "
+                "without a bootstrap port."
+            )
             self.report.left_out("the mockers' bootstrap ports", why, self.job.origin("engine"))
 
 

@@ -120,7 +120,7 @@ def follow_arithmetic(nodes: Sequence[Node], expander: Expander) -> bool | None:
             continue
         name, operator, operand = match.groups()
         number = expander.number(f"{name}{operator}({operand})" if operator else operand)
-        unknown = expander.unknown(node, "is no plain arithmetic")
+        unknown = expander.unknown(node, "is not plain arithmetic")
         value = variables.unknowns.mark(unknown) if number is None else str(number)
         variables.set(name, {"0": value}, unknown.origin)
     return None if number is None else bool(number)

@@ -201,7 +201,9 @@ class Flow:
         listed = node.children_by_field_name("value")
         values = expander.words(*listed) if listed else list(variables.values["@"].values())
         if len(values) > _MAX_SLEEPING_ITERATIONS and re.search(r"\bsleep\b", source_of(node)):
-            wait = expander.unknown(listed[0] if listed else node, "is taken for a wait")
+            wait = expander.unknown(
+                listed[0] if listed else node, "is assumed to be a loop that only waits"
+            )
             values = [variables.unknowns.mark(wait)]
         name = source_of(node.named_children[0])
         with self.jump_target("break"):
@@ -270,7 +272,9 @@ class Flow:
         unsettled = (
             name for name in names if name not in values or not is_known(*values[name].values())
         )
-        return expander.unknown(condition, "cannot be decided", next(unsettled, ""))
+        return expander.unknown(
+            condition, "cannot be decided without running the script", next(unsettled, "")
+        )
 
 
 def _matches(text: str, pattern: str) -> Truth:

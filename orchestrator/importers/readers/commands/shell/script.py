@@ -121,7 +121,10 @@ class Script:
         """Follow one statement. `redirects` stand after it, and belong to its last command."""
         self._walk.steps += 1 + self._variables.size // _VALUES_PER_STEP
         if self._walk.steps > MAX_STEPS:
-            message, remedy = f"passes the limit of {MAX_STEPS} steps", "Import only its launches."
+            message, remedy = (
+                f"exceeds the limit of {MAX_STEPS} steps",
+                "Import only the launch commands.",
+            )
             raise InputError.of("input-too-large", message, remedy, self._expander.origin(node))
         if node.type == "ERROR" or (node.type == "command" and node.has_error):
             self._walk.syntax_errors.append((self._expander.origin(node), source_of(node)))
@@ -213,7 +216,9 @@ class Script:
             return self.follow(" ".join(arguments), command.origins[0])
         if name == "test":
             return self.follow(f"[ {source_of(node)[len('test') :]} ]", command.origins[0])
-        unknown = self._expander.unknown(node, "gives what only running it would tell")
+        unknown = self._expander.unknown(
+            node, "sets a value that is known only when the script runs"
+        )
         ifs = command.inline.get("IFS")
         if not follow_builtin(self._variables, command.words, command.stdin, ifs, unknown):
             self.commands.append(command)

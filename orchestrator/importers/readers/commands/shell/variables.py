@@ -114,8 +114,13 @@ class Variables:
     def set(self, name: str, items: Items, origin: Origin, *, extends: bool = False) -> None:
         """Assign a variable. A pinned one changes only if the new value `extends` its old one."""
         if sum(map(len, items.values())) + len(items) > MAX_VALUE_LENGTH:
-            message = f"{name} passes the limit of {MAX_VALUE_LENGTH} characters"
-            raise InputError.of("input-too-large", message, "Import a copy without it.", origin)
+            message = f"{name} exceeds the limit of {MAX_VALUE_LENGTH} characters"
+            raise InputError.of(
+                "input-too-large",
+                message,
+                "Import a copy of the script without that variable.",
+                origin,
+            )
         self._longest_array = max(self._longest_array, len(items))
         if self.exports_all:
             self.exported.add(name)

@@ -159,7 +159,7 @@ class Expander:
             case "command_substitution" | "process_substitution":
                 yield _Piece(self._command_output(node), is_split=True)
             case "brace_expression":
-                yield _Piece(self._mark_unknown(node, "is not followed"))
+                yield _Piece(self._mark_unknown(node, "is an expansion that orch cannot evaluate"))
             case _:
                 yield _Piece(re.sub(r"(?s)\\(.)", r"\1", source_of(node)))
 
@@ -179,7 +179,7 @@ class Expander:
             inputs += items.get("0", "")
         unknowns = self.variables.unknowns
         cause = next(unknowns.within(inputs), None)
-        return unknowns.mark(cause or self.unknown(node, "is no plain arithmetic"))
+        return unknowns.mark(cause or self.unknown(node, "is not plain arithmetic"))
 
     def _command_output(self, node: Node) -> str:
         """Return the output of `$(...)` for cat, echo, basename and seq, and else an unknown."""
@@ -221,14 +221,14 @@ class Expander:
         else:
             edited = self._apply_operator(values, operator, operand)
             if edited is None:
-                yield _Piece(self._mark_unknown(node, "is not followed"))
+                yield _Piece(self._mark_unknown(node, "is an expansion that orch cannot evaluate"))
             elif edited:
                 separator = " " if "[*]" in source_of(node) else _ITEM_BREAK
                 yield _Piece(separator.join(edited), is_split=True)
 
     def _mark_unset(self, name: str, node: Node) -> str:
         if name in ("!", "?", "$", ""):
-            unknown = Unknown(f"${name}", "is known only while it runs", self.origin(node))
+            unknown = Unknown(f"${name}", "is known only when the script runs", self.origin(node))
         else:
             unknown = Unknown(f"${name}", UNSET, self.origin(node), name)
         return self.variables.unknowns.mark(unknown)

@@ -22,7 +22,7 @@ router:
     retry-max-retries: null
 
 cases:
-  # Decode accepts a fixed share of the drafts, right or not.
+  # Decode accepts a fixed share of the draft tokens, even if they are wrong.
   - when: {role: decode, mtp: true, mode: throughput}
     env:
       SGLANG_SIMULATE_ACC_LEN: !expr 1.79 if mtp == 1 else 2.27 if mtp == 2 else 2.49 if mtp == 3 else none

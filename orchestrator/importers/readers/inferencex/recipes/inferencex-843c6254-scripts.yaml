@@ -11,7 +11,7 @@ router:
     retry-max-retries: 3
 
 dispatch_dtype: auto
-combine_dtype: auto  # The scripts pass an empty one, which SGLang takes for auto.
+combine_dtype: auto  # The scripts pass an empty dtype, which SGLang treats as auto.
 
 env:
   PYTHONPATH: /sgl-workspace/aiter
