@@ -9,6 +9,7 @@ from typing import Self
 
 from orchestrator.results.ranking import Standing
 from orchestrator.results.runs import Results, Run
+from orchestrator.results.store.run_folder import RunFolder
 from orchestrator.results.verdict import worst_verdict
 from orchestrator.spec.diagnostics import InputError, suggest
 
@@ -64,7 +65,8 @@ def _overall_verdict(run: Run) -> str:
     verdict = worst_verdict(point.verdict for point in run.points)
     if run.passed or verdict == "invalid":
         return verdict
-    return "failed" if run.has_failed else "unfinished"
+    has_crashed = RunFolder(run.folder).read_diagnosis()
+    return "failed" if run.has_failed or has_crashed else "unfinished"
 
 
 def date_of(run: Run) -> datetime:
@@ -89,8 +91,8 @@ def find_by_name_or_tag(word: str, past: Iterable[Results]) -> list[Results]:
     if named or tagged:
         return named or tagged
     known = {known_word for results in dated for known_word in (results.name, *results.tags)}
-    remedy = suggest(word, sorted(known)) or "`orch runs` lists them."
-    message = f'"{word}" is no folder, no file, and no name or tag of a run'
+    remedy = suggest(word, sorted(known)) or "`orch runs` lists the past runs."
+    message = f'"{word}" is not a folder, a file, or the name or tag of a run'
     raise InputError.of("not-a-run", message, remedy)
 
 

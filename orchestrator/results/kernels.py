@@ -123,7 +123,10 @@ def step_count_warning(changes: Sequence[KernelChange]) -> str | None:
     ratio = statistics.median(ratios)
     if _SAME_STEPS[0] <= ratio <= _SAME_STEPS[1]:
         return None
-    return f"B calls the same kernels {ratio:.2g} times as often as A, so they may differ in steps"
+    return (
+        f"B calls the same kernels {ratio:.2g} times as often as A, so the two traces may cover "
+        "different numbers of steps"
+    )
 
 
 class _Event(NamedTuple):
@@ -185,7 +188,7 @@ def read_trace(path: Path) -> Trace:
         name = COPIES if event.category in _COPY_CATEGORIES else event.name
         timeline.add(event, name_ids.setdefault(name, len(name_ids)))
     if not timelines:
-        raise _not_a_trace(path, "has no kernel and no operator")
+        raise _not_a_trace(path, "has no GPU kernel and no CPU operator")
     return _summarise(
         path, list(name_ids), list(timelines.values()), on_gpu=on_gpu, simulated=simulated
     )
@@ -229,7 +232,7 @@ def _read_events(path: Path) -> Iterator[_Event]:
         origin = Origin(str(path))
         raise InputError.of("unreadable-file", message, "Check the path.", origin) from None
     except (AttributeError, LookupError, TypeError, ValueError):
-        raise _not_a_trace(path, "has an event of no known form") from None
+        raise _not_a_trace(path, "has an event in a format that orch does not know") from None
 
 
 class _Span(NamedTuple):

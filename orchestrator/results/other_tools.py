@@ -54,8 +54,8 @@ class Tool(NamedTuple):
 
 INFERENCEX = Tool(
     "InferenceX",
-    "its prompts are runs of token ids (--prompts inferencex), and its TTFT ends at the first "
-    "chunk, even an empty one",
+    "its prompts are consecutive token ids (--prompts inferencex), and its TTFT ends at the "
+    "first chunk, even an empty one",
 )
 VLLM = Tool(
     "vllm bench serve",
@@ -83,7 +83,10 @@ def read_other_tools_results(path: Path) -> Results | None:
     if path.is_file():
         runs = _read_runs([path], path)
         if not runs:
-            raise _not_a_run(path, "has no known result of fixed lengths")
+            raise _not_a_run(
+                path,
+                "has no benchmark result that orch can read, with fixed input and output lengths",
+            )
         return Results(path, path.name, is_suite=False, runs=runs, failures={})
     if RunFolder(path).runs():
         return None
@@ -165,7 +168,12 @@ def _read_runs(files: Sequence[Path], root: Path) -> list[Run]:
             run_count += 1
             if run_count > MAX_RUNS:
                 message = f"has over {MAX_RUNS} different deployments and workloads"
-                raise InputError.of("input-too-large", message, "Keep fewer.", Origin(str(root)))
+                raise InputError.of(
+                    "input-too-large",
+                    message,
+                    "Name a file or a folder with fewer results.",
+                    Origin(str(root)),
+                )
             run = replace(single, entry=f"{single.name} #{run_count}", points=[])
             runs.append(run)
         level = (run.entry, point.max_concurrency)
@@ -206,7 +214,7 @@ def _read_json_objects(path: Path) -> list[_Result]:
             text = file.read(MAX_BYTES + 1)
         if len(text) > MAX_BYTES:
             message = f"is over {MAX_BYTES >> 20} MiB"
-            remedy = "Save it without its details."
+            remedy = "Save the result without the details of each request."
             raise InputError.of("input-too-large", message, remedy, Origin(str(path)))
         try:
             content = json.loads(text)

@@ -58,15 +58,16 @@ class Standing:
     def held_by(self) -> str:
         """A phrase that says why the run has no more throughput within the SLO."""
         if self._failed_accuracy:
-            return "it failed its accuracy gate"
+            return "its accuracy missed the threshold"
         if not self.meets_slo:
             return self._why_missed(self.level)
         levels = load_levels_of(self.run.points)
         heavier = levels[levels.index(self.level) + 1 :]
         if not heavier:
-            return "no heavier load was measured"
+            varied = "request rate" if self.run.section.has_rates else "concurrency"
+            return f"no higher {varied} was measured"
         if heavier[0].meets(self.slo):
-            return f"at {heavier[0].label} the throughput is no higher"
+            return f"at concurrency {heavier[0].label}, the throughput is no higher"
         return self._why_missed(heavier[0])
 
     def as_json(self) -> dict[str, Any]:
@@ -94,11 +95,14 @@ class Standing:
         """Return a phrase that says how a level missed the SLO."""
         for point in level.repeats:
             if point.verdict == "invalid":
-                return f"at {level.label} it is invalid: {'; '.join(point.reasons)}"
+                return (
+                    f"at concurrency {level.label}, the point is invalid: "
+                    f"{'; '.join(point.reasons)}"
+                )
         if not (self.slo and level.is_sustained):
-            return f"at {level.label} the rate is not sustained"
+            return f"at concurrency {level.label}, the request rate is not sustained"
         limit = level.tightest_limit(self.slo)
-        return f"at {level.label}, {limit.describe_result(level.latency(limit))}"
+        return f"at concurrency {level.label}, {limit.describe_result(level.latency(limit))}"
 
 
 @dataclass(frozen=True)
@@ -151,13 +155,17 @@ class Ranking:
     def lead_text(self) -> str:
         """A sentence that gives the winner's lead over the runner-up, and says if it is certain."""
         if not self.lead:
-            return "No other meets the SLO." if self.slo else "No other has a usable result."
+            return (
+                "No other entry meets the SLO."
+                if self.slo
+                else "No other entry has a usable result."
+            )
         ahead = f"Its lead of {change_of(self.lead):.1%} over {self.standings[1].name}"
         interval = self.lead.interval()
         if not interval:
-            return f"{ahead} cannot be set against the noise, which takes --repeat 2 or more."
+            return f"{ahead} may be noise. Measure with --repeat 2 or more to find out."
         return (
-            f"{ahead} is {'clear of' if self.is_clear else 'within'} the noise between "
+            f"{ahead} is {'larger than' if self.is_clear else 'within'} the noise between "
             f"{self.lead.covers} (95% interval {interval.low:+.1%} to {interval.high:+.1%})."
         )
 
@@ -175,17 +183,17 @@ class Ranking:
 
     def _describe_nearest(self, nearest: Standing) -> str:
         if math.isinf(nearest.level.slo_ratio(self.slo)):
-            text = f"Nothing can be ranked. For {nearest.name}, {nearest.held_by}."
+            text = f"No entry can be ranked. For {nearest.name}, {nearest.held_by}."
         else:
-            text = f"Nothing meets the SLO. The nearest is {nearest.name}: {nearest.held_by}."
+            text = f"No entry meets the SLO. The closest is {nearest.name}: {nearest.held_by}."
         bottleneck = nearest.level.bottleneck
         if bottleneck and bottleneck.stage not in _NO_STAGE:
-            text += f" There {bottleneck.headline}. {bottleneck.evidence}"
+            text += f" At that point, {bottleneck.headline}. {bottleneck.evidence}"
         return text
 
     def _describe_winner(self, winner: Standing) -> str:
         level = winner.level
-        unit = "tokens/s a GPU" if winner.gpus else "tokens/s"
+        unit = "tokens/s per GPU" if winner.gpus else "tokens/s"
         text = f"{winner.name} is best, with {level.throughput:,.0f} {unit}"
         text += f" at concurrency {level.label}"
         if self.slo:

@@ -238,7 +238,7 @@ def require_results(path: Path) -> Results:
         return results
     for entry, why in results.failures.items():
         raise InputError.of("not-a-run", f"{path} has no results, since {entry} failed", why)
-    remedy = "Name the folder that `orch sweep` or `orch run` printed, or one that holds such."
+    remedy = "Name the folder that `orch sweep` or `orch run` printed, or a folder above it."
     raise InputError.of("not-a-run", f"{path} has no run.json, in it or below it", remedy)
 
 

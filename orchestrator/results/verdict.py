@@ -1,8 +1,8 @@
 """Decides whether a point's figures can be trusted: valid, unverified or invalid.
 
 Each check yields a `Reason` for each problem that it sees, and `with_verdict` gives the point the
-worst of them. To add a reason, yield it from the check that fits, and list it under "Verdicts" in
-docs/benchmarking.md:
+worst of them. To add a reason, yield it from the check that fits, and list it with the verdicts in
+docs/reference/measurement.md:
 
 - `judge_requests` sees every point that orch measures.
 - `judge_traffic` and `judge_client` see the points of orch's own load generator.
@@ -27,6 +27,9 @@ MIN_CONCURRENCY_FRACTION = 0.95
 # more than this number of them did not.
 MIN_STREAMING_FRACTION = 2 / 3
 MAX_NOT_STREAMING = 4
+# A wait behind the concurrency cap gets a note if it exceeds a time and a share of the mean TTFT.
+NOTED_WAIT_MS = 1
+NOTED_WAIT_FRACTION = 0.01
 SATURATED_CORE = 0.95  # The share of one CPU core.
 # The load generator is late if its mean lag exceeds both a time and a share of the mean TTFT.
 SATURATED_LAG_MS = 20
@@ -119,15 +122,15 @@ def describe_failures(counts: Mapping[str, int], examples: Mapping[str, str]) ->
 def _judge_first_tokens(point: Point) -> Iterator[Reason]:
     """Yield a reason for each way in which many answers began with several tokens at once."""
     noted_count = NOTED_CLUMPED_FRACTION * point.completed
-    clumps = f"the first tokens of {point.clumped} of {point.completed} answers arrived in a clump"
+    clumps = f"the first tokens of {point.clumped} of {point.completed} answers arrived all at once"
     if point.unmeasured:
         text = (
-            f"{clumps}, so TTFT, TPOT and ITL could not be measured: "
-            "look for a proxy or a setting that buffers the stream, or raise a short osl"
+            f"{clumps}, so TTFT, TPOT and ITL could not be measured: look for a proxy or a "
+            "setting that buffers the stream, or raise --osl if it is short"
         )
         yield Reason("unverified", "buffered", text)
     elif (point.clumped or 0) > noted_count:
-        text = f"{clumps}, which raises their TTFT. They are left out of TPOT"
+        text = f"{clumps}, which raises their TTFT. Those answers are left out of TPOT"
         yield Reason("note", "clumped", text)
     if (point.held or 0) > noted_count:
         text = (
@@ -160,18 +163,20 @@ def judge_traffic(point: Point, *, has_pauses: bool = False) -> Iterator[Reason]
         # If the point is already invalid, its failed requests explain a low concurrency.
         is_excused = has_pauses or point.verdict == "invalid"
         if peak < MIN_CONCURRENCY_FRACTION * wanted and not is_excused:
-            text = f"concurrency {wanted} was never reached: the most was {peak}"
+            text = f"concurrency {wanted} was never reached: at most {peak} requests were in flight"
             yield Reason("invalid", "concurrency-not-reached", text)
     elif not point.sustained:
         text = (
-            f"the load was not sustained: {point.offered_rate:.4g} requests a second "
-            f"were offered and {point.achieved_rate:.4g} served, so it misses every limit"
+            f"the request rate was not sustained: {point.offered_rate:.4g} requests/s were "
+            f"offered and {point.achieved_rate:.4g} served, so the point meets no SLO"
         )
         yield Reason("unverified", "not-sustained", text)
-    if peak >= wanted and point.mean_wait_ms:
+    negligible_wait_ms = max(NOTED_WAIT_MS, NOTED_WAIT_FRACTION * (point.mean_ttft_ms or 0))
+    if peak >= wanted and (point.mean_wait_ms or 0) > negligible_wait_ms:
         text = (
-            f"arrivals were held back by the limit of {wanted} in flight, for "
-            f"{point.mean_wait_ms:.0f} ms on average, which TTFT and E2EL leave out"
+            f"requests waited {point.mean_wait_ms:.0f} ms on average to be sent, because at most "
+            f"{wanted} may be in flight. TTFT and E2EL leave that wait out. Raise --conc to avoid "
+            "it"
         )
         yield Reason("note", "held-back", text)
     streaming = point.peak_streaming or 0
@@ -195,13 +200,16 @@ def judge_client(point: Point) -> Iterator[Reason]:
     # In a very short point, writing the first requests is most of the work, and fills a core.
     is_busy = client.busiest_core > SATURATED_CORE and seconds > 1
     if has_paused:
-        text = f"the load generator stood still for {client.max_lag_ms / 1000:.1f} s"
+        text = (
+            f"the load generator was paused for {client.max_lag_ms / 1000:.1f} s, which distorts "
+            "the timings"
+        )
         yield Reason("invalid", "client-paused", text)
     elif client.mean_lag_ms > allowed_lag_ms or is_busy:
         text = (
-            f"the client was saturated ({client.busiest_core:.0%} of a core, "
-            f"{client.mean_lag_ms:.0f} ms late on average): "
-            "raise --processes, or run it on a node with --client-host"
+            f"the load generator was saturated ({client.busiest_core:.0%} of a core, "
+            f"{client.mean_lag_ms:.0f} ms late on average): raise --processes, or run it on a "
+            "node with --client-host"
         )
         yield Reason("note" if point.simulated else "invalid", "client-saturated", text)
 
@@ -218,18 +226,24 @@ def judge_input(point: Point, template_tokens: int) -> Iterator[Reason]:
     extra = point.mean_extra_input
     if extra is None:
         if point.completed:
-            yield Reason("note", "input-uncounted", "the server did not count its input tokens")
+            yield Reason(
+                "note",
+                "input-uncounted",
+                "the server reported no input token counts, so the prompts' lengths were not "
+                "checked",
+            )
     elif is_input_unexplained(point, template_tokens):
         text = (
-            f"the server counted {sent + extra:.0f} input tokens for the {sent:.0f} sent, "
-            "which no chat template explains: check --tokenizer, and any limit on a prompt"
+            f"the server counted {sent + extra:.0f} input tokens for the {sent:.0f} sent, which "
+            "no chat template explains: check --tokenizer, and whether the server truncates "
+            "prompts"
         )
         # A simulated engine counts with its own vocabulary, whichever tokenizer orch uses.
         yield Reason("note" if point.simulated else "invalid", "input-differs", text)
     elif is_input_unexplained(point, 0):
         text = (
-            f"the server counts {template_tokens:+} tokens in every prompt, as a chat "
-            "template would. The throughput counts the input as it was sent"
+            f"the server counts {template_tokens:+} tokens in every prompt, as a chat template "
+            "would. The throughput counts only the tokens that orch sent"
         )
         yield Reason("note", "server-template", text)
 
@@ -270,13 +284,15 @@ def judge_cache(
     hits = ""
     if has_unplanned_hits(point, shared_tokens):
         share = (point.mean_cached_input or 0) / (point.achieved.mean_input or 1)
-        hits = f"the server took {share:.0%} of the input from its cache"
+        hits = f"the server took {share:.0%} of the input from its prefix cache"
     if is_reused and not is_flushed:
         text = f"{UNFLUSHED}, and the prompts are reused"
         yield Reason("unverified", "prompts-reused", f"{text}: {hits}" if hits else text)
         return
     if hits:
-        yield Reason("invalid", "cache-hits", f"{hits}, which the workload did not ask for")
+        yield Reason(
+            "invalid", "cache-hits", f"{hits}, which is more than the workload's prompts share"
+        )
     if not is_flushed:
         text = f"{UNFLUSHED}, but the prompts were new to it" if are_prompts_new else UNFLUSHED
         yield Reason("note", "not-flushed", text)
@@ -289,8 +305,9 @@ def judge_hit_rate(asked: float, achieved: float | None) -> Iterator[Reason]:
     """
     if achieved is not None and achieved < asked - MAX_MISSED_HITS:
         text = (
-            f"the cache served {achieved:.0%} of the input, and could have served {asked:.0%}: "
-            "it may be off or too small, or the router may send a prefix to several workers"
+            f"the prefix cache served {achieved:.0%} of the input, but could have served "
+            f"{asked:.0%}: it may be off or too small, or the router may send a prefix to several "
+            "workers"
         )
         yield Reason("note", "cache-missed", text)
 
@@ -306,7 +323,11 @@ def judge_other_tool(
     `counts_requests` is False if the tool's file does not say how many requests succeeded.
     """
     on_dataset = f" on {dataset}" if dataset else ""
-    yield Reason("unverified", "other-tool", f"{tool} measured it{on_dataset}, and checked no text")
+    yield Reason(
+        "unverified",
+        "other-tool",
+        f"{tool} measured this point{on_dataset}, and did not check the answers' text",
+    )
     if point.failed:
         text = f"{point.failed} of its {point.num_prompts} requests failed"
         is_invalid = _have_too_many_failed(point)

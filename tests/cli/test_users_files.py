@@ -28,7 +28,7 @@ def test_it_is_refused_before_anything_is_written(orch, file, command):
     write_run(orch.folder / "run", [{}])
     path = orch.write(file, MINE)
     before = set(path.parent.iterdir())
-    assert f"{path.name} would be replaced" in orch(*command.split(), code=2).err
+    assert f"{path.name}, which orch did not write" in orch(*command.split(), code=2).err
     assert (path.read_text(), set(path.parent.iterdir())) == (MINE, before)
 
 

@@ -57,6 +57,12 @@ def test_they_are_listed_from_the_newest_and_filtered(orch, night):
     )
 
 
+def test_a_run_that_crashed_while_loading_has_failed(orch):
+    write_run(orch.folder / "results" / "crashed", [], name="crashed")
+    orch.write("results/crashed/logs/diagnosis.txt", "error: decode-0 exited with status 1\n")
+    assert [run["verdict"] for run in listed(orch)] == ["failed"]
+
+
 def test_a_damaged_run_hides_no_other(orch, night):
     night(1, 100)
     orch.write("results/bad/run.json", "{")

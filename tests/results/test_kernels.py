@@ -79,8 +79,8 @@ def test_the_change_shows_a_kernel_that_was_replaced_and_warns_of_unlike_lengths
         (gzip.compress(b'{"traceEvents": [' + b"{}," * 99_999 + b"{}]}")[:-40], "cut short"),
         (b'{"traceEvents": [{"ph": "X"', "cut short"),
         (b"", "cut short"),
-        (b'{"traceEvents": [1]}', "no known form"),
-        (b'{"points": []}', "no kernel"),
+        (b'{"traceEvents": [1]}', "a format that orch does not know"),
+        (b'{"points": []}', "no GPU kernel"),
     ],
 )
 def test_what_is_no_trace_is_refused(orch, content, said):

@@ -52,15 +52,15 @@ def test_each_is_compared_and_its_method_is_said(orch, own, row, tool):
     assert "median_tpot_ms" not in figures
     notes = " ".join(found["notes"])
     assert f"{tool} differs from orch in its method" in notes
-    assert f"unverified: {tool} measured it" in notes
-    assert ("mean lengths are 64/8 and 58/7" in notes) == (row is not AGGREGATE)
+    assert f"unverified: {tool} measured this point" in notes
+    assert ("mean input/output lengths are 64/8 and 58/7" in notes) == (row is not AGGREGATE)
 
 
 def test_a_file_that_states_no_lengths_is_matched_by_its_means(orch, own):
     near = orch.write("near.json", json.dumps(VLLM | {"total_input_tokens": 570}))
     far = orch.write("far.json", json.dumps(VLLM | {"total_input_tokens": 1280}))
     assert {each.isl for each in api.compare(near, own).comparisons} == {64}
-    assert "128/8 at 32" in orch("compare", far, own, code=2).err
+    assert "128/8 at concurrency 32" in orch("compare", far, own, code=2).err
 
 
 @pytest.mark.parametrize("form", ["lines", "list", "folder", "windows"])
@@ -82,7 +82,7 @@ def test_aggregates_share_a_ranking_with_our_own_runs(orch, own):
     (ranking,) = made["rankings"]
     assert [each["name"] for each in ranking["entries"]] == ["b200 tp=8", "h200 tp=8", "run"]
     assert "InferenceX differs from orch" in (orch.folder / "report.html").read_text()
-    assert "Keep one deployment" in orch("compare", "agg.json", own, code=2).err
+    assert "one deployment on each side" in orch("compare", "agg.json", own, code=2).err
 
 
 def test_an_export_of_a_rehearsal_is_still_simulated(orch, own):
@@ -95,7 +95,7 @@ def test_an_export_of_a_rehearsal_is_still_simulated(orch, own):
     ("text", "said"),
     [
         (json.dumps(VLLM)[:-9], "cannot be read as JSON"),
-        ('{"some": "thing"}', "no known result"),
+        ('{"some": "thing"}', "no benchmark result that orch can read"),
         (json.dumps({"completed": 1, "output_throughput": 1}), "has no 'total_input_tokens'"),
         (json.dumps(VLLM | {"max_concurrency": "many"}), "max_concurrency"),
     ],
@@ -117,7 +117,7 @@ def test_rates_and_models_are_no_repeats(orch, own):
     assert {(each.request_rate, each.repeats) for each in found} == {(1, (1, 1)), (4, (1, 1))}
     assert "no point in common" in orch("compare", rates, own, code=2).err
     models = orch.write("m.json", json.dumps([VLLM | {"model_id": name} for name in "ab"]))
-    assert "Keep one deployment" in orch("compare", models, own, code=2).err
+    assert "one deployment on each side" in orch("compare", models, own, code=2).err
 
 
 @pytest.mark.parametrize("fault", [{"num_prompts": 99}, {"median_ttft_ms": 0}])

@@ -31,13 +31,13 @@ def test_each_entry_stands_by_its_best_point_within_the_slo(tmp_path):
     )
     entries = ranking.as_json()["entries"]
     assert [(x["name"], x["meets_slo"], x["tput_per_gpu"], x["held_by"]) for x in entries] == [
-        ("steady", True, 150, "no heavier load was measured"),
-        ("fast", True, 100, "at 16, p99 TTFT is 501 ms"),
-        ("slow", False, 500, "at 8, p99 TTFT is 700 ms"),
-        ("broken", False, None, "at 8 it is invalid: it talks nonsense"),
+        ("steady", True, 150, "no higher concurrency was measured"),
+        ("fast", True, 100, "at concurrency 16, p99 TTFT is 501 ms"),
+        ("slow", False, 500, "at concurrency 8, p99 TTFT is 700 ms"),
+        ("broken", False, None, "at concurrency 8, the point is invalid: it talks nonsense"),
     ]
     assert ranking.is_clear is None
-    assert "cannot be set against the noise" in ranking.conclusion
+    assert "may be noise. Measure with --repeat 2" in ranking.conclusion
 
 
 def test_a_lead_is_clear_only_beyond_the_noise(tmp_path):
@@ -52,7 +52,8 @@ def test_where_nothing_meets_the_slo_the_nearest_is_named_with_its_limit(tmp_pat
     (ranking,) = study(tmp_path, SLO, a=[at(8, 9, ttft=900)], b=[at(4, 5, 600, bottleneck=limit)])
     assert not ranking.winner
     assert (
-        "nearest is b: at 4, p99 TTFT is 600 ms. There prefill is the limit" in ranking.conclusion
+        "closest is b: at concurrency 4, p99 TTFT is 600 ms. At that point, prefill is the "
+        "bottleneck" in ranking.conclusion
     )
 
 

@@ -65,7 +65,7 @@ def test_reused_prompts_on_a_cache_that_stays_warm_are_not_valid(orch):
             (point,) = orch(*command(server, "--json", "--reuse-prompts")).json["points"]
     assert len(set(server.prompts)) == 8
     assert point["verdict"] == "unverified"
-    assert "took 100% of the input from its cache" in point["reasons"][0]
+    assert "took 100% of the input from its prefix cache" in point["reasons"][0]
 
 
 @pytest.mark.parametrize(
@@ -140,7 +140,10 @@ def test_hits_on_rows_that_the_server_may_have_seen_are_in_doubt(orch, point_of)
 @pytest.mark.parametrize("pages", [{}, {"server": "prefill"}])
 def test_hits_that_the_metrics_confirm_are_invalid(observed_point_of, pages):
     point = observed_point_of(odd.AlwaysCached, code=3, **pages)
-    assert "from its cache, which the workload did not ask for" in point["reasons"][0]
+    assert (
+        "from its prefix cache, which is more than the workload's prompts share"
+        in point["reasons"][0]
+    )
 
 
 @pytest.mark.parametrize(

@@ -116,4 +116,4 @@ def test_a_crash_while_loading_gets_a_report_and_counts_as_a_past_run(local):
     ):
         assert expected in opening
     (listed,) = local("runs", "--json").json["runs"]
-    assert (listed["verdict"], listed["tput_per_gpu"]) == ("unfinished", None)
+    assert (listed["verdict"], listed["tput_per_gpu"]) == ("failed", None)

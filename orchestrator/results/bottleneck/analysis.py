@@ -54,7 +54,7 @@ def analyse_series(
     gpus = list({(gpu.names["host"], gpu.names["gpu"]): gpu for gpu in sampled_gpus}.values())
     findings = find_anomalies(roles.values(), gpus, summarise_sources(series, "nics", window))
     if unheard and bottleneck.cause != "no-metrics":
-        text = f"the figures leave out {list_first_few(unheard)}"
+        text = f"the server metrics leave out {list_first_few(unheard)}"
         findings.append(Finding("partial-metrics", text))
 
     energy: dict[str, float] = {}
@@ -176,7 +176,9 @@ def _choose_bottleneck(
         return undecided
 
     if leader == "router" and point.client and point.client.busiest_core > _BUSY_CLIENT:
-        return wording.slow_client(f"it used {point.client.busiest_core:.0%} of a core")
+        return wording.slow_client(
+            f"the load generator used {point.client.busiest_core:.0%} of a CPU core"
+        )
     if leader != decode:
         return wording.FOR_SLOW_STAGE[leader](delays, shares)
     if capacity >= _WEIGHT_OF_STEPS * steps or measured.decode_queue.evicts_often:

@@ -21,12 +21,12 @@ def why_energy_is_unknown(
         name = f"GPU {gpu.names['gpu']} on {gpu.names['host']}"
         power = gpu.metrics["power_w"]
         if not math.isclose(power.covered_seconds, window.seconds, abs_tol=1e-3):
-            return f"the samples of {name} do not reach both ends of the point"
+            return f"the power samples of {name} do not cover the whole point"
         if power.longest_gap > _MAX_GAP_SECONDS:
-            return f"the samples of {name} have a gap of {power.longest_gap:.1f} s"
+            return f"the power samples of {name} have a gap of {power.longest_gap:.1f} s"
         memory = gpu.mean("memory_gib")
         if memory is not None and memory < _MIN_MEMORY_GIB:
-            return f"{name} holds no model, so the engine runs on other GPUs than orch has read"
+            return f"{name} holds no model, so orch is not sampling the GPUs that the engine uses"
     return None
 
 

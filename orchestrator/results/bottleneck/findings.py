@@ -39,19 +39,21 @@ def _check_role(role: RoleActivity) -> Iterator[Finding]:
     if busiest and role.name != "router":
         requests, mean = busiest.requests, busiest.mean_requests
         text = (
-            f"{busiest.name} carries {requests / mean:.1f} times its share: "
+            f"{busiest.name} has {requests / mean:.1f} times its share of the requests: "
             f"{requests:.0f} {busiest.measure}, against a mean of {mean:.1f}"
         )
         yield Finding("imbalance", text)
     if count := role.rise("retractions"):
-        text = f"{role.name} evicted running requests {count:.0f} times, for want of KV cache"
+        text = (
+            f"{role.name} evicted running requests {count:.0f} times, because its KV cache was full"
+        )
         yield Finding("retractions", text)
     if count := role.rise("failed_transfers"):
         yield Finding("failed-transfers", f"{count:.0f} KV transfers failed on {role.name}")
     if count := role.rise("retries"):
-        yield Finding("retries", f"the front end tried {count:.0f} requests again")
+        yield Finding("retries", f"the front end retried {count:.0f} requests")
     if length := role.accept_length:
-        text = f"{role.name} accepts {length:.2f} tokens a step, with its drafts"
+        text = f"{role.name} accepts {length:.2f} tokens per step with speculative decoding"
         yield Finding("acceptance", text)
 
 
@@ -74,12 +76,12 @@ def _check_gpus(gpus: Sequence[SourceSummary]) -> Iterator[Finding]:
         if (gpu.mean("power_capped") or 0) >= _OFTEN_THROTTLED
     ]
     if hot:
-        yield _report_throttling("heat or an alarm", hot)
+        yield _report_throttling("heat or a hardware alarm", hot)
     if capped:
-        yield _report_throttling("power", capped)
+        yield _report_throttling("the power cap", capped)
     faulty = [gpu for gpu in gpus if gpu.rise("ecc_errors")]
     if faulty:
-        yield Finding("ecc-errors", f"uncorrectable memory errors arose in {_name_gpus(faulty)}")
+        yield Finding("ecc-errors", f"uncorrectable memory errors occurred in {_name_gpus(faulty)}")
 
 
 def _slower_than_peers(gpus: Sequence[SourceSummary]) -> Iterator[SourceSummary]:
@@ -116,4 +118,6 @@ def _check_nics(nics: Sequence[SourceSummary]) -> Iterator[Finding]:
         if count >= _MIN_RETRANSMISSIONS:
             lossy.append(f"{nic.names['device']} on {nic.names['host']} ({count:.0f})")
     if lossy:
-        yield Finding("retransmissions", f"RDMA packets were sent again: {list_first_few(lossy)}")
+        yield Finding(
+            "retransmissions", f"RDMA packets were retransmitted: {list_first_few(lossy)}"
+        )

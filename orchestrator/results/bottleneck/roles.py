@@ -3,7 +3,7 @@
 A role is "prefill", "decode", "server" (which does both) or "router". There are two kinds of
 evidence. Gauges, such as the number of running requests, show each rank at each moment, but
 SGLang's are often too low or stale. Timers, which are the engines' latency histograms, are exact,
-but give only means over the whole point. docs/observing.md lists the gauges and the timers.
+but give only means over the whole point.
 """
 
 import math

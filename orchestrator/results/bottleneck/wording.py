@@ -19,7 +19,7 @@ Shares = dict[str, float]  # For each stage, the part of a request's time that i
 
 _NOTABLY_SLOWER = 1.05  # A time within this factor of the baseline's is not worth a sentence.
 _SMALL_KV_FORMATS = ("FP8", "NVFP4")
-_MEASURE_LONGER = "Raise --num-prompts."
+_MEASURE_LONGER = "Raise --num-prompts to measure for longer."
 _CHECK_THE_ROLES = "Check that --metrics names every worker, under its true role."
 
 
@@ -27,16 +27,16 @@ _CHECK_THE_ROLES = "Check that --metrics names every worker, under its true role
 
 
 def slow_prefill(delays: Delays, shares: Shares) -> Bottleneck:
-    lost = f"{_time_text(delays.by_cause['prefill'])} of it is lost at prefill"
-    evidence = f"It is short of compute. {_ttft_text(delays)}, and {lost}."
+    lost = f"{_time_text(delays.by_cause['prefill'])} of that is delay at prefill"
+    evidence = f"It needs more compute. {_ttft_text(delays)}, and {lost}."
     advice = _advise_more_compute(delays.measured.prefill)
     return Bottleneck("prefill", "compute", evidence, advice, shares)
 
 
 def slow_transfer(delays: Delays, shares: Shares) -> Bottleneck:
     evidence = (
-        f"Moving a request's KV cache takes {_time_text(delays.by_cause['transfer'])} of its "
-        f"{_time_text(delays.measured.e2el)}."
+        f"A request takes {_time_text(delays.measured.e2el)}, and moving its KV cache to decode "
+        f"takes {_time_text(delays.by_cause['transfer'])} of that."
     )
     advice = (
         "Check rdma_devices with `orch doctor`, and that the transfer has not fallen back to TCP."
@@ -47,8 +47,8 @@ def slow_transfer(delays: Delays, shares: Shares) -> Bottleneck:
 def slow_router(delays: Delays, shares: Shares) -> Bottleneck:
     measured = delays.measured
     evidence = (
-        f"A request is in no worker for {_time_text(measured.outside_workers or 0)} of its "
-        f"{_time_text(measured.e2el)}: it is in the front end, or on its way to a worker."
+        f"A request spends {_time_text(measured.outside_workers or 0)} of its "
+        f"{_time_text(measured.e2el)} outside the workers, in the front end or on the network."
     )
     return Bottleneck("router", "front-end", evidence, _advise_front_end(measured.decode), shares)
 
@@ -64,18 +64,23 @@ def full_decode(delays: Delays, shares: Shares) -> Bottleneck:
     """Describe a decode role whose requests wait for free KV cache or for a place in the batch."""
     queue = delays.measured.decode_queue
     cause = queue.cause or "queue"
-    effect = f"A request waits {_time_text(delays.by_cause['capacity'])} for room."
+    effect = f"A request waits {_time_text(delays.by_cause['capacity'])} to be admitted."
     if delays.by_cause["capacity"] < delays.by_cause["steps"] and queue.evicts_often:
         effect = "Running requests are evicted, and must be computed again."
     if cause == "kv-full":
         evidence = f"Its KV cache is full{_counts_text(queue)}{_usage_text(queue)}. {effect}"
         advice = _advise_more_cache(queue)
     elif cause == "request-limit":
-        usage = "" if queue.kv_usage is None else f", with {queue.kv_usage:.0%} of its cache in use"
-        evidence = f"It runs as many requests as it may{_counts_text(queue)}{usage}. {effect}"
+        usage = (
+            "" if queue.kv_usage is None else f", with {queue.kv_usage:.0%} of its KV cache in use"
+        )
+        evidence = f"It is at its limit of running requests{_counts_text(queue)}{usage}. {effect}"
         advice = f"Try {_higher_request_limit(queue)}, or {_another_worker(queue.role)}."
     else:
-        evidence = f"{effect} Its metrics do not show whether the cache or a limit is the cause."
+        evidence = (
+            f"{effect} The metrics do not show whether the KV cache or the limit on running "
+            "requests is the cause."
+        )
         advice = _advise_more_compute(queue.role)
     return Bottleneck(_decode_stage(delays.measured), cause, evidence, advice, shares)
 
@@ -83,7 +88,7 @@ def full_decode(delays: Delays, shares: Shares) -> Bottleneck:
 def slow_steps(delays: Delays, shares: Shares) -> Bottleneck:
     """Describe a decode role whose steps take longer with the whole batch than with one request."""
     measured, baseline = delays.measured, delays.baseline
-    sentences = ["It is short of compute."]
+    sentences = ["It needs more compute."]
     if measured.is_aggregated:
         if baseline and measured.ttft > _NOTABLY_SLOWER * baseline.ttft:
             sentences.append(f"{_ttft_text(delays)}.")
@@ -92,8 +97,10 @@ def slow_steps(delays: Delays, shares: Shares) -> Bottleneck:
             sentences.append(f"A request queues for {_time_text(queued)}.")
     if baseline and baseline.tpot and measured.tpot > _NOTABLY_SLOWER * baseline.tpot:
         running = measured.decode.running or 0
-        batch = f"With {running:.0f} requests running" if running >= 1.5 else "Under load"
-        times = f"{_time_text(measured.tpot)}, against {_time_text(baseline.tpot)} alone"
+        batch = f"With {running:.0f} requests running" if running >= 1.5 else "Under this traffic"
+        times = (
+            f"{_time_text(measured.tpot)}, against {_time_text(baseline.tpot)} for a single request"
+        )
         sentences.append(f"{batch}, a token takes {times}.")
     advice = _advise_more_compute(measured.decode)
     return Bottleneck(_decode_stage(measured), "compute", " ".join(sentences), advice, shares)
@@ -101,8 +108,13 @@ def slow_steps(delays: Delays, shares: Shares) -> Bottleneck:
 
 def slow_client(why: str) -> Bottleneck:
     """Describe a load generator that fell behind. Any text after a colon in `why` is dropped."""
-    evidence = f"The load generator did not keep up: {why.partition(':')[0]}."
-    return Bottleneck("client", "client-cpu", evidence, "Try more --processes, or --client-host.")
+    evidence = f"The servers may be able to do more, because {why.partition(':')[0]}."
+    return Bottleneck(
+        "client",
+        "client-cpu",
+        evidence,
+        "Raise --processes, or run the load generator on a node with --client-host.",
+    )
 
 
 # ---- No stage was named
@@ -118,28 +130,37 @@ def nothing_saturated(delays: Delays, shares: Shares, *, keeps_up: bool) -> Bott
     if delays.measured.is_single_request:
         evidence = f"{takes}. Only one was in flight at a time, so none waited for another."
     else:
-        evidence = f"{takes}, against {_time_text(e2el - (delays.total or 0))} alone."
-    advice = f"Try a higher {'rate' if keeps_up else 'concurrency'}."
+        evidence = f"{takes}, against {_time_text(e2el - (delays.total or 0))} on an idle server."
+    advice = f"Try a higher {'request rate' if keeps_up else 'concurrency'}."
     return Bottleneck("none", "unsaturated", evidence, advice, shares)
 
 
 def short_point(seconds: float, shares: Shares) -> Bottleneck:
     evidence = (
-        f"The point lasted {_time_text(seconds)}, which gave too few samples to name a stage."
+        f"The point lasted {_time_text(seconds)}, which is too short to sample the servers' "
+        "metrics."
     )
     return Bottleneck("unknown", "undecided", evidence, _MEASURE_LONGER, shares)
 
 
 def tie(first: str, second: str, shares: Shares) -> Bottleneck:
     """Describe a point in which the two named stages delay a request about equally."""
-    a, b = (f"{shares[stage]:.0%} to {STAGE_NAMES[stage]}" for stage in (first, second))
-    evidence = f"A request loses about as much of its time in two places: {a}, and {b}."
-    return Bottleneck("unknown", "balanced", evidence, "Try each in turn.", shares)
+    a, b = (f"{shares[stage]:.0%} of its time to {STAGE_NAMES[stage]}" for stage in (first, second))
+    evidence = f"Two stages add similar delays: a request loses {a}, and {b}."
+    return Bottleneck(
+        "unknown",
+        "balanced",
+        evidence,
+        "Add capacity to one of them at a time, and measure again.",
+        shares,
+    )
 
 
 def unexplained_delay(delays: Delays, share: float, shares: Shares) -> Bottleneck:
     """Describe a point whose requests lose `share` of their time in no measured stage."""
-    evidence = f"A request loses {share:.0%} of its time where no worker's metrics account for it."
+    evidence = (
+        f"The workers' metrics do not explain a delay that is {share:.0%} of a request's time."
+    )
     decode = delays.measured.decode
     if all(source.samples < MIN_SAMPLES for source in decode.sources):
         advice = f"The point was too short to sample its queues. {_MEASURE_LONGER}"
@@ -159,15 +180,20 @@ def no_evidence(
         more = f", or from {len(unheard) - 2} more" if len(unheard) > 2 else ""
         evidence = f"No metrics came from {', or from '.join(unheard[:2])}{more}."
         engine_advice = _engine_of(plan).metrics_advice if plan else ""
-        advice = engine_advice or "docs/observing.md says what each engine needs."
+        advice = engine_advice or "Check that each worker serves Prometheus metrics at /metrics."
         return Bottleneck("unknown", "no-metrics", evidence, advice)
     if missing_roles:
-        evidence = f"No queue decides it, and there are no metrics of {' or '.join(missing_roles)}."
-        return Bottleneck("unknown", "no-metrics", evidence, "Give --metrics for every worker.")
+        evidence = (
+            "No measured queue stands out, and there are no metrics from "
+            f"{' or '.join(missing_roles)}."
+        )
+        return Bottleneck(
+            "unknown", "no-metrics", evidence, "Pass --metrics ROLE=URL for every worker."
+        )
     if is_buffered:
-        evidence = "No queue decides it, and the stream was buffered, which hides the steps."
+        evidence = "No queue stands out, and TPOT is not known because the stream was buffered."
         return Bottleneck("unknown", "undecided", evidence, "Try a longer --osl.")
-    evidence = "No queue decides it, and the load could not be set against a lone request."
+    evidence = "No queue stands out, and there is no single-request baseline to compare with."
     return Bottleneck("unknown", "undecided", evidence)
 
 
@@ -187,7 +213,7 @@ def _time_text(seconds: float) -> str:
 def _ttft_text(delays: Delays) -> str:
     text = f"The mean TTFT is {_time_text(delays.measured.ttft)}"
     if delays.baseline and not delays.measured.is_single_request:
-        text += f", against {_time_text(delays.baseline.ttft)} alone"
+        text += f", against {_time_text(delays.baseline.ttft)} for a single request"
     return text
 
 
@@ -206,7 +232,7 @@ def _usage_text(queue: RoleQueue) -> str:
     if not queue.kv_usage:
         return ""
     if queue.role.has_lagging_gauges and queue.kv_usage < FULL_CACHE:
-        return f", with {queue.kv_usage:.0%} in use and more set aside for the answers"
+        return f", with {queue.kv_usage:.0%} in use and more reserved for output tokens"
     return f", with {queue.kv_usage:.0%} in use"
 
 
@@ -219,7 +245,7 @@ def _advise_more_compute(role: RoleActivity) -> str:
 
 def _advise_more_cache(queue: RoleQueue) -> str:
     role = queue.role
-    general_advice = f"Try {_another_worker(role)}, or a larger cache."
+    general_advice = f"Try {_another_worker(role)}, or a larger KV cache."
     if not (role.plan and role.group):
         return general_advice
     engine = _engine_of(role.plan)
@@ -233,19 +259,19 @@ def _advise_more_cache(queue: RoleQueue) -> str:
     fit = role.group.fit
     if engine.sizer and role.plan.uses_gpus and fit and fit.kv_format not in _SMALL_KV_FORMATS:
         fp8_cache = f"--set {engine.sizer.fp8_cache_override()}"
-        return f"Try {_another_worker(role)}, or an FP8 cache: {fp8_cache}."
+        return f"Try {_another_worker(role)}, or an FP8 KV cache: {fp8_cache}."
     return general_advice
 
 
 def _advise_front_end(decode: RoleActivity) -> str:
     plan = decode.plan
     if not plan:
-        return f"{_CHECK_THE_ROLES} If so, try more front ends."
+        return f"{_CHECK_THE_ROLES} If it does, try more front ends."
     if not plan.routers:  # The worker's own HTTP server is the front end.
         return f"Try more CPU for the worker's HTTP server, or {_another_worker(decode)}."
     if not frontend_of(plan).supports_replicas(plan):
-        return "Try more CPU for it."
-    return f"Try --set router.replicas={len(plan.routers) + 1}, or more CPU for it."
+        return "Try more CPU for the front end."
+    return f"Try --set router.replicas={len(plan.routers) + 1}, or more CPU for the front end."
 
 
 def _another_worker(role: RoleActivity) -> str:

@@ -33,7 +33,7 @@ def last_passing_run(word: str, past: Sequence[Results], new: Results) -> Result
     ]
     if not candidates:
         message = f'no other run of "{word}" has passed, so {new.folder} has no baseline'
-        raise InputError.of("not-a-run", message, "`orch runs` lists them.")
+        raise InputError.of("not-a-run", message, "`orch runs` lists the past runs.")
     wanted = _point_keys(new)
     return max(candidates, key=lambda run: (run.name == new.name, wanted <= _point_keys(run)))
 
@@ -85,8 +85,8 @@ def judge_without_baseline(new: Results, criteria: Criteria) -> ComparisonOutcom
         if new.points and max(point.repeat for point in new.points) < 2 and not criteria.noise:
             notes.append(
                 "the baseline has one repeat, which shows no noise, so later runs cannot pass "
-                f"against it. Measure with --repeat {REPEATS_FOR_NOISE} and --accept that run, "
-                "or give --noise"
+                f"against it. Measure with --repeat {REPEATS_FOR_NOISE} and --accept that run, or "
+                "pass --noise"
             )
     return ComparisonOutcome(
         None, str(new.folder), new.simulated, criteria.general_band, gate, notes=notes

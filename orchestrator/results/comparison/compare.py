@@ -146,7 +146,10 @@ def _why_not_comparable(match: Match, sides: Sides) -> str | None:
     for side, repeats in ((sides.a, match.a), (sides.b, match.b)):
         for _, point in repeats:
             if point.verdict == "invalid":
-                return f"{match.key} is invalid in {side.folder}: {''.join(point.reasons[:1])}"
+                return (
+                    f"{match.key.in_words} is invalid in {side.folder}: "
+                    f"{''.join(point.reasons[:1])}"
+                )
     return None
 
 
@@ -188,7 +191,9 @@ def _missing_in_b(sides: Sides, criteria: Criteria) -> Iterator[str]:
     unmeasured = [match.key for match in sides.matches if _has_lost_a_figure(match, criteria)]
     if unmeasured:
         points = list_points(unmeasured)
-        yield f"{folder} has a figure unmeasured, or a rate unsustained, for {points}"
+        yield (
+            f"{folder} did not measure a figure, or did not sustain the request rate, for {points}"
+        )
     if missing_keys := sorted(sides.points_a.keys() - sides.points_b.keys()):
         yield f"{folder} lacks {list_points(missing_keys)}"
 
@@ -215,7 +220,9 @@ def _other_invalid_points(sides: Sides) -> Iterator[str]:
     for key in sorted(sides.points_b.keys() - sides.points_a.keys()):
         invalid = [point for _, point in sides.points_b[key] if point.verdict == "invalid"]
         if invalid:
-            yield f"{key} is invalid in {sides.b.folder}: {''.join(invalid[0].reasons[:1])}"
+            yield (
+                f"{key.in_words} is invalid in {sides.b.folder}: {''.join(invalid[0].reasons[:1])}"
+            )
 
 
 def _notes(sides: Sides) -> Iterator[str]:
@@ -235,7 +242,10 @@ def _notes(sides: Sides) -> Iterator[str]:
         for metric, definition in replays[0].definitions.items():
             yield f"the metric {metric} is {definition}"
     if not all(point.canonical for point in replays):
-        yield "these replays are non-canonical"
+        yield (
+            "these replays are non-canonical, so they cannot be compared with InferenceX's "
+            "published figures"
+        )
 
     repeats_a = [repeat for match in sides.matches for repeat in match.a]
     repeats_b = [repeat for match in sides.matches for repeat in match.b]

@@ -79,7 +79,7 @@ class Criteria:
                     raise InputError.of("bad-value", message, remedy, Origin(option))
         fractions = [*criteria.bands.values(), *criteria.noise.values()]
         if not all(0 <= fraction < 1 for fraction in fractions):
-            message = "a band or a noise must be at least 0 and below 1"
+            message = "a value of --band or --noise must be at least 0 and below 1"
             raise InputError.of("bad-value", message, "Write 3% as 0.03.")
         return criteria
 

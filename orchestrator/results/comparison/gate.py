@@ -15,8 +15,8 @@ from orchestrator.results.comparison.rows import (
 
 INCOMPLETE = "The gate fails, because a run is incomplete or invalid."
 _ADVICE_FOR_DOUBT = (
-    "Those counts are the least that would do at this noise. Measure both sides with a higher "
-    "--repeat, or allow a larger loss, as with --band 20%."
+    "Measure both sides with a higher --repeat. Any number named above is the minimum at this "
+    "level of noise. Or allow a larger loss, for example with --band 20%."
 )
 
 _Status = Literal["passed", "regressed", "in doubt"]
@@ -90,13 +90,16 @@ class _Check:
         if not evidence.estimate.covers:
             more_text = evidence.describe_more(REPEATS_FOR_NOISE - min(evidence.repeats))
             return (
-                f"{opening}, and one repeat shows no noise. Measure {more_text}, or give --noise."
+                f"{opening}, and one repeat shows no noise. Measure {more_text}, or pass --noise."
             )
         more = measurements_needed(lambda more: self.status(more) != "in doubt")
         if more:
-            advice = f"With {evidence.describe_more(more)} a side, the gate could decide."
+            advice = f"With {evidence.describe_more(more)} on each side, the gate could decide."
         else:
-            advice = f"It is too noisy for that limit, which --band {evidence.metric}=N% changes."
+            advice = (
+                "The metric is too noisy for that limit. To change the limit, pass --band "
+                f"{evidence.metric}=N%."
+            )
         limit = percent_text(self.limits.possible or 0)
         return f"{opening}, and a loss of {limit} is not ruled out. {advice}"
 

@@ -33,6 +33,12 @@ class PointKey(NamedTuple):
         level = Slot(self.concurrency, self.request_rate, repeat=1).load_level
         return f"{self.entry} {workload} at {level}".strip()
 
+    @property
+    def in_words(self) -> str:
+        """The point's name in a sentence, such as "1024/128 at concurrency 64"."""
+        workload, _, level = str(self).rpartition(" at ")
+        return f"{workload} at concurrency {level}"
+
 
 class Repeat(NamedTuple):
     """One measurement of a point, with the run that it belongs to."""
@@ -99,7 +105,9 @@ class Sides:
         runs = [*self.a.runs, *self.b.runs]
         if len({run.simulated for run in runs if run.points or run.accuracy}) > 1:
             message = "simulated and real points cannot be compared"
-            raise InputError.of("unlike-runs", message, "Name runs of one kind.")
+            raise InputError.of(
+                "unlike-runs", message, "Name two simulated runs, or two real ones."
+            )
         for match in self.matches:
             _require_same_workload(match)
         shared_tasks = self.evaluated_runs(self.a).keys() & self.evaluated_runs(self.b).keys()
@@ -107,19 +115,22 @@ class Sides:
         if self.matches or (shared_tasks and has_only_scores):
             return
         message = (
-            "they have no point in common: "
-            f"{self.a.folder} has {list_points(list(self.points_a))}; "
-            f"{self.b.folder} has {list_points(list(self.points_b))}"
+            f"the two runs have no point in common: {self.a.folder} has "
+            f"{list_points(list(self.points_a))}; {self.b.folder} has "
+            f"{list_points(list(self.points_b))}"
         )
         remedy = "Name two runs with the same lengths and concurrencies."
         if self.by_entry and any(run.tool for run in runs):
-            remedy = "Keep one deployment on each side. `orch report` shows any number."
+            remedy = (
+                "Name results with one deployment on each side. `orch report` can show any "
+                "number of deployments."
+            )
         raise InputError.of("unlike-runs", message, remedy)
 
 
 def list_points(keys: Sequence[PointKey]) -> str:
     """Name the first few of these points for a message, and say how many more there are."""
-    text = ", ".join(str(key) for key in keys[:_MOST_LISTED]) or "none"
+    text = ", ".join(key.in_words for key in keys[:_MOST_LISTED]) or "none"
     others = len(keys) - _MOST_LISTED
     return f"{text} and {others} more" if others > 0 else text
 
@@ -189,7 +200,9 @@ def _require_same_workload(match: Match) -> None:
     for key in workloads[0]:
         values = dict.fromkeys(str(workload.get(key)) for workload in workloads)
         if len(values) > 1:
-            message = f"the workloads differ: for {match.key}, {key} is {' and '.join(values)}"
+            message = (
+                f"the workloads differ: for {match.key.in_words}, {key} is {' and '.join(values)}"
+            )
             raise InputError.of("unlike-runs", message, "Measure both with the same sweep.")
 
 

@@ -85,11 +85,11 @@ def other_tool_notes(matches: Sequence[Match]) -> Iterator[str]:
         level = a.slot.load_level
         if _lengths_differ(a, b, _SAME_LENGTHS_RATIO):
             yield (
-                f"at {level} the mean lengths are {_lengths_text(a)} and {_lengths_text(b)}, "
-                "which alone changes throughput and latency"
+                f"at concurrency {level}, the mean input/output lengths are {_lengths_text(a)} "
+                f"and {_lengths_text(b)}, which alone changes throughput and latency"
             )
         if a.num_prompts and b.num_prompts and a.num_prompts != b.num_prompts:
-            yield f"at {level}, A sent {a.num_prompts} requests and B {b.num_prompts}"
+            yield f"at concurrency {level}, A sent {a.num_prompts} requests and B {b.num_prompts}"
 
 
 def _lengths_differ(a: Point, b: Point, factor: float) -> bool:

@@ -90,22 +90,20 @@ class Evidence:
     task: str | None = None  # lm-eval's task, if the metric is accuracy.
     samples: int | None = None  # The fewest questions that either side was evaluated on.
     is_same_topology: bool = False  # orch started both sides, and no setting differs.
-    is_distorted: bool = (
-        False  # A difference in how the sides were measured may explain the change.
-    )
+    # True if a difference in how the sides were measured may explain the change.
+    is_distorted: bool = False
 
     @property
     def label(self) -> str:
         """The name of the point or the accuracy task that this row is about."""
-        return _row_label(self.key, self.task)
+        return _row_label(self.key, self.task) if self.task else self.key.in_words
 
     @property
     def is_beyond_any_noise(self) -> bool:
         """Whether A and B are so far apart that the change is certain even without an interval."""
         if self.estimate.covers == "samples":
-            return (
-                False  # Scores on a few samples can differ by any factor, as their interval shows.
-            )
+            # Scores on a few samples can differ by any factor, as their interval shows.
+            return False
         return self.estimate.least_ratio >= ratio_beyond_noise(self.metric)
 
     @property

@@ -19,7 +19,7 @@ _ROLE_FIGURES = {
     "waiting": ("requests waiting", ".1f", 1),
     "kv_usage": ("KV cache in use", ".0%", 0.1),
     "accept_length": ("acceptance length", ".2f", 0.05),
-    "busiest_share": ("busiest rank, over the mean", ".2f", 0.3),
+    "busiest_share": ("busiest rank's requests / mean", ".2f", 0.3),
 }
 _FINDING_CODES = ("retractions", "throttled", "ecc-errors", "retransmissions", "failed-transfers")
 

@@ -14,11 +14,11 @@ STAGE_NAMES = {
     "decode": "decode",
     "server": "the server",
     "router": "the front end",
-    "client": "the client",
+    "client": "the load generator",
 }
 # The stages of TTFT and their labels, in the order that a request passes through them.
 TTFT_STAGES = {
-    "admission": "wait for room in decode",
+    "admission": "wait for decode to admit",
     "prefill_queue": "wait for prefill",
     "prefill": "prefill",
     "transfer": "KV transfer",
@@ -31,7 +31,7 @@ class Bottleneck(Struct, frozen=True):
     """The stage that limited a point, with the evidence for that and advice on what to change."""
 
     stage: Stage
-    cause: str  # A code, such as "kv-full". docs/observing.md lists them all.
+    cause: str  # A code, such as "kv-full". docs/reference/bottlenecks.md lists them all.
     evidence: str
     advice: str = ""
     # For each stage, the share of a request's time that the stage adds, where that is known.
@@ -39,12 +39,12 @@ class Bottleneck(Struct, frozen=True):
 
     @property
     def headline(self) -> str:
-        """The conclusion in a few words, such as "decode is the limit"."""
+        """The conclusion in a few words, such as "decode is the bottleneck"."""
         if self.stage == "none":
             return "nothing is saturated"
         if self.stage == "unknown":
-            return "the limit is not known"
-        return f"{STAGE_NAMES[self.stage]} is the limit"
+            return "the bottleneck is not known"
+        return f"{STAGE_NAMES[self.stage]} is the bottleneck"
 
 
 class Finding(Struct, frozen=True):

@@ -55,7 +55,10 @@ def read_document(path: Path, kind: type[T], remedy: str) -> T:
         data = path.read_bytes()
         version = msgspec.json.decode(data, type=_Header).format
         if version > FORMAT:
-            message = f"{path} has format {version}, and this orch reads up to {FORMAT}"
+            message = (
+                f"{path} has format {version}, but this version of orch reads only formats up to "
+                f"{FORMAT}"
+            )
             raise RunError.of("newer-format", message, "Upgrade orch.")
         return msgspec.json.decode(data, type=kind, dec_hook=_decode_model)
     except (OSError, msgspec.DecodeError, UnicodeError, RecursionError) as error:

@@ -128,13 +128,13 @@ def _is_alive(owner: dict[str, Any], silent_seconds: float) -> bool:
 
 
 def _locked_error(owner: dict[str, Any], what: str) -> LockedError:
-    remedy = "Wait for it, or stop it."
+    remedy = "Wait for that command to finish, or stop it."
     if owner["host"] != socket.gethostname():
-        remedy += f" If it is gone, its lock lapses within {ABANDONED_SECONDS} s."
+        remedy += f" If it has died, its lock expires within {ABANDONED_SECONDS} s."
     return LockedError.of(
         "locked",
-        f"`orch {owner['purpose']}` has been at work on {what} since {owner['since']} "
-        f"(pid {owner['pid']}, {owner['user']}@{owner['host']})",
+        f"`orch {owner['purpose']}` has been using {what} since {owner['since']} (pid "
+        f"{owner['pid']}, {owner['user']}@{owner['host']})",
         remedy,
     )
 

@@ -52,5 +52,7 @@ def refuse_to_replace(paths: Iterable[Path], option: str = "--out") -> None:
     """
     users_files = [str(path) for path in paths if not is_replaceable(path)]
     if users_files:
-        message = f"{' and '.join(users_files[:3])} would be replaced, and orch did not write that"
-        raise InputError.of("bad-out", message, "Move it, or name another place.", Origin(option))
+        message = f"this would overwrite {' and '.join(users_files[:3])}, which orch did not write"
+        raise InputError.of(
+            "bad-out", message, "Move what is there, or name another path.", Origin(option)
+        )

@@ -339,7 +339,7 @@ class RunFolder:
             where = f"the last point is safe in {path}"
         except (OSError, RunError):
             where = f"the last point, to be saved as {name}, is {data.decode().strip()}"
-        remedy = f"Put it in {self.path / 'points'}, and go on with --resume --out {self.path}"
+        remedy = f"Put it in {self.path / 'points'}, and continue with --resume --out {self.path}"
         return Diagnostic("note", "point-rescued", where, remedy)
 
     def unused_path(self, name: str) -> Path:

@@ -1,6 +1,6 @@
 """Stores the time series that are sampled during a point, from the servers, GPUs and NICs.
 
-docs/observing.md says what each column means.
+docs/reference/run-folder.md says what each column means.
 """
 
 import contextlib

@@ -43,7 +43,7 @@ def test_the_table_shows_the_statistic_that_the_slo_names(show):
     assert "conc done tok/s per GPU per user p99 ms p50 ms SLO verdict" in lines
     assert "8 320/320 100 8.0 10.0 250 100 yes valid" in lines
     assert "16 320/320 100 16.0 10.0 750 100 no valid" in lines
-    assert "at 16: decode is the limit. Full." in lines
+    assert "at 16: decode is the bottleneck. Full." in lines
     assert IDLE["advice"] not in lines
 
 

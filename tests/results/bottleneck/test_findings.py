@@ -48,7 +48,7 @@ def test_energy_is_integrated_by_trapezoids_that_are_cut_at_both_ends(tmp_path):
     ("prefill", "said"),
     [
         (gpu("prefill", 0, [99, 102, 105.5, 108, 111], power_w=1), "a gap of 3.5 s"),
-        (gpu("prefill", 0, range(101, 112), power_w=1), "both ends"),
+        (gpu("prefill", 0, range(101, 112), power_w=1), "do not cover the whole point"),
         (gpu("prefill", 0, clock_mhz=1), "2 of the 3 GPUs"),
         (gpu("prefill", 0, power_w=70, memory_gib=0.3), "holds no model"),
     ],
@@ -106,7 +106,7 @@ def test_a_counter_that_an_engine_adds_only_with_its_first_count_is_counted_whol
 
 @pytest.mark.parametrize("figures", [{"accept_length": 2.4}, {"drafts": 100, "accepted": 140}])
 def test_the_acceptance_length_is_a_gauge_or_follows_from_counters(findings, figures):
-    assert "2.40 tokens a step" in findings(worker("decode-0", **figures))["acceptance"]
+    assert "2.40 tokens per step" in findings(worker("decode-0", **figures))["acceptance"]
 
 
 def test_compare_says_what_moved_and_export_has_the_energy(orch, tmp_path):

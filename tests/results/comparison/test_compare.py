@@ -74,7 +74,7 @@ def test_an_invalid_point_is_left_out_and_fails_the_command(orch, run):
     good, bad = {"max_concurrency": 4}, {"verdict": "invalid", "reasons": ["it talked nonsense"]}
     found = orch("compare", run("a", [good, {}]), run("b", [good, bad]), "--json", code=3).json
     assert {c["concurrency"] for c in found["comparisons"]} == {4}
-    assert found["refused"] == ["8192/1024 at 32 is invalid in b: it talked nonsense"]
+    assert found["refused"] == ["8192/1024 at concurrency 32 is invalid in b: it talked nonsense"]
 
 
 def test_a_grid_is_mapped(orch, run):
@@ -102,7 +102,9 @@ def test_two_nights_of_a_suite_are_matched_entry_by_entry(orch, run):
     assert [(c["entry"], c["verdict"]) for c in found] == [("narrow", "same"), ("wide", "worse")]
 
 
-@pytest.mark.parametrize("fault", ["lacks 8192/1024 at 4", "failed: it crashed", "accuracy"])
+@pytest.mark.parametrize(
+    "fault", ["lacks 8192/1024 at concurrency 4", "failed: it crashed", "accuracy"]
+)
 def test_the_gate_fails_where_b_did_not_get_as_far_as_a(orch, run, fault):
     both = [{}, {}, *[{"max_concurrency": 4}] * 2]
     run("s/a", both)

@@ -41,7 +41,7 @@ def test_one_run_gives_its_setup_its_best_figure_its_verdict_and_its_limit(tmp_p
         "The best throughput is 1,234 tokens/s per GPU, at concurrency 16.",
         "Can I trust it? Yes.",
         "It was measured once",
-        "Decode is the limit. It is full. Add one.",
+        "Decode is the bottleneck. It is full. Add one.",
     ):
         assert expected in opening
 

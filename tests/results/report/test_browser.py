@@ -142,7 +142,10 @@ def test_no_labels_overlap_and_no_verdict_is_off_screen_on_a_laptop_or_a_phone(o
         assert page.evaluate(RIGHTMOST_VERDICT) < width
         answer = page.locator(".answer").bounding_box()
         assert answer["y"] + answer["height"] < height
-    assert "Decode is the limit. Its KV cache is full" in page.locator(".run").first.text_content()
+    assert (
+        "Decode is the bottleneck. Its KV cache is full"
+        in page.locator(".run").first.text_content()
+    )
     averages = page.locator(".run").first.locator(".band:first-of-type").all()
     assert [band.get_attribute("data-tooltip").splitlines()[1:] for band in averages] == [
         ["decode running: 10.0", "decode waiting: 9.00"],
