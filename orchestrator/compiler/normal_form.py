@@ -105,6 +105,26 @@ class NormalForm:
             for worker in self.plan.workers
         )
 
+    def settings_key(self, process: Process) -> Hashable:
+        """Return a value that is equal for two processes with the same settings, on any hosts.
+
+        A setting with a formula counts as it is written, because its value may follow the workers
+        of another role. A limit counts in place of the flag or variable that carries it.
+        """
+        items = self.items(process).items()
+        values: dict[Hashable, object] = {
+            label: item.portable for label, item in items if item.is_setting
+        }
+        for setting in self.plan.settings[process.owner]:
+            kind, name = setting.key
+            if kind == "limit":
+                values[setting.key] = setting.formula or setting.value
+            elif setting.limit or setting.formula:
+                catalog = self._catalogs.get(process.owner)
+                label = _flag_label(catalog, name) if kind == "flag" else Label(kind, name)
+                values[label] = None if setting.limit else setting.formula
+        return process.owner, frozenset(pair for pair in values.items() if pair[1] is not None)
+
     def items(self, process: Process) -> Items:
         """Return the process's normal form. Its settings come first, in the order of the plan."""
         given = self._given_items(process)

@@ -18,6 +18,7 @@ from orchestrator.campaign.tuning.space import (
 )
 from orchestrator.compiler import compile_plan, draft_plan
 from orchestrator.compiler.flatten import flatten
+from orchestrator.compiler.normal_form import NormalForm
 from orchestrator.results.load_level import LoadLevel
 from orchestrator.spec.diagnostics import Diagnostic, InputError, Origin
 from orchestrator.spec.loading.cluster import ClusterFile
@@ -73,10 +74,10 @@ class TunableSuite:
         """Return the text of best.yaml: a topology that stands alone and works from any folder."""
         topology = self.topology_of(layout, level.concurrency)
         label = " in a simulation" if level.repeats[0].simulated else ""
-        about = f"{layout.name}, which had {level.throughput:,.0f} tokens/s a GPU{label}"
+        about = f"{layout.name}, which had {level.throughput:,.0f} tokens/s per GPU{label}"
         changes = {
             "name": self.suite.name,
-            "description": f"The best of a search: {about}.",
+            "description": f"The best layout that orch tune found: {about}.",
             "sweep.tags": [],  # Otherwise each later sweep would become the tag's baseline.
         }
         if dataset := topology.spec.sweep.dataset:
@@ -138,7 +139,7 @@ def _shared_sweep(suite: Suite) -> Sweep:
     sweep = specs[0].sweep
     for key, remedy in (("request_rate", "Remove it."), ("find", "Give those limits as --slo.")):
         if getattr(sweep, key):
-            message = "does not go with tuning, which chooses the load itself"
+            message = "cannot be used with `orch tune`, which chooses the concurrency itself"
             raise InputError.of("bad-value", message, remedy, Origin(f"sweep.{key}"))
     first, *others = (
         {"model": spec.model.rstrip("/").rpartition("/")[2], "slo": spec.sweep.slo}
@@ -146,8 +147,13 @@ def _shared_sweep(suite: Suite) -> Sweep:
         for spec in specs
     )
     if differing := [key for other in others for key in other if other[key] != first.get(key)]:
-        message = f"the entries of {suite.name} differ in {differing[0]}, so none is the best"
-        raise InputError.of("is-a-suite", message, "Choose those that share one, with --entry.")
+        message = (
+            f"the entries of {suite.name} differ in {differing[0]}, so they cannot be ranked "
+            "together"
+        )
+        raise InputError.of(
+            "is-a-suite", message, "Use --entry to choose entries that have the same value."
+        )
     return sweep
 
 
@@ -177,8 +183,8 @@ def _check_tunable(plan: Plan, topology: LayeredTopology, gpus: int | None) -> N
     """Raise InputError if the smallest layout exceeds `gpus`, or its workers share GPUs."""
     needed = sum(group.gpus for group in plan.groups)
     if gpus and needed > gpus:
-        message = f"one worker in each role takes {needed} GPUs, and {gpus} are allowed"
-        raise InputError.of("too-few-gpus", message, "Raise --gpus, or give smaller shapes.")
+        message = f"one worker in each role needs {needed} GPUs, but --gpus allows {gpus}"
+        raise InputError.of("too-few-gpus", message, "Raise --gpus, or use smaller worker shapes.")
     if plan.shared_gpus:
         message = "a search cannot predict workers that compete for the same GPUs"
         remedy = "Use packing: true, or compare such layouts in a suite."
@@ -221,27 +227,15 @@ def _worker_shape(plan: Plan, group: Group, spec: Topology, gpus_per_node: int) 
 
 
 def _worker_identity(plan: Plan, group: Group, spec: Topology) -> tuple[object, ...]:
-    """Return everything, apart from the other role's workers, that affects a worker's speed.
-
-    A setting with a formula counts as it is written, because its value may follow the other role.
-    """
-    of_front_ends_and_services = [
-        setting
-        for role, settings in plan.settings.items()
-        if role not in ROLES
-        for setting in settings
-    ]
-    settings = frozenset(
-        (setting.key, setting.formula or setting.value)
-        for setting in (*group.settings, *of_front_ends_and_services)
-        if not setting.limit
-    )
+    """Return everything, apart from the other role's workers, that affects a worker's speed."""
+    form = NormalForm(plan)
     leader = next(rank for rank in plan.ranks if rank.role == group.role)
-    engine = (plan.engine, plan.engine_version)
+    front_ends_and_services = [process for process in plan.processes if process.kind != "rank"]
+    settings = frozenset(map(form.settings_key, (leader, *front_ends_and_services)))
+    engine = (plan.engine, plan.engine_version, plan.mode, spec.sizing)
     front_end = (plan.frontend, plan.frontend_spec, len(plan.routers))
-    program = (leader.image, leader.setup, leader.argv[: leader.wrapped], plan.mode, spec.sizing)
     method = (spec.packing, plan.observe, repr(spec.sweep.values_tagged(Tag.METHOD)))
-    return (group.role, group.parallel, group.mtp, settings, engine, front_end, program, method)
+    return (settings, engine, front_end, method)
 
 
 def _warnings(
@@ -251,10 +245,22 @@ def _warnings(
         name_entries(replace(faults[0], level="warning"), [name]) for name, faults in errors.items()
     ]
     if len(plans) + len(errors) < len(suite.entries):
-        message = "entries that differ only in their worker counts or their load are tried as one"
-        warnings.append(Diagnostic("note", "same-shapes", message, "The search chooses those."))
+        message = (
+            "entries that differ only in their worker counts or concurrencies are tried only once"
+        )
+        warnings.append(
+            Diagnostic(
+                "note",
+                "same-shapes",
+                message,
+                "The search chooses the worker counts and the concurrency itself.",
+            )
+        )
     if settings := dict.fromkeys(name for plan in plans.values() for name in plan.benchmark_only):
         message = f"this search is for benchmarks only, because of {' and '.join(settings)}"
-        remedy = "Its winner will not give real answers. For those, add --set mode=accuracy."
+        remedy = (
+            "The winner's generated text will be meaningless. For real answers, add --set "
+            "mode=accuracy."
+        )
         warnings.append(Diagnostic("warning", "benchmark-only", message, remedy))
     return warnings

@@ -10,20 +10,20 @@ def test_it_says_first_what_it_will_try_and_drops_what_cannot_fit(orch):
     assert "(in decode.parallel=TP1/prefill.parallel=TP8" in said
     assert "Layouts: 20 on at most 32 GPUs, in 4 combinations" in said
     assert "from 128, up to 512" in said
-    assert said.partition("First it measures")[2].count("1P1D") == 2
+    assert said.partition("The search measures")[2].count("1P1D") == 2
     assert not (orch.folder / "results").exists()
 
 
 @pytest.mark.parametrize(
     ("options", "said"),
     [
-        (["--gpus", "8"], "takes 16 GPUs, and 8 are allowed"),
+        (["--gpus", "8"], "needs 16 GPUs, but --gpus allows 8"),
         (["--gpus", "0"], "out of range"),
         (["--budget", "soon"], "is not a time"),
         (["--vary", "decode.mtp"], "has no values"),
         (["--vary", "decode.mpt=0,1"], '"mtp"'),
         (["--vary", "sweep.isl=64,128"], "differ in isl"),
-        (["--request-rate", "5"], "chooses the load itself"),
+        (["--request-rate", "5"], "chooses the concurrency itself"),
         (["--dataset", "absent.json"], "absent.json"),
     ],
 )
@@ -45,6 +45,11 @@ def test_a_budget_is_read_as_people_write_it(text):
     assert parse_duration(text) == 5400
 
 
+def test_two_spellings_of_one_value_are_one_layout_shape(orch):
+    spellings = """decode.flags.mem-fraction-static='0.8','0.80'"""
+    assert "tried only once" in orch("tune", HEADLINE, "--vary", spellings, "--dry-run").err
+
+
 def test_worker_counts_are_not_an_axis(orch):
     said = orch("tune", HEADLINE, "--vary", "decode.workers=1,2", "--dry-run").err
-    assert "tried as one" in said
+    assert "tried only once" in said
