@@ -41,7 +41,9 @@ def lm_eval_command(settings: Eval) -> list[str]:
     """Return the command that runs lm-eval. Raise InputError if it or the task file is missing."""
     if _is_task_file(settings.task) and not Path(settings.task).is_file():
         remedy = "Give the path of an lm-eval task's YAML file, or the name of one of its tasks."
-        raise InputError.of("bad-value", f"{settings.task} is no file", remedy, Origin("eval.task"))
+        raise InputError.of(
+            "bad-value", f"{settings.task} is not a file", remedy, Origin("eval.task")
+        )
     return find_program("lm_eval", "lm-eval[api]")
 
 
@@ -50,8 +52,10 @@ def refuse_benchmark_only(plan: Plan) -> None:
     if plan.benchmark_only:
         raise InputError.of(
             "benchmark-only",
-            f"{plan.name} runs with {' and '.join(plan.benchmark_only)}, so its text means nothing",
-            "Run `orch up` with --set mode=accuracy, or `orch run --eval`, which launches both.",
+            f"{plan.name} runs with {' and '.join(plan.benchmark_only)}, so its generated text is "
+            "meaningless",
+            "Run `orch up` with --set mode=accuracy, or `orch run --eval`, which evaluates a "
+            "launch in accuracy mode before it benchmarks.",
         )
 
 

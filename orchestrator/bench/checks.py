@@ -43,20 +43,23 @@ def check_settings(sweep: Sweep, plan: Plan | None, *, here: bool = True) -> Non
     `here` says that this machine will run the sweep, so its programs and limits are checked too.
     """
     if not sweep.concurrency:
-        remedy = "Pass --conc, such as --conc 128,256,512. With a request rate, it is the cap."
+        remedy = (
+            "Pass --conc, such as --conc 128,256,512. With --request-rate, --conc is the most "
+            "requests that may be in flight."
+        )
         raise InputError.of("missing-key", "no concurrency is given", remedy, Origin("sweep"))
     if sweep.find and sweep.rates:
-        message = "searches concurrencies at one rate"
+        message = "cannot be used with several request rates"
         remedy = "Give one --request-rate, or none."
         raise InputError.of("bad-value", message, remedy, Origin("sweep.find"))
     highest = max(sweep.concurrency)
     if plan and plan.sized_for and highest > plan.sized_for:
         raise InputError.of(
             "concurrency-too-high",
-            f"concurrency {highest} is above {plan.sized_for}, which the limits of "
-            f"{plan.name}'s servers were derived from",
-            f"Sweep up to {plan.sized_for}, or add --resize, which relaunches them as "
-            f"`orch down` and `orch up` with --conc {highest} would.",
+            f"concurrency {highest} is above {plan.sized_for}, the concurrency that {plan.name}'s "
+            "engine limits were sized for",
+            f"Sweep up to {plan.sized_for}, or add --resize, which restarts the servers with "
+            f"limits for concurrency {highest}.",
         )
     workload_of(sweep).check_settings(plan, here=here)
     if here and not sweep.client_host:
@@ -71,7 +74,8 @@ def _check_open_file_limit(concurrency: int, processes: int) -> None:
             "file-limit",
             f"concurrency {concurrency} needs {needed} open files, and the hard limit is "
             f"{hard_limit}",
-            "Have it raised (nofile in /etc/security/limits.conf), or raise --processes.",
+            "Ask an administrator to raise the limit (nofile in /etc/security/limits.conf), or "
+            "raise --processes.",
         )
 
 
@@ -84,12 +88,17 @@ def sweep_warnings(sweep: Sweep) -> Iterator[Diagnostic]:
         remedy = f"Give --num-prompts {prompts_needed}, or more."
         yield Diagnostic("warning", "too-few-prompts", message, remedy)
     if sweep.think_time and sweep.turns == 1:
-        yield _no_effect("think time comes only between turns", "Add --turns.")
+        yield _no_effect("think time has no effect with a single turn", "Add --turns.")
     if sweep.prefix_groups > 1 and not sweep.shared_prefix:
-        yield _no_effect("prefix groups have no prefix", "Add --shared-prefix.")
+        yield _no_effect(
+            "prefix groups have no effect without a shared prefix", "Add --shared-prefix."
+        )
     expectations = (Expectation.of(sweep, concurrency) for concurrency in sweep.concurrency)
     if sweep.expected and not any(expectations):
-        message = "no point of this sweep has the lengths and concurrency of an expected figure"
+        message = (
+            "sweep.expected is not checked, because none of its figures has the lengths and "
+            "concurrency of a point of this sweep"
+        )
         yield Diagnostic("note", "nothing-expected", message)
     defaults = Sweep()
     if sweep.trace and sweep.warmups != defaults.warmups:

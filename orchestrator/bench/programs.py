@@ -27,7 +27,9 @@ def find_program(module: str, requirement: str) -> list[str]:
         return [sys.executable, "-P", "-m", module]
     program = shutil.which(module)
     if not program:
-        remedy = f"Install it with `pip install '{requirement}'`, or put its {module} on PATH."
+        remedy = (
+            f"Install it with `pip install '{requirement}'`, or put the program {module} on PATH."
+        )
         name = module.replace("_", "-")
         raise InputError.of(f"no-{name}", f"{name} is not installed", remedy)
     prefix = Path(program).resolve().parents[1]

@@ -229,7 +229,7 @@ def require_same_sweep(folder: RunFolder, sweep: Sweep) -> None:
         )
     if any(_has_older_tpot(point) for point in points):
         raise _other_run(
-            folder, "its answers were held back, and an older orch timed their TPOT otherwise"
+            folder, "its answers were held back, and an older orch computed their TPOT differently"
         )
     earlier = folder.read_run().sweep
     if sweep.kind != earlier.kind:
@@ -263,4 +263,6 @@ def _has_older_tpot(point: Point) -> bool:
 
 def _other_run(folder: RunFolder, *differences: str) -> InputError:
     message = f"{folder.path} holds another run: {'; '.join(differences)}"
-    return InputError.of("other-run", message, "Repeat its options, or name a new folder.")
+    return InputError.of(
+        "other-run", message, "Use the same options as that run, or name a new folder with --out."
+    )

@@ -104,7 +104,9 @@ class Server:
             raise _bad_url(self.url) from None
         except OSError as error:
             message = f"cannot connect to {self.url}: {error.strerror or error}"
-            raise RunError.of("unreachable", message, "Check --url, and that it is up.") from None
+            raise RunError.of(
+                "unreachable", message, "Check --url, and that the server is up."
+            ) from None
 
     def require_reachable(self, program: str) -> None:
         """Raise RunError if only a node can reach the server, since `program` has to run here."""
@@ -124,7 +126,11 @@ def foreign_server(
     `url` may be the server's root, its /v1, or the completions endpoint itself.
     """
     if api_key and not re.fullmatch(r"[!-~]+", api_key):
-        raise InputError.of("bad-value", "the API key has a space or an odd character", "Check it.")
+        raise InputError.of(
+            "bad-value",
+            "the API key has a space or a character that is not printable ASCII",
+            "Check --api-key.",
+        )
     with_scheme = url if "://" in url else f"http://{url}"
     root = re.sub(r"(/v1(/chat)?(/completions)?)?/*$", "", with_scheme)
     if not re.fullmatch(r"https?://[\w.:\[\]-]+(/[\w./~%-]*)?", root, re.ASCII):
@@ -215,7 +221,7 @@ class LossMonitor:
     def unwatched_hosts(self) -> list[Reason]:
         """Return a note for each host that does not answer, where an exit would go unnoticed."""
         hosts = dict.fromkeys(process.host for process, _ in self._watcher.in_state("unreachable"))
-        text = "{} could not be watched, so a death there would not be seen"
+        text = "{} could not be reached, so orch would not have noticed a crash there"
         return [Reason("note", "unwatched", text.format(host)) for host in hosts]
 
     def diagnose(self) -> list[Diagnostic]:
@@ -237,6 +243,6 @@ class LossMonitor:
         while not stopped.is_set():
             problem = probes.check(router)
             if problem and problem.code == "not-routing":
-                text = f"a worker was ejected: {name} is {problem.text}"
+                text = f"a worker was dropped from routing: {name} is {problem.text}"
                 self._ejections = [Reason("invalid", "ejected", text)]
             stopped.wait(ROUTER_POLL_SECONDS)

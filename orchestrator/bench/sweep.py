@@ -88,7 +88,9 @@ def run_sweep(
             if stopped_at and sweep.find:
                 # In a search, a crash is an answer: that concurrency is too high.
                 too_high.add(stopped_at.concurrency)
-            reporter.say(f"Retry {retries_used + 1} of {sweep.retries}")
+            reporter.say(
+                f"Retry {retries_used + 1} of {sweep.retries}: restarting the lost processes"
+            )
             folder.begin_new_logs()
             subject.repair(folder.logs)
 
@@ -137,7 +139,9 @@ def _measure_points(
     """
     load_host = sweep.client_host or server.nearest_host
     if load_host and not sweep.client_host:
-        reporter.say(f"This machine cannot reach {server.url}, so {load_host} makes the load")
+        reporter.say(
+            f"This machine cannot reach {server.url}, so the load generator runs on {load_host}"
+        )
     is_first = True
     has_reconnected = False
     with reporter.steps(are_minor=True) as show:
@@ -165,7 +169,9 @@ def _measure_points(
             except LoadLostError:
                 if has_reconnected or not load_host:
                     raise
-                reporter.say("The load's node dropped its connection: measuring again")
+                reporter.say(
+                    "The connection to the load generator was lost, so this point is measured again"
+                )
                 has_reconnected = True
                 continue
             is_first = has_reconnected = False

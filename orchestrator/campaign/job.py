@@ -191,7 +191,7 @@ def _without_secrets(
         path, *other_paths = (text[0] for text in change.node.texts())
         if other_paths or ".".join(map(str, path)) != key.strip():
             message = f"the option for {key} would put a secret in the job's script"
-            remedy = "Export it, and write !env NAME in its place."
+            remedy = "Export the secret as a variable, and write !env NAME in its place."
             raise InputError.of("bad-value", message, remedy)
         template = as_template(functools.reduce(operator.getitem, path, marked))
         argument = template if template.isidentifier() else json.dumps(template)

@@ -222,8 +222,8 @@ class Lane:
         if self._folder:
             message += f"; logs are in {self._folder.logs}"
         remedy = (
-            f"--resume --out {shlex.quote(self._starter.run_folder)} carries on with its "
-            "workers, and `orch down` stops them."
+            "To continue with its loaded workers, add --resume --out "
+            f"{shlex.quote(self._starter.run_folder)}. To stop them, run `orch down`."
         )
         self.reporter.report([Diagnostic("note", "left-up", message, remedy)])
 

@@ -103,7 +103,7 @@ class RunRequest:
                 inputs, stored.simulated, stored.with_eval, stored.gpus, mode_rule=stored.mode_rule
             )
         if not (folder.has_run and folder.topology.exists()):
-            raise _nothing_to_run(f"{out} does not say what to resume", Origin("--out"))
+            raise _nothing_to_run(f"{out} holds no run that can be resumed", Origin("--out"))
         run = folder.read_run()
         # A run on Dynamo's mockers is marked as simulated too, but it did not use --sim.
         used_sim = run.simulated and not (run.plan and run.plan.is_mock)

@@ -15,7 +15,6 @@ from orchestrator.campaign.placement import PlacedTrial, place_trials
 from orchestrator.campaign.request import RunRequest
 from orchestrator.campaign.strategy import Failure, Outcome, Strategy, Trial
 from orchestrator.deploy.controller import Controller
-from orchestrator.deploy.prepare import releasing_unused_hosts
 from orchestrator.deploy.records import key_of, lane_name
 from orchestrator.progress.tasks import Cancelled, CancelToken, TaskGroup
 from orchestrator.results import Point
@@ -68,7 +67,6 @@ class Runner:
         self._deadline = time.monotonic() + budget_seconds if budget_seconds else math.inf
         self._cancel = CancelToken(self._reporter.cancel, self._deadline)
         self._claims = ExitStack()
-        self._releasing_hosts = releasing_unused_hosts(controller, cluster, name)
 
         self._lanes: list[Lane] = []
         for number, deployment in enumerate(_lane_names(controller, name, cluster, lane_count), 1):
@@ -79,7 +77,6 @@ class Runner:
 
     def __enter__(self) -> Self:
         with ExitStack() as claims:
-            claims.enter_context(self._releasing_hosts)
             for lane in self._lanes:
                 claims.enter_context(lane.claim(self._folder))
             self._claims = claims.pop_all()
@@ -216,8 +213,7 @@ class Runner:
 def _lane_names(controller: Controller, name: str, cluster: ClusterFile, count: int) -> list[str]:
     """Return the deployment names of `count` lanes, and of any more that a killed run has left."""
     names = [lane_name(name, number + 1) for number in range(count)]
-    footprints, _ = controller.store.footprints()
-    names += [left.name for left in footprints if left.family == key_of(name, cluster.spec)]
+    names += [left.name for left in controller.store.lanes_of(key_of(name, cluster.spec))]
     return list(dict.fromkeys(names))
 
 

@@ -19,3 +19,6 @@ class Controller:
     store: DeploymentStore
     reporter: Reporter
     connect: Callable[[Cluster, Iterable[str]], Fleet] = connect
+    # True in a lane of a suite or a search. The campaign holds the hosts for all its lanes, so a
+    # lane neither requests nor releases any.
+    borrows_hosts: bool = False

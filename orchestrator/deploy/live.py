@@ -149,7 +149,9 @@ class LiveDeployment:
             current = self.store.reload(self.record)
             if not current:
                 message = f"{self.record.name} was taken down, so it is not restarted"
-                raise RunError.of("taken-down", message, "Start it, and go on with --resume.")
+                raise RunError.of(
+                    "taken-down", message, "Start it again, and continue with --resume."
+                )
             self.record = current
             self.start(LaunchOptions(preflight=False, keeps_serving=keeps_serving), logs)
 
@@ -191,7 +193,10 @@ class LiveDeployment:
             raise RunError.of("not-ready", f"{self.record.name} is not ready yet", remedy)
         observations = self.observe()
         if any(observation.state == "exited" for observation in observations.values()):
-            advice = "`orch up` or --retries restarts it, and the other workers keep their weights"
+            advice = (
+                "`orch up` or --retries restarts the dead process, and the other workers stay "
+                "loaded"
+            )
             raise RunError(*self.diagnose(observations), Diagnostic("note", "restart", advice))
 
     def diagnose(self, observations: Mapping[str, Observation]) -> list[Diagnostic]:
@@ -330,7 +335,9 @@ class LiveDeployment:
         try:
             self.store.save(self.record)
         except RunError as error:
-            raise RunError(*error.diagnostics, _left_up_note("all of it is still up")) from None
+            raise RunError(
+                *error.diagnostics, _left_up_note("the whole deployment is still up")
+            ) from None
 
     def _fail_canary(self, failures: Sequence[Diagnostic], logs: Path, traffic: str) -> NoReturn:
         """Record that the model's answers are nonsense and raise RunError, but stop nothing.
@@ -354,7 +361,11 @@ class LiveDeployment:
         try:
             if not options.keep and len(new) == len(processes):
                 stopped = take_down(self.controller, footprint_of(record), logs, IDLE_GRACE_SECONDS)
-                note = Diagnostic("note", "taken-down", f"took it all down; {stopped.about_logs}")
+                note = Diagnostic(
+                    "note",
+                    "taken-down",
+                    f"the whole deployment was taken down; {stopped.about_logs}",
+                )
                 return [*stopped.unsaved, note]
             unsaved = self.save_logs(logs)
             if options.keeps_serving and not options.keep:
@@ -365,7 +376,7 @@ class LiveDeployment:
         stopped.unsaved = list(dict.fromkeys([*unsaved, *stopped.unsaved]))
         if record.belongs_to_a_run:  # The run reports what is left up when it ends.
             return stopped.unsaved
-        what = "the rest" if options.keep else "what served before"
+        what = "the rest of the deployment" if options.keep else "every process that was serving"
         return [*stopped.unsaved, _left_up_note(f"{what} is still up; {stopped.about_logs}")]
 
     def _preflight(self) -> Preflight:

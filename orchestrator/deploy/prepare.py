@@ -65,8 +65,7 @@ def prepare_deployment(
         check_faults(draft)
     name = alias or draft.name
     count = len(draft.hosts)
-    cluster = obtain_hosts(controller, cluster, name, count, [draft], simulated=simulated)
-    with releasing_unused_hosts(controller, cluster, name):
+    with holding_hosts(controller, cluster, name, count, [draft], simulated=simulated) as cluster:
         running = _running_record(controller, key_of(name, cluster.spec))
         predates_observing = bool(running and running.plan.observe is None)
         topology = replace(topology, predates_observing=predates_observing)
@@ -128,7 +127,8 @@ def prepare_from_inputs(
         yield live
 
 
-def obtain_hosts(
+@contextmanager
+def holding_hosts(
     controller: Controller,
     cluster: ClusterFile,
     name: str,
@@ -136,12 +136,16 @@ def obtain_hosts(
     plans: Sequence[Plan],
     *,
     simulated: bool,
-) -> ClusterFile:
-    """Ask the cluster's allocation for `count` hosts, and return the cluster that has them.
+) -> Iterator[ClusterFile]:
+    """Ask the cluster's allocation for `count` hosts, and yield the cluster that has them.
 
-    `plans` are drafts of what the deployment called `name` will run there. Use the hosts inside
-    `releasing_unused_hosts`.
+    `plans` are drafts of what the deployment called `name` will run there. The hosts are released
+    when the block ends, unless that deployment or one of its lanes is up. Its teardown then
+    releases them.
     """
+    if controller.borrows_hosts:
+        yield cluster
+        return
     store = controller.store
     if not cluster.spec.hosts:
         # A deployment that shrinks keeps its hosts, as its healthy workers may be on the last ones.
@@ -149,22 +153,13 @@ def obtain_hosts(
         if running and running.simulated == simulated:
             count = max(count, len(running.cluster.hosts))
     request = HostRequest(name, count, plans, simulated, store.home)
-    return replace(cluster, spec=allocation_of(cluster.spec).request_hosts(request))
-
-
-@contextmanager
-def releasing_unused_hosts(
-    controller: Controller, cluster: ClusterFile, name: str
-) -> Iterator[None]:
-    """Release the hosts of the deployment called `name` when the block ends, unless it is up.
-
-    The hosts of a deployment that is up are released by its teardown.
-    """
+    spec = allocation_of(cluster.spec).request_hosts(request)
     try:
-        yield
+        yield replace(cluster, spec=spec)
     finally:
-        if not controller.store.has_record(key_of(name, cluster.spec)):
-            allocation_of(cluster.spec).release(name)
+        key = key_of(name, spec)
+        if not (store.has_record(key) or store.lanes_of(key)):
+            allocation_of(spec).release(name)
 
 
 def launch_warnings(
@@ -177,8 +172,12 @@ def launch_warnings(
         for diagnostic in plan.diagnostics
     ]
     if plan.benchmark_only:
-        message = f"the server's text means nothing, because of {' and '.join(plan.benchmark_only)}"
-        remedy = "It is for benchmarks only. For real answers, add --set mode=accuracy."
+        message = (
+            f"the generated text is meaningless, because of {' and '.join(plan.benchmark_only)}"
+        )
+        remedy = (
+            "This deployment is for benchmarks only. For real answers, add --set mode=accuracy."
+        )
         note = Diagnostic("note", "benchmark-only", message, remedy)
         # A sweep's verdicts repeat this note. A user who wants to serve has no other warning.
         is_known = is_for_a_sweep and tuple(plan.benchmark_only) == known.benchmark_only
@@ -202,15 +201,13 @@ def examine_for(
 
 def examine_cluster(controller: Controller, cluster: ClusterFile) -> Findings:
     """Check every host against what the cluster file claims, with no topology in mind."""
-    name = "doctor"
-    cluster = obtain_hosts(controller, cluster, name, len(cluster.spec.hosts), [], simulated=False)
-    spec = cluster.spec
+    count = len(cluster.spec.hosts)
     with (
-        releasing_unused_hosts(controller, cluster, name),
-        controller.connect(spec, spec.hosts) as fleet,
+        holding_hosts(controller, cluster, "doctor", count, [], simulated=False) as cluster,
+        controller.connect(cluster.spec, cluster.spec.hosts) as fleet,
     ):
-        surveys = fleet.attempt(lambda node: survey(node, spec, hardware=True))
-        return Examination(spec, fleet, surveys, None).of_nodes()
+        surveys = fleet.attempt(lambda node: survey(node, cluster.spec, hardware=True))
+        return Examination(cluster.spec, fleet, surveys, None).of_nodes()
 
 
 def _running_record(controller: Controller, key: str) -> DeploymentRecord | None:

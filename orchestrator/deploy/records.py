@@ -133,6 +133,11 @@ class Footprint:
         return key_of(self.name, self.cluster)
 
     @property
+    def suite_name(self) -> str:
+        """The name without its ".laneN". The deployment's hosts are held under this name."""
+        return self.name if self.family == self.key else _LANE_SUFFIX.sub("", self.name)
+
+    @property
     def hosts(self) -> list[str]:
         return list(dict.fromkeys(process.host for process in self.processes))
 

@@ -83,6 +83,11 @@ class DeploymentStore:
                 errors.append(error)
         return footprints, errors
 
+    def lanes_of(self, suite_key: str) -> list[Footprint]:
+        """Return the footprints of one suite's parallel deployments (lanes) that are up."""
+        footprints, _ = self.footprints()
+        return [footprint for footprint in footprints if footprint.family == suite_key]
+
     def save(self, record: DeploymentRecord) -> None:
         """Write the record with its footprint.
 
@@ -206,8 +211,8 @@ def _copies(path: Path) -> list[Path]:
 def _read_either_copy(path: Path, kind: type[T]) -> T | None:
     """Decode a record's file or, failing that, its spare copy. Return None if neither exists."""
     remedy = (
-        "Try `orch down`. Failing that, stop its servers by hand (docs/running.md says how to find "
-        "them), and remove it with its .spare copy."
+        "Try `orch down`. If that fails, stop the deployment's processes by hand (each has "
+        "ORCH_PROCESS in its environment), and remove this file and its .spare copy."
     )
     errors = []
     for copy in _copies(path):

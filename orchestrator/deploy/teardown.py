@@ -132,21 +132,30 @@ def take_down(
             if allocation.has_ended():
                 return _close_ended(controller, footprint, logs)
             if not forget:
-                message = f"{footprint.name} is still on record"
+                message = f"{footprint.name} may still be running, so orch has kept its record"
                 remedy = (
                     "Run `orch down` again later. If those hosts are gone for good, add --forget."
                 )
                 note = Diagnostic("note", "record-kept", message, remedy)
                 raise RunError(*error.diagnostics, note) from None
             stopped = Stopped(logs, _as_warnings(error))
-    allocation.release(footprint.name)
+    _release_hosts(controller, footprint)
     try:
         controller.store.remove(footprint.key)
     except CannotWriteError as error:
-        message = f"{footprint.name} is stopped, but is still on record"
-        note = Diagnostic("note", "record-kept", message, "Mend that, and run `orch down` again.")
+        message = f"{footprint.name} is stopped, but its record could not be removed"
+        note = Diagnostic(
+            "note", "record-kept", message, "Fix the error above, and run `orch down` again."
+        )
         raise RunError(*stopped.unsaved, *error.diagnostics, note) from None
     return stopped
+
+
+def _release_hosts(controller: Controller, footprint: Footprint) -> None:
+    """Release a stopped deployment's hosts, unless its campaign or another lane still uses them."""
+    lanes = controller.store.lanes_of(footprint.family)
+    if not controller.borrows_hosts and all(lane.key == footprint.key for lane in lanes):
+        allocation_of(footprint.cluster).release(footprint.suite_name)
 
 
 def stop_processes(
@@ -209,7 +218,7 @@ def _close_ended(controller: Controller, footprint: Footprint, logs: Path) -> St
     else:
         message = f"{footprint.name} has lost its hosts, and its logs with them"
         unsaved.append(Diagnostic("warning", "unreachable", message))
-    allocation.release(footprint.name)
+    _release_hosts(controller, footprint)
     controller.store.remove(footprint.key)
     return Stopped(logs, unsaved)
 

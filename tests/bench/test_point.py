@@ -192,4 +192,4 @@ def test_a_trace_with_no_timestamps_says_that_it_went_in_a_closed_loop(attempt, 
     trace = tmp_path / "trace.jsonl"
     trace.write_text('{"input_length": 9, "output_length": 2, "arrival": 5}\n' * 4)
     attempt.sweep = Sweep(dataset=str(trace), canary=CANARY)
-    assert "closed loop" in measure_point(attempt).notes[0]
+    assert "sent at a fixed concurrency" in measure_point(attempt).notes[0]

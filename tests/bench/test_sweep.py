@@ -66,7 +66,7 @@ def test_a_chooser_picks_each_point_after_the_one_before_is_stored(server, folde
 
 
 def test_a_sweep_that_cannot_work_sends_and_stores_nothing(backend, server, folder):
-    with pytest.raises(InputError, match="has no room"):
+    with pytest.raises(InputError, match="is too short, because"):
         run_sweep(server, SWEEP.model_copy(update={"shared_prefix": 16}), folder, Reporter())
     assert (backend.prompts, folder.has_run) == ([], False)
 

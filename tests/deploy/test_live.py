@@ -30,7 +30,7 @@ def test_a_worker_that_dies_is_named_and_all_is_taken_down(fake):
 
 def test_keep_leaves_the_others_up(fake):
     fake.habits["decode-0"] = {"exit_status": 1}
-    with pytest.raises(RunError, match="the rest is still up"):
+    with pytest.raises(RunError, match="the rest of the deployment is still up"):
         fake.up(keep=True)
     assert list(fake.running) == ["prefill-0"]
 
@@ -95,6 +95,6 @@ def test_a_second_up_restarts_what_changed_or_failed_and_what_follows_it(
 def test_a_change_that_fails_spares_what_had_served(fake):
     fake.up()
     fake.habits["decode-0"] = {"exit_status": 1}
-    with pytest.raises(RunError, match="what served before is still up"):
+    with pytest.raises(RunError, match="every process that was serving is still up"):
         fake.up({"decode.mtp": 2})
     assert list(fake.running) == ["prefill-0"]

@@ -26,7 +26,7 @@ def copies(fake, record):
 def test_an_unreachable_host_keeps_the_record_unless_it_is_to_be_forgotten(fake):
     fake.up()
     fake.unreachable.add(fake.hosts[1])
-    with pytest.raises(RunError, match="still on record"):
+    with pytest.raises(RunError, match="may still be running, so orch has kept its record"):
         down(fake)
     assert list(fake.running) == ["decode-0"]
     assert down(fake, forget=True).unsaved

@@ -74,7 +74,7 @@ def test_down_stops_everything_with_a_home_that_is_read_only(rig, disk):
     rig.do("up")
     remount = [*rig.orch.prefix, "mount", rig.orch.folder / "disk", "-o"]
     subprocess.run([*remount, "remount,ro"], check=True)
-    assert "is stopped, but is still on record" in rig.orch("down", code=1).err
+    assert "is stopped, but its record could not be removed" in rig.orch("down", code=1).err
     assert rig.orch.processes() == []
     subprocess.run([*remount, "remount,rw"], check=True)
     assert "before it was taken down" not in rig.orch("down").err

@@ -69,7 +69,7 @@ def test_a_partition_fails_the_run_and_a_later_down_cleans_up(rig, phase):
     rig.unplug(rig.second)
     said = rig.orch.finish(run, code=1).err
     assert f"{rig.second.address}: cannot connect" in said
-    assert "still on record" in said
+    assert "may still be running, so orch has kept its record" in said
     assert phase != "sweep" or f"decode-0 on {rig.second.address} cannot be reached" in said
     assert rig.verdicts() == (LOST if phase == "sweep" else {})
     assert rig.first.servers() == []
@@ -84,7 +84,7 @@ def test_a_partition_in_teardown_keeps_the_record(rig):
     down = rig.orch.start("down")
     eventually(lambda: not rig.first.servers())
     rig.unplug(rig.second)
-    assert "still on record" in rig.orch.finish(down, code=1).err
+    assert "may still be running, so orch has kept its record" in rig.orch.finish(down, code=1).err
     rig.plug_in(rig.second)
     rig.orch("down")
     rig.assert_clean()
@@ -93,7 +93,7 @@ def test_a_partition_in_teardown_keeps_the_record(rig):
 @pytest.mark.parametrize("phase", PHASES)
 def test_a_killed_controllers_run_resumes_on_the_workers_that_it_left(rig, phase):
     run = rig.hold(phase, "run")
-    assert "`orch run` has been at work" in rig.orch("down", code=1).err
+    assert "`orch run` has been using" in rig.orch("down", code=1).err
     run.kill()
     rig.orch.finish(run, code=-signal.SIGKILL)
     assert rig.verdicts() == (KEPT if phase == "sweep" else {})

@@ -65,7 +65,9 @@ def test_no_request_fails_while_workers_come_and_go(local):
     assert pids(first).items() < pids(grown).items()
     assert pids(shrunk.json) == pids(first)
     assert list(outcomes) == [200]
-    assert "undoes what an earlier --set or option gave: prefill.workers=2, decode" in shrunk.err
+    assert (
+        "undoes values that an earlier --set or option set: prefill.workers=2, decode" in shrunk.err
+    )
 
 
 def test_a_worker_with_no_metrics_finishes_its_streams_before_it_leaves(local):
@@ -93,7 +95,7 @@ def test_a_new_worker_that_fails_never_gets_a_request(local):
         adding = local.start("up", TP8, "--sim", *sets("decode.workers=2"))
         local.wait_for_log("decode-1", "Paused")
         os.kill(local.status()["decode-1"]["pid"], signal.SIGKILL)
-        assert "what served before is still up" in local.finish(adding, code=1).err
+        assert "every process that was serving is still up" in local.finish(adding, code=1).err
         loading.unlink()
         assert pids(local("up", TP8, "--sim", "--json").json) == pids(first)
     assert list(outcomes) == [200]

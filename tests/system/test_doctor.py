@@ -60,7 +60,7 @@ def test_what_is_detected_fills_the_cluster_and_is_recorded_with_the_run(orch, n
     [
         ({"count": 4}, {}, "it shows 4 GPUs, not 8"),
         ({"arch": "gfx942"}, {"gpu_arch": "gfx950"}, "gfx942, not gfx950"),
-        ({"used": [2]}, {}, "195 GiB of GPU 2 is held, by sglang::schedul (pid 710898)"),
+        ({"used": [2]}, {}, "195 GiB of GPU 2 is in use by sglang::schedul (pid 710898)"),
         ({}, {"rdma_devices": ["absent0"]}, "no RDMA device absent0"),
         ({}, {"interface": "absent0"}, "no interface absent0"),
         ({}, {"container": "podman", "mounts": ["/absent:/x"]}, "no /absent to mount"),
@@ -141,7 +141,7 @@ def test_images_that_differ_and_one_that_cannot_be_pulled(orch, node):
 def test_another_vendors_broken_tool_hides_nothing(orch, node):
     write_program(orch, "amd-smi", "#!/bin/sh\nexit 1")
     write_printer(orch, "nvidia-smi", {"query-gpu": "9.0, 81559, 40000\n" * 8})
-    assert "is held" in orch("doctor", code=1).err
+    assert "is in use by" in orch("doctor", code=1).err
 
 
 def test_a_check_that_could_not_run_is_not_shown_as_passed(orch, node):

@@ -115,7 +115,7 @@ def test_a_rehearsal_needs_only_dynamo_whatever_release_the_topology_names(orch,
     )
     (point,) = result.json["points"]
     assert (point["completed"], point["simulated"]) == (40, True)
-    assert ("The rehearsal goes on with a stand-in" in result.err) == bool(absent)
+    assert ("The simulation continues without it" in result.err) == bool(absent)
     assert orch.processes() == []
 
 

@@ -54,7 +54,7 @@ def test_a_change_that_fails_spares_the_loaded_workers_and_can_be_undone(orch, u
     crash = ("--set", "decode.env.ORCH_SIM_FAULT=crash-on-load")
     said = orch("up", TP8, "--sim", *crash, code=1).err
     assert "Likely cause: the weights leave no GPU memory" in said
-    assert "what served before is still up" in said
+    assert "every process that was serving is still up" in said
     assert "not ready" in orch("sweep", code=1).err
     assert up()[1] == ["decode-0", "router"]
 
@@ -64,7 +64,7 @@ def test_a_worker_that_was_ejected_is_restarted_by_a_retry_and_the_retries_run_o
     up(quick, "decode.env.ORCH_SIM_FAULT=unhealthy-under-load")
     long = ("--conc", "16", "--isl", "8", "--osl", "2000", "--no-canary", "--retries", "1")
     said = orch("sweep", *long, code=3).err
-    assert said.count("error: a worker was ejected") == 2
+    assert said.count("error: a worker was dropped from routing") == 2
     assert said.count("decode-0 fails its health check (HTTP 503)") == 1
 
 
@@ -96,7 +96,7 @@ def test_a_slow_load_outlasts_the_timeout_and_one_that_only_spins_does_not(orch)
     orch("up", HEADLINE, "--sim", *limits)
     spin = ("--set", "decode.env={ORCH_SIM_FAULT: spin-on-load, ORCH_SIM_LOAD_SECONDS: 0}")
     said = orch("up", HEADLINE, "--sim", *limits, *spin, code=1).err
-    assert "hung while loading: it is past 4 s, and made no progress" in said
+    assert "hung while loading: it has been starting for over 4 s, and has made no progress" in said
 
 
 def test_what_a_worker_reports_is_compared_with_the_plan(orch, up):

@@ -107,7 +107,10 @@ def test_a_job_runs_what_was_submitted_and_another_cluster_leaves_it_alone(
     orch.write("t.yaml", "extends: base.yaml\nsweep: {concurrency: 4, isl: 32, osl: 8}")
     orch.write("cluster.yaml", "slurm: {hold: true}")
     job = orch("submit", "t.yaml", "--sim", "--out", "run", "--json").json["job"]
-    assert f"job {job} is to write" in orch("submit", "t.yaml", "--out", "run", code=2).err
+    assert (
+        f"job {job} is queued or running, and writes"
+        in orch("submit", "t.yaml", "--out", "run", code=2).err
+    )
     for name in ("base.yaml", "t.yaml", "cluster.yaml"):
         orch.write(name, "changed: while it waited")
     slurm.run("scontrol", "release", str(job))
@@ -133,7 +136,7 @@ def test_a_job_with_a_total_of_gpus_gives_each_step_those_of_its_node(orch, slur
     command = ("salloc", "--gpus=7", "--nodes=2", "orch", "doctor", "--json")
     checks = json.loads(slurm.run(*command, env=orch.env, cwd=orch.folder, check=False))["checks"]
     assert sorted(check["detail"][:25] for check in checks if check["check"] == "gpus") == [
-        "195 GiB of GPU 3 is held,",
+        "195 GiB of GPU 3 is in use by",
         "it shows 3 GPUs, not 4",
     ]
 

@@ -32,7 +32,7 @@ def assert_nothing_left(orch, sshd):
 def test_up_status_sweep_and_down(ssh_orch, sshd):
     orch = ssh_orch
     up = orch("up", ROOT / "topologies" / "dsr1-fp4-disagg.yaml", "--sim")
-    assert "text means nothing" in up.err
+    assert "generated text is meaningless" in up.err
     assert "--set mode=accuracy" in up.err
 
     status = orch("status", "--json").json
@@ -138,7 +138,7 @@ def test_an_unreachable_host_is_not_taken_for_exited_and_keeps_its_record(ssh_or
     ssh_orch("up", HEADLINE, "--sim")
     sshd.stop()
     assert {process["state"] for process in ssh_orch.status().values()} == {"unreachable"}
-    assert "still on record" in ssh_orch("down", code=1).err
+    assert "may still be running, so orch has kept its record" in ssh_orch("down", code=1).err
     sshd.start()
     ssh_orch("down")
     assert_nothing_left(ssh_orch, sshd)

@@ -74,7 +74,7 @@ def test_certificates_and_a_jump_host_to_nodes_whose_ports_cannot_be_reached(orc
             assert [(p["completed"], p["verdict"]) for p in result.json["points"]] == [
                 (40, "valid")
             ]
-            assert "gpu1 makes the load" in result.err
+            assert "the load generator runs on gpu1" in result.err
         finally:
             orch("down")
     assert orch.processes() == []

@@ -80,9 +80,9 @@ def test_an_evaluated_suite_announces_its_loads_and_the_warnings_of_each_entry(l
     said = with_lm_eval(local)(*run).err
     logs = (local.folder / "run").rglob("logs*/server*.log")
     assert len({log.read_text().splitlines()[0] for log in logs}) == 4
-    assert "with 4 loads" in said
+    assert "with 4 model loads" in said
     assert ("SGLANG_SIMULATE_ACC_LEN" in said, "load-format" in said) == (True, True)
-    assert "with 0 loads" in local(*run, "--resume").err
+    assert "with 0 model loads" in local(*run, "--resume").err
 
 
 def test_lanes_run_at_once_and_ctrl_c_takes_them_all_down(local):

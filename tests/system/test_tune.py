@@ -49,8 +49,8 @@ def test_it_keeps_the_workers_that_it_can_and_writes_the_winner(local):
     assert "holds a search" in local("run", "--resume", "--out", "t", code=2).err
     missed = local(*again, "--slo", "ttft:1", code=3).json
     assert missed["best"] is None
-    assert "Nothing meets the SLO. The nearest is" in missed["conclusion"]
-    assert "best.yaml was removed, as it misses this SLO." in missed["account"]
+    assert "No entry meets the SLO. The closest is" in missed["conclusion"]
+    assert "best.yaml was removed, because no layout meets this SLO." in missed["account"]
     assert not (local.folder / "t" / "best.yaml").exists()
 
 
@@ -79,7 +79,7 @@ def test_an_unreachable_host_is_passed_over_and_a_trial_that_needs_it_is_missed(
     with socket.socket() as refusing:
         refusing.bind((closed, sshd.port))  # It never listens, so SSH cannot connect.
         result = orch(*search, "--json", code=3).json
-        assert f"passed over: {closed}" in orch(*search, "--entry", "small").err
+        assert f"these hosts were skipped: {closed}" in orch(*search, "--entry", "small").err
     assert (result["best"]["name"], list(result["missing"])) == ("small/server", ["wide/server"])
 
 
@@ -102,6 +102,9 @@ def test_a_search_that_was_killed_goes_on_with_its_points_and_its_workers(local)
 def test_a_budget_ends_it_even_within_a_launch(local):
     local.write("pauses/load", "")
     result = local("tune", TP8, *TINY, "--budget", "1s", "--out", "t", "--json", code=3).json
-    assert "The budget of time ran out. --resume goes on with 1P1D." in result["account"]
+    assert (
+        "The time budget ran out. With --resume, the search continues with 1P1D."
+        in result["account"]
+    )
     assert json.loads((local.folder / "t" / "tune.json").read_text())["trials"]
     assert local.processes() == []

@@ -92,7 +92,7 @@ def test_a_worker_that_the_router_ejects_makes_the_point_invalid(run):
         "0",
     )
     (point,) = run("unhealthy-under-load", "--set", health, *endless, code=3, topology=HEADLINE)
-    assert "a worker was ejected" in point["reasons"][0]
+    assert "a worker was dropped from routing" in point["reasons"][0]
 
 
 def test_another_server_by_url_with_a_rate_goodput_and_a_key(orch):

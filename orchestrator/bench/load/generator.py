@@ -184,8 +184,9 @@ class LoadGenerator:
         if isinstance(reply, str):
             raise LoadLostError.of(
                 "load-generator",
-                f"a load process ended: {reply or 'it said nothing'}",
-                "Check the free memory there. A node needs orch too: see orch_python in the docs.",
+                f"a load generator process ended: {reply or 'it printed nothing'}",
+                "Check the free memory where it ran. On a node it needs orch installed: set "
+                "orch_python in the cluster file.",
             )
         return number, reply
 

@@ -81,10 +81,14 @@ def _reason_to_skip(attempt: Attempt) -> Reason | None:
     """Return why this server's text will not be checked, or None if it will be."""
     plan = attempt.server.plan
     if attempt.server.has_random_text:
-        return Reason("unverified", "no-canary", "a mocker's text is random, so it was not checked")
+        return Reason(
+            "unverified",
+            "no-canary",
+            "the answers were not checked, because Dynamo's mock workers generate random text",
+        )
     if plan and plan.benchmark_only:
-        text = f"the text means nothing with {', '.join(plan.benchmark_only)}"
+        text = f"the generated text is meaningless with {', '.join(plan.benchmark_only)}"
         return Reason("unverified", "benchmark-only", text)
     if not attempt.sweep.canary.enabled:
-        return Reason("unverified", "no-canary", "the text was not checked (--no-canary)")
+        return Reason("unverified", "no-canary", "the generated text was not checked (--no-canary)")
     return None

@@ -14,7 +14,10 @@ _PROBE_WORDS = 128
 _PROBE_TOKENS = 24
 # Slow progress over a shorter time than this may be only a hiccup.
 _MIN_PROGRESS_SECONDS = 10
-_THROUGHPUT_UNITS = {"total_token_throughput": "total tok/s", "output_throughput": "output tok/s"}
+_THROUGHPUT_UNITS = {
+    "total_token_throughput": "total tokens/s",
+    "output_throughput": "output tokens/s",
+}
 _LATENCY_NAMES = {"median_tpot_ms": "TPOT", "median_ttft_ms": "TTFT"}
 
 
@@ -63,7 +66,7 @@ class Expectation:
         mean_output = self._mean_length(self.expected.osl)
         allowed_ms = self.expected.median_tpot_ms or self.seconds_per_request / mean_output * 1000
         ms = seconds * 1000
-        measured = f"TPOT is {ms:.1f} ms with no load"
+        measured = f"TPOT is {ms:.1f} ms on an idle server"
         return self._describe(ms / allowed_ms, measured, f"{allowed_ms:.4g}")
 
     def shortfall_in_progress(self, finished: int, seconds: float) -> str:
@@ -102,7 +105,7 @@ class Expectation:
             return ""
         source = f" ({self.expected.source})" if self.expected.source else ""
         comparison = f"{measured}, against an expected {expected}{source}"
-        return f"{prefix}{factor:.1f} times too slow: {comparison}"
+        return f"the server is {prefix}{factor:.1f} times too slow: {comparison}"
 
 
 class ShortfallCheck(Observer):
@@ -130,7 +133,7 @@ class ShortfallCheck(Observer):
 
     def _probe(self, expectation: Expectation) -> str:
         """Send one request to the idle server, and describe its shortfall, or return "" if none."""
-        self.attempt.show(Progress("checking the speed with no load"))
+        self.attempt.show(Progress("checking the idle server's speed"))
         _, outcome = self.attempt.probe(_PROBE_WORDS, _PROBE_TOKENS)
         has_timed_out = outcome.failure == "stopped"
         seconds = PROBE_SECONDS / _PROBE_TOKENS if has_timed_out else tpot(outcome)

@@ -171,15 +171,18 @@ class CacheHitCheck(CacheFlush):
         prefill_tokens = sum(worker.total for worker in prefills)
         if prefill_tokens and prefill_tokens >= MIN_ACCOUNTED_SHARE * mean_input * point.completed:
             share = sum(worker.cached for worker in prefills) / prefill_tokens
-            text = f"{claim}, and prefill's metrics show {share:.0%}, which orch goes by"
+            text = f"{claim}, but prefill's metrics show {share:.0%}, so orch uses that figure"
             return share * mean_input, [Reason("note", "transfer-as-cache", text)]
-        remedy = "--metrics prefill=URL for every prefill worker would tell"
+        remedy = "to find out, pass --metrics prefill=URL for every prefill worker"
         if attempt.is_flushed or (attempt.are_prompts_new and not attempt.sweep.reuse_prompts):
             text = f"{claim}. The prompts were new, so that count may be a KV transfer: {remedy}"
             return None, [Reason("note", "transfer-as-cache", text)]
         if attempt.sweep.reuse_prompts:  # `judge_cache` doubts such a point in any case.
             return reported, []
-        text = f"{claim}. A cache may have had the rows, or that may be a KV transfer: {remedy}"
+        text = (
+            f"{claim}. That count may be real cache hits on the dataset's rows, or a KV transfer: "
+            f"{remedy}"
+        )
         return None, [Reason("unverified", "cache-or-transfer", text)]
 
 
@@ -239,8 +242,8 @@ def judge_transfer(
     is_prefill_idle = bool(prefills) and sum(worker.total for worker in prefills) < negligible
     if is_prefill_idle and not decodes:
         text = (
-            "prefill served nothing, by the metrics that were named: "
-            "give --metrics for every prefill and decode worker"
+            "the prefill workers named by --metrics served nothing: pass --metrics for every "
+            "prefill and decode worker"
         )
         return Reason("unverified", "prefill-idle", text)
     for worker in decodes:

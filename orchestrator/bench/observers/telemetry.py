@@ -60,7 +60,7 @@ class Telemetry(Observer):
         try:
             return Evidence(fields=self._analyse(point))
         except RunError as error:  # The load generator was lost during the baseline request.
-            evidence = f"orch failed to explain it: {error!r:.200}"
+            evidence = f"The single-request baseline could not be measured: {error!r:.200}"
             return Evidence(fields={"bottleneck": Bottleneck("unknown", "undecided", evidence)})
         finally:
             self._sampler.stop()
@@ -79,10 +79,12 @@ class Telemetry(Observer):
 
     def _bottleneck_without_metrics(self, point: Point) -> Bottleneck:
         if self.attempt.server.plan:
-            advice = "Remove observe: false."
+            advice = 'Remove "observe: false" from the topology.'
         else:
             advice = "Name each worker's metrics with --metrics ROLE=URL."
-        unknown = Bottleneck("unknown", "not-observed", "Nothing was observed.", advice)
+        unknown = Bottleneck(
+            "unknown", "not-observed", "The servers' metrics were not sampled.", advice
+        )
         return client_bottleneck(point) or unknown
 
     def _measured_window(self, point: Point) -> Window:
@@ -151,12 +153,12 @@ class ProfileCapture(Observer):
         if self._capture:
             self.attempt.wait_for([self._capture], "fetching the traces")
         elif not self.attempt.must_stop():
-            message = "the load ended before the profiler could start"
+            message = "the traffic ended before the profiler could start"
             raise RunError.of("no-trace", message, "Raise --num-prompts.")
         self._stop_sweep()
         return Evidence()
 
     def _stop_sweep(self) -> None:
         if all(reason.code != PROFILED for reason in self.attempt.reasons_to_stop):
-            why = "the profile is taken, and a point that ran under it is no measurement"
+            why = "the point ran under the profiler, which distorts its figures"
             self.attempt.stop_sweep(PROFILED, why)

@@ -115,7 +115,7 @@ def _convert_tiktoken(name: str, read: ReadFile) -> bytes | None:
     try:
         return as_tokenizer_json(model, json.loads(read("tokenizer_config.json") or b"{}"))
     except (ValueError, LookupError, TypeError, AttributeError) as error:
-        remedy = "Check that it was downloaded whole, and is not a Git LFS pointer."
+        remedy = "Check that the file was downloaded completely, and is not a Git LFS pointer."
         raise _unusable(name, f"its tiktoken.model cannot be read: {error}", remedy) from None
 
 
@@ -123,7 +123,7 @@ def _chat_template(name: str, read: ReadFile, use: TemplateUse) -> tuple[str, st
     """Return the text that the model's chat template puts before and after one question."""
     if use == "never":
         return "", ""
-    remedy = "Name another with --tokenizer, or pass --no-chat-template."
+    remedy = "Name another tokenizer with --tokenizer, or pass --no-chat-template."
     try:
         config = json.loads(read("tokenizer_config.json") or b"{}")
         template = (read("chat_template.jinja") or b"").decode() or config.get("chat_template")
@@ -171,5 +171,7 @@ def _is_deepseek(read: ReadFile) -> bool:
     return _DEEPSEEK_USER.encode() in (read("tokenizer.json") or b"")
 
 
-def _unusable(name: str, why: str, remedy: str = "Name another with --tokenizer.") -> InputError:
+def _unusable(
+    name: str, why: str, remedy: str = "Name another tokenizer with --tokenizer."
+) -> InputError:
     return InputError.of("bad-tokenizer", f"the tokenizer {name} cannot be used: {why}", remedy)

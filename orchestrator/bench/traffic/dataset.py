@@ -101,12 +101,15 @@ def _read_dataset(path: Path, dialogues: int, trace_rows: int | None, seed: int)
             trace_lines.append(line)
             blocks += len(row.hash_ids)
         if not trace_rows and (blocks > MAX_TRACE_BLOCKS or len(trace) > MAX_REQUESTS):
-            message = f"passes the limit of {MAX_TRACE_BLOCKS} blocks or {MAX_REQUESTS} rows here"
+            message = (
+                f"the trace exceeds the limit of {MAX_TRACE_BLOCKS} blocks or {MAX_REQUESTS} rows "
+                "at this line"
+            )
             remedy = "Send only its first rows, with --num-prompts."
             raise InputError.of("input-too-large", message, remedy, Origin(str(path), line))
         if sample and trace:
-            message = "rows of a Mooncake trace and rows of text meet here"
-            raise dataset_error(path, line, message, "Keep one kind.")
+            message = "the dataset mixes rows of a Mooncake trace with rows of text"
+            raise dataset_error(path, line, message, "Keep only one kind of row.")
     if not (sample or trace):
         raise dataset_error(path, None, "has no request", ROW_FORMS)
     return Dataset(

@@ -89,7 +89,9 @@ def _parse_row(row: Any) -> Dialogue | TraceRow:
     if isinstance(row.get("body"), dict):  # OpenAI's batch files wrap each request like this.
         row = row["body"]
     if any(isinstance(row.get(key), list) for key in ("data", "rows", "requests")):
-        raise ValueError("it holds a list of rows, which has to be the whole file")
+        raise ValueError(
+            "it holds a list of rows, but that list must be at the top level of the file"
+        )
     messages: _Messages = [("system", _parse_text(row["system"]))] if row.get("system") else []
     for key in ("conversations", "conversation", "messages"):
         if key in row:
@@ -104,7 +106,7 @@ def _parse_row(row: Any) -> Dialogue | TraceRow:
         try:
             return msgspec.convert(row, TraceRow, strict=False)
         except msgspec.ValidationError as error:
-            raise ValueError(f"a number does not fit: {error}") from None
+            raise ValueError(f"one of its values is not valid: {error}") from None
     raise ValueError(f"its keys are {', '.join(row) or 'missing':.80}")
 
 
@@ -189,8 +191,8 @@ def _scan(path: Path) -> Iterator[tuple[int, object]]:
             line += text.count("\n", position, end)
             position = end
     if open_brackets:
-        message = "ends before its list does"
-        raise dataset_error(path, line, message, "Check that it was copied whole.")
+        message = "ends before its JSON list is closed"
+        raise dataset_error(path, line, message, "Check that the file was copied completely.")
 
 
 def _may_be_cut_short(error: Exception, text: str) -> bool:
@@ -201,7 +203,11 @@ def _may_be_cut_short(error: Exception, text: str) -> bool:
 def _syntax_error(path: Path, line: int, error: Exception, is_too_long: bool) -> InputError:
     if is_too_long:
         message = f"has a row of over {MAX_ROW_CHARACTERS >> 20} MiB"
-        return dataset_error(path, line, message, "Give a list of rows, or one to a line.")
+        return dataset_error(
+            path, line, message, "Use a JSON list of rows, or one row on each line."
+        )
     why = getattr(error, "msg", "it is nested too deeply").removesuffix(" starting at")
-    remedy = "Mend or remove it. A dataset is a JSON list or JSON Lines, and not CSV or Parquet."
+    remedy = (
+        "Fix or remove that row. A dataset is a JSON list or JSON Lines, and not CSV or Parquet."
+    )
     return dataset_error(path, line, f"the row that starts here is not JSON: {why}", remedy)

@@ -37,7 +37,10 @@ def check_prompt_length(sweep: Sweep, vocabulary: Vocabulary) -> None:
     """Raise InputError if this tokenizer cannot make a prompt of the sweep's input length."""
     overhead = vocabulary.overhead
     if sweep.isl <= overhead:
-        message = f"an input of {sweep.isl} tokens has no room beside the template's {overhead}"
+        message = (
+            f"an input of {sweep.isl} tokens is too short, because the chat template alone uses "
+            f"{overhead}"
+        )
         raise InputError.of("bad-value", message, "Raise --isl, or pass --no-chat-template.")
     one_request = sweep.model_copy(update={"num_prompts": 1, "warmups": 0, "request_rate": None})
     random_batches(one_request, 1, vocabulary, Target("", ""))
@@ -118,7 +121,8 @@ def _word_prompts(lengths: _Integers, vocabulary: Vocabulary, rng: Rng) -> _Prom
                 "bad-tokenizer",
                 f"{vocabulary.name} makes {counted} tokens of a prompt that should have "
                 f"{tokens[index]}",
-                "It merges across words. Pass --prompts inferencex, which encodes each prompt.",
+                "This tokenizer merges tokens across words. Pass --prompts inferencex, which "
+                "encodes each prompt.",
             )
     return _Prompts(text.text, starts, ends, tokens)
 
@@ -169,8 +173,10 @@ def max_question_tokens(sweep: Sweep, vocabulary: Vocabulary) -> int:
     if question_tokens < 1:
         parts = {"the shared prefix": sweep.shared_prefix, "earlier answers": sweep.turns - 1}
         names = " and ".join(name for name, count in parts.items() if count)
-        message = f"an input of {sweep.isl} tokens has no room beside the {taken} of {names}"
-        remedy = f"They count within --isl, so give at least {taken + sweep.turns}."
+        message = (
+            f"an input of {sweep.isl} tokens is too short, because {taken} are needed for {names}"
+        )
+        remedy = f"Those tokens count towards --isl, so raise it to at least {taken + sweep.turns}."
         raise InputError.of("bad-value", message, remedy, Origin("sweep.isl"))
     return question_tokens
 

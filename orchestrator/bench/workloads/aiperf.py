@@ -163,7 +163,12 @@ def why_not_canonical(sweep: Sweep) -> str:
         differences.append("the trace is not AgentX's own")
     elif not all(_user_passes(sweep, option) for option in _FORK_OPTIONS):
         differences.append("InferenceX's fork of aiperf also warms each lane and caps idle gaps")
-    return f"non-canonical: {', and '.join(differences)}" if differences else ""
+    return (
+        "the replay is non-canonical (not comparable with InferenceX's AgentX figures): "
+        f"{', and '.join(differences)}"
+        if differences
+        else ""
+    )
 
 
 def _user_passes(sweep: Sweep, option: str) -> bool:

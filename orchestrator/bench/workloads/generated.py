@@ -129,7 +129,7 @@ class RandomWorkload(GeneratedWorkload):
                 "Lower --isl or --osl, or relaunch with a higher limits.context_length.",
             )
         if self._shares_text and self.sweep.prompts != "words":
-            message = "a shared prefix and turns are made only of words"
+            message = 'must be "words" when there is a shared prefix or more than one turn'
             remedy = "Pass --prompts words."
             raise InputError.of("bad-value", message, remedy, Origin("sweep.prompts"))
 
@@ -150,8 +150,8 @@ class DatasetWorkload(GeneratedWorkload):
 
     def check_settings(self, plan: Plan | None, *, here: bool) -> None:
         if self.sweep.shared_prefix:
-            message = "does not go with a dataset"
-            remedy = "Remove it. The rows say what they share."
+            message = "cannot be used with a dataset"
+            remedy = "Remove it. The dataset's rows decide what the prompts share."
             raise InputError.of("bad-value", message, remedy, Origin("sweep.shared_prefix"))
         trace = load_dataset(self.sweep).trace
         context_length = plan.context_length if plan else None
@@ -175,7 +175,7 @@ class DatasetWorkload(GeneratedWorkload):
             batches = self._from_trace(attempt, dataset)
         else:
             batches = self._from_dialogues(attempt, dataset)
-        _note_rows_left_out(attempt, dataset.without_a_question, "ask nothing")
+        _note_rows_left_out(attempt, dataset.without_a_question, "have no user message")
         return batches
 
     def run(self, attempt: Attempt) -> Measurement:
@@ -203,7 +203,10 @@ class DatasetWorkload(GeneratedWorkload):
         if not sweep.timestamps:
             rows = rows[: sweep.measured_count(slot.concurrency)]
         elif not sweep.request_rate and not trace_rate(rows):
-            text = "the trace's rows have no timestamps that differ, so they go in a closed loop"
+            text = (
+                "the trace's rows have no timestamps that differ, so they are sent at a fixed "
+                "concurrency"
+            )
             attempt.notes.append(Reason("note", "untimed-trace", text))
         _note_long_rows(attempt, too_long)
         return trace_batches(
@@ -234,7 +237,7 @@ def _rows_within(rows: list[TraceRow], context_length: int | None) -> list[Trace
 
 
 def _note_long_rows(attempt: Attempt, count: int) -> None:
-    why = f"of those drawn are longer than the context of {attempt.server.context_length}"
+    why = f"are longer than the context of {attempt.server.context_length} tokens"
     _note_rows_left_out(attempt, count, why)
 
 

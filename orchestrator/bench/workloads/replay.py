@@ -64,8 +64,11 @@ class ReplayWorkload(Workload):
         trace_files(str(self.sweep.trace))  # This raises if the path holds no trace.
         for key in ("request_rate", "num_prompts", "client_host", "dataset", "shared_prefix"):
             if getattr(self.sweep, key):
-                message = "does not go with a trace"
-                remedy = "Remove it. The duration ends a replay."
+                message = "cannot be used with a trace"
+                remedy = (
+                    "Remove it. A replay sends the trace's own sessions from this machine, for "
+                    "sweep.duration seconds."
+                )
                 raise InputError.of("bad-value", message, remedy, Origin(f"sweep.{key}"))
         if here:
             _aiperf_command()  # This raises if aiperf is not installed.
@@ -118,10 +121,10 @@ class ReplayWorkload(Workload):
         has_crashed = status != 0 and not has_failures
         if (has_crashed or not measurement.outcomes) and not attempt.must_stop():
             last_lines = [line for line in plain_lines(console) if line][-12:]
-            message = f"aiperf measured nothing whole, and exited {status}"
+            message = f"aiperf did not complete the replay, and exited with status {status}"
             remedy = (
-                f"{quote_lines(last_lines)}\nAll that it printed is in {kept}. "
-                "Its own options go in sweep.aiperf_args."
+                f"{quote_lines(last_lines)}\naiperf's whole output is in {kept}. Its own options "
+                "go in sweep.aiperf_args."
             )
             raise RunError.of("aiperf", message, remedy)
         return measurement
@@ -189,8 +192,8 @@ def _judge_missing_lengths(measurement: Measurement) -> list[Reason]:
     if not count:
         return []
     text = (
-        f"{count} requests asked for no length, so the server's own limit decided it: "
-        "give every row of the trace an output_length"
+        f"{count} requests set no output length, so they ran to the server's own limit: give "
+        "every row of the trace an output_length"
     )
     return [Reason("unverified", "no-length", text)]
 

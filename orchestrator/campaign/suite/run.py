@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 from orchestrator.bench.checks import check_settings
@@ -21,7 +22,7 @@ from orchestrator.campaign.suite.schedule import (
 from orchestrator.campaign.suite.strategy import SuiteStrategy, trials_of
 from orchestrator.compiler import compile_plan
 from orchestrator.deploy.controller import Controller
-from orchestrator.deploy.prepare import obtain_hosts
+from orchestrator.deploy.prepare import holding_hosts
 from orchestrator.deploy.simulation import check_faults, suite_without_pinned_hosts
 from orchestrator.deploy.starting.free_hosts import free_hosts_first
 from orchestrator.results import SuiteRecord
@@ -53,14 +54,30 @@ def run_suite(
         return
 
     record = _resume_record(suite, folder)
-    schedule, cluster = _schedule_on_free_hosts(controller, request, suite, cluster, folder)
+    with _schedule_on_free_hosts(controller, request, suite, cluster, folder) as (schedule, hosts):
+        borrower = replace(controller, borrows_hosts=True)
+        _run_schedule(borrower, request, suite, hosts, folder, schedule, record)
+
+
+def _run_schedule(
+    controller: Controller,
+    request: RunRequest,
+    suite: Suite,
+    cluster: ClusterFile,
+    folder: RunFolder,
+    schedule: Schedule,
+    record: SuiteRecord,
+) -> None:
+    """Run a suite's entries as scheduled, and keep the folder's record of them up to date."""
     strategy = SuiteStrategy(trials_of(schedule, with_eval=request.with_eval), record.failures)
 
     def save() -> None:
         folder.write_suite(replace(record, failures=strategy.failures))
 
     loads = _count_model_loads(schedule, request, folder)
-    controller.reporter.say(f"{suite.name}: {len(suite.entries)} to run, with {loads} loads")
+    entries = "1 entry" if len(suite.entries) == 1 else f"{len(suite.entries)} entries"
+    model_loads = "1 model load" if loads == 1 else f"{loads} model loads"
+    controller.reporter.say(f"{suite.name}: {entries} to run, with {model_loads}")
     lanes = max(len(stage) for stage in schedule.stages)
     with Runner(
         controller, request, suite.name, cluster, folder, strategy, lane_count=lanes, save=save
@@ -99,22 +116,23 @@ def require_same_entries(schedule: Schedule, folder: RunFolder) -> None:
 
 def _require_same_kind_of_run(suite: Suite, folder: RunFolder) -> None:
     if folder.read_tuning():
-        remedy = "`orch tune --resume` goes on with it."
+        remedy = "Continue it with `orch tune --resume`, or name a new folder with --out."
         raise InputError.of("other-run", f"{folder.path} holds a search", remedy)
     holds_other_kind = folder.read_suite() if suite.is_plain else folder.has_run
     if holds_other_kind:
         message = f"{folder.path} holds another kind of run"
-        raise InputError.of("other-run", message, "Name a new folder.")
+        raise InputError.of("other-run", message, "Name a new folder with --out.")
 
 
+@contextmanager
 def _schedule_on_free_hosts(
     controller: Controller,
     request: RunRequest,
     suite: Suite,
     cluster: ClusterFile,
     folder: RunFolder,
-) -> tuple[Schedule, ClusterFile]:
-    """Check every entry, and then return the schedule and the hosts that it was made for."""
+) -> Iterator[tuple[Schedule, ClusterFile]]:
+    """Check every entry, and then yield the schedule and its hosts, which are held meanwhile."""
     simulated = request.simulated
     if simulated and not cluster.spec.hosts:
         suite = suite_without_pinned_hosts(suite)
@@ -122,8 +140,9 @@ def _schedule_on_free_hosts(
     check_entries(schedule, simulated=simulated)
     require_same_entries(schedule, folder)
     plans = [step.plan for step in schedule.steps]
+    free = cluster
     if cluster.spec.hosts:
-        usable = free_hosts_first(
+        free = free_hosts_first(
             controller,
             cluster,
             suite.name,
@@ -132,13 +151,11 @@ def _schedule_on_free_hosts(
             wanted=len(schedule.hosts),
             hardware=not simulated and any(plan.uses_gpus for plan in plans),
         )
-    else:
-        usable = obtain_hosts(
-            controller, cluster, suite.name, len(schedule.hosts), plans, simulated=simulated
-        )
-    if usable != cluster:
-        schedule = schedule_suite(suite, usable, simulated=simulated)
-    return schedule, usable
+    count = len(schedule.hosts)
+    with holding_hosts(controller, free, suite.name, count, plans, simulated=simulated) as usable:
+        if usable != cluster:
+            schedule = schedule_suite(suite, usable, simulated=simulated)
+        yield schedule, usable
 
 
 def _count_model_loads(schedule: Schedule, request: RunRequest, folder: RunFolder) -> int:

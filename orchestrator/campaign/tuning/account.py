@@ -18,27 +18,34 @@ def describe_search(tunable: TunableSuite, budget: float | None, *, is_new: bool
     space = tunable.space
     layouts = f"{_count_layouts(space)} on at most {space.max_gpus} GPUs"
     if len(space.shapes) > 1:
-        layouts += f", in {len(space.shapes)} combinations of shapes and flags"
+        layouts += f", in {len(space.shapes)} combinations of worker shapes and flags"
     lines = [
         f"Tuning {tunable.suite.name} on {tunable.sweep.description}",
-        f"SLO: {space.slo or 'none, so it looks for the most throughput'}.",
-        f"Layouts: {layouts}.",
+        f"SLO: {space.slo or 'none, so the highest throughput per GPU wins'}.",
+        f"Layouts: {layouts}.{_explain_names(space)}",
         f"Concurrency: {_describe_concurrencies(space)}.",
     ]
     if budget:
         lines.append(f"Budget: {timedelta(seconds=round(budget))}.")
     if is_new:
         first = ", ".join(proposal.layout.name for proposal in LayoutChooser(space, []).proposals())
-        lines.append(f"First it measures {first}, and then any that it predicts to be better.")
+        lines.append(
+            f"The search measures {first} first, and then any layout that it predicts to be better."
+        )
     return "\n  ".join(lines)
+
+
+def _explain_names(space: SearchSpace) -> str:
+    is_disaggregated = any(len(shape.workers) > 1 for shape in space.shapes)
+    return " 2P1D means 2 prefill workers and 1 decode worker." if is_disaggregated else ""
 
 
 def _describe_concurrencies(space: SearchSpace) -> str:
     start = min(shape.start_concurrency for shape in space.shapes)
     cap = min(shape.max_concurrency for shape in space.shapes)
-    how_far = "as far as that gains" if cap == MAX_CONCURRENCY else f"up to {cap}"
+    how_far = "rising while the throughput rises" if cap == MAX_CONCURRENCY else f"up to {cap}"
     if any(shape.max_concurrency > cap for shape in space.shapes):
-        how_far += " where limits are derived from it"
+        how_far += " for layouts whose engine limits were sized for that, and higher for the others"
     return f"from {min(start, cap)}, {how_far}"
 
 
@@ -56,25 +63,30 @@ def account_of(
     """
     chooser = LayoutChooser(space, results)
     measured = sum(bool(result.points) for result in results)
-    account = [f"It measured {measured} of {_count_layouts(space)} layouts."]
+    account = [f"The search measured {measured} of the {_count_layouts(space)} possible layouts."]
     if cut_short and (proposals := chooser.proposals()):
-        account.append(f"{cut_short} --resume goes on with {proposals[0].layout.name}.")
+        account.append(
+            f"{cut_short} With --resume, the search continues with {proposals[0].layout.name}."
+        )
     predicted = [
-        f"{prediction.layout.name} {prediction.throughput:,.0f}"
+        f"{prediction.throughput:,.0f} for {prediction.layout.name}"
         for prediction in chooser.untried[:NAMED_PREDICTIONS]
         if prediction.throughput
     ]
     if predicted:
-        account.append(f"Predicted and not measured, in tokens/s a GPU: {', '.join(predicted)}.")
-    account += [f"{name} was dropped: {why}." for name, why in dropped.items()]
+        account.append(
+            "For the best layouts that were not measured, the predicted tokens/s per GPU are "
+            f"{', '.join(predicted)}."
+        )
+    account += [f"{name} cannot run, and was left out: {why}." for name, why in dropped.items()]
 
     levels = [level for result in results for level in result.levels]
     if leader := leader_of(results, space.slo):
         account += _caveats_on(leader, space)
     elif not cut_short and any(level.is_valid and level.concurrency == 1 for level in levels):
         account.append(
-            "A lone request misses the SLO, and more workers would not make it faster. "
-            "Try other shapes with --vary, or --resume with a looser --slo."
+            "Even a single request misses the SLO, and more workers would not make it faster. "
+            "Try other worker shapes with --vary, or --resume with a looser --slo."
         )
     return account
 
@@ -84,13 +96,15 @@ def _caveats_on(leader: LayoutResult, space: SearchSpace) -> Iterator[str]:
     if ConcurrencySearch(space, leader).is_capped:
         options = "--conc and --num-prompts" if space.has_fixed_request_count else "--conc"
         yield (
-            f"{leader.layout.name} still gained at concurrency "
-            f"{leader.layout.shape.max_concurrency}, the highest that was allowed. "
-            f"With a higher {options}, the answer may differ."
+            f"The throughput of {leader.layout.name} was still rising at concurrency "
+            f"{leader.layout.shape.max_concurrency}, the highest that was allowed. With a higher "
+            f"{options}, the answer may differ."
         )
     best = leader.best(space.slo)
     if best and best.bottleneck and best.bottleneck.stage in ("client", "router"):
-        yield f"At the best point {best.bottleneck.headline}, so the workers may have more to give."
+        yield (
+            f"At the best point, {best.bottleneck.headline}, so the workers may be able to do more."
+        )
 
 
 def missing_trials(

@@ -122,8 +122,8 @@ class DecodeCapacity:
 
     @classmethod
     def estimate(cls, worker: WorkerShape, samples: Sequence[WorkerSample]) -> Self:
-        # A mean batch of less than one is still a batch of one, whenever there is any request.
         """Fit a curve of answer time against batch size to the worker's samples."""
+        # A mean batch of less than one is still a batch of one, whenever there is any request.
         measured = [(max(sample.batch, 1), sample.decode_seconds) for sample in samples]
         clusters: list[list[tuple[float, float]]] = []
         for batch, seconds in sorted(measured, reverse=True):

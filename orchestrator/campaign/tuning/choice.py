@@ -108,7 +108,7 @@ class LayoutChooser:
             if not remaining:
                 return
             chosen = max(remaining, key=count_unseen)
-            yield _propose_smallest(chosen, "its shapes or flags have not been measured")
+            yield _propose_smallest(chosen, "its worker shapes or flags have not been measured yet")
             seen.update(worker.identity for worker in chosen.workers)
             covered += [shape for shape in remaining if not count_unseen(shape)]
 
@@ -139,7 +139,7 @@ class LayoutChooser:
             return None
         as_good = (other for other in worthy if other.throughput >= AS_GOOD * worthy[0].throughput)
         chosen = min(as_good, key=lambda prediction: prediction.layout.gpus)
-        why = f"it is predicted to give {chosen.throughput:,.0f} tokens/s a GPU"
+        why = f"it is predicted to reach {chosen.throughput:,.0f} tokens/s per GPU"
         return hoped_for[chosen], Proposal(
             chosen.layout, chosen.concurrency, why, chosen.throughput
         )
@@ -151,11 +151,16 @@ class LayoutChooser:
         if self._predictor.knows_workers_of(shape):
             if self._best or not self._predictor.may_meet_slo(shape):
                 return None
-            return 0, _propose_smallest(shape, "its shapes have met their limits apart")
+            return 0, _propose_smallest(
+                shape,
+                "its prefill and decode workers each met their part of the SLO in other trials",
+            )
         estimate = self._effects.estimate(shape, self._scores)
         if estimate <= WORTH_A_LAUNCH * self._best:
             return None
-        return estimate, _propose_smallest(shape, "it combines settings that did well apart")
+        return estimate, _propose_smallest(
+            shape, "it combines settings that each did well in other trials"
+        )
 
     def _optimism(self, layout: Layout) -> float:
         """Return the factor by which a layout's prediction is raised before it is judged.

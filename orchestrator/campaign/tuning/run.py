@@ -1,6 +1,7 @@
 """Does `orch tune`: chooses the hosts, gives the strategy to the runner, and writes the answer."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -13,7 +14,7 @@ from orchestrator.campaign.tuning.space import Layout, SearchSpace
 from orchestrator.campaign.tuning.strategy import TuneStrategy
 from orchestrator.campaign.tuning.topologies import TunableSuite, compile_for_tuning
 from orchestrator.deploy.controller import Controller
-from orchestrator.deploy.prepare import obtain_hosts
+from orchestrator.deploy.prepare import holding_hosts
 from orchestrator.deploy.simulation import check_faults, suite_without_pinned_hosts
 from orchestrator.deploy.starting.free_hosts import free_hosts_first
 from orchestrator.results import Point, SuiteRecord
@@ -25,8 +26,8 @@ from orchestrator.spec.loading.cluster import ClusterFile
 # The sentence that says why a search stopped early. The key None stands for an exception.
 _CUT_SHORT = {
     Ending.FINISHED: "",
-    Ending.OUT_OF_TIME: "The budget of time ran out.",
-    Ending.TOO_LITTLE_TIME: "The budget of time has no room for another trial.",
+    Ending.OUT_OF_TIME: "The time budget ran out.",
+    Ending.TOO_LITTLE_TIME: "Too little of the time budget was left for another trial.",
     None: "The search was interrupted.",
 }
 
@@ -68,18 +69,20 @@ class TuneRun:
             self.tunable.space, self.tunable.topology_of, list(self._earlier_trials(folder))
         )
         self._require_same_trials(strategy, folder)
-        cluster = self._obtain_hosts()
-        with Runner(
-            self.controller,
-            self.request,
-            self.name,
-            cluster,
-            folder,
-            strategy,
-            lane_count=self._count_lanes(cluster),
-            budget_seconds=budget_seconds,
-            save=lambda: self._save(strategy, folder),
-        ) as runner:
+        with (
+            self._holding_hosts() as cluster,
+            Runner(
+                replace(self.controller, borrows_hosts=True),
+                self.request,
+                self.name,
+                cluster,
+                folder,
+                strategy,
+                lane_count=self._count_lanes(cluster),
+                budget_seconds=budget_seconds,
+                save=lambda: self._save(strategy, folder),
+            ) as runner,
+        ):
             self._save(strategy, folder)
             self._record_slo(strategy, folder)
             self.request.save(folder)
@@ -89,12 +92,12 @@ class TuneRun:
             finally:
                 self._conclude(strategy, folder, ending)
 
-    def _obtain_hosts(self) -> ClusterFile:
-        """Return the cluster. If it names no hosts, ask for as many as the widest layout takes."""
+    def _holding_hosts(self) -> AbstractContextManager[ClusterFile]:
+        """Hold the cluster's hosts. If it names none, ask for those of the widest layout."""
         needed = self.tunable.hosts_needed(self.cluster)
         plans = list(self.tunable.plans.values())
         simulated = self.request.simulated
-        return obtain_hosts(
+        return holding_hosts(
             self.controller, self.cluster, self.name, needed, plans, simulated=simulated
         )
 
@@ -112,14 +115,14 @@ class TuneRun:
         stored = folder.read_tuning()
         if not stored and (folder.has_run or folder.read_suite()):
             message = f"{folder.path} holds another kind of run"
-            raise InputError.of("other-run", message, "Name a new folder.")
+            raise InputError.of("other-run", message, "Name a new folder with --out.")
         # An earlier trial may have had more free hosts than there are now.
         space = self.full_space
         layouts = {layout.name: layout for shape in space.shapes for layout in space.layouts(shape)}
         for record in stored.trials if stored else ():
             if record.name not in layouts:
                 message = f"{folder.path} holds another search, which tried {record.name}"
-                remedy = "Repeat its options, or name a new folder."
+                remedy = "Use the same options as that search, or name a new folder with --out."
                 raise InputError.of("other-run", message, remedy)
             layout = layouts[record.name]
             yield layout, record, folder.entry(layout.path).read_points()
@@ -167,13 +170,13 @@ class TuneRun:
         best_yaml = self._best_yaml(strategy, folder)
         account = account_of(space, results, self.tunable.dropped, _CUT_SHORT[ending])
         if not best_yaml and folder.best.exists():
-            account.append(f"{folder.best.name} was removed, as it misses this SLO.")
+            account.append(f"{folder.best.name} was removed, because no layout meets this SLO.")
         # Without --gpus, the user has asked only for the best on whatever hosts are free.
         asked = self.full_space if self.request.gpus else space
         missing = missing_trials(asked, space.host_gpus, results, strategy.failed_by_cluster)
         for name, why in missing.items():
             reason = why.partition("\n")[0].rstrip(".")
-            account.append(f"{name} is missing, and could change the answer: {reason}.")
+            account.append(f"{name} could change the answer, but was not fully measured: {reason}.")
         self._save(strategy, folder, account, missing)
         folder.write_best(best_yaml)
         if best_yaml and ending is None:

@@ -73,7 +73,7 @@ class TuneStrategy(Strategy):
         self._records.setdefault(layout, TrialRecord(layout.name, proposal.predicted))
         self._points.setdefault(layout, [])
         number = list(self._records).index(layout) + 1
-        return f"Trial {number}: {layout.name} on {layout.gpus} GPUs, as {proposal.why}"
+        return f"Trial {number}: {layout.name} on {layout.gpus} GPUs, because {proposal.why}"
 
     def next_slot(self, trial: Trial) -> Slot | None:
         proposal = self._proposals[trial.path]

@@ -16,9 +16,9 @@ from orchestrator.spec.schema.cluster import Cluster
 NO_CLUSTER = InputError.of(
     "no-cluster",
     "there is no cluster to run on",
-    "Write a cluster.yaml (`orch init` starts one), or pass --cluster or --hosts.\n"
-    "Under SLURM, use `orch submit`, or run this inside sbatch or salloc.\n"
-    "To rehearse on this machine with no GPU, pass --sim.",
+    "Write a cluster.yaml (`orch init` starts one), or pass --cluster or --hosts.\nUnder SLURM, "
+    "use `orch submit`, or run this inside sbatch or salloc.\nTo simulate it on this machine "
+    "with no GPU, pass --sim.",
 )
 
 
@@ -44,7 +44,7 @@ class Channel(Protocol):
 class HostRequest:
     """What a deployment needs of the hosts that it asks an allocation for."""
 
-    name: str  # the deployment's name, under which the hosts are held until they are released
+    name: str  # the deployment's or the suite's name, under which the hosts are held
     count: int  # how many hosts it needs
     # The draft plans that are to run, which give each host's GPUs and image. A draft plan is
     # compiled before any host is contacted, so its host names may be placeholders.
@@ -92,8 +92,9 @@ class Allocation(ABC):
     def release(self, name: str) -> None:  # noqa: B027
         """Give back the hosts that were obtained for the deployment of this name.
 
-        This is called when the deployment has been taken down or was never started, and may be
-        called again. By default it does nothing, since the hosts belong to the user.
+        This is called when the deployment, with all its lanes, has been taken down or was never
+        started, and may be called again. By default it does nothing, since the hosts belong to
+        the user.
         """
 
     def has_ended(self) -> bool:

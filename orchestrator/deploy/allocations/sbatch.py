@@ -88,8 +88,8 @@ def topology_directives(topologies: Sequence[Topology], pinned_hosts: Sequence[s
     for topology in topologies:
         for name, value in topology.slurm.items():
             if merged.setdefault(name, value) != value:
-                message = f"the job's --{name} is asked to be both {merged[name]} and {value}"
-                remedy = "Give it once, or submit each --entry by itself."
+                message = f"the job's --{name} is set to both {merged[name]} and {value}"
+                remedy = "Set it to one value, or submit each --entry by itself."
                 raise InputError.of("bad-value", message, remedy, Origin("slurm"))
     return merged
 
@@ -109,7 +109,11 @@ def refuse_queued(out: Path) -> None:
         job = log.stem.partition("-")[2]
         if job.isdecimal() and not has_finished(job_facts(int(job))):
             remedy = f"Name another folder, or run `scancel {job}`."
-            raise InputError.of("bad-out", f"job {job} is to write its results into {out}", remedy)
+            raise InputError.of(
+                "bad-out",
+                f"job {job} is queued or running, and writes its results into {out}",
+                remedy,
+            )
 
 
 def follow(job: int, out: Path, reporter: Reporter) -> int:
@@ -125,7 +129,7 @@ def follow(job: int, out: Path, reporter: Reporter) -> int:
         try:
             facts = job_facts(job) or job_facts_from_accounting(job)
         except SlurmctldDownError:
-            facts = {"JobState": "out of sight until slurmctld answers again"}
+            facts = {"JobState": "in an unknown state until slurmctld answers again"}
         state = facts.get("JobState", "gone").lower()
         if state != shown_state:
             shown_state = state
@@ -198,7 +202,7 @@ def _whole_lines_after(log: Path, offset: int) -> bytes:
 def _exit_code(job: int, facts: Mapping[str, str], out: Path) -> int:
     """Return the exit code of a finished job's orch, or raise RunError if orch did not finish."""
     if not facts:
-        message = f"job {job} has ended, and SLURM no longer knows how"
+        message = f"job {job} has ended, and SLURM no longer has its exit status"
         raise RunError.of("job-ended", message, f"See the end of {out / log_name(job)}.")
     state = facts["JobState"].lower()
     code = int(facts.get("ExitCode", "1:0").partition(":")[0])

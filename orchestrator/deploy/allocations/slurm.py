@@ -212,7 +212,7 @@ def ask_slurm(argv: list[str], stdin: str = "", more_env: Mapping[str, str] | No
         message = f"{argv[0]} failed: {(result.stderr or result.stdout).strip()}"
         if _SLURMCTLD_IS_DOWN.search(message):
             raise _slurmctld_down(message)
-        raise RunError.of("slurm", message, "Check slurm in the cluster file.")
+        raise RunError.of("slurm", message, "Check the slurm key in the cluster file.")
     return result.stdout
 
 

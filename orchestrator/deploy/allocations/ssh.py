@@ -152,7 +152,10 @@ def _wait_for_login_scripts(host: str, channel: Channel) -> None:
         reason = f"the connection failed ({error})"
     if last_output := output.decode(errors="replace").strip()[-500:]:
         reason += f": {last_output}"
-    remedy = "Have its login scripts return at once for a shell that is not interactive."
+    remedy = (
+        "Make the host's login scripts, such as ~/.bashrc, return at once for a shell that is "
+        "not interactive."
+    )
     raise UnreachableError.of("unreachable", f"{host}: {reason}", remedy)
 
 

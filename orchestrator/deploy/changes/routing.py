@@ -25,7 +25,7 @@ DISCOVERY_LAG_SECONDS = 5  # the same, for a front end that discovers its worker
 
 # The gauges that count a server's unfinished requests.
 _REQUEST_GAUGES = ("running", "waiting", "unadmitted", "awaiting_kv", "sending", "in_flight")
-_DRAINING = "waiting for the requests of workers that leave"
+_DRAINING = "waiting for the old workers to finish their requests"
 
 
 class Routing:

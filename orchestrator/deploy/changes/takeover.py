@@ -90,8 +90,10 @@ def forgotten_override_warnings(
             dropped.append(mask_message(running.plan, f"{key}={text}"))
     if not dropped:
         return []
-    message = f"this undoes what an earlier --set or option gave: {', '.join(dropped)}"
-    return [Diagnostic("warning", "undoes-option", message, "To keep that, give it again.")]
+    message = (
+        f"this command undoes values that an earlier --set or option set: {', '.join(dropped)}"
+    )
+    return [Diagnostic("warning", "undoes-option", message, "To keep them, pass them again.")]
 
 
 def _other_topology_file(running: DeploymentRecord, wanted: DeploymentRecord) -> str:

@@ -64,11 +64,14 @@ class Transition:
         """The text that tells the user what will be kept, started and stopped."""
         title = self.changes.record.title
         if self.changes.stopping or self.changes.starting:
-            lines = [f"Changing what is up to {title}:", *map(str, self.changes.actions)]
+            lines = [
+                f"Changing the running deployment to {title}:",
+                *map(str, self.changes.actions),
+            ]
             return "\n  ".join(lines)
         if self._running.ready:
             return f"{title} is up, and nothing has changed"
-        return f"Carrying on with {title}"
+        return f"Continuing to start {title}"
 
     @property
     def scope(self) -> Scope:

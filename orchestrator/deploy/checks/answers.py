@@ -108,7 +108,10 @@ class AnswerCheck:
         if right and not is_garbled and not self._canary.questions:
             total = len(chat.answers)
             message = f"{route.name} got only {right} of the canary's {total} answers right"
-            remedy = "A small or base model may do so. Give it its own sweep.canary.questions."
+            remedy = (
+                "The canary asks questions with known answers, which a small or base model may "
+                "get wrong. Set easier ones in sweep.canary.questions."
+            )
             return [Diagnostic("warning", "canary-doubtful", message, remedy)]
         final = chat
         if not is_garbled and self._canary != self._short_canary:

@@ -64,8 +64,9 @@ class Round:
         if len(bad) <= self.allowed_wrong and not garbled:
             return ""
         return (
-            f"the canary failed {self.when}: {len(bad)} of {len(self.answers)} answers were bad. "
-            f'"{bad[0].question}" got {bad[0].text[:100]!r} ({bad[0].grade})'
+            f"the canary failed {self.when}: {len(bad)} of {len(self.answers)} answers to its "
+            f'test questions were bad. "{bad[0].question}" got {bad[0].text[:100]!r} '
+            f"({bad[0].grade})"
         )
 
     @property

@@ -78,7 +78,10 @@ def capacity_warnings(plan: Plan, capacities: Sequence[Capacity]) -> Iterator[Di
             )
         else:
             direction = "more"
-            remedy = "So `orch fit` understates this layout. Check model_config and engine_version."
+            remedy = (
+                "`orch fit` underestimates this worker's KV cache. Check model_config and "
+                "engine_version."
+            )
         message = (
             f"{leader.name} on {leader.host} has {capacity.reported:,} KV tokens, "
             f"{abs(change):.0%} {direction} than the {fit.kv_tokens:,} that were predicted"

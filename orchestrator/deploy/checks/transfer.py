@@ -102,8 +102,13 @@ def unproven_transfer_warnings(probes: Probes) -> list[Diagnostic]:
         return []
     if prompt_tokens(probes) or _prefill_request_count(probes) is not None:
         return []
-    message = "decode has no metrics of the KV transfer, and would also answer without one"
-    return [Diagnostic("warning", "transfer-unproven", message, "Remove disable-log-stats.")]
+    message = (
+        "orch cannot confirm the KV transfer: decode has no metrics of it, and would also answer "
+        "without it"
+    )
+    return [
+        Diagnostic("warning", "transfer-unproven", message, "Remove the flag disable-log-stats.")
+    ]
 
 
 def leaders_of(workers: Iterable[Worker], role: str) -> list[Process]:

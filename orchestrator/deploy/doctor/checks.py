@@ -51,7 +51,12 @@ def judge_survey(survey: Survey, needs: Needs, cluster: Cluster) -> Iterator[Che
         yield Check("disk", "ok", free)
     else:
         status: CheckStatus = "failed" if survey.free_bytes < LEAST_DISK else "warning"
-        yield Check("disk", status, f"only {free}", "Free some, or set work_dir for the logs.")
+        yield Check(
+            "disk",
+            status,
+            f"only {free}",
+            "Free some space, or set work_dir in the cluster file to a larger disk.",
+        )
 
 
 def _judge_gpus(survey: Survey, needs: Needs, arch: str | None) -> Check:
@@ -60,13 +65,21 @@ def _judge_gpus(survey: Survey, needs: Needs, arch: str | None) -> Check:
     if isinstance(gpus, str):
         return _judge_unread_gpus(gpus)
     if len(gpus) <= max(wanted):
-        remedy = "Fix gpus_per_node. Under SLURM, ask for them with gres."
+        remedy = "Fix gpus_per_node in the cluster file. Under SLURM, request the GPUs with gres."
         return Check("gpus", "failed", f"it shows {len(gpus)} GPUs, not {max(wanted) + 1}", remedy)
     if arch and survey.arch and arch != survey.arch:
-        return Check("gpus", "failed", f"its GPUs are {survey.arch}, not {arch}", "Fix gpu_arch.")
+        return Check(
+            "gpus",
+            "failed",
+            f"its GPUs are {survey.arch}, not {arch}",
+            "Fix gpu_arch in the cluster file.",
+        )
     others = {number: gpus[number] for number in wanted if number not in needs.own_gpus}
     if held := held_gpus(others):
-        remedy = "Have its owner stop it, or use another host. orch stops only what it started."
+        remedy = (
+            "Ask the owner of that process to stop it, or use another host. orch stops only what "
+            "it started."
+        )
         return Check("gpus", "failed", held, remedy)
     if unknown := [str(number) for number, gpu in others.items() if gpu.used_mib is None]:
         return Check("gpus", "warning", f"the free memory of GPU {', '.join(unknown)} is unknown")
@@ -80,15 +93,17 @@ def held_gpus(gpus: Mapping[int, Gpu]) -> str:
         return ""
     gib = sum(gpu.used_mib or 0 for gpu in busy.values()) / 1024
     holders = ", ".join(_holders(list(busy.values()))) or "a process that is hidden from you"
-    return f"{gib:.0f} GiB of GPU {', '.join(map(str, busy))} is held, by {holders}"
+    return f"{gib:.0f} GiB of GPU {', '.join(map(str, busy))} is in use by {holders}"
 
 
 def _judge_unread_gpus(why: str) -> Check:
     if GPU_FAULT.search(why):
-        return Check("gpus", "failed", why, "Have the node reset, or use another host.")
+        return Check(
+            "gpus", "failed", why, "Ask an administrator to reset the node, or use another host."
+        )
     if "No devices were found" in why:
-        return Check("gpus", "failed", "it shows no GPU", "Under SLURM, ask for them with gres.")
-    return Check("gpus", "not run", why, "So their count and free memory are unknown.")
+        return Check("gpus", "failed", "it shows no GPU", "Under SLURM, request GPUs with gres.")
+    return Check("gpus", "not run", why, "The number of GPUs and their free memory are not known.")
 
 
 def _is_busy(gpu: Gpu) -> bool:
@@ -108,7 +123,9 @@ def _holders(gpus: Sequence[Gpu]) -> list[str]:
 
 def _judge_rdma(present: Mapping[str, RdmaDevice], wanted: list[str]) -> Check:
     if missing := [name for name in wanted if name not in present]:
-        remedy = f"Fix rdma_devices. It has: {', '.join(present) or 'none'}."
+        remedy = (
+            f"Fix rdma_devices in the cluster file. The host has: {', '.join(present) or 'none'}."
+        )
         return Check("rdma", "failed", f"it has no RDMA device {', '.join(missing)}", remedy)
     if down := [name for name in wanted if not present[name].is_active]:
         remedy = "See `rdma link` there, or use another host."
@@ -121,7 +138,10 @@ def _judge_rdma(present: Mapping[str, RdmaDevice], wanted: list[str]) -> Check:
 
 
 def _judge_limits(limits: Mapping[str, int], needs: Needs) -> Check:
-    remedy = "Have it raised in /etc/security/limits.conf or, under SLURM, for slurmd."
+    remedy = (
+        "Ask an administrator to raise the limit in /etc/security/limits.conf or, under SLURM, "
+        "for slurmd."
+    )
     if needs.has_own_limits:
         return Check("limits", "ok", "set by the container runtime")
     if 0 <= limits["nofile"] < needs.open_files:
@@ -177,7 +197,7 @@ def judge_traffic_class(survey: Survey) -> Iterator[Check]:
     remedy = "Set MORI_RDMA_TC and MORI_IO_TC under env in the cluster file"
     if value := survey.lossless_class.get("MORI_RDMA_TC"):
         message = (
-            f"its lossless traffic class is {value}, and another host's is not, so none is set"
+            f"its lossless traffic class is {value}, but another host's differs, so orch sets none"
         )
         yield Check("qos", "warning", message, f"{remedy}.")
     else:

@@ -109,7 +109,10 @@ class Examination:
         yield from self._judge_commands(reply["commands"])
         for path in reply["missing_mounts"]:
             yield Check(
-                "mounts", "failed", f"it has no {path} to mount", "Create it, or fix mounts."
+                "mounts",
+                "failed",
+                f"it has no {path} to mount",
+                "Create it, or fix mounts in the cluster file.",
             )
         yield from self._compare_with_other_hosts(host, survey)
         yield from self._judge_file_discovery(host, survey)
@@ -145,7 +148,8 @@ class Examination:
         if "rdma_devices" not in self._cluster.model_fields_set:
             devices = ", ".join(fabric_of(survey.rdma)) or "none"
             message = (
-                f"the hosts' RDMA devices differ, so the engine is given none (here: {devices})"
+                "the hosts' RDMA devices differ, so orch passes none to the engine (this host "
+                f"has: {devices})"
             )
             yield Check("rdma", "warning", message, "See `rdma link`, or set rdma_devices.")
         if self._lacks_traffic_class:
@@ -196,7 +200,11 @@ class Examination:
             and not all(map(_is_loopback, self._addresses.values()))
         ):
             yield Check(
-                "peers", "failed", f"its address is {survey.address}, a loopback one", remedy
+                "peers",
+                "failed",
+                f"its address is {survey.address}, a loopback address that other hosts cannot "
+                "reach",
+                remedy,
             )
         elif unreached:
             listed = (
@@ -210,7 +218,10 @@ class Examination:
         """Judge the commands that tried out the container runtime and the simulator."""
         for name, (status, output) in outputs.items():
             what = self._record.plan.container if self._record else self._cluster.container
-            remedy = 'Get access to it, set "sudo: true", or choose another container.'
+            remedy = (
+                'Get access to that container runtime, or set "sudo: true" or another container '
+                "in the cluster file."
+            )
             if name == "simulator":
                 what = f"the simulator with {sys.executable}"
                 remedy = "Install orch at a path that every node shares, or pass --cluster none."

@@ -41,7 +41,7 @@ def needed_programs(record: DeploymentRecord, process: Process) -> Iterator[Prog
         yield from _service_programs(record, process)
     if process.wrapped and not record.simulated:
         name = process.argv[0]
-        remedy = "Use an image that has it, or change wrapper."
+        remedy = "Use an image that has it, or change the topology's wrapper key."
         yield Program(name, process.role, (*_LOOK_UP, name), remedy)
     if not process.spans:
         return
@@ -64,7 +64,7 @@ def _service_programs(record: DeploymentRecord, process: Process) -> Iterator[Pr
         return
     test = (name, "--version")  # The service's image may have no shell.
     if record.simulated and is_skipped(process, record.cluster):
-        remedy = f"The rehearsal goes on with a stand-in. {kind.how_to_get}"
+        remedy = f"The simulation continues without it. {kind.how_to_get}"
         yield Program(name, "a real launch", test, remedy, "warning")
     else:
         yield Program(name, record.plan.frontend, test, kind.how_to_get)

@@ -60,7 +60,7 @@ class SoftwareExamination:
                 check = Check("image", "ok", digest)
                 if digest != usual:
                     message = f"its {image} is {digest}, and other hosts have {usual}"
-                    check = Check("image", "failed", message, "Pull it again on each.")
+                    check = Check("image", "failed", message, "Pull the image again on every host.")
                 findings[host].insert(0, check)
         return {
             host: sorted(dict.fromkeys(checks), key=lambda check: _SEVERITY.index(check.status))
@@ -90,7 +90,12 @@ class SoftwareExamination:
             return
         status, output = node.call("run", argv=inspect)
         if status and not runtime.pull_image(node.host):
-            yield Check("image", "failed", f"there is no {runtime.image}", "Check image.")
+            yield Check(
+                "image",
+                "failed",
+                f"there is no image {runtime.image}",
+                "Check the topology's image key.",
+            )
         elif status:
             yield Check(
                 "image", "not run", f"{runtime.image} is not there yet", "`orch up` pulls it."
@@ -175,7 +180,9 @@ def _excuse_if_setup_pending(runtime: Runtime, checks: Iterable[Check]) -> Itera
         if check.status == "ok" or runtime.keeps_setup or not runtime.setup:
             yield check
         else:
-            yield Check(check.check, "not run", "that has to wait for the set-up script")
+            yield Check(
+                check.check, "not run", "it can be checked only after the set-up script has run"
+            )
 
 
 def judge_engine(name: str, status: int, output: str, package: str) -> Check:
@@ -188,22 +195,27 @@ def judge_engine(name: str, status: int, output: str, package: str) -> Check:
     if status == 0:
         return Check("engine", "ok", "accepts the flags")
     if SETUP_FAILED in output:
-        return Check("engine", "failed", " ".join(lines[-2:])[-400:], "Check setup.")
+        return Check(
+            "engine", "failed", " ".join(lines[-2:])[-400:], "Check the topology's setup script."
+        )
     if status == 2 and "error:" in last:
-        also = f" and frontend.version that of {package}," if package in FRONTENDS else ""
-        remedy = f"Make engine_version that of the installed engine,{also} or remove the flag."
+        also = f" and frontend.version to that of {package}," if package in FRONTENDS else ""
+        remedy = f"Set engine_version to the installed engine's version,{also} or remove the flag."
         return Check("engine", "failed", f"it refuses {name}'s flags: {last}", remedy)
     if (
         f"No module named '{package}'" in last
         or "executable file not found" in output
         or status == 127
     ):
-        remedy = "Check image, or set python in the cluster file to the interpreter that has it."
+        remedy = (
+            "Check the topology's image key, or set python in the cluster file to the "
+            "interpreter that has it."
+        )
         return Check("engine", "failed", f"{name} cannot start: {last}", remedy)
     refusal = _NO_CONTAINER.search(output)
     # Pyxis and Apptainer's starter exit with 1, as an engine does, so only their messages tell.
     if refusal and (status in (125, 126, 255) or re.search("pyxis|^ERROR  :", refusal[0])):
-        remedy = "Check image, and the container's keys in the cluster file."
+        remedy = "Check the topology's image key, and the container's keys in the cluster file."
         return Check("engine", "failed", f"{name} cannot start: {refusal[0][-400:]}", remedy)
     return Check("engine", "not run", f"{name}'s flags were not parsed: {last}")
 
@@ -216,7 +228,7 @@ def judge_contents(place: str, wanted: Contents, output: str) -> Iterator[Check]
     noise, _, answer = output.partition(inside.PREFIX)
     if not answer.startswith("{"):
         last = output.rpartition("\n")[2][-400:]
-        yield Check("contents", "not run", f"nothing could be asked of {place}: {last}")
+        yield Check("contents", "not run", f"the check could not run in {place}: {last}")
         return
     report = json.JSONDecoder().raw_decode(answer)[0]
     problems = [
@@ -231,7 +243,10 @@ def judge_contents(place: str, wanted: Contents, output: str) -> Iterator[Check]
     files = report["model"]
     if files:
         more = f" and {len(files) - 1} more" if files[1:] else ""
-        remedy = "Add what a link leads to under mounts, or let the container's user read it."
+        remedy = (
+            "If the file is a link, add its target to mounts in the cluster file. Otherwise let "
+            "the container's user read it."
+        )
         problems.append((f"the container cannot read {files[0]}{more}", remedy))
     if report["verbs"]:
         warnings = re.findall(r"^libibverbs: (?:Warning: )?(.*)", noise, re.MULTILINE)

@@ -93,7 +93,9 @@ class Node:
         while self.call("status", processes=[process], started=started)[0]["state"] == "absent":
             if time.monotonic() > deadline:
                 message = f"{self.host}: {process} did not start in {CALL_SECONDS} s"
-                raise RunError.of("node", message, "Check that the job may start more steps.")
+                raise RunError.of(
+                    "node", message, "Under SLURM, check that the job may start more steps."
+                )
             time.sleep(POLL_SECONDS)
 
     def http(

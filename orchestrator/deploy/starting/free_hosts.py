@@ -64,7 +64,7 @@ def free_hosts_first(
         batch = max(to_find - free_count, MIN_BATCH) if free_count < to_find else 0
     free = [host for host in hosts if host not in busy and host not in unreachable]
     is_enough = len(free) >= needed
-    outcome = "passed over" if is_enough else "too few hosts are free"
+    outcome = "these hosts were skipped" if is_enough else "too few hosts are free"
     for group in _group_by_reason(busy):
         controller.reporter.report([Diagnostic("note", "busy-hosts", f"{outcome}: {group}")])
     for group in _group_by_reason(unreachable):

@@ -125,5 +125,7 @@ class Preflight:
         status, output = node.call("run", PULL_SECONDS + 60, argv=pull, seconds=PULL_SECONDS)
         if status:
             message = f"{node.host}: cannot pull {runtime.image}: {output[-400:]}"
-            remedy = "Check image, and that the node may reach its registry."
+            remedy = (
+                "Check the topology's image key, and that the node can reach the image's registry."
+            )
             raise RunError.of("pull", message, remedy)

@@ -311,7 +311,8 @@ class Startup:
                     "foreign-server",
                     f"{by_name[name].host}: port {use.foreign_ports[0]}, which {name} "
                     "needs, is in use by a server that orch did not start for it",
-                    "It was left alone. See `ss -ltnp` there, or change ports in the cluster file.",
+                    "orch left that server alone. See `ss -ltnp` there, or change ports in the "
+                    "cluster file.",
                 )
 
     def _raise_if_hung(self) -> None:
@@ -342,7 +343,10 @@ class Startup:
             why = f"for {quiet:.0f} s it has used no CPU, I/O or memory, and logged nothing new"
             key = "hang_timeout"
         elif is_overdue and stalled > min(plan.hang_timeout, plan.startup_timeout):
-            why = f"it is past {plan.startup_timeout:g} s, and made no progress for {stalled:.0f} s"
+            why = (
+                f"it has been starting for over {plan.startup_timeout:g} s, and has made no "
+                f"progress for {stalled:.0f} s"
+            )
             key = "startup_timeout"
         else:
             return None
@@ -354,15 +358,21 @@ class Startup:
         """Return the error for a request that failed although every worker is healthy."""
         if any(sign in problem for sign in ("HTTP 401", "HTTP 403", "Unauthorized")):
             remedy = (
-                "It was refused for its key. Give flags.api-key once, at the top of the topology, "
-                "so that the workers, the router and orch all use the same one."
+                "The request's API key was refused. Set flags.api-key once, at the top of the "
+                "topology, so that the workers, the router and orch all use the same one."
             )
         elif "HTTP 404" in problem:
-            remedy = f"It knows no model {self._plan.served_as}. The front end's log may say why."
+            remedy = (
+                f"The server has no model named {self._plan.served_as}. The front end's log may "
+                "say why."
+            )
         elif len(self._plan.groups) > 1:
             remedy = "Health checks do not use the KV transfer. Check rdma_devices and interface."
         else:
-            remedy = "Health checks run no request. The servers' logs may say why it failed."
+            remedy = (
+                "Health checks do not send a real request. The servers' logs may say why this "
+                "one failed."
+            )
         error = Diagnostic(
             "error", "request-failed", f"every worker is healthy, but {problem}", remedy
         )
@@ -405,6 +415,9 @@ def _raise_if_any_error(diagnostics: Sequence[Diagnostic]) -> None:
 
 def _hang_error(hang: _Hang, failure: Failure) -> Diagnostic:
     is_explained = failure.cause and not failure.was_survived
-    advice = f"Look at it alive with --keep. If it is only slow, raise {hang.timeout_key}."
+    advice = (
+        "To inspect the hung process, run again with --keep. If it is only slow, raise "
+        f"{hang.timeout_key}."
+    )
     remedy = str(failure) if is_explained else f"{failure}\n{advice}".strip()
     return Diagnostic("error", "startup-timeout", hang.message, remedy)

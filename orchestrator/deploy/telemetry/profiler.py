@@ -103,10 +103,10 @@ class Profiler:
         remedy = f"See `orch logs {name}`."
         if not paths:
             raise RunError.of(
-                "no-trace", f"{name} wrote no whole trace in {request.folder}", remedy
+                "no-trace", f"{name} wrote no complete trace in {request.folder}", remedy
             )
         if len(paths) < expected:
-            message = f"only {len(paths)} of {name}'s {expected} GPUs gave a whole trace"
+            message = f"only {len(paths)} of {name}'s {expected} GPUs wrote a complete trace"
             self._reporter.report([Diagnostic("warning", "traces-missing", message, remedy)])
         return paths
 

@@ -131,7 +131,7 @@ class Sampler:
     def _sample(self, poll: _Poll) -> None:
         reading = poll.source.read()
         timestamp = {"time": round(time.time(), 3)}
-        poll.problem = "" if any(reading.values()) else "it has none that orch knows yet"
+        poll.problem = "" if any(reading.values()) else "it reports no metric that orch reads"
         with self._sample_finished:
             for table, rows in reading.items():
                 if rows and not self._is_stopped:

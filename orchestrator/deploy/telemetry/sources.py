@@ -83,7 +83,7 @@ def foreign_sources(options: Sequence[str]) -> list[Source]:
     roles = {source.role for source in sources}
     if "server" in roles and roles & {"prefill", "decode"}:
         message = "server is the role of an aggregated worker"
-        remedy = "Give prefill and decode, or server."
+        remedy = "Use either the roles prefill and decode, or the role server."
         raise InputError.of("bad-value", message, remedy, Origin("--metrics"))
     return sources
 

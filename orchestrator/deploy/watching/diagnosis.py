@@ -20,8 +20,14 @@ MAX_CLUES = 3
 Observations = Mapping[str, Observation]  # by process name
 Logs = Mapping[str, str]  # by process name
 
-_VANISHED = "Its supervisor went with it. Check `uptime` there, and who else uses the node."
-_UNKNOWN = "orch does not know this failure. Read its whole log, or look around with --keep."
+_VANISHED = (
+    "orch's supervisor of this process is gone too. Check `uptime` on that node for a reboot, "
+    "and check who else uses the node."
+)
+_UNKNOWN = (
+    "orch does not recognise this failure. Read the whole log, or run again with --keep to leave "
+    "the other processes up."
+)
 
 
 def diagnose(

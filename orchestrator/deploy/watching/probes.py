@@ -24,7 +24,9 @@ FLUSH_ATTEMPTS = 25
 # The errors that come of a reply that never arrived, or that is not of the expected shape.
 UNREADABLE = (HttpError, ValueError, LookupError, TypeError, AttributeError)
 
-_NO_REPORT = Disagreement("note", "did not describe itself, to be compared with the plan", "")
+_NO_REPORT = Disagreement(
+    "note", "did not report its settings, so they were not compared with the plan", ""
+)
 
 
 class Problem(NamedTuple):

@@ -36,7 +36,9 @@ def own_address(host: str, interface: str | None) -> str:
             return address
         return str(configured.ip)
     if not address:
-        raise RefusedError("has no IPv4 address by that name", "Set interface in the cluster.")
+        raise RefusedError(
+            "its name does not resolve to an IPv4 address", "Set interface in the cluster file."
+        )
     return address
 
 
@@ -59,8 +61,8 @@ def _interface_address(name: str) -> ipaddress.IPv4Interface:
             mask = socket.inet_ntoa(fcntl.ioctl(probe, SIOCGIFNETMASK, request)[20:24])
         except OSError:
             known = ", ".join(name for _, name in socket.if_nameindex())
-            message = f"has no interface {name} with an IPv4 address"
-            remedy = f"Set interface in the cluster to one of: {known}."
+            message = f"it has no interface {name} with an IPv4 address"
+            remedy = f"Set interface in the cluster file to one of: {known}."
             raise RefusedError(message, remedy) from None
     return ipaddress.IPv4Interface(f"{address}/{mask}")
 
@@ -74,7 +76,7 @@ def is_port_in_use(address: str, port: int) -> bool:
             if error.errno == errno.EADDRINUSE:
                 return True
             message = f"cannot bind {address}:{port}: {error.strerror}"
-            remedy = "Check hosts, interface and ports in the cluster."
+            remedy = "Check hosts, interface and ports in the cluster file."
             raise RefusedError(message, remedy) from None
     return False
 

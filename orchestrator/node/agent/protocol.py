@@ -65,7 +65,7 @@ class _Session:
         except Exception as error:  # Nobody reads the agent's stderr, so a bug goes in the reply.
             import traceback
 
-            remedy = f"This is a fault in orch.\n{traceback.format_exc().rstrip()}"
+            remedy = f"This is a bug in orch. Please report it.\n{traceback.format_exc().rstrip()}"
             return {"error": f"its agent failed: {error!r}", "remedy": remedy}
 
     def _exit_when_idle(self) -> None:

@@ -8,9 +8,9 @@ def test_the_published_shortfall_of_an_atom_server_shows_within_a_minute():
     published = {"concurrency": 4, "isl": 8192, "osl": 1024, "total_token_throughput": 1868.5}
     sweep = Sweep(isl=8192, osl=1024, expected=[published | {"median_tpot_ms": 15.68}])
     expectation = Expectation.of(sweep, 4)
-    assert expectation.shortfall_in_idle_tpot(0.232).startswith("14.8 times too slow")
+    assert expectation.shortfall_in_idle_tpot(0.232).startswith("the server is 14.8 times too slow")
     assert expectation.shortfall_in_progress(finished=0, seconds=40).startswith(
-        "at least 2.3 times"
+        "the server is at least 2.3 times"
     )
     assert "13.5 times" in expectation.shortfall_in_figures(
         point_with(total_token_throughput=138, output_throughput=1)

@@ -79,8 +79,8 @@ def test_a_file_gives_the_same_rows_however_it_was_saved(tmp_path, name, monkeyp
         ('{"prompt": 7}', "is not text"),
         ('{"messages": [{"role": "narrator", "content": "x"}]}', "narrator"),
         ('{"prompt": "x", "max_tokens": -1}', '"max_tokens" is not a whole number'),
-        ('{"input_length": 0, "output_length": 1}', "a number does not fit"),
-        ('{"data": [{"prompt": "x"}]}', "has to be the whole file"),
+        ('{"input_length": 0, "output_length": 1}', "one of its values is not valid"),
+        ('{"data": [{"prompt": "x"}]}', "must be at the top level of the file"),
         ('{"messages": [{"role": "user", "content": [{"image_url": "x"}]}]}', "an image"),
         (json.dumps(TRACE[0]), "Mooncake"),
     ],
@@ -94,7 +94,7 @@ def test_a_bad_row_is_named_by_its_line(tmp_path, row, said):
     ("data", "said"),
     [
         ("", "has no request"),
-        (json.dumps(ROWS)[:-1], "ends before its list does"),
+        (json.dumps(ROWS)[:-1], "ends before its JSON list is closed"),
         ('{"prompt": "é"}'.encode("latin-1"), ":1: .* not UTF-8"),
     ],
 )

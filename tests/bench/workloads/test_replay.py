@@ -161,5 +161,5 @@ def test_a_replay_is_stored_as_a_point_beside_aiperfs_own_files(replayed):
 
 
 def test_a_replay_that_measured_nothing_is_an_error(replayed):
-    with pytest.raises(RunError, match="aiperf measured nothing"):
+    with pytest.raises(RunError, match="aiperf did not complete the replay"):
         replayed([])

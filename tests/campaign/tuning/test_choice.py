@@ -114,7 +114,7 @@ def test_it_says_when_only_the_ceiling_held_the_winner():
     space = space_of(family(ceiling=6))
     trials = tuned(space, lambda _: Speeds(0.01, 0.01, 0))
     assert [load.concurrency for trial in trials for load in trial.levels] == [2, 4, 6]
-    assert "still gained at concurrency 6" in " ".join(account_of(space, trials, {}, ""))
+    assert "was still rising at concurrency 6" in " ".join(account_of(space, trials, {}, ""))
 
 
 def test_an_invalid_point_is_tried_again_and_then_counts_as_too_high():

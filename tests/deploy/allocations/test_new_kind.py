@@ -1,12 +1,20 @@
 """A kind of allocation whose hosts exist only on request works with no change to other code."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
+from orchestrator.api.arguments import inputs_from
+from orchestrator.campaign.request import RunRequest
+from orchestrator.campaign.suite.run import run_suite
 from orchestrator.deploy.allocations import ALLOCATIONS, Allocation
-from orchestrator.deploy.live import LiveDeployment
+from orchestrator.deploy.live import LaunchOptions, LiveDeployment
+from orchestrator.deploy.prepare import holding_hosts, prepare_deployment
+from orchestrator.deploy.records import lane_name
 from orchestrator.deploy.selection import choose_deployment
+from orchestrator.progress.reporter import Reporter
+from orchestrator.results.store.run_folder import RunFolder
 from orchestrator.spec.diagnostics import RunError
 
 NAME = "dsr1-fp4-disagg-tp8"
@@ -79,7 +87,7 @@ def test_a_failed_start_releases_its_hosts_unless_it_is_kept(fake, pool):
 def test_hosts_that_may_still_run_something_are_released_only_when_forgotten(fake, pool):
     record = fake.up()
     fake.unreachable.add(pool.free[1])
-    with pytest.raises(RunError, match="still on record"):
+    with pytest.raises(RunError, match="may still be running, so orch has kept its record"):
         stop(fake, record)
     assert pool.lent
     stop(fake, record, forget=True)
@@ -93,3 +101,47 @@ def test_an_allocation_that_has_ended_is_closed_without_looking_for_logs_here(fa
     assert not pool.lent
     assert not (fake.controller.store.logs(record.key).exists())
     assert "and its logs with them" in str(fake.events[-1])
+
+
+def suite_request(tmp_path):
+    """Return a request for a suite whose two entries differ in their decode workers."""
+    path = tmp_path / "pair.yaml"
+    path.write_text(f"extends: {NAME}\nmatrix: {{decode.mtp: [0, 1]}}\n")
+    return RunRequest(inputs_from(str(path), cluster="none"), simulated=True)
+
+
+def test_a_suite_that_fails_before_its_first_launch_releases_its_hosts(fake, pool, tmp_path):
+    def disconnect(event):
+        raise BrokenPipeError
+
+    request = suite_request(tmp_path)
+    controller = replace(fake.controller, reporter=Reporter(disconnect))
+    with pytest.raises(BrokenPipeError):
+        run_suite(controller, request, *request.load_suite(), RunFolder(tmp_path / "out"))
+    assert ([request.name for request in pool.requests], pool.lent) == (["pair"], {})
+
+
+def start_lane(controller, cluster, number, logs):
+    """Start one of two lanes of the suite "pair", on its half of the cluster's hosts."""
+    topology, _ = inputs_from(NAME, cluster="none").load_topology()
+    hosts = cluster.on(cluster.spec.hosts[2 * number - 2 : 2 * number])
+    name = lane_name("pair", number)
+    with prepare_deployment(controller, topology, hosts, simulated=True, alias=name) as live:
+        live.start(LaunchOptions(preflight=False), logs)
+        return live.record
+
+
+@pytest.mark.parametrize("left_up", [(), (1, 2), (2,)])
+def test_a_suites_hosts_are_held_until_its_last_lane_is_down(fake, pool, left_up):
+    no_hosts = inputs_from(NAME, cluster="none").load_cluster()
+    borrower = replace(fake.controller, borrows_hosts=True)
+    with holding_hosts(fake.controller, no_hosts, "pair", 4, [], simulated=True) as cluster:
+        lanes = {number: start_lane(borrower, cluster, number, fake.logs) for number in (1, 2)}
+        for number in lanes.keys() - left_up:
+            with LiveDeployment(borrower, lanes[number]) as live:
+                live.stop()
+        assert pool.lent == {"pair": pool.free}
+    for number in left_up:
+        assert pool.lent == {"pair": pool.free}
+        stop(fake, lanes[number])
+    assert (len(pool.requests), pool.lent) == (1, {})

@@ -44,7 +44,7 @@ def test_a_job_that_was_forgotten_meanwhile_is_looked_up_in_the_accounts(answers
     answers(FORGOTTEN, sacct="echo 'COMPLETED|0:0'")
     assert follow(7, tmp_path, Reporter(None)) == 0
     answers(FORGOTTEN)
-    with pytest.raises(RunError, match="no longer knows how"):
+    with pytest.raises(RunError, match="no longer has its exit status"):
         follow(7, tmp_path, Reporter(None))
 
 

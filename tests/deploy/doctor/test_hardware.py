@@ -76,7 +76,7 @@ def test_memory_that_a_tool_cannot_give_spoils_no_other_check():
     rows = json.loads(printed["memory"])
     rows["gpu_data"][0]["mem_usage"]["used_vram"] = "N/A"
     found = surveyed({"amd-smi": printed | {"memory": json.dumps(rows)}})
-    assert "of GPU 1 is held" in verdict(found, gpus=(0, 1))[1]
+    assert "of GPU 1 is in use" in verdict(found, gpus=(0, 1))[1]
 
 
 @pytest.mark.parametrize(
@@ -119,7 +119,7 @@ def test_the_amd_smi_of_rocm_6_0_is_read_and_rocm_smi_is_tried_for_what_it_lacks
         "memory": json.dumps([{"gpu": 0, "mem_usage": {"total_vram": 196592, "used_vram": 9216}}]),
         "holders": json.dumps([{"gpu": 0, "process_info": info}]),
     }
-    assert verdict(surveyed({"amd-smi": old}))[1] == "9 GiB of GPU 0 is held, by python3 (pid 7)"
+    assert verdict(surveyed({"amd-smi": old}))[1] == "9 GiB of GPU 0 is in use by python3 (pid 7)"
     assert surveyed({"amd-smi": old, "rocm-smi": rocm()}).arch == "gfx942"
     assert surveyed({"amd-smi": {"memory": "[]"}, "rocm-smi": rocm()}).arch == "gfx942"
 
