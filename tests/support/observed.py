@@ -1,4 +1,4 @@
-"""Series with made-up figures, of a point of 10 s and 100 requests, and then of the single-request baseline."""
+"""Made-up series of a point of 10 s and 100 requests, and of its single-request baseline."""
 
 import msgspec
 

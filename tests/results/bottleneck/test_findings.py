@@ -63,12 +63,10 @@ def test_a_rank_or_a_worker_that_carries_far_more_than_its_share_is_named(findin
     def ranks(*loads):
         return (worker("decode-0", rank=n, running=load) for n, load in enumerate(loads))
 
-    assert (
-        "decode-0 rank 2 carries 2.5 times its share" in findings(*ranks(5, 5, 25, 5))["imbalance"]
-    )
+    assert "decode-0 rank 2 has 2.5 times its share" in findings(*ranks(5, 5, 25, 5))["imbalance"]
     assert findings(*ranks(9, 10, 13, 8)) == findings(*ranks(2, 0, 0, 0)) == {}
     served = (worker(f"prefill-{n}", {"request": 1}, requests=r) for n, r in enumerate((90, 10)))
-    assert "prefill-0 carries 1.8 times" in findings(*served)["imbalance"]
+    assert "prefill-0 has 1.8 times" in findings(*served)["imbalance"]
 
 
 def test_a_power_cap_is_throttling_only_for_a_gpu_that_lags_its_peers(findings):
@@ -77,7 +75,7 @@ def test_a_power_cap_is_throttling_only_for_a_gpu_that_lags_its_peers(findings):
 
     assert findings(*capped(1700, 1650, 1720)) == {}
     assert findings(*capped(1700, 1200, 1720)) == {
-        "throttled": "power throttled GPU 1 on decode-host, down to 1200 MHz"
+        "throttled": "the power cap throttled GPU 1 on decode-host, down to 1200 MHz"
     }
     assert "heat" in findings(gpu("decode", 0, throttled=0.5))["throttled"]
 

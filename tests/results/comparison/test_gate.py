@@ -43,7 +43,7 @@ def test_a_loss_of_22_percent_in_noisy_repeats_fails_and_the_doubt_is_named(orch
     (reason,) = gate["reasons"]
     assert not gate["passed"]
     assert "output_throughput is in doubt" in reason
-    assert re.search(r"With \d+ more repeats a side", reason)
+    assert re.search(r"With \d+ more repeats on each side", reason)
     assert "--band" in gate["advice"]
 
 

@@ -131,7 +131,7 @@ def test_a_search_spells_out_its_winner_and_says_what_became_of_every_other_layo
         "The best is 1P2D, with 100 tokens/s per GPU, at concurrency 8.",
         "1 prefill worker (TP8) and 2 decode workers (TP8), on 24 GPUs.",
         "Its lead of 100.0% over 1P1D",
-        "At 16, p99 TTFT is 900 ms.",
+        "At concurrency 16, p99 TTFT is 900 ms.",
         "2P1D failed prefill-1 ran out of memory",
         "3P1D was predicted to lose.",
         f"orch up {root.path}/best.yaml --sim",
