@@ -126,7 +126,7 @@ class Ranking:
     def lead(self) -> RatioEstimate | None:
         """The winner's throughput over the runner-up's, or None unless both meet the SLO."""
         within_slo = [standing.level for standing in self.standings if standing.meets_slo]
-        if len(within_slo) < 2:
+        if len(within_slo) < 2 or not within_slo[1].throughput:
             return None
         best, second = (level.by_launch(attrgetter("throughput")) for level in within_slo[:2])
         return RatioEstimate(second, best)

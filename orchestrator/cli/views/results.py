@@ -30,7 +30,8 @@ from orchestrator.cli.views.levels import (
 from orchestrator.results import Accuracy, Point
 from orchestrator.results.comparison.compare import ComparisonOutcome
 from orchestrator.results.ranking import Ranking, Standing
-from orchestrator.results.report.answers import missing_sentences, run_answer
+from orchestrator.results.report.answers.failure import missing_sentences
+from orchestrator.results.report.answers.single_run import run_answer
 from orchestrator.results.report.wording import command_text
 from orchestrator.results.runs import Results, Run
 from orchestrator.results.search import LoadSearch

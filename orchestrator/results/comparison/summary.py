@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from orchestrator.results.comparison.criteria import STEADY_METRICS
+from orchestrator.results.comparison.criteria import STEADY_METRICS, Criteria
 from orchestrator.results.comparison.rows import ChangeVerdict, Comparison
 
 OverallVerdict = Literal["better", "worse", "mixed", "same", "inconclusive"]
@@ -67,10 +67,15 @@ class MetricSummary:
         """Return whether enough points are "better" or "worse" to say so of the whole metric.
 
         One point is enough for a steady metric, such as throughput. TTFT and the tails are so
-        noisy that one of many points differs by chance, so they need more than half of the points.
+        noisy that one of many points differs by chance. So they need more than half of the points,
+        or one change as large as the loss that fails the regression gate.
         """
-        count = len(self.rows_with(verdict))
-        return count > 0 if self.metric in STEADY_METRICS else 2 * count > len(self.rows)
+        rows = self.rows_with(verdict)
+        limits = Criteria().gate_limits_of(self.metric)
+        if self.metric in STEADY_METRICS or not limits:
+            return bool(rows)
+        factors = (max(row.a, row.b) / min(row.a, row.b) for row in rows)
+        return 2 * len(rows) > len(self.rows) or any(f >= 1 + limits.proven for f in factors)
 
     @property
     def verdict(self) -> OverallVerdict:
@@ -113,7 +118,7 @@ def headline(rows: Sequence[Comparison], a: str = "A", b: str = "B") -> str:
     if verdict == "same":
         return f"{b} performs the same as {a}."
     if verdict == "inconclusive":
-        return f"These measurements cannot tell whether {b} differs from {a}."
+        return f"{b} cannot be told apart from {a} by these measurements."
     if verdict == "mixed":
         better, worse = _first_change(rows, "better"), _first_change(rows, "worse")
         return f"{b} is better than {a} in {better}, but worse in {worse}."
@@ -123,7 +128,10 @@ def headline(rows: Sequence[Comparison], a: str = "A", b: str = "B") -> str:
 def _first_change(rows: Sequence[Comparison], verdict: ChangeVerdict) -> str:
     """Name the first metric that is better, or that is worse, with the size of its change."""
     metric = next(summary for summary in summarize_by_metric(rows) if summary.shows(verdict))
-    size = MetricSummary(metric.metric, metric.rows_with(verdict)).change
+    showing = metric.rows_with(verdict)
+    size = MetricSummary(metric.metric, showing).change
+    if len(showing) < len(metric.rows):
+        size += f", at {len(showing)} of {len(metric.rows)} points"
     return f"{metric_name(metric.metric)} ({size})"
 
 

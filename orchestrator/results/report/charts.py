@@ -20,7 +20,7 @@ from orchestrator.results.report.svg import (
     x_extent,
     y_extent,
 )
-from orchestrator.results.report.wording import capitalize, level_text, throughput_unit
+from orchestrator.results.report.wording import capitalize, level_text, limit_name, throughput_unit
 from orchestrator.results.runs import Run, Section
 from orchestrator.spec.schema.slo import Slo, SloLimit
 
@@ -86,21 +86,28 @@ def latency_charts(section: Section, runs: Sequence[ShownRun], slo: Slo | None) 
     for latency in ("ttft", "tpot", "e2el"):
         limits = _limits_on(latency, slo)
         for limit in limits:
-            key = f"{limit.statistic}_{latency}_ms"
-            charts.append(_latency_chart(section, runs, key, slo, [Guide("y", limit.ms, "SLO")]))
+            charts.append(_latency_chart(section, runs, limit, slo))
         if not limits and latency != "e2el":
-            charts.append(_latency_chart(section, runs, f"median_{latency}_ms", slo, []))
+            charts.append(_latency_chart(section, runs, f"median_{latency}_ms", slo))
     return [chart for chart in charts if chart]
 
 
 def _latency_chart(
-    section: Section, runs: Sequence[ShownRun], key: str, slo: Slo | None, guides: Sequence[Guide]
+    section: Section, runs: Sequence[ShownRun], latency: SloLimit | str, slo: Slo | None
 ) -> Chart | None:
+    """Chart the latency that a limit or a JSON key names. Return None if it was not measured."""
     load: Measure = attrgetter("slot.rate" if section.has_rates else "max_concurrency")
-    series = _curves(runs, load, figure(key), slo, extra_key=key)
+    if isinstance(latency, str):
+        series = _curves(runs, load, figure(latency), slo)
+        name, guides = metric_name(latency), []
+    else:
+        key = f"{latency.statistic}_{latency.latency}_ms"
+        series = _curves(runs, load, figure(key), slo, limit=latency)
+        name = limit_name(latency, [level for shown in runs for level in shown.levels])
+        guides = [Guide("y", latency.ms, "SLO")]
     if not series:
         return None
-    title = f"{capitalize(metric_name(key))}, ms"
+    title = f"{capitalize(name)}, ms"
     return Chart(
         Axis.logarithmic("Requests/s" if section.has_rates else "Concurrency", x_extent(series)),
         Axis.linear(title, [*y_extent(series), *(g.value for g in guides)]),
@@ -122,27 +129,36 @@ def _curves(
     slo: Slo | None,
     *,
     has_labels: bool = False,
-    extra_key: str = "median_ttft_ms",
+    limit: SloLimit | None = None,
 ) -> list[Series]:
     """Return a line for each run, and one series of crosses for all the invalid load levels.
 
-    A level that lacks either figure is left out. Each tooltip also gives the figure `extra_key`.
+    A level that lacks either figure is left out. With a `limit`, y is the latency by which that
+    limit judges the level, which may include a wait.
     """
     curves = []
     invalid = []
     for shown in runs:
-        marks = []
+        marks: list[Mark | None] = []
+        concurrency = 0
         for level in shown.levels:
             mark = _mark(level, x, y)
             if not mark:
                 continue
-            mark = replace(mark, tooltip=level_tooltip(shown, level, extra_key))
+            tooltip = level_tooltip(shown, level)
+            if limit and (ms := level.latency(limit)):
+                mark = replace(mark, y=ms)
+                tooltip += f"\n{capitalize(limit_name(limit, [level]))}: {number_text(ms)} ms"
+            mark = replace(mark, tooltip=tooltip)
+            if marks and level.repeats[0].slot.rate and level.concurrency != concurrency:
+                marks.append(None)  # Each cap on the concurrency has its own line over the rates.
+            concurrency = level.concurrency
             if level.is_valid:
                 label = level.label if has_labels else ""
                 marks.append(replace(mark, label=label, is_hollow=not level.meets(slo)))
             else:
                 invalid.append(mark)
-        if marks:
+        if any(marks):
             curves.append(replace(shown.legend, marks=marks))
     if invalid:
         curves.append(Series("Invalid", INVALID_COLOUR, invalid, "cross", dash=None))
@@ -162,7 +178,7 @@ def _deviation(level: LoadLevel, measure: Measure) -> float:
     return statistics.stdev(values) if len(values) > 1 else 0
 
 
-def level_tooltip(shown: ShownRun, level: LoadLevel, extra_key: str = "median_ttft_ms") -> str:
+def level_tooltip(shown: ShownRun, level: LoadLevel) -> str:
     """Return the lines that name a run's load level on a chart and give its main figures."""
     unit = throughput_unit(shown.run.section)
     lines = [
@@ -170,7 +186,7 @@ def level_tooltip(shown: ShownRun, level: LoadLevel, extra_key: str = "median_tt
         f"Throughput: {number_text(level.mean(throughput))} {unit}",
         f"Interactivity: {number_text(level.interactivity)} tokens/s per user",
     ]
-    for key in dict.fromkeys(("median_ttft_ms", "median_tpot_ms", extra_key)):
+    for key in ("median_ttft_ms", "median_tpot_ms"):
         name = capitalize(metric_name(key))
         lines.append(f"{name}: {number_text(level.mean(figure(key)))} ms")
     lines.append(f"Verdict: {level.verdict}")

@@ -12,18 +12,22 @@ from orchestrator.results.load_level import LoadLevel
 from orchestrator.results.other_tools import TOOLS, align_workloads, read_any_results
 from orchestrator.results.ranking import Ranking, rank
 from orchestrator.results.report import charts, server_charts, wording
-from orchestrator.results.report.answers import (
-    Answer,
-    comparison_answer,
-    failed_suite_answer,
-    ranking_answer,
-    run_answer,
+from orchestrator.results.report.answers.comparison import comparison_answer
+from orchestrator.results.report.answers.failure import (
+    failed_entries_answer,
+    failure_answer,
+    has_broken_down,
+    why_failed,
 )
+from orchestrator.results.report.answers.parts import Answer
+from orchestrator.results.report.answers.ranking import ranking_answer
+from orchestrator.results.report.answers.single_run import run_answer
+from orchestrator.results.report.answers.trend import trends_in
 from orchestrator.results.report.charts import ShownRun
 from orchestrator.results.report.svg import Axis, Chart, Tick, number_text
-from orchestrator.results.report.trend import trends_in
 from orchestrator.results.runs import (
     Results,
+    Run,
     Section,
     distinct_runs,
     labels_of,
@@ -61,6 +65,7 @@ def render_report(folders: Sequence[Path], criteria: Criteria, slo: Slo | None =
     runs = distinct_runs(run for result in results for run in result.runs)
     labelled = list(zip(labels_of(runs), runs, strict=True))
     shown = [ShownRun(label, number, run) for number, (label, run) in enumerate(labelled)]
+    slo = slo or _limits_of_find(runs)
     rankings = rank(labelled, slo)
     trends = trends_in(shown)
     try:
@@ -121,14 +126,21 @@ def _answers(
     root = RunFolder(results[0].folder)
     search = root.read_tuning() if len(results) == 1 else None
     if failures and not rankings:
-        return [failed_suite_answer(failures)]
-    if len(shown) == 1 and not failures and not (search and rankings):
+        return [failed_entries_answer(failures)]
+    if len(shown) == 1 and not (failures or search):
         return [run_answer(shown[0].run, slo)]
+    broken = [run for run in shown if has_broken_down(run.run)]
     answers = []
+    if (comparison or len(shown) == 2) and not search:
+        # In an A/B, a side that failed is the news.
+        answers += [failure_answer(run.run, run.label) for run in broken[:2]]
     if comparison and comparison.outcome.comparisons and not search:
-        answers.append(comparison_answer(comparison.outcome, comparison.a, comparison.b))
+        points = [point for run in shown for point in run.run.points]
+        doubts = [why for point in points if point.verdict == "unverified" for why in point.reasons]
+        answers.append(comparison_answer(comparison.outcome, comparison.a, comparison.b, doubts))
         # Without an SLO, a ranking of the two sides would only repeat the comparison.
         rankings = [ranking for ranking in rankings if ranking.slo]
+    failures |= {run.label: why_failed(run.run) for run in broken if not run.run.points}
     for ranking in rankings:
         if search:
             answers.append(ranking_answer(ranking, failures, search.account, root.best))
@@ -137,9 +149,13 @@ def _answers(
         else:
             (only,) = ranking.standings
             answers.append(replace(run_answer(only.run, slo), scope=only.name))
-    if not answers:
-        answers = [replace(run_answer(run.run, slo), scope=run.label) for run in shown]
-    return answers
+    return answers or [replace(run_answer(run.run, slo), scope=run.label) for run in shown]
+
+
+def _limits_of_find(runs: Sequence[Run]) -> Slo | None:
+    """Return the limits that --find searched within, if all the runs share them and have no SLO."""
+    limits = {None if run.record.sweep.slo else run.record.sweep.find for run in runs}
+    return limits.pop() if len(limits) == 1 else None
 
 
 def _title(results: Sequence[Results], shown: Sequence[ShownRun]) -> str:

@@ -125,6 +125,7 @@ class Band(NamedTuple):
     end: float
     label: str
     tooltip: str
+    is_failure: bool = False
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from orchestrator.results.history import date_of
 from orchestrator.results.load_level import LoadLevel
 from orchestrator.results.runs import Run, Section
 from orchestrator.spec.plan import Plan
+from orchestrator.spec.schema.slo import SloLimit
 from orchestrator.spec.schema.sweep import Sweep, Tag
 
 _MOST_FACTS_LISTED = 2
@@ -65,7 +66,7 @@ def hardware_text(run: Run) -> str:
         return ""
     nodes = count_of(len({rank.host for rank in plan.ranks}), "node")
     if not plan.uses_gpus:
-        return f"{nodes}, with no GPU"
+        return f"the CPUs of {nodes}"
     gpus = len({place for worker in plan.workers for place in worker.gpu_places})
     return f"{count_of(gpus, _gpu_name(plan))} on {nodes}"
 
@@ -73,6 +74,26 @@ def hardware_text(run: Run) -> str:
 def _gpu_name(plan: Plan) -> str:
     hardware = plan.labels.hardware
     return "GPU" if hardware == "unknown" else f"{hardware.upper()} GPU"
+
+
+def accuracy_sentence(run: Run) -> str:
+    """Give a run's accuracy score and its threshold, or return "" if it was not evaluated."""
+    accuracy = run.accuracy
+    if not accuracy:
+        return ""
+    sentence = f"The accuracy on {accuracy.task} is {accuracy.score:.4f}"
+    if accuracy.threshold is None:
+        return f"{sentence}."
+    outcome = "passes" if accuracy.passed else "fails"
+    return f"{sentence}, which {outcome} the threshold of {accuracy.threshold:g}."
+
+
+def limit_name(limit: SloLimit, levels: Iterable[LoadLevel]) -> str:
+    """Name the latency that an SLO limits, and say so if it includes a wait before sending."""
+    name = f"{limit.statistic} {limit.latency.upper()}"
+    key = f"{limit.statistic}_wait_ms"
+    has_wait = any(point.figure(key) for level in levels for point in level.repeats)
+    return f"{name} plus the wait to be sent" if has_wait and limit.latency != "tpot" else name
 
 
 def facts_of(runs: Sequence[Run]) -> dict[str, str]:
@@ -88,7 +109,7 @@ def facts_of(runs: Sequence[Run]) -> dict[str, str]:
     if len(set(values["Layout"])) > 1:
         # The answer names each run's own layout, and the header only the kind of hardware.
         del values["Layout"]
-        values["Hardware"] = [f"{_gpu_name(plan)}s" for plan in plans if plan.uses_gpus]
+        values["Hardware"] = [f"{_gpu_name(p)}s" if p.uses_gpus else "CPUs only" for p in plans]
     facts = {label: _summarize(texts) for label, texts in values.items() if any(texts)}
     dates = sorted(date_of(run) for run in runs if not run.tool)
     if dates and dates[0].date() == dates[-1].date():

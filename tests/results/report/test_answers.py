@@ -129,7 +129,7 @@ def test_a_search_spells_out_its_winner_and_says_what_became_of_every_other_layo
     opening = report_opening(root.path)
     for expected in (
         "The best is 1P2D, with 100 tokens/s per GPU, at concurrency 8.",
-        "1 prefill worker (TP8) and 2 decode workers (TP8), on 24 GPUs.",
+        "1 prefill worker (TP8) and 2 decode workers (TP8), on 24 MI355X GPUs on 3 nodes.",
         "Its lead of 100.0% over 1P1D",
         "At concurrency 16, p99 TTFT is 900 ms.",
         "2P1D failed prefill-1 ran out of memory",
@@ -153,5 +153,52 @@ def test_a_suite_whose_entries_all_failed_has_a_report(tmp_path):
     why = DIAGNOSIS.removeprefix("error: ").partition("\nnote")[0]
     RunFolder(tmp_path / "s").write_suite(SuiteRecord("s", [["a"], ["b"]], {"a": why, "b": why}))
     opening = report_opening(tmp_path / "s")
-    assert "Every entry failed before it measured anything." in opening
+    assert "2 of the suite's entries failed." in opening
     assert "b: decode-0 on n2 was killed" in opening
+
+
+def test_a_search_for_the_highest_concurrency_answers_within_its_limits(tmp_path):
+    points = [at(4, 100, p90_ttft_ms=500), at(5, 900, p90_ttft_ms=5000)]
+    folder = write_run(tmp_path / "a", points, "sweep.concurrency=4,5", "sweep.find=ttft:2000")
+    assert "within the SLO is 100 tokens/s per GPU, at concurrency 4." in report_opening(folder)
+
+
+def test_a_latency_that_fails_the_gate_at_one_point_is_never_called_the_same(tmp_path):
+    def points(slowest):
+        return [
+            repeat | {"max_concurrency": concurrency}
+            for concurrency, ttft in {4: 100, 8: 100, 16: slowest}.items()
+            for repeat in around(median_ttft_ms=ttft)
+        ]
+
+    a = write_run(tmp_path / "a", points(100), name="a")
+    opening = report_opening(a, write_run(tmp_path / "b", points(160), CHANGED, name="b"))
+    assert "b is worse than a, in median TTFT (+60.0%, at 1 of 3 points)." in opening
+
+
+@pytest.mark.parametrize("points", [[], [at(4, 100), at(8, 0, verdict="invalid", reasons=["x"])]])
+def test_an_ab_opens_with_the_side_that_failed(tmp_path, points):
+    a = write_run(tmp_path / "a", [at(4, 100), at(8, 100)], "sweep.concurrency=4,8", name="a")
+    b = write_run(tmp_path / "b", points, "sweep.concurrency=4,8", name="b")
+    write_diagnosis(b)
+    opening = report_opening(a, b)
+    assert "b failed " in opening
+    assert "decode-0 on n2 was killed" in opening
+
+
+def test_an_ab_of_unverified_points_says_so_and_is_not_green(tmp_path):
+    doubt = {"verdict": "unverified", "reasons": ["no canary was asked"]}
+    a, b = ([x | doubt for x in around(total_token_throughput=total)] for total in (100, 150))
+    opening = report_opening(write_run(tmp_path / "a", a), write_run(tmp_path / "b", b, CHANGED))
+    assert "Some points are unverified: no canary was asked." in opening
+    assert '<section class="answer doubtful">' in (tmp_path / "report.html").read_text()
+
+
+def test_a_chart_draws_the_latency_by_which_the_slo_judges_a_point(tmp_path):
+    queued = at(4, 100, p99_ttft_ms=100, p99_wait_ms=900)
+    folder = write_run(tmp_path / "a", [queued], "sweep.concurrency=4")
+    opening = report_opening(folder, slo="p99_ttft:500")
+    assert "1,000 p99 TTFT plus the wait to be sent, ms" in opening
+    ttft_chart = (tmp_path / "report.html").read_text().split('<figure class="chart">')[2]
+    assert '<line class="guide" x2="100%" y1="50.0%"' in ttft_chart
+    assert '<svg class="mark" x="50.0%" y="0.0%">' in ttft_chart

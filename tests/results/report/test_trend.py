@@ -5,8 +5,8 @@ import random
 import pytest
 
 from orchestrator import api
+from orchestrator.results.report.answers.trend import trends_in
 from orchestrator.results.report.charts import ShownRun
-from orchestrator.results.report.trend import trends_in
 from tests.support.reports import report_opening
 from tests.support.runs import CHANGED, write_run
 
@@ -35,7 +35,7 @@ def test_a_drop_is_named_with_its_night_the_changed_setting_and_the_crashed_nigh
     folder = write_nights(tmp_path / "all", [100, 101, None, 100, 88, 87], changed_from=5)
     opening = report_opening(folder)
     for expected in (
-        "Throughput fell by 13.0% over 6 runs, at concurrency 32.",
+        "Throughput fell by 13.0% from the first run to the last, at concurrency 32.",
         "The largest step is -12.0%, from night-4 to night-5",
         "night-5: prefill SOME_SETTING unset -> 1",
         "night-3: decode-0 died",
@@ -43,9 +43,9 @@ def test_a_drop_is_named_with_its_night_the_changed_setting_and_the_crashed_nigh
         assert expected in opening
 
     chart = trend_of(api.load_results(folder).runs).charts[0]
-    line, failures = chart.series
+    (line,) = chart.series
     assert [mark and mark.y for mark in line.marks] == [100, 101, None, 100, None, 88, 87]
-    assert [mark.x for mark in failures.marks] == [2]
+    assert [(band.start, band.end, band.label) for band in chart.bands] == [(1.5, 2.5, "failed")]
     assert [guide.value for guide in chart.guides] == [3.5]
     assert [tick.label for tick in chart.x.ticks] == [f"night-{n}" for n in range(1, 7)]
 
@@ -57,8 +57,10 @@ def test_a_drop_is_named_with_its_night_the_changed_setting_and_the_crashed_nigh
         ([100, 98, 96, 94, 92, 90], "Throughput fell by 10.0%"),
         (
             [100, 108, 97, 109, 93],
-            "Throughput changed by -7.0% over 5 runs, at concurrency 32, but",
+            "Throughput changed by -7.0%, which may be noise",
         ),
+        ([100, 70, 40], "Throughput fell by 60.0%"),
+        ([70, 100, 100, 100, 70], "ended near where it began, but jumped by -30.0%"),
         ([100, 100, None], "The latest run failed."),
         ([100, None, None], "No two of these 3 runs measured the same point."),
     ],
@@ -74,3 +76,13 @@ def test_nights_that_differ_only_by_the_usual_noise_are_seldom_called_a_drift(tm
         runs = api.load_results(write_nights(tmp_path / str(series), nights)).runs
         alarms += trend_of(runs).answer.tone in ("good", "bad")
     assert alarms <= 1
+
+
+def test_a_change_of_workload_is_never_passed_over_in_silence(tmp_path):
+    folder = write_nights(tmp_path / "all", [100, 100])
+    later = {"benchmark_start_time_unix": 1.7e9 + 9 * DAY}
+    write_run(folder / "fewer", [later], "sweep.concurrency=32", "sweep.num_prompts=40")
+    write_run(folder / "shorter", [later], "sweep.concurrency=32", "sweep.isl=512")
+    opening = report_opening(folder)
+    assert "fewer: sweep num_prompts" in opening
+    assert "1 other run of this name measured DeepSeek-R1-0528-MXFP4-v2, 512 in" in opening

@@ -1,19 +1,20 @@
 """How the runs of one name and workload changed over time, as nightly runs do."""
 
 import itertools
+import math
 import os
 import statistics
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from orchestrator.results.comparison.matching import setting_differences
 from orchestrator.results.comparison.summary import change_text, metric_name
 from orchestrator.results.history import date_of
 from orchestrator.results.load_level import LoadLevel, Measure
-from orchestrator.results.report.answers import Answer, Item, Tile, Tone
+from orchestrator.results.report.answers.failure import why_failed
+from orchestrator.results.report.answers.parts import Answer, Item, Tile, Tone
 from orchestrator.results.report.charts import (
-    INVALID_COLOUR,
     ShownRun,
     figure,
     level_tooltip,
@@ -22,6 +23,7 @@ from orchestrator.results.report.charts import (
 from orchestrator.results.report.svg import (
     SHAPES,
     Axis,
+    Band,
     Chart,
     Guide,
     Mark,
@@ -30,18 +32,19 @@ from orchestrator.results.report.svg import (
     y_extent,
 )
 from orchestrator.results.report.wording import count_of, level_text, throughput_unit
-from orchestrator.results.runs import Section
-from orchestrator.results.store.run_folder import RunFolder
+from orchestrator.results.runs import Run, Section
 from orchestrator.spec.plan.difference import Difference
+from orchestrator.spec.schema.sweep import Tag
 
 MIN_RUNS = 3  # Two runs are compared as A and B instead.
 MIN_DRIFT = 0.05  # A smaller change in throughput is not called a drift, as the gate lets it pass.
 # A change is a drift only if it is this many times the usual step from one run to the next.
 MIN_DRIFT_IN_STEPS = 3
+CERTAIN_DRIFT = 0.25  # A larger change is a drift, however much the runs vary.
 _MOST_LISTED = 3
 _LONGEST_TICK = 16
 # The lines stand for load levels, so they are grey. Colours stand for runs elsewhere on the page.
-_GREYS = ("#0f172a", "#64748b", "#a8b3c4")
+_GREYS = ("#0f172a", "#475569", "#7c8ba1", "#a8b3c4", "#cbd5e1")
 
 
 @dataclass(frozen=True)
@@ -59,16 +62,7 @@ class Night:
     @property
     def failure(self) -> str:
         """Why this run failed or did not finish, or "" if it passed."""
-        run = self.shown.run
-        if run.passed:
-            return ""
-        reasons = [
-            reason for level in self.shown.levels if not level.is_valid for reason in level.reasons
-        ]
-        reasons += [error.message for error in RunFolder(run.folder).read_diagnosis()]
-        if run.accuracy and not run.accuracy.passed:
-            reasons.append("it failed its accuracy gate")
-        return reasons[0] if reasons else "it did not finish"
+        return "" if self.shown.run.passed else why_failed(self.shown.run)
 
     def level(self, label: str) -> LoadLevel | None:
         """Return this run's load level with that label, or None if it has no usable one."""
@@ -87,19 +81,28 @@ class Trend(NamedTuple):
 
 def trends_in(runs: Sequence[ShownRun]) -> list[Trend]:
     """Return a trend for each name and workload that has at least three of orch's own runs."""
+    measurements = [shown for shown in runs if not (shown.run.tool or shown.run.is_profile)]
     groups: dict[tuple[str, Section], list[ShownRun]] = {}
-    for shown in runs:
-        if not shown.run.tool:
-            # A run that measured nothing has no digest of its dataset, but belongs to the trend.
-            section = shown.run.section._replace(digest="")
-            groups.setdefault((shown.run.name, section), []).append(shown)
+    for shown in measurements:
+        # A run that measured nothing has no digest of its dataset, but belongs to the trend.
+        section = shown.run.section._replace(digest="")
+        groups.setdefault((shown.run.name, section), []).append(shown)
     trends = []
     for (name, section), members in groups.items():
-        if len(members) >= MIN_RUNS:
-            nights = _nights(members)
-            measured = _telling_history(nights)
-            answer = _answer(name, section, nights, measured)
-            trends.append(Trend(name, answer, _charts(section, nights), _table(nights, measured)))
+        if len(members) < MIN_RUNS:
+            continue
+        nights = _nights(members)
+        history = _history_that_moved_most(nights)
+        answer = _answer(name, section, nights, history)
+        left_out = [
+            f"{count_of(len(others), 'other run')} of this name measured {other.title}"
+            + (", in a simulation." if other.simulated else ".")
+            for (other_name, other), others in groups.items()
+            if other_name == name and len(others) < MIN_RUNS
+        ]
+        if left_out:
+            answer = replace(answer, items=[*answer.items, Item("Not in this trend", left_out)])
+        trends.append(Trend(name, answer, _charts(section, nights), _table(nights, history)))
     return trends
 
 
@@ -108,9 +111,24 @@ def _nights(runs: Sequence[ShownRun]) -> list[Night]:
     root = os.path.commonpath([shown.run.folder.absolute() for shown in dated])
     nights: list[Night] = []
     for shown in dated:
-        changes = setting_differences(nights[-1].shown.run, shown.run) if nights else []
+        changes = _changes_since([night.shown.run for night in nights], shown.run)
         nights.append(Night(os.path.relpath(shown.run.folder, root), shown, changes))
     return nights
+
+
+def _changes_since(earlier: Sequence[Run], run: Run) -> list[Difference]:
+    """List what changed before a run: its settings, its number of requests, and its dataset."""
+    if not earlier:
+        return []
+    changes = setting_differences(earlier[-1], run)
+    before = earlier[-1].record.sweep.values_tagged(Tag.WORKLOAD)
+    for key, value in run.record.sweep.values_tagged(Tag.WORKLOAD).items():
+        if before.get(key) != value:
+            changes.append(Difference("sweep", key, str(before.get(key)), str(value)))
+    digests = [other.section.digest for other in (*earlier, run) if other.section.digest]
+    if run.section.digest and len(set(digests[-2:])) > 1:
+        changes.append(Difference("sweep", "content of the dataset", *digests[-2:]))
+    return changes
 
 
 def _level_labels(nights: Sequence[Night]) -> list[str]:
@@ -121,22 +139,29 @@ def _level_labels(nights: Sequence[Night]) -> list[str]:
 _History = list[tuple[Night, LoadLevel]]  # One load level, in each run that measured it.
 
 
-def _telling_history(nights: Sequence[Night]) -> _History:
-    """Return the history of the load level that the answer is about, or [] if none has two runs.
-
-    That is the level that most runs measured and, of those, the one whose throughput moved most.
-    """
+def _history_that_moved_most(nights: Sequence[Night]) -> _History:
+    """Return the history of the load level whose throughput moved most, or [] if none has one."""
     histories = [
         [(night, level) for night in nights if (level := night.level(label))]
         for label in _level_labels(nights)
     ]
-    comparable = [history for history in histories if len(history) > 1]
-    return max(comparable, key=lambda history: (len(history), abs(_drift(history))), default=[])
+
+    def movement(history: _History) -> float:
+        return max(abs(change) for change in (_drift(history), *_steps(history)))
+
+    # Of equals, the highest concurrency wins.
+    comparable = [history for history in reversed(histories) if len(history) > 1]
+    return max(comparable, key=movement, default=[])
 
 
 def _drift(history: _History) -> float:
     """Return the relative change in throughput from the first run of a history to its last."""
     return history[-1][1].throughput / history[0][1].throughput - 1
+
+
+def _steps(history: _History) -> list[float]:
+    """Return the relative change in throughput from each run of a history to the next."""
+    return [_drift(list(pair)) for pair in itertools.pairwise(history)]
 
 
 def _answer(name: str, section: Section, nights: Sequence[Night], history: _History) -> Answer:
@@ -145,29 +170,40 @@ def _answer(name: str, section: Section, nights: Sequence[Night], history: _Hist
     if not history:
         headline = f"No two of these {len(nights)} runs measured the same point."
         return Answer("doubtful", headline, items=items, scope=scope)
-    steps = [_drift(list(pair)) for pair in itertools.pairwise(history)]
+    steps = _steps(history)
     usual_step = statistics.median_low(map(abs, steps))
-    drift = _drift(history)
-    span = f"over {len(nights)} runs, at {level_text(history[0][1])}"
-    tone: Tone
-    if abs(drift) < MIN_DRIFT:
-        tone, headline = "plain", f"Throughput did not drift: it changed by {drift:+.1%} {span}."
-    elif len(steps) > 1 and abs(drift) > MIN_DRIFT_IN_STEPS * usual_step:
-        tone = "good" if drift > 0 else "bad"
-        headline = f"Throughput {'rose' if drift > 0 else 'fell'} by {abs(drift):.1%} {span}."
-    else:
-        tone = "doubtful"
-        headline = f"Throughput changed by {drift:+.1%} {span}, but that may be noise."
+    # Of two steps that undo each other, the later one is the news.
+    index = max(
+        reversed(range(len(steps))), key=lambda index: round(abs(math.log1p(steps[index])), 2)
+    )
+    before, after = history[index][0], history[index + 1][0]
+    tone, headline = _verdict(_drift(history), steps[index], usual_step)
+    headline = f"{headline}, at {level_text(history[0][1])}."
     if nights[-1].failure:
         tone, headline = "bad", f"{headline} The latest run failed."
-    largest = max(steps, key=abs)
-    (before, _), (after, _) = history[steps.index(largest) : steps.index(largest) + 2]
     when = (
-        f"The largest step is {largest:+.1%}, from {before.name} to {after.name} ({after.date}). "
-        f"The usual step between runs is {usual_step:.1%}."
+        f"The largest step is {steps[index]:+.1%}, from {before.name} to {after.name} "
+        f"({after.date}). The usual step between these {len(nights)} runs is {usual_step:.1%}."
     )
     tiles = list(_tiles(section, history))
     return Answer(tone, headline, tiles, [Item("When", [when]), *items], scope=scope)
+
+
+def _verdict(drift: float, largest_step: float, usual_step: float) -> tuple[Tone, str]:
+    """Say whether throughput drifted. Each argument is a relative change in throughput."""
+    noise = min(max(MIN_DRIFT, MIN_DRIFT_IN_STEPS * usual_step), CERTAIN_DRIFT)
+    if abs(drift) > noise:
+        tone: Tone = "good" if drift > 0 else "bad"
+        moved = "rose" if drift > 0 else "fell"
+        return tone, f"Throughput {moved} by {abs(drift):.1%} from the first run to the last"
+    if abs(largest_step) > noise:
+        return (
+            "doubtful",
+            f"Throughput ended near where it began, but jumped by {largest_step:+.1%}",
+        )
+    if abs(drift) >= MIN_DRIFT:
+        return "doubtful", f"Throughput changed by {drift:+.1%}, which may be noise"
+    return "plain", f"Throughput did not drift: it changed by {drift:+.1%}"
 
 
 def _tiles(section: Section, history: _History) -> Iterator[Tile]:
@@ -237,15 +273,19 @@ def _charts(section: Section, nights: Sequence[Night]) -> list[Chart]:
         for index, night in enumerate(nights)
         if night.changes
     ]
+    failures = [
+        Band(index - 0.5, index + 0.5, "failed", f"{night.name}: {night.failure}", is_failure=True)
+        for index, night in enumerate(nights)
+        if night.failure
+    ]
     labels = _level_labels(nights)
     charts: list[Chart] = []
     for title, measure in measures.items():
         lines = [_line(nights, label, rank, measure) for rank, label in enumerate(reversed(labels))]
         y_axis = Axis.linear(title, y_extent(lines))
-        series = [*lines, *_failure_crosses(nights, y_axis.high)]
         is_first = not charts
         charts.append(
-            Chart(x_axis, y_axis, series, section.simulated, 180, guides, has_legend=is_first)
+            Chart(x_axis, y_axis, lines, section.simulated, 180, guides, failures, is_first)
         )
     return charts
 
@@ -268,13 +308,3 @@ def _line(nights: Sequence[Night], label: str, rank: int, measure: Measure) -> S
     return Series(
         f"concurrency {label}", _GREYS[rank % len(_GREYS)], marks, SHAPES[rank % len(SHAPES)]
     )
-
-
-def _failure_crosses(nights: Sequence[Night], top: float) -> list[Series]:
-    """Mark each failed run at the top edge of the chart, where it cannot be read as a zero."""
-    marks = [
-        Mark(index, top, f"{night.date}\n{night.name} failed: {night.failure}", "failed")
-        for index, night in enumerate(nights)
-        if night.failure
-    ]
-    return [Series("Failed run", INVALID_COLOUR, marks, "cross", dash=None)] if marks else []
