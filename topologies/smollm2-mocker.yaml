@@ -1,4 +1,4 @@
-# Dynamo's real front end and its simulated workers, with no GPU. docs/dynamo.md says how to run it.
+# Dynamo's real front end and its simulated workers, with no GPU. See docs/guides/dynamo.md.
 name: smollm2-mocker
 description: Dynamo with two mock prefill workers and one mock decode worker
 engine: mocker

@@ -22,7 +22,9 @@ def in_the_tests_folder(orch, monkeypatch):
 
 
 def test_the_examples_in_the_docs_run(orch):
-    script = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs/api.md").read_text(), re.S))
+    script = "\n".join(
+        re.findall(r"```python\n(.*?)```", (ROOT / "docs/reference/python.md").read_text(), re.S)
+    )
     done = subprocess.run([sys.executable, "-c", script], env=orch.env, capture_output=True)
     assert (done.returncode, done.stderr) == (0, b"")
     assert b"unverified" in done.stdout
