@@ -126,6 +126,8 @@ def parameter_name(parameter: Any) -> str:
 
 def parameter_help(parameter: Any) -> str:
     help_text = as_markdown(parameter.help or "")
+    if parameter.envvar:
+        return f"{help_text} Default: `${parameter.envvar}`."
     if parameter.required and parameter.param_type_name == "option":
         return f"{help_text} Required."
     if parameter.default and parameter.show_default:

@@ -5,10 +5,10 @@ continues it on the next line. A guide's commands run in order, in one empty fol
 command of bash works: `export` and `cd` hold for the commands after them.
 
 Each command must exit 0. The lines shown under it must be among the lines that it prints, on
-stdout or stderr, in the same order. A line of `...` stands for lines that were left out. Digits,
-spacing and the length of a table's rules are ignored, and all IP addresses and host names like
-`node01` count as equal. The guide's folder is shown as `/home/you/work`, and the clone as
-`/home/you/orch`.
+stdout or stderr, in the same order. `...` stands for lines, or a part of a line, that were left
+out. Digits, spacing and the length of a table's rules are ignored, and all IP addresses and host
+names like `node01` count as equal. The guide's folder is shown as `/home/you/work`, and the clone
+as `/home/you/orch`.
 
 An HTML comment, on a line of its own, says the rest. These apply to the next fenced block:
 
@@ -76,5 +76,6 @@ def test_a_command_outside_a_console_block_is_noticed(tmp_path):
 def test_output_may_differ_in_digits_and_spacing_but_not_in_words_or_order():
     printed = "ready at  127.3.0.1 in 9 s\nnoise\n1,204.5 tokens/s\n"
     assert missing_lines(["ready at node01 in 1.5 s", "...", "87 tokens/s"], printed) == []
+    assert missing_lines(["ready at ...", "no...e"], printed) == []
     assert missing_lines(["ready on node01 in 9 s"], printed) == ["ready on node01 in 9 s"]
     assert missing_lines(["1 tokens/s", "noise"], printed) == ["noise"]

@@ -87,8 +87,10 @@ def missing_lines(shown, printed):
         wanted = _comparable(line)
         if wanted in ("", "..."):
             continue
-        if wanted in remaining:
-            remaining = remaining[remaining.index(wanted) + 1 :]
+        pattern = ".*".join(map(re.escape, wanted.split("...")))
+        matches = [index for index, text in enumerate(remaining) if re.fullmatch(pattern, text)]
+        if matches:
+            remaining = remaining[matches[0] + 1 :]
         else:
             missing.append(line)
     return missing

@@ -52,7 +52,9 @@ def list_(json: options.Json = False) -> None:
         print_table(("name", "description"), rows)
 
 
-def schema(kind: Annotated[FileKind, Argument()] = FileKind.TOPOLOGY) -> None:
+def schema(
+    kind: Annotated[FileKind, Argument(help="`topology` or `cluster`.")] = FileKind.TOPOLOGY,
+) -> None:
     """Print the JSON Schema of a topology or cluster file, for editors."""
     from orchestrator.api.starters import editor_schema
 
