@@ -164,12 +164,12 @@ class Runner:
             self._cancel.raise_if_cancelled()
             if announcement := self._strategy.begin(trial):
                 lane.reporter.say(announcement)
-            self._launch(lane, trial, placement.cluster)
+            self._run_trial(lane, trial, placement.cluster)
             # A guided trial that still wants points has lost a worker, or has failed to start.
             while not lane.is_kept and self._strategy.next_slot(trial):
-                self._launch(lane, trial, placement.cluster)
+                self._run_trial(lane, trial, placement.cluster)
 
-    def _launch(self, lane: Lane, trial: Trial, cluster: ClusterFile) -> None:
+    def _run_trial(self, lane: Lane, trial: Trial, cluster: ClusterFile) -> None:
         """Run a trial on a lane once, and tell the strategy the outcome however it ends."""
         folder = self._folder.entry(trial.path)
         chooser = _Guide(self._strategy, trial) if trial.is_guided else None

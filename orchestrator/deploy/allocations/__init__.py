@@ -6,7 +6,8 @@ The cluster file's `transport` key picks the kind of allocation. To add a kind:
 2. Register the class in `ALLOCATIONS` below.
 3. Add its name to `TransportName` in `spec/schema/cluster.py`, with any keys that it needs.
 
-No code outside this folder asks which kind it has.
+Code that starts, watches or stops servers never asks which kind it has. Only the cluster file's
+loader knows SLURM by name, because `orch plan` must find an enclosing job's hosts too.
 """
 
 import pkgutil
