@@ -126,7 +126,7 @@ class Problem(NamedTuple):
 
 
 def name_problem(name: str, catalog: Catalog, program: str) -> Problem | None:
-    """Return a problem if the catalog lacks the flag or marks it as removed, and otherwise None."""
+    """Return a problem if the program's catalog of flags lacks `name` or marks it as removed."""
     flag, *field_path = name.split(".")
     json_spec = catalog.flags.get(flag)
     if field_path and json_spec and json_spec.type == "json":

@@ -31,7 +31,11 @@ class Signal(NamedTuple):
 
 
 def timer(column: str, histogram: str, *, scale: float = 1, **labels: str) -> tuple[Signal, Signal]:
-    """Return the two signals that read a latency histogram's total seconds and its count."""
+    """Describe how to read a Prometheus latency histogram's `_sum` and `_count` into two columns.
+
+    The columns of orch's metric samples are called COLUMN_seconds and COLUMN_count. `scale`
+    converts the sum to seconds, and `labels` selects the series.
+    """
     return (
         Signal(f"{column}_seconds", f"{histogram}_sum", labels, scale),
         Signal(f"{column}_count", f"{histogram}_count", labels),
@@ -56,9 +60,10 @@ class _Series(NamedTuple):
 
 
 class MetricsReader:
-    """A parser that picks a list of signals out of Prometheus pages.
+    """A parser that picks chosen metrics out of Prometheus pages, and names them as orch does.
 
-    If several signals fill the same column, the first one that the page has is used.
+    Each of `signals` maps a metric to a column of orch's samples. If several fill the same column,
+    the first one that the page has is used.
     """
 
     def __init__(self, signals: Iterable[Signal]) -> None:
@@ -69,7 +74,10 @@ class MetricsReader:
         self.pattern = rf"\n((?:{'|'.join(names)})[{{ ].*)"
 
     def read(self, page: str) -> dict[str, dict[str, float]]:
-        """Return the page's columns by DP rank. The rank "" has the figures of a whole process."""
+        """Parse a Prometheus page into {DP rank: {orch's name for a metric: value}}.
+
+        The rank "" has the figures of a whole process.
+        """
         series_by_metric = self._parse(page)
         columns_by_rank: dict[str, dict[str, float]] = defaultdict(dict)
         for signal in self.signals:
@@ -93,7 +101,7 @@ class MetricsReader:
 
 
 def _values_by_rank(signal: Signal, series: Iterable[_Series]) -> dict[str, float]:
-    """Add up the signal's series for each DP rank, counting what several GPUs repeat only once."""
+    """Add up a Prometheus metric's series by DP rank, counting once what several GPUs repeat."""
     totals: dict[tuple[str, object], float] = defaultdict(float)
     for labels, value in series:
         if all(labels.get(name, "") == wanted for name, wanted in signal.labels.items()):

@@ -52,7 +52,7 @@ def compile_plan(
 
 
 def _diagnostics(draft: Draft, *, simulated: bool) -> list[Diagnostic]:
-    """Return the draft's own problems and the rules' findings, masked, with the worst first."""
+    """Return a plan's compile problems and rule findings, worst first and with secrets masked."""
     findings = check_rules(draft)
     if simulated:
         findings = map(_relax_for_simulation, findings)

@@ -18,7 +18,10 @@ from orchestrator.spec.secrets.recognition import MASK
 
 @dataclass(frozen=True)
 class ProcessDifferences:
-    """The differences between two processes, by kind. No value in them is a secret."""
+    """How two processes' launches differ: in settings, credentials, place or orch's additions.
+
+    No value in the differences is a secret.
+    """
 
     settings: list[Difference] = field(default_factory=list)  # what the user chose
     credentials: list[Difference] = field(default_factory=list)  # tokens and passwords
@@ -27,15 +30,19 @@ class ProcessDifferences:
 
     @property
     def causes(self) -> list[Difference]:
-        """The differences that best explain a restart. The kinds left out may follow from them."""
+        """The differences that best explain why a process must restart.
+
+        These are its changed settings and credentials, or else its changed host or GPUs, or else
+        the changes in what orch adds, such as ports.
+        """
         return (self.settings + self.credentials) or self.place or self.wiring
 
 
 def normal_forms(a: Plan, b: Plan) -> tuple[NormalForm, NormalForm]:
-    """Return the normal forms of two plans that are to be compared with each other.
+    """Return a view of each plan in which the order and spelling of its settings do not matter.
 
     An earlier release did not store a plan's container options. If either plan lacks them, they are
-    left out of both forms.
+    left out of both views, so that the two can be compared.
     """
     if a.container_options is None or b.container_options is None:
         a = replace(a, container_options=None)
@@ -46,10 +53,10 @@ def normal_forms(a: Plan, b: Plan) -> tuple[NormalForm, NormalForm]:
 def process_differences(
     form_a: NormalForm, form_b: NormalForm, a: Process | None, b: Process | None
 ) -> ProcessDifferences:
-    """Compare process `a` of one form's plan with process `b` of the other's.
+    """Return how the launch of process `a`, of `form_a`'s plan, differs from that of `b`.
 
-    There is a difference if and only if the two processes' keys differ. None stands for a process
-    that its plan does not have.
+    `b` is of `form_b`'s plan. The result is empty exactly if one process can serve in the other's
+    place. None stands for a process that its plan does not have.
     """
     owner = next(process.owner for process in (a, b) if process)
     return _compare_items(owner, _exact_and_masked(form_a, a), _exact_and_masked(form_b, b))
@@ -84,7 +91,10 @@ def plan_differences(a: Plan, b: Plan) -> list[Difference]:
 
 
 def roles_with_same_settings(a: Plan, b: Plan) -> set[str]:
-    """Return the roles whose workers could be kept from one plan to the other, if not moved."""
+    """Return the roles whose workers have the same settings and credentials in both plans.
+
+    Hosts, GPUs and ports are not compared.
+    """
     form_a, form_b = normal_forms(a, b)
     roles: set[str] = set()
     for role in {group.role for group in a.groups} & {group.role for group in b.groups}:
@@ -96,7 +106,7 @@ def roles_with_same_settings(a: Plan, b: Plan) -> set[str]:
 
 
 def first_of_each_name(differences: Sequence[Difference]) -> list[Difference]:
-    """Drop the differences that repeat a role and a name, as those of a role's processes do."""
+    """Keep only the first difference for each pair of role and setting name."""
     first: dict[tuple[str, str], Difference] = {}
     for difference in differences:
         first.setdefault((difference.role, difference.name), difference)
@@ -104,7 +114,10 @@ def first_of_each_name(differences: Sequence[Difference]) -> list[Difference]:
 
 
 def observing_section(plan: Plan) -> Sections:
-    """Return the plan's `observe` key for comparison. A plan of an earlier release has none."""
+    """Return {"deployment": {"observe": ...}}, which says if the plan collects metrics.
+
+    The inner map is empty for a plan of an earlier release, which did not store `observe`.
+    """
     return {"deployment": {} if plan.observe is None else {"observe": str(plan.observe).lower()}}
 
 
@@ -120,9 +133,10 @@ def _exact_and_masked(form: NormalForm, process: Process | None) -> tuple[Items,
 def _compare_items(
     owner: str, a: tuple[Items, Items], b: tuple[Items, Items]
 ) -> ProcessDifferences:
-    """Sort the items that differ by kind. Each side is its exact items and its masked ones.
+    """Compare the flags, variables and so on of two processes, and sort the differences by kind.
 
-    The exact items say whether something differs, and only the masked ones are ever quoted.
+    `owner` is their role or service. `a` and `b` each hold a process's true values, which decide
+    whether something differs, and the same values with secrets masked, which alone are quoted.
     """
     (exact_a, masked_a), (exact_b, masked_b) = a, b
     differences = ProcessDifferences()
@@ -153,9 +167,10 @@ def _describe(owner: str, label: Label, a: Item, b: Item) -> Difference:
 
 
 def _only_credentials_differ(a: Item, b: Item) -> bool:
-    """Return whether two masked items are equal, apart from credentials and from what is masked.
+    """Return whether two values of a setting, with secrets masked, differ only in credentials.
 
-    A masked value that is not a credential has a fingerprint, which tells it from other values.
+    A masked value that is not a credential has a fingerprint of its true value, which is compared
+    instead.
     """
     if a.text is None or b.text is None:
         return False
@@ -198,10 +213,11 @@ def _by_position(plan: Plan, owner: str) -> dict[tuple[int, int], Process]:
 
 
 def _outline(plan: Plan, other: Plan) -> Sections:
-    """Describe the deployment as a whole, for a comparison with `other`.
+    """Return the plan's overall facts, such as its engine, image and worker counts, as text.
 
-    No process is given these keys, so none of them restarts a process by itself. Whatever one of
-    them changes in a process is an item of that process's normal form.
+    They are grouped under "deployment", each role and "router". Facts that are not worth comparing
+    with `other` are left out. None of them restarts a process by itself, since what it changes in a
+    process's launch is compared separately.
     """
     deployment = {
         "engine": plan.engine,
@@ -238,7 +254,10 @@ def _packing(plan: Plan) -> str | None:
 
 
 def _implied_by_outline(a: Plan, b: Plan) -> set[tuple[str, str]]:
-    """Return the role and name of each setting that only repeats the outline's image or observe."""
+    """Return the (role, setting name) pairs that a comparison of two plans need not list.
+
+    These only repeat a difference in the deployment-wide `image` or `observe` (metrics) key.
+    """
     own_image = {
         role for plan in (a, b) for role, image in plan.images.items() if image != plan.image
     }

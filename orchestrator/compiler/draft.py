@@ -43,10 +43,11 @@ def draft_plan(
     facts: NodeFacts = NO_FACTS,
     loaded: Plan | None = None,
 ) -> Plan:
-    """Compile a plan without checking it against the rules. The arguments are `compile_plan`'s.
+    """Compile a topology for a cluster into a plan, without running the rules that check it.
 
-    The plan's diagnostics say what could not be compiled. InputError is raised only for a fault
-    that leaves no plan at all.
+    `facts` are what the nodes have reported. `loaded` is a running plan, whose workers keep their
+    hosts, GPUs and ports. The plan's diagnostics say what could not be compiled. InputError is
+    raised only for a fault that leaves no plan at all.
     """
     return make_draft(topology, cluster, facts, loaded).plan
 
@@ -57,7 +58,11 @@ def make_draft(
     facts: NodeFacts = NO_FACTS,
     loaded: Plan | None = None,
 ) -> Draft:
-    """Return an unchecked plan, together with its topology and cluster as the facts fill them."""
+    """Compile a plan without checking it, and return it together with its topology and cluster.
+
+    Those two are completed with `facts`, which the nodes have reported about their hardware and the
+    checkpoint. `loaded` is a running plan, whose workers keep their hosts, GPUs and ports.
+    """
     cluster = add_hardware(cluster, facts)
     if facts.checkpoint:
         topology = replace(topology, checkpoint=facts.checkpoint)

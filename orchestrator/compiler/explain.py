@@ -12,7 +12,7 @@ from orchestrator.spec.plan.settings import config_in
 
 @dataclass(frozen=True)
 class Explanation:
-    """One setting of a plan, with its value and its origin, and the part that it applies to."""
+    """One setting of a plan, with where it was set and the role or process that it applies to."""
 
     owner: str  # The name of a role, or of one process.
     setting: Setting

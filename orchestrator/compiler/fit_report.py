@@ -43,7 +43,11 @@ class GroupFit:
 def fit_report(
     topology: LayeredTopology, cluster: ClusterFile, entry: str | None
 ) -> tuple[list[GroupFit], list[Diagnostic]]:
-    """Return a row for each role of the topology, and the diagnostics that bear on the rows."""
+    """Return each role's GPU memory estimate for `orch fit`, and the diagnostics that bear on them.
+
+    `entry` is the name of the suite entry that the topology comes from, if any, and labels the
+    rows.
+    """
     draft = make_draft(topology, cluster.on([]))  # The number of hosts does not matter here.
     plan = draft.plan
     if plan.is_mock:

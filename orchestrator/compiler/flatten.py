@@ -64,7 +64,10 @@ def flatten(plan: Plan, topology: LayeredTopology, *, keep_secrets: bool) -> str
 
 
 def _must_be_written(setting: Setting) -> bool:
-    """Return whether the setting would be lost if the flat topology left it out."""
+    """Return whether a self-contained topology file must state this setting to give the same plan.
+
+    It need not state what orch derives again, such as an engine's default or a limit's flag.
+    """
     if setting.limit or setting.is_from_file:  # It follows from a limit or from a --config file.
         return False
     # The engine's defaults have no key in their origin, and follow from the layout and the cluster.
@@ -72,14 +75,17 @@ def _must_be_written(setting: Setting) -> bool:
 
 
 def _as_written(node: YamlNode | None, marker: PlanMarker | None, *keys: str) -> dict[str, Any]:
-    """Copy these keys from the node as the user wrote them. A `marker` marks their secrets."""
+    """Return these keys of a YAML map as the user wrote them, leaving out any that are absent.
+
+    If a `marker` is given, it replaces each secret with a placeholder.
+    """
     children = {key: node.child(key) for key in keys if node}
     written = {key: child.plain() for key, child in children.items() if child}
     return {key: marker.written(key, value) if marker else value for key, value in written.items()}
 
 
 def _mask_unused_secrets(document: dict[str, Any], marker: PlanMarker) -> None:
-    """Mask the secrets in `description` and `model_config`, in place.
+    """Mask the secrets under `description` and `model_config` in a topology's YAML data, in place.
 
     No server is given these two keys, so a rerun should not have to supply their secrets.
     """
@@ -116,9 +122,10 @@ def _yaml_value(setting: Setting) -> object:
 
 
 def _yaml_word(text: str) -> object:
-    """Return the text unchanged or, if it is a JSON object with a secret in it, as a map.
+    """Return a setting's text for a topology file: as a map if it is JSON that holds a secret.
 
-    A secret inside a map is escaped for JSON when the topology is read. One inside text is not.
+    Other text is returned unchanged. When the file is read, a secret inside a map is escaped for
+    JSON, but one inside text is not.
     """
     if any(map(escape_depth, MARK_PATTERN.finditer(text))):
         with contextlib.suppress(ValueError):

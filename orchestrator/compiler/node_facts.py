@@ -45,7 +45,7 @@ def add_hardware(cluster: ClusterFile, facts: NodeFacts) -> ClusterFile:
 
 
 def lacks_traffic_class(plan: Plan) -> bool:
-    """Return whether the plan uses MoRI without telling MoRI which traffic class is lossless."""
+    """Return whether the plan uses MoRI without MORI_RDMA_TC, the lossless RDMA traffic class."""
     engine = engine_for(plan.engine, plan.engine_version)
     variables = _worker_variables(plan)
     modules = [module for group in plan.groups for module in engine.needed_modules(group)]
@@ -55,7 +55,10 @@ def lacks_traffic_class(plan: Plan) -> bool:
 
 
 def add_traffic_class(cluster: ClusterFile, facts: NodeFacts, plan: Plan) -> ClusterFile:
-    """Return the cluster with those traffic class variables in its env that the plan lacks."""
+    """Return the cluster with the RDMA traffic class variables that its nodes reported in its env.
+
+    A variable, such as MORI_RDMA_TC, that the plan's workers already have is not added.
+    """
     already_set = _worker_variables(plan)
     env = {name: value for name, value in facts.traffic_class.items() if name not in already_set}
     env_node = YamlNode({name: YamlNode(text, _DETECTED) for name, text in env.items()}, _DETECTED)

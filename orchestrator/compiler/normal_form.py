@@ -30,9 +30,10 @@ Words = tuple[str, ...]
 
 
 class Label(NamedTuple):
-    """Names one item of a normal form. The kind keeps apart, say, a variable that is called host.
+    """The key under which a flag, variable or other part of a process's launch is compared.
 
-    A "deployment" item is common to all roles. A "process" item is any that has no other kind.
+    The kind keeps the flag `host` apart from a variable of that name. "place" is the host or the
+    GPUs, "deployment" is common to all roles, and "process" is anything else, such as the image.
     """
 
     kind: Literal["flag", "env", "config", "process", "deployment", "place"]
@@ -43,7 +44,10 @@ class Label(NamedTuple):
 
 
 class Item(NamedTuple):
-    """One thing that a process is given. With the defaults, it stands for something not given."""
+    """The value of one flag, variable or other part of a process's launch, prepared for comparison.
+
+    `Item()` stands for a part that the process does not have.
+    """
 
     value: Words | None = None  # in its normal spelling
     portable: Words | None = None  # the value without what depends on hosts, addresses and ports
@@ -70,7 +74,11 @@ _SWITCH_SPELLINGS = {"true": "1", "false": "0"}
 
 
 class NormalForm:
-    """Gives the normal form of each process of a plan."""
+    """A view of a plan for deciding whether two processes are launched in the same way.
+
+    It maps each process's flags, variables, files, image, host and GPUs to values in one canonical
+    spelling, so that their order and the way they were written do not matter.
+    """
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
@@ -79,7 +87,7 @@ class NormalForm:
 
     @functools.cached_property
     def masked(self) -> "NormalForm":
-        """The normal form of the same plan with its secrets masked, whose items may be shown."""
+        """This view of the plan with its secrets masked, so that its values may be shown."""
         masked_plan = mask_plan(self.plan)
         return self if masked_plan is self.plan else NormalForm(masked_plan)
 
@@ -90,9 +98,10 @@ class NormalForm:
         return process.owner, values
 
     def worker_keys(self) -> frozenset[Hashable]:
-        """Return a key for each worker. A worker stays loaded if the next plan has its key too.
+        """Return each worker's key, which another plan has too if the worker need not restart.
 
-        A worker restarts with the processes that it waits for, so their keys are a part of its own.
+        A worker restarts with the processes that it waits for, so its key covers their launches
+        too.
         """
 
         @functools.cache
@@ -108,8 +117,8 @@ class NormalForm:
     def settings_key(self, process: Process) -> Hashable:
         """Return a value that is equal for two processes with the same settings, on any hosts.
 
-        A setting with a formula counts as it is written, because its value may follow the workers
-        of another role. A limit counts in place of the flag or variable that carries it.
+        An expression counts by its text, because its value may depend on another role's workers. A
+        key of the topology's `limits` counts in place of the flag or variable that it becomes.
         """
         items = self.items(process).items()
         values: dict[Hashable, object] = {
@@ -126,7 +135,7 @@ class NormalForm:
         return process.owner, frozenset(pair for pair in values.items() if pair[1] is not None)
 
     def items(self, process: Process) -> Items:
-        """Return the process's normal form. Its settings come first, in the order of the plan."""
+        """Return a process's flags, variables, files, image and place, spelt canonically."""
         given = self._given_items(process)
         items = self._process_items(process)
         for label, setting in self._settings[process.owner].items():
@@ -139,7 +148,7 @@ class NormalForm:
 
     @functools.cached_property
     def deployment_items(self) -> Items:
-        """The items that all workers and routers share: the model, and the container's options."""
+        """The model and the container's options, which all workers and routers share, by name."""
         plan = self.plan
         texts = {"model": plan.model.name, "container": plan.container}
         texts |= plan.container_options or {}
@@ -149,13 +158,18 @@ class NormalForm:
         }
 
     def _chosen(self, owner: str, name: str, value: Words, text: str) -> Item:
-        """Make the item of a value that the topology or the cluster chose."""
+        """Wrap, for comparison, a value that the topology or the cluster gave a role or service.
+
+        `owner` is that role or service. `value` is the canonical spelling, and `text` is for
+        display.
+        """
         return Item(value, value, text, True, self.plan.fingerprints.get(f"{owner} {name}"))
 
     def _setting_items(self, owner: str) -> Items:
-        """Return the flags, variables and config keys of a role or a service.
+        """Return the flags, variables and config keys of a role or a service, for comparison.
 
-        Limits are left out, since each is also listed as the flag or variable that carries it.
+        The topology's `limits` are left out, since each is also listed as the flag or variable that
+        it becomes.
         """
         catalog = self._catalogs.get(owner)
         items: Items = {}
@@ -221,7 +235,7 @@ class NormalForm:
         return items
 
     def _command_items(self, process: Process) -> Items:
-        """Split a command into its flags and the words before them, whose order is kept."""
+        """Split a process's command, for comparison, into its flags and the words before them."""
         if process.kind == "service" and process.name not in SERVICES:
             # The user wrote this command for a program that orch does not know.
             head = self.plan.service_command(process)
@@ -250,21 +264,22 @@ def _catalogs_by_role(plan: Plan) -> dict[str, Catalog]:
 
 
 def _wired(text: str) -> Item:
-    """Make the item of a value that orch adds by itself."""
+    """Wrap, for comparing two launches, a value that orch itself chose, such as a host."""
     return Item((text,), (text,), text)
 
 
 def _unshown(words: Iterable[str]) -> Item:
-    """Make the item of a value that orch adds by itself, and that is too long to show."""
+    """Wrap, for comparing two launches, a value that orch chose and that is too long to display."""
     value = tuple(words)
     return Item(value, value, text="")
 
 
 def _combine(setting: Item, given: Item) -> Item:
-    """Merge a setting's item with what the process is given under the same label.
+    """Merge a setting's value in the topology with its value in the final command or environment.
 
-    The two are usually equal. But an adapter may add addresses to a flag's JSON, and a setting may
-    reach the engine in another way, such as through a file. The value then has to cover both.
+    The two are usually equal. But orch may add addresses to a flag's JSON, and a setting may reach
+    the engine in another way, such as through a file. The result then holds both, so that a change
+    in either shows when two launches are compared.
     """
     if setting.value == given.value:
         return setting
@@ -275,7 +290,11 @@ def _combine(setting: Item, given: Item) -> Item:
 
 
 def _flag_items(catalog: Catalog | None, words: Sequence[str]) -> Items:
-    """Read flags in the form `--a b c` or `--a=b`. A repeated flag keeps its values in order."""
+    """Parse command-line flags, as `--a b c` or `--a=b`, into canonical names and values.
+
+    A repeated flag keeps its values in order. `catalog` gives the program's aliases and value
+    types.
+    """
     values: dict[Label, list[str]] = {}
     current: list[str] = []
     for word in words:
@@ -297,7 +316,10 @@ def _flag_items(catalog: Catalog | None, words: Sequence[str]) -> Items:
 
 
 def _order_items(flags: Iterable[Label]) -> Items:
-    """Record the order of rival flags such as `--x` and `--no-x`, since the last one wins."""
+    """Return a "flag order" entry if a command has opposing flags such as `--x` and `--no-x`.
+
+    The last of them wins, so their order matters when two launches are compared.
+    """
     rivals: dict[str, list[str]] = defaultdict(list)
     for flag in flags:
         rivals[flag.name.replace("_", "-").removeprefix("no-")].append(str(flag))
@@ -322,9 +344,10 @@ def _words_of(setting: Setting) -> Words:
 
 @functools.lru_cache(maxsize=4096)  # The processes of a plan share nearly all their values.
 def _normal_value(catalog: Catalog | None, label: Label, words: Words) -> Words:
-    """Respell a value by the type that the program's catalog gives it.
+    """Rewrite a flag's or a variable's value in one canonical spelling, such as 0.8 for 0.80.
 
-    Where the type is not known, only JSON is respelt. As a name, 1.10 is not 1.1.
+    `catalog` gives the value's type. Where the type is not known, only JSON is rewritten, since
+    1.10 could be a name that differs from 1.1.
     """
     if label == Label("env", "NCCL_IB_HCA"):  # Earlier releases wrote the devices without the "=".
         return tuple(word.removeprefix("=") for word in words)
@@ -337,7 +360,10 @@ def _normal_value(catalog: Catalog | None, label: Label, words: Words) -> Words:
 
 
 def _normal_word(value_type: str, word: str) -> str:
-    """Respell one word. A word that is not valid for its type is returned as it is."""
+    """Return the canonical spelling of a setting's value, such as "1" for the bool "true".
+
+    A word that is not valid for `value_type` is returned as it is.
+    """
     with contextlib.suppress(ValueError, RecursionError):
         if value_type == "bool":
             return _SWITCH_SPELLINGS.get(word.lower(), word)
@@ -363,7 +389,7 @@ def _normal_file(path: str, text: str) -> str:
 
 
 def _option(name: str, text: str) -> Words:
-    """Sort a container option whose order means nothing. That of mounts and arguments is kept."""
+    """Return a container option's text as words to compare, sorted if it is devices or ulimits."""
     if name == "devices":
         return tuple(sorted(text.split()))
     if name == "ulimits":  # A plan stores these as the text of a dict.

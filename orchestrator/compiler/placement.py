@@ -96,7 +96,11 @@ class Placer:
                 raise InputError.of("unknown-host", message, remedy, self._node.origin(*path))
 
     def _unoccupied_hosts(self) -> Iterator[str]:
-        """Return the hosts that nothing is pinned to or stays on, and then made-up ones."""
+        """Return the cluster's free hosts, and then endless made-up names such as "host-5".
+
+        A host is not free if the topology reserves it by name, or if a running worker or a
+        dedicated router or service stays on it.
+        """
         occupied = self._reserved_hosts | {
             process.host
             for process in self._staying.values()
@@ -109,7 +113,7 @@ class Placer:
     # ---- Loaded processes
 
     def _staying_processes(self, loaded: Plan, groups: Sequence[Group]) -> Iterator[Process]:
-        """Yield the processes of the loaded plan that can stay where they are."""
+        """Yield the processes of the running plan `loaded` that can keep their hosts."""
         usable_hosts = set(self._cluster.hosts) - self._reserved_hosts
         workers = [
             worker for worker in loaded.workers if self._can_stay(worker, groups, usable_hosts)
@@ -128,7 +132,7 @@ class Placer:
                 yield process  # The endpoint keeps its address, even if the worker there leaves.
 
     def _can_stay(self, worker: Worker, groups: Sequence[Group], usable_hosts: set[str]) -> bool:
-        """Return whether the topology still wants a loaded worker, at its size and on its hosts."""
+        """Return whether a running worker can keep its hosts and GPUs under the new topology."""
         wanted = next((group for group in groups if group.role == worker.group.role), None)
         if not wanted or worker.leader.worker >= wanted.workers:
             return False
@@ -171,7 +175,7 @@ class Placer:
                 yield self._worker(group, index, places)
 
     def _gpu_pools(self, groups: Sequence[Group]) -> dict[str, GpuPool]:
-        """Return the pool that each role takes its GPUs from. Two roles may share a pool."""
+        """Return each role's allocator of hosts and GPUs. Two roles may share one."""
         per_node = self._cluster.gpus_per_node
         packing = self._spec.packing
         by_role: dict[str, GpuPool] = {}
@@ -220,7 +224,10 @@ class Placer:
         raise InputError.of("too-few-hosts", message, remedy, origin)
 
     def _worker(self, group: Group, index: int, places: Sequence[Place]) -> Worker:
-        """Make a worker from its place on each node. An engine may run several ranks on a node."""
+        """Make worker number `index` of a role from `places`, its (host, GPUs) pair on each node.
+
+        An engine may run several ranks on a node. The ranks have no ports yet.
+        """
         engine = self._frontend.engine
         per_node = group.gpus // group.nodes
         per_rank = per_node // engine.processes_on_a_node(group)

@@ -20,7 +20,10 @@ from orchestrator.spec.yaml.node import YamlNode
 
 @dataclass(frozen=True)
 class TradeOffs:
-    """What is known to be wrong or risky in a shipped topology that nobody has changed."""
+    """The warnings that an example topology bundled with orch has before the user changes it.
+
+    `diagnostic in trade_offs` tells such a known warning from one that the user caused.
+    """
 
     topology: str = ""  # The shipped topology's name, as `orch plan` takes it.
     findings: frozenset[object] = frozenset()
@@ -31,7 +34,11 @@ class TradeOffs:
 
 
 def known_trade_offs(topology: LayeredTopology) -> TradeOffs:
-    """Return the trade-offs of the shipped topology that this topology is or extends, if any."""
+    """Return the warnings that this topology inherits from an example that is bundled with orch.
+
+    They are those of the example when it is compiled alone. The result is empty if the topology
+    neither is nor extends such an example.
+    """
     shipped = [layer.node for layer in topology.files if _is_shipped(layer.node.file)]
     # The files in subfolders, such as recipes/, have no layout and so cannot be planned alone.
     names = [Path(node.file).stem for node in shipped if "/" not in node.file]
@@ -47,7 +54,7 @@ def known_trade_offs(topology: LayeredTopology) -> TradeOffs:
 
 
 def _is_shipped(label: str) -> bool:
-    """Return whether a file's label names a shipped file, and not the user's own copy of one."""
+    """Return whether a path names a topology file bundled with orch, and not a user's copy."""
     path = TOPOLOGIES / label
     if not (path.is_file() and path.resolve().is_relative_to(TOPOLOGIES)):
         return False
@@ -57,8 +64,8 @@ def _is_shipped(label: str) -> bool:
 def _identity(diagnostic: Diagnostic) -> object:
     """Return a key that is equal for the same finding about the same line of the same file.
 
-    A recipe's limits are formulas of the sweep, so the numbers in most messages change with
-    --conc although the finding does not. In a finding about memory, the numbers are the finding.
+    Numbers in the message are ignored, because most of them change with the sweep's concurrency
+    although the finding does not. They count only in a finding about whether the model fits.
     """
     message = diagnostic.message
     if diagnostic.code not in MODEL_CODES:

@@ -24,7 +24,7 @@ _LOOKS_LIKE_A_FLAG = re.compile(r"-(?![\d.]+$)")
 
 
 class Wirer:
-    """Completes the placed processes, with the help of the engine's and other adapters.
+    """Gives processes that have hosts, GPUs and ports their commands, variables and images.
 
     `site` is the cluster with its container runtime decided. `settings` are by role or service.
     """
@@ -171,7 +171,10 @@ class Wirer:
 
 
 def _render(process: Process, wiring: Wiring, settings: Sequence[Setting]) -> Process:
-    """Join the adapters' wiring and the topology's settings into the process's argv and env."""
+    """Return the process with its final argv and env: orch's own part, and the topology's settings.
+
+    `wiring` is orch's part: the program, and the flags and variables for its host, GPUs and ports.
+    """
     flags = dict(wiring.flags)
     # Python's output must be unbuffered, or the last lines before a crash never reach the log.
     env: dict[str, Value] = {"PYTHONUNBUFFERED": "1", **wiring.env}

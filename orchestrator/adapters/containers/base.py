@@ -25,7 +25,7 @@ _RUN_SETUP_UNDER_LOCK = (
 
 @dataclass(frozen=True)
 class ContainerCommands:
-    """The commands by which the agent reaches a container that a daemon, such as Docker's, runs."""
+    """The commands that find, enter and remove a container run by a daemon such as Docker's."""
 
     find: Command  # Prints the container's id, which is appended to each of the others.
     print_pid: Command
@@ -35,7 +35,7 @@ class ContainerCommands:
 
 @dataclass(frozen=True)
 class Launch:
-    """The command and variables with which the agent on a node starts one process."""
+    """The command and variables with which orch's agent program on a node starts one process."""
 
     argv: Command
     env: dict[str, str]
@@ -108,7 +108,7 @@ class Runtime:
         return (*self.setup_wrapper(), *argv) if self.setup else argv
 
     def setup_wrapper(self) -> Command:
-        """Return a command prefix that runs the set-up script, and then the words after it."""
+        """Return a command prefix that runs the topology's `setup` script, then the command."""
         script = f'{_RUN_SETUP_UNDER_LOCK} && exec "$@"'
         return ("sh", "-c", script, self.setup_argument, self.cluster.work_dir)
 

@@ -48,6 +48,10 @@ def mpirun(process: Process, cluster: Cluster) -> tuple[str, ...]:
 
 
 def daemon_in(log: str, follower: Process) -> str | None:
-    """Return the daemon command that mpirun printed for a follower in the leader's log, or None."""
+    """Return the command that starts MPI's daemon on another node of a worker, or None.
+
+    `log` is that of the worker's leader, whose mpirun prints the command instead of running it over
+    SSH. `follower` is the worker's process on the other node.
+    """
     commands = re.findall(rf"^{CALL} part-{follower.rank} +(.+)\n", log, re.MULTILINE)
     return commands[-1] if commands else None

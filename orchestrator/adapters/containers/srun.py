@@ -50,9 +50,10 @@ def command_for(process: Process, cluster: Cluster) -> list[str]:
 
 
 def wrapper_in_step(process: Process) -> list[str]:
-    """Return a command prefix that sets, inside a step, the variables that srun cannot pass on.
+    """Return a command prefix that sets, inside a SLURM step, variables that srun cannot pass on.
 
-    These are the plan's GPU masks, which SLURM overwrites, and the agent's marker of each MPI rank.
+    These are the `*_VISIBLE_DEVICES` variables, which SLURM overwrites, and the variable by which
+    orch recognizes the process of each MPI rank.
     """
     masks = [
         f"{name}={value}"
@@ -66,6 +67,10 @@ def wrapper_in_step(process: Process) -> list[str]:
 
 
 def inherited_variables(process: Process, patterns: list[str]) -> str:
-    """Return a regular expression for the node's variables that srun passes on to its step."""
+    """Return a regex for the names of the node's variables that srun passes on to a process.
+
+    It matches `patterns` and the process's `node_variables`. For a worker that spans nodes under
+    MPI, it leaves out the variables that describe an enclosing SLURM step.
+    """
     pattern = "|".join([*patterns, *process.node_variables])
     return f"{_NOT_OF_OUTER_STEP}({pattern})" if len(process.spans) > 1 else pattern

@@ -130,7 +130,10 @@ class Engine(ABC):
         return normalize_words(self.catalog.flags.get(name), words)
 
     def variable_problem(self, name: str) -> Problem | None:
-        """Explain a variable that the catalog lacks. Return None if it is not this engine's."""
+        """Return the problem with an environment variable that this version is not known to read.
+
+        Return None if the name lacks the engine's prefix, such as VLLM_.
+        """
         if not name.startswith(f"{self.title.upper()}_"):
             return None
         message = f"{self.title} {self.catalog.version} does not read {name}"
@@ -185,11 +188,18 @@ class Engine(ABC):
         """Return True if a setting gains speed by making the output wrong, as dummy weights do."""
 
     def is_inert(self, group: Group, key: Key) -> bool:
-        """Return True if a setting that would spoil the output has no effect in this group."""
+        """Return True if the group's other settings leave a benchmark-only setting with no effect.
+
+        A benchmark-only setting gains speed by making the model's output wrong.
+        """
         return False
 
     def accuracy_mode_value(self, key: Key, value: Value) -> Value:
-        """Return the harmless part of a setting that spoils the output, or None to drop it all."""
+        """Return what `mode: accuracy` keeps of a setting that makes the model's output wrong.
+
+        That is the harmless part of its value, such as the other fields of a JSON flag. None drops
+        the whole setting.
+        """
         return None
 
     # Building each rank's command.
@@ -203,7 +213,7 @@ class Engine(ABC):
         return 1
 
     def takes_requests(self, group: Group, rank: int) -> bool:
-        """Return True if requests are sent to this rank even though it is not the leader."""
+        """Return True if this process of a worker gets HTTP requests although it is not rank 0."""
         return False
 
     @abstractmethod
@@ -239,9 +249,10 @@ class Engine(ABC):
         return Probe("health", server.name, self.health_path)
 
     def read_report(self, answers: Mapping[str, str]) -> dict[str, Any]:
-        """Merge a worker's responses from `report_paths` into one map, which is its report.
+        """Merge what a worker says about itself, on pages such as /server_info, into one map.
 
-        `answers` has the response bodies by path. The report may give the engine's "version".
+        `answers` has the response body of each HTTP path in `report_paths`. The map may give the
+        engine's "version".
         """
         report: dict[str, Any] = {}
         for body in answers.values():
@@ -269,7 +280,10 @@ class Engine(ABC):
     counts_transfer_as_cached: ClassVar[bool] = True
 
     def prompt_tokens(self, text: str) -> PromptTokens | None:
-        """Parse decode's prompt token counters from its `transfer_path` page, or return None."""
+        """Count a decode worker's prompt tokens by where their KV came from, or return None.
+
+        `text` is the worker's response at the HTTP path `transfer_path`, such as its metrics page.
+        """
         return None
 
     def bootstrap_fields(self, prefill: Process) -> dict[str, object]:

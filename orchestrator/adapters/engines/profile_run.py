@@ -29,7 +29,7 @@ class ProfileRun:
 
     @property
     def collectives_bytes(self) -> float:
-        """The buffers of NCCL and the like, which a worker with one GPU in a stage lacks."""
+        """The GPU memory of NCCL's and similar buffers, or 0 if a pipeline stage has one GPU."""
         return _COLLECTIVES_BYTES if self.sizer.shape.stage_gpus > 1 else 0
 
     @property

@@ -36,10 +36,10 @@ class RolePair(NamedTuple):
 def with_shared_rules(
     engine_rules: list[Rule], effective: Callable[[Draft, Group], EffectiveSettings]
 ) -> list[Rule]:
-    """Return an engine's own rules together with the rules of this module.
+    """Return an engine's own checks of a plan together with those that all engines share.
 
-    `effective` is the engine's way to read a group. If one of the engine's rules has the code of a
-    shared rule, the two become one rule that reports the findings of both.
+    `effective` gives the values that a role's workers will run with. If one of the engine's rules
+    has the code of a shared rule, the two become one rule that reports the findings of both.
     """
 
     def groups(draft: Draft) -> list[EffectiveSettings]:
@@ -303,9 +303,10 @@ def _show(setting: EffectiveValue[object]) -> str:
 
 
 def _origin_of_difference(pair: RolePair, key: Key) -> Origin:
-    """Return the line to blame for a setting that differs between prefill and decode.
+    """Return the file and line to blame for a setting that differs between prefill and decode.
 
-    The role for which more layers of the topology wrote the setting has the special value.
+    The blame goes to the role whose setting was assigned more times, since that role probably
+    overrides a value that the two had in common.
     """
 
     def times_written(worker: EffectiveSettings) -> int:

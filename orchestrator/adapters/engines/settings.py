@@ -25,7 +25,10 @@ class LimitTarget:
     exceptions: Mapping[tuple[Key, str], Key] = field(default_factory=dict)
 
     def key_under(self, settings: Mapping[Key, object]) -> Key:
-        """Return the flag or variable that takes the limit in a group with these settings."""
+        """Return the flag or variable that takes this key of `limits`, given a role's settings.
+
+        The answer can depend on another setting, such as the all-to-all backend.
+        """
         for (setting, value), key in self.exceptions.items():
             if settings.get(setting) == value:
                 return key
@@ -119,7 +122,7 @@ class GroupSettings:
         return max(origins, key=lambda origin: layers.index(origin.file))
 
     def set_limit(self, limit: str, value: int) -> str:
-        """Return the `--set` option that would give this group the limit, for use in a remedy."""
+        """Return text such as `--set decode.limits.NAME=8`, which sets a limit for this role."""
         return f"--set {self.role}.limits.{limit}={value}"
 
 

@@ -309,12 +309,12 @@ class Sizer(ABC):
     # What the estimate leaves out, and what a user can change.
 
     def unmodelled(self) -> list[str]:
-        """Return the group's settings that make both the weight and the KV estimates unreliable."""
+        """Return the flags in use whose effect on weight and KV memory orch cannot estimate."""
         flags = (key for key in self.group.active if key.kind == "flag")
         return [str(key) for key in flags if key.name.startswith(self.unmodelled_flags)]
 
     def unmodelled_cache(self) -> list[str]:
-        """Return the names of the features that make only the KV cache estimate unreliable."""
+        """Return the features in use whose effect on the KV cache alone orch cannot estimate."""
         return []
 
     def transfer_problem(self, decode: Self) -> str | None:

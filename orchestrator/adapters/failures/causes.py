@@ -38,9 +38,10 @@ class Cause:
 def match_cause(
     message: str, nearby_text: str, source: LogSource, signatures: Iterable[Signature]
 ) -> Cause | None:
-    """Return the cause of the first signature that an error's message matches, or None.
+    """Return the cause of a logged error, from the first known message pattern that it matches.
 
-    A signature may also require something of the lines near the error, or of the process's command.
+    Each of `signatures` is such a pattern. It may also have to match `nearby_text`, the log lines
+    around the error, or the command of the process that wrote the log. Return None if none matches.
     """
     for signature in signatures:
         if source.is_planned and signature.engine not in (None, source.engine):

@@ -102,7 +102,10 @@ def start_of_failure(lines: Sequence[Line], errors: Sequence[Error]) -> int:
 
 
 def through_first_chain(lines: Sequence[Line], errors: Sequence[Error]) -> list[Error]:
-    """Return the errors up to the end of the first chain of exceptions. Later ones are effects."""
+    """Return a log's errors up to the end of its first Python exception and those chained to it.
+
+    Later errors are taken to be effects of that exception.
+    """
     for count, (error, following) in enumerate(itertools.pairwise(errors), 1):
         between = lines[error.at : following.at]
         if error.is_exception and not any(_CHAINED.match(line.message) for line in between):

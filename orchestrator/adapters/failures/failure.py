@@ -133,12 +133,16 @@ def _signatures_of(*kinds: Kind) -> list[Signature]:
 
 
 def _without_effects(signatures: Iterable[Signature]) -> list[Signature]:
-    """Return the signatures that still name a cause when another error came before them."""
+    """Drop the known error patterns whose message may be only the effect of an earlier error."""
     return [signature for signature in signatures if not signature.may_be_effect]
 
 
 def _find_cause(lines: Sequence[Line], errors: Sequence[Error], source: LogSource) -> Cause | None:
-    """Return the first proven cause among the most telling errors, or else the first remedy."""
+    """Match a log's most informative errors against known messages, and return the first cause.
+
+    If the matching messages give only advice and no cause, return the first such advice, as a
+    `Cause` with no text. Return None if nothing matches.
+    """
     heaviest = max((error.weight for error in errors), default=Weight.NONE)
     candidates = through_first_chain(lines, [error for error in errors if error.weight == heaviest])
     signatures = _signatures_of("fatal", "casualty", "transfer")
@@ -184,9 +188,10 @@ def _find_hang(lines: Sequence[Line], source: LogSource) -> Cause | None:
 def _lines_to_show(
     lines: Sequence[Line], errors: Sequence[Error], all_errors: Sequence[Error], *, has_cause: bool
 ) -> list[Line]:
-    """Return the lines of the most telling errors, followed by their repeats from the whole log.
+    """Return the log lines to quote for a failure: its most informative errors, then their repeats.
 
-    The repeats are there for `collapse_repeats` to count.
+    The repeats come from `all_errors`, so that the caller can count them. Unless the cause is known
+    (`has_cause`), the first error also gets its traceback frame.
     """
     by_weight = sorted(errors, key=lambda error: -error.weight)
     informative = [error for error in by_weight if error.weight > Weight.WRAPPER]

@@ -77,10 +77,10 @@ class Frontend(ABC):
 
     @property
     def is_catalog_exact(self) -> bool:
-        """True if `catalog` is known to be of the very router that will run.
+        """True if orch's list of the router's flags is known to be for the version that will run.
 
-        A router's catalog is of the version that came with the engine's default version. The image
-        of another engine version may have another router.
+        The list is for the router that came with the engine's default version. The image of another
+        engine version may have another router.
         """
         versions = (self.engine.default_version, self.catalog.version)
         return version_key(self.engine.version) in map(version_key, versions)
@@ -111,7 +111,7 @@ class Frontend(ABC):
     def env_without_services(
         self, services: Sequence[str], env: dict[str, str], folder: str
     ) -> dict[str, str]:
-        """Return a process's variables, changed for a simulation that lacks these services.
+        """Return a process's variables, changed for a simulation that lacks services such as etcd.
 
         `folder` is one that all the processes share, in which they can find each other instead.
         """

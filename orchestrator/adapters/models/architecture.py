@@ -67,7 +67,7 @@ _KNOWN_LAYER_TYPES = {"full_attention", "sliding_attention"}
 
 
 def _from(*keys: str) -> Any:
-    """Return a field that is read from the first of these keys that config.json has."""
+    """Return a pydantic field that reads the first of these keys that a model's config.json has."""
     return Field(validation_alias=AliasChoices(*keys))
 
 
@@ -153,7 +153,7 @@ class Architecture(_ConfigSection):
 
     @cached_property
     def windowed_layers(self) -> frozenset[int]:
-        """The layers that attend only to a sliding window. A latent model counts as having none."""
+        """The layers that attend only to a sliding window. An MLA-like model is given none."""
         if self.is_latent or not (self.sliding_window and self.use_sliding_window):
             return frozenset()
         if self.layer_types:
@@ -237,7 +237,7 @@ def _find_model_type(config: Mapping[str, Any]) -> ModelType:
 
 
 def _required_keys(model_type: ModelType) -> tuple[str, ...]:
-    """Return the keys without which this type of model would be sized as if it had no MLA."""
+    """Return the config.json keys that this type of model needs to size its MLA-like attention."""
     if model_type.name == "deepseek_v4":
         return ("compress_ratios", "sliding_window", "q_lora_rank", "o_lora_rank")
     if model_type.name.startswith(("deepseek", "kimi", "glm_moe_dsa")):

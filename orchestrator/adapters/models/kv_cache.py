@@ -29,7 +29,10 @@ def cache_format(dtype: str) -> Format:
 
 
 def kv_entry_bytes(model: Architecture, attention_tp: int, stored_as: Format) -> float:
-    """Return the bytes of one entry in one layer's KV cache on one GPU, without the indexer's."""
+    """Return the bytes of one token (or compressed group of tokens) in a layer's KV cache on a GPU.
+
+    The separate cache of a sparse-attention indexer is not counted.
+    """
     if model.compress_ratios:
         return v4_fp8_entry_bytes(model) if stored_as == FP8 else model.head_dim * stored_as.bytes
     if model.is_latent:

@@ -11,7 +11,10 @@ Kind = Literal["attention", "kv", "dense", "shared", "experts", "embedding", "he
 
 
 class Matrix(NamedTuple):
-    """A weight matrix, or several of the same shape. Of routed experts it describes just one."""
+    """The name and dimensions of a model's weight matrix, or of `copies` equal ones.
+
+    For a MoE layer's routed experts, it describes a single expert.
+    """
 
     module: str  # Its name in the checkpoint, or "" if quantizers leave it alone.
     kind: Kind

@@ -151,7 +151,11 @@ def _modelopt_assignments(quantized_layers: Mapping[str, Any]) -> Iterator[_Assi
 
 
 def _method_assignments(method: str, section: Mapping[str, Any]) -> Iterator[_Assignment]:
-    """Yield the formats that the quantizer named by `quant_method` gives the remaining modules."""
+    """Yield (modules, number format) pairs for a model's `quantization_config`, given as `section`.
+
+    `method` is its `quant_method`. The most specific pair comes first. Raise UnknownModelError if
+    the method is not known.
+    """
     if method in ("fp8", "fbgemm_fp8", "mxfp8"):
         yield _EVERY_MODULE, _float8((section.get("weight_block_size") or [1])[-1])
     elif algorithm := section.get("quant_algo"):

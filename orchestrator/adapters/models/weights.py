@@ -96,7 +96,11 @@ class Weights:
         return self._matrices_by_stage[stage]
 
     def bytes_on_a_gpu(self, stage: range, sharding: Sharding) -> float:
-        """Return the bytes of one GPU's share of these layers, scaled to the real checkpoint."""
+        """Return the weight bytes that one GPU holds for the layers in `stage`.
+
+        The size that the model's config implies is corrected by the checkpoint's size on disk, if
+        that is known.
+        """
         sizes = self.bytes_by_part(stage, sharding)
         return sum(size * self.corrections.get(part, 1) for part, size in sizes.items())
 
@@ -171,9 +175,10 @@ def _load_weights(inputs_json: str, dtype: Format, method: str | None) -> Weight
 
 
 def _corrections(config: Mapping[str, Any], sizes_on_disk: Mapping[str, int]) -> dict[str, float]:
-    """Return each checkpoint part's size on disk, divided by the size that the config implies.
+    """Return each checkpoint part's size on disk, divided by the size that config.json implies.
 
-    The vocabulary is left out. Its computed size is exact, and a checkpoint may store it twice.
+    The parts are "experts", "draft" and "rest". "vocabulary" is left out, because its computed size
+    is exact and a checkpoint may store it twice.
     """
     model = read_architecture(config)
     dtype = FP32 if "32" in model.dtype else BF16

@@ -42,7 +42,10 @@ class Service:
         return [PortBlock(self.spec.port or first.service, self.port_offsets)]
 
     def wire(self, service: Process, config: Config, cluster: Cluster) -> Wiring:
-        """Return the service's flags, and its program for a topology that gives no `command`."""
+        """Return the program and flags that start this service, such as etcd, on its ports.
+
+        The program is used only if the topology gives the service no `command`.
+        """
         return Wiring(program=(), flags={})
 
     def probe(self, service: Process) -> Probe:

@@ -32,7 +32,10 @@ _MIN_GAIN = 1.1  # A change is advised only if it multiplies the requests that f
 
 @functools.lru_cache(maxsize=4)
 def nearest_layouts(draft: Draft, role: str) -> list[Parallel]:
-    """Return a few layouts that would work for the role, the nearest to its present size first."""
+    """Return a few parallel layouts, such as TP8, under which the model fits the role's workers.
+
+    Those whose GPU count is nearest to the present one come first.
+    """
     sizer = assess(draft).groups[role].sizer
     gpus_per_node = draft.cluster.spec.gpus_per_node
     candidates = _candidate_layouts(sizer.group, gpus_per_node, sizer.model.experts)
@@ -41,7 +44,10 @@ def nearest_layouts(draft: Draft, role: str) -> list[Parallel]:
 
 
 def _candidate_layouts(group: Group, gpus_per_node: int, experts: int) -> Iterator[Parallel]:
-    """Yield layouts by how near their size is to the group's. Of two as near, the larger leads."""
+    """Yield parallel layouts to try instead of the group's, the nearest in GPU count first.
+
+    Of two that are equally near, the larger comes first. `experts` is 0 for a dense model.
+    """
     layouts: list[Layout] = [group.layout, "TEP", "DEP", "TP"] if experts else ["TP"]
     for gpus in sorted(_WORKER_SIZES, key=lambda size: (abs(math.log2(size / group.gpus)), -size)):
         yield from dict.fromkeys(Parallel.of(Sizes.of(layout, gpus)) for layout in layouts)
@@ -58,7 +64,7 @@ def _layout_works(draft: Draft, role: str, parallel: Parallel) -> bool:
 
 
 def ways_to_hold_sweep(sized: SizedGroup, running: int) -> Iterator[str]:
-    """Yield advice for a group whose KV cache holds fewer than the `running` requests."""
+    """Yield ways to enlarge a role's KV cache, which cannot hold `running` requests at once."""
     sizer = sized.sizer
     plan = sizer.settings.draft.plan
     held = sized.fit.requests or 1
@@ -130,7 +136,10 @@ def _as_options(changes: Sequence[str]) -> str:
 
 
 def _size_with_changes(sized: SizedGroup, changes: Sequence[str]) -> SizedGroup | None:
-    """Size the group again with these --set values. Return None if there are none, or they fail."""
+    """Estimate a role's GPU memory again after applying these KEY=VALUE changes to the topology.
+
+    Return None if there are no changes, or if they make the topology invalid.
+    """
     if not changes:
         return None
     overrides = [Override.parse(change) for change in changes]
@@ -140,9 +149,10 @@ def _size_with_changes(sized: SizedGroup, changes: Sequence[str]) -> SizedGroup 
 def _size_with_overrides(
     draft: Draft, role: str, overrides: Sequence[Override]
 ) -> SizedGroup | None:
-    """Compile the draft's topology with these overrides, and size the role again.
+    """Estimate a role's GPU memory again after applying these overrides to the topology.
 
-    Return None if the result does not compile, or if it breaks an engine rule that the draft keeps.
+    Return None if the result does not compile, or fails one of the engine's checks that the
+    original plan passes.
     """
     topology = draft.topology
     try:
@@ -158,7 +168,11 @@ def _size_with_overrides(
 
 @functools.lru_cache(maxsize=4)
 def _broken_engine_rules(draft: Draft) -> set[str]:
-    """Return the codes of the engine's rules that find an error, or that find a changed layout."""
+    """Return the codes of the engine's checks that the plan fails with an error.
+
+    "layout-changed" counts at any level. It means that a flag makes the engine run a different
+    parallel layout from the one in the topology's `parallel`.
+    """
     rules = engine_for(draft.plan.engine, draft.plan.engine_version).rules()
     return {
         rule.code

@@ -36,7 +36,7 @@ class SizedGroup:
 
 @dataclass(frozen=True)
 class Assessment:
-    """The memory estimates for a draft. `groups` is empty if the model is not known."""
+    """The GPU memory estimates for each role of a plan. `groups` is empty for an unknown model."""
 
     groups: dict[str, SizedGroup] = field(default_factory=dict)  # by role
     gpu: str = ""  # the GPU's name for messages, or "" if its memory is not known
@@ -61,7 +61,7 @@ class KvCache(NamedTuple):
         return all(self.sizer.can_start_with(stage, size) for stage, size in stages)
 
     def note(self, length: int) -> str:
-        """Say why fewer requests of this length fit than the tokens suggest, or return ""."""
+        """Say why fewer than `tokens / length` requests fit in this KV cache, or return ""."""
         stages = self.bytes_by_stage.items()
         return max(self.sizer.capacity_note(stage, size, length) for stage, size in stages)
 
@@ -119,10 +119,10 @@ def longest_request(sizer: Sizer) -> int:
 
 
 def _gpus(draft: Draft) -> tuple[str, Gpu, Gpu]:
-    """Return the GPU's name for messages, the likeliest GPU, and the largest that it could be.
+    """Return the GPU model's name for messages, its likeliest specs, and its largest possible ones.
 
-    The last two differ unless the cluster gives the memory, since a recipe's hardware label only
-    says what the recipe was written for.
+    If the cluster states the GPU's memory, the last two are equal. Otherwise the likeliest comes
+    from the topology's `labels.hardware`, which only says what the topology was written for.
     """
     cluster = draft.cluster.spec
     arch = cluster.gpu_arch
@@ -151,9 +151,11 @@ def _size_group(draft: Draft, checkpoint: Checkpoint, sizer: Sizer, at_best: Siz
 
 
 def _format_doubts(draft: Draft, sizer: Sizer, checkpoint: Checkpoint) -> Iterator[str]:
-    """Yield a doubt if the model's name, label or flags claim a narrower format than its config.
+    """Yield a phrase if the model is said to be more quantized than its config.json states.
 
-    The config may belong to a sibling checkpoint, or may lack its hf_quant_config.json.
+    The claim, such as FP4, is in the model's name, `labels.precision` or --quantization. The memory
+    estimate is then in doubt: the config may belong to a sibling checkpoint, or may lack its
+    hf_quant_config.json.
     """
     short_name = draft.plan.model.name.rstrip("/").rpartition("/")[2]
     description = f"{short_name} {draft.plan.labels.precision} {sizer.flag('quantization') or ''}"
@@ -167,7 +169,11 @@ def _format_doubts(draft: Draft, sizer: Sizer, checkpoint: Checkpoint) -> Iterat
 
 
 def _fit(sizer: Sizer, unmodelled: tuple[str, ...]) -> Fit:
-    """Sum a group's estimate up. The sizes are those of the GPU that holds the most weights."""
+    """Summarize a role's estimated weight size and KV cache capacity, for storing in the plan.
+
+    The sizes are those of the GPU that holds the most weights. `unmodelled` names the settings and
+    features whose effect the estimate leaves out.
+    """
     stage = max(sizer.stages, key=sizer.weight_bytes)
     range_ratio = sizer.settings.draft.plan.sweep.range_ratio
     mean_length = math.ceil(longest_request(sizer) * (1 + range_ratio) / 2)

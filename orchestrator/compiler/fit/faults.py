@@ -18,7 +18,10 @@ _MATRICES = {"dense": "the dense MLP", "shared": "the shared expert", "experts":
 
 
 class Fault(NamedTuple):
-    """One reason why a layout cannot work. `code` is the rule that reports it."""
+    """One reason why the model cannot be divided among a worker's GPUs, or does not fit on them.
+
+    `code` names the rule that reports it.
+    """
 
     code: str
     message: str
@@ -30,9 +33,10 @@ class Fault(NamedTuple):
 
 @functools.lru_cache(maxsize=4)  # Several rules ask about the same group.
 def faults_of(sized: SizedGroup) -> list[Fault]:
-    """List the faults of a group's layout: in dividing the model, and at most one in memory.
+    """List why the model cannot be divided among a worker's GPUs, or does not fit in their memory.
 
-    Memory is not judged if the model cannot be divided at all, or if its size is in doubt.
+    At most one fault is about memory. Memory is not judged if the model cannot be divided at all,
+    or if its size is in doubt.
     """
     sizer = sized.sizer
     faults = []
@@ -48,10 +52,11 @@ def faults_of(sized: SizedGroup) -> list[Fault]:
 
 
 def _memory_fault(sized: SizedGroup) -> Fault | None:
-    """Return the group's most certain lack of memory, or None if it has enough.
+    """Return a fault if a role's weights or a minimal KV cache do not fit on its GPUs, or None.
 
-    It is an error if even the best estimate fails on the largest possible GPU. It is only a note if
-    it depends both on the estimate and on a guess at the GPU.
+    It is an error if even the most hopeful estimate fails on the largest GPU that the cluster may
+    have. It is a note if only the likely estimate fails and the GPU is a guess, and otherwise a
+    warning.
     """
     is_gpu_known = sized.sizer.gpu == sized.at_best.gpu
     attempts: tuple[tuple[Level, Sizer, Estimate], ...] = (

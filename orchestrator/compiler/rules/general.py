@@ -31,7 +31,7 @@ def each_setting(draft: Draft) -> list[Setting]:
 
 
 def each_text(draft: Draft) -> Iterator[tuple[str, str, Origin]]:
-    """Yield the name, text and origin of each value that could contain a placeholder."""
+    """Yield the name, text and origin of each topology value that could hold a `$NAME`."""
     yield "model", draft.topology.spec.model, draft.topology.node.origin("model")
     for role, image in draft.plan.images.items():
         yield "image", image or "", _image_origin(draft, role)

@@ -131,7 +131,10 @@ def request_exceeds_cache(sized: SizedGroup) -> Iterator[Finding]:
 
 
 def _layout_findings(sized: SizedGroup, code: str) -> Iterator[Finding]:
-    """Yield the faults of the group's layout that have this code, each with ways to fix it."""
+    """Yield, with remedies, the ways in which the model does not divide among or fit a role's GPUs.
+
+    Only the faults that belong to the rule named `code` are yielded.
+    """
     group = sized.sizer.group
     draft = sized.sizer.settings.draft
     is_gpu_assumed = draft.plan.uses_gpus and not draft.cluster.spec.gpu_memory_gib

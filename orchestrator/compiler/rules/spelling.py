@@ -25,7 +25,7 @@ _VALUE_PATTERNS = {
 
 @dataclass(frozen=True)
 class CatalogedSetting:
-    """A flag or a variable, with the catalogs of the program that will read it."""
+    """A flag or a variable to check, with the lists of those that its engine or router accepts."""
 
     setting: Setting
     engine: Engine
@@ -43,7 +43,10 @@ class CatalogedSetting:
 
     @property
     def level(self) -> Level | None:
-        """The level "warning" if the catalog may be another version's, or None for the rule's."""
+        """The severity of a finding about this setting, or None for the rule's usual severity.
+
+        It is "warning" if the setting is checked against the flags of what may be another version.
+        """
         return None if self.is_exact or self.is_assumed else "warning"
 
     @property
@@ -62,7 +65,7 @@ class CatalogedSetting:
 
 @functools.lru_cache(maxsize=4096)  # The entries of a suite share nearly all their names.
 def _is_misspelt(key: Key, *catalogs: Catalog) -> bool:
-    """Return whether no catalog has this name, but one has a name about one letter away."""
+    """Return whether a flag or variable is unknown, but about one letter away from a known one."""
     name = key.name.partition(".")[0]
     tables = [known.spellings if key.kind == "flag" else known.variables for known in catalogs]
     if any(name in table for table in tables):
@@ -72,7 +75,10 @@ def _is_misspelt(key: Key, *catalogs: Catalog) -> bool:
 
 
 def _cataloged_settings(draft: Draft, kind: Kind) -> Iterator[CatalogedSetting]:
-    """Yield the workers' and the router's flags or variables for which there is a catalog."""
+    """Yield the plan's flags or variables (by `kind`), each with what its program is known to take.
+
+    Those of an engine or a router for which orch has no list of flags are left out.
+    """
     plan = draft.plan
     frontend = frontend_of(plan)
     engine = frontend.engine

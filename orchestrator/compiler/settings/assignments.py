@@ -33,7 +33,10 @@ _Path = tuple[str | int, ...]
 
 @dataclass(frozen=True)
 class Assignment:
-    """One place that gives a setting a value. The value may still be an expression."""
+    """One value given to a flag, variable, limit or config key, and where it was written.
+
+    The value may still be an expression, and a later assignment may override it.
+    """
 
     key: Key
     written: WrittenValue
@@ -46,7 +49,10 @@ History = dict[Key, list[Assignment]]  # all the assignments of each setting, th
 
 
 class Assignments:
-    """Collects a topology's assignments. Those that are not allowed are listed in `problems`."""
+    """Collects every value that orch's defaults, a topology and a cluster give to each setting.
+
+    Values that are not allowed are listed in `problems`.
+    """
 
     def __init__(self, topology: LayeredTopology, cluster: ClusterFile, frontend: Frontend) -> None:
         self.topology = topology
@@ -58,7 +64,7 @@ class Assignments:
     def histories(
         self, groups: Sequence[Group], model: Model, services: Mapping[str, Service]
     ) -> dict[str, History]:
-        """Return the history of each role and of each service, by its name."""
+        """Return, by role or service and then by setting, every value assigned to it, in order."""
         histories: dict[str, History] = {
             group.role: self._group_history(group, model) for group in groups
         }
@@ -114,7 +120,10 @@ class Assignments:
     def _users_assignments(
         self, read_layer: Callable[[Layer], Iterator[Assignment]]
     ) -> Iterator[Assignment]:
-        """Yield the assignments of each file, of the cluster's env, and of each override."""
+        """Yield the values set by each topology file, then the cluster's env, then each override.
+
+        An override is an option such as --set. `read_layer` reads one file or override.
+        """
         for layer in self.topology.files:
             yield from read_layer(layer)
         yield from _env(self.cluster.spec.env, self.cluster.node, ())
@@ -135,7 +144,10 @@ class Assignments:
                 yield Assignment(key, written, file.node.origin(spelling), is_from_file=True)
 
     def _retarget_limits(self, assignments: list[Assignment]) -> Iterator[Assignment]:
-        """Send each limit to the flag or variable that takes it under the group's backend."""
+        """Yield the assignments, with each key of `limits` aimed at the right flag or variable.
+
+        The right one can depend on another of the assignments, such as the all-to-all backend.
+        """
         last_written = _last_written(assignments)
         for assignment in assignments:
             if assignment.limit:
@@ -145,7 +157,11 @@ class Assignments:
                 yield assignment
 
     def _group_layer(self, layer: Layer, group: Group) -> Iterator[Assignment]:
-        """Yield what one layer assigns to a group: at its top, under the role, and in its cases."""
+        """Yield the settings that one topology file or override gives a role's workers.
+
+        They come from its top level, then the role's section, then each conditional block under
+        `cases` that applies.
+        """
         yield from self._worker_block(layer.spec, layer.node, ())
         if role_block := getattr(layer.spec, group.role):
             yield from self._worker_block(role_block, layer.node, (group.role,))
@@ -156,10 +172,11 @@ class Assignments:
                 yield from assignments
 
     def _modes_for(self, layer: Layer) -> set[str]:
-        """Return the modes whose cases hold in this layer.
+        """Return the modes that satisfy a `when: {mode: ...}` in this topology file or override.
 
-        If the topology states no mode, the files that it extends are in serving mode. Its own
-        cases for throughput mode hold as well, because the user wrote those for this topology.
+        That is the topology's `mode`, if it states one. Otherwise it is "serving" in the files that
+        the topology extends. In its own file and overrides "throughput" counts too, because the
+        user wrote those conditions for this topology.
         """
         if mode := self.topology.spec.mode:
             return {mode}
@@ -167,7 +184,7 @@ class Assignments:
         return {"serving", "throughput"} if is_own else {"serving"}
 
     def _holds(self, when: Condition, group: Group, layer: Layer) -> bool:
-        """Return whether the `when` of a case in this layer is true for the group."""
+        """Return whether the condition of a `cases` block in a topology file is true for a role."""
         if bound := when.engine_version:
             is_older = version_key(self.engine.version) < version_key(bound.lstrip("<>= "))
             if is_older != bound.startswith("<"):
@@ -183,7 +200,10 @@ class Assignments:
     def _worker_block(
         self, block: WorkerSettings, node: YamlNode, path: _Path
     ) -> Iterator[Assignment]:
-        """Yield the dtypes, limits, flags, variables and config keys in one block of a file."""
+        """Yield the dtypes, limits, flags, variables and config keys in one section of a topology.
+
+        `block` is that section, such as `decode`, and is at `path` in the file's YAML `node`.
+        """
         for name in ("combine_dtype", "dispatch_dtype"):
             origin = node.origin(*path, name)
             key = self.engine.typed_keys.get(name)
@@ -219,9 +239,10 @@ class Assignments:
         has_file: bool,
         managed: Mapping[str, str],
     ) -> Iterator[Assignment]:
-        """Yield the keys under a block's `config`, if the program has a config file.
+        """Yield the keys that a topology's `config` section sets in the program's config file.
 
-        `managed` maps each key that only orch may set to what the user should change instead.
+        Record an error instead if the program has no such file. `managed` maps each key that only
+        orch may set to what the user should change instead.
         """
         if config and not has_file:
             message = "applies only to a program for which orch writes a config file"
@@ -244,9 +265,10 @@ class Assignments:
         flag_name: Callable[[str], str],
         managed: Mapping[str, str],
     ) -> Iterator[Assignment]:
-        """Yield a block's flags, under their canonical names, and its variables.
+        """Yield the flags, by canonical name, and the variables in one section of a topology.
 
-        `managed` maps each flag that only orch may set to what the user should change instead.
+        `block` is that section, and is at `path` in the file's YAML `node`. `managed` maps each
+        flag that only orch may set to what the user should change instead.
         """
         seen: dict[str, Origin] = {}
         for spelling, written in block.flags.items():
@@ -276,7 +298,10 @@ def _last_written(assignments: Iterable[Assignment]) -> dict[Key, WrittenValue]:
 
 
 def _history(assignments: Iterable[Assignment]) -> History:
-    """Group assignments by setting. The settings' order is that of the flags in the command."""
+    """Group assigned values by the setting that they are for, keeping each setting's in order.
+
+    The order of the settings becomes that of the flags in the launch command.
+    """
     history: History = defaultdict(list)
     for assignment in assignments:
         if [earlier.origin for earlier in history[assignment.key]] == [OBSERVE]:

@@ -136,7 +136,10 @@ def _literal(value: object) -> str:
 
 @functools.cache
 def _compile(text: str) -> Any:
-    """Compile an expression into a Jinja template that passes its value to `_result`."""
+    """Compile a topology's expression, such as `isl + osl`, into a sandboxed Jinja template.
+
+    Rendering the template calls the function `_result` with the expression's value.
+    """
     if len(text) > MAX_LENGTH:
         raise ExpressionError(f"is longer than the limit of {MAX_LENGTH} characters", "Shorten it.")
     try:
@@ -160,7 +163,11 @@ def _call(name: str, *arguments: nodes.Node) -> nodes.Call:
 
 
 def _with_lazy_names(node: Any) -> Any:
-    """Check the tree, and turn each name, such as `decode.gpus`, into `_read("decode.gpus")`."""
+    """Rewrite a Jinja syntax tree so that each name, such as `isl`, becomes `_read("isl")`.
+
+    A name is then looked up only if it is reached. Raise TemplateError for syntax that a topology's
+    expressions may not use.
+    """
     if isinstance(node, list):
         return [_with_lazy_names(item) for item in node]
     if not isinstance(node, nodes.Node):

@@ -22,10 +22,10 @@ _GROUP_FACTS = ("role", "layout", "gpus", "nodes", "workers", "mtp")
 
 
 class Resolver:
-    """Computes settings from their assignments, each only once.
+    """Computes the final value of each flag, variable and limit, evaluating expressions only once.
 
-    `histories` has an entry for each group's role, for the router and for each service. An
-    expression that cannot be computed is listed in `diagnostics`.
+    `histories` has every value assigned to each setting, in order, for each role, the router and
+    each service. An expression that cannot be computed is listed in `diagnostics`.
     """
 
     def __init__(
@@ -107,7 +107,7 @@ class Resolver:
         )
 
     def _compute(self, role: str, last: Assignment) -> Setting:
-        """Return the setting that its last assignment results in."""
+        """Compute a setting's final value from `last`, the assignment that takes precedence."""
         if last.limit:
             limit = self._setting(role, Key("limit", last.limit))
             counts_up = self.engine.limits[last.limit].counts_up
@@ -136,12 +136,12 @@ class Resolver:
         return Setting(last.key, value, last.origin, last.written.text, result.worked)
 
     def _merge_maps(self, role: str, last: Assignment) -> WrittenValue:
-        """Return the last written value. If it is a map, merge it over the maps before it."""
+        """Return the last value assigned to a setting. A map is merged over the earlier maps."""
         assignments = self.histories[role][last.key]
         return functools.reduce(_overlay, (assignment.written for assignment in assignments))
 
     def _apply_accuracy_mode(self, setting: Setting) -> Setting:
-        """In accuracy mode, remove the part of a setting that makes the text meaningless."""
+        """Under `mode: accuracy`, drop any part of a setting that spoils the model's output."""
         if self.spec.mode != "accuracy":
             return setting
         if not self.engine.is_benchmark_only(setting.key, setting.value):
@@ -242,7 +242,7 @@ def _word(value: object) -> str:
 
 
 def _as_written(written: WrittenValue) -> str:
-    """Show an overridden value much as its file has it."""
+    """Format a setting's value for display, much as the topology file has it."""
     if isinstance(written, Formula):
         return written.text
     if isinstance(written, ConfigValue):

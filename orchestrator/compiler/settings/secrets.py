@@ -36,9 +36,10 @@ def settings_from_env(
     histories: Mapping[str, History],
     settings: Mapping[str, Sequence[Setting]],
 ) -> tuple[EnvSetting, ...]:
-    """List each value that `!env` gave, with the place in the plan where it must be masked.
+    """List the values that the YAML tag `!env` read from the environment, and where each ends up.
 
-    `histories` and `settings` are by role or service.
+    orch treats them as secrets, and masks them in those flags, variables and scripts of the plan.
+    `settings` has the final settings and `histories` every assigned value, by role or service.
     """
     from_env = [*topology.from_env, *_credentials_in_container_args(cluster)]
     # The `!env` values at or below each origin. The bool says that a value is all that is there.
@@ -72,7 +73,7 @@ def _credentials_in_container_args(cluster: ClusterFile) -> Iterator[EnvSetting]
 
 
 def _env_values(node: YamlNode) -> Iterator[tuple[_Path, EnvValue, bool]]:
-    """Yield each `!env` value that can be masked: its path, the value, and if it is a formula."""
+    """Yield (YAML path, value, is an expression) for each maskable value with an `!env` tag."""
     plain = node.plain()
     for path, text in node.texts():
         if not (isinstance(text, FromEnv) and can_hide(path)):
@@ -85,9 +86,10 @@ def _env_values(node: YamlNode) -> Iterator[tuple[_Path, EnvValue, bool]]:
 
 
 def _place_at(path: _Path) -> str:
-    """Name the place, such as the setup, that a YAML path leads into. Return "" for a setting.
+    """Name the script or text, such as `setup`, that a path in a topology or cluster file is in.
 
-    Each variable under a service's `worker_env` is a place of its own.
+    The name records where a secret must be masked. For a variable under a service's `worker_env` it
+    is the variable's name, and for an ordinary flag, variable or config key it is "".
     """
     if len(path) > 3 and path[0] == "services" and path[2] == "worker_env":
         return str(path[3])
@@ -102,7 +104,12 @@ def _assigned_values(
     settings: Sequence[Setting],
     by_origin: Mapping[Origin, Sequence[tuple[bool, EnvValue]]],
 ) -> Iterator[EnvSetting]:
-    """Yield the `!env` values in the assignments of a role or a service, overridden or not."""
+    """Yield a record of each secret that an `!env` tag put in a setting of a role or a service.
+
+    `owner` names that role or service. `history` has every value assigned to its settings, and even
+    overridden ones count. `by_origin` has the secrets at each position in the files, each with
+    whether it is the whole value there.
+    """
     winning_origins = {setting.key: setting.origin for setting in settings}
     for key, assignments in history.items():
         for assignment in assignments:

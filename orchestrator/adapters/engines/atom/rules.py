@@ -49,7 +49,7 @@ def v4_pro_moe_path(worker: GroupSettings) -> Iterator[Finding]:
 
 
 def _is_v4_pro(plan: Plan) -> bool:
-    """Return True if the model is DeepSeek-V4-Pro, by its name or, for a path, by its label."""
+    """Return True if the model is DeepSeek-V4-Pro, by its name or, for a path, `labels.model`."""
     model = plan.model.name
     if _V4_PRO_NAME.search(model):
         return True

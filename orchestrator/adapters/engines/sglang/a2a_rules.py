@@ -123,7 +123,7 @@ def _decode_tokens_per_gpu(worker: SglangSettings, batch_size: int) -> int:
 
 
 def each_group(draft: Draft) -> list[SglangSettings]:
-    """Return every group, even one with a setting that could not be computed."""
+    """Return the settings of every role, even of one with an expression that failed to compute."""
     return [SglangSettings(draft, group) for group in draft.plan.groups]
 
 

@@ -183,7 +183,11 @@ class SGLang(Engine):
         return version_key(self.version) >= (1,)
 
     def variable_problem(self, name: str) -> Problem | None:
-        """Explain a variable that the catalog lacks, including one mixed up with MoRI's names."""
+        """Return the problem with an environment variable that this SGLang is not known to read.
+
+        Return None unless the name starts with SGLANG_, has that prefix misspelt or missing, or
+        belongs to the scripts of the InferenceX benchmark.
+        """
         without_role = re.sub(r"_(PREFILL|DECODE)$", "", name)
         if without_role in _INFERENCEX_VARIABLES:
             message = f"{name} belongs to InferenceX's scripts, and no engine reads it"

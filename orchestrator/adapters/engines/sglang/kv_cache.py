@@ -35,7 +35,10 @@ _OLD_V4_SWA_PAGE_SIZE = 128  # Before 0.5.15. Later, the SWA pool uses --page-si
 
 @dataclass(frozen=True)
 class Pools:
-    """The bytes of SGLang's KV pools on one GPU, as a function of the full pool's tokens."""
+    """The memory cost on one GPU of SGLang's full-attention and sliding-window (SWA) KV pools.
+
+    The cost is a linear function of the number of tokens in the full-attention pool.
+    """
 
     bytes_per_token: float  # For one token of the full pool, with its share of the SWA pool.
     fixed_bytes: float = 0  # The part that does not grow with the full pool.
@@ -44,17 +47,21 @@ class Pools:
     swa_tokens_per_request: int = 0  # The most tokens of the SWA pool that one request holds.
 
     def tokens_in(self, cache_bytes: float) -> int:
-        """Return the full pool's tokens if all the pools together get this many bytes."""
+        """Return the tokens in the full-attention KV pool if all pools share this many bytes."""
         tokens = (cache_bytes - self.fixed_bytes) / self.bytes_per_token
         # Rounding first makes this the exact inverse of `bytes_for`.
         return max(math.floor(round(tokens, 6)), 0)
 
     def bytes_for(self, tokens: int) -> float:
-        """Return the bytes of all the pools together if the full pool has this many tokens."""
+        """Return the bytes of all KV pools together if the full-attention one holds `tokens`."""
         return self.fixed_bytes + tokens * self.bytes_per_token
 
     def requests_in_swa_pool(self, full_tokens: int, length: int) -> int:
-        """Return how many requests of `length` tokens fit the SWA pool, which may set no limit."""
+        """Return how many requests of `length` tokens fit in the sliding-window KV pool.
+
+        `full_tokens` is the size of the full-attention pool. The result is `sys.maxsize` if the
+        sliding-window pool limits no request.
+        """
         if not self.swa_full_tokens_ratio:
             return sys.maxsize
         swa_tokens = int(full_tokens * self.swa_full_tokens_ratio)

@@ -137,7 +137,10 @@ def _highest_gpu_id(worker: SglangSettings) -> int:
 
 
 def _visible_gpus(worker: SglangSettings) -> dict[Key, int]:
-    """Return each setting that selects GPUs, with the number of GPUs that a node then shows."""
+    """Map each GPU-selecting setting in use to the number of a node's GPUs that stay visible.
+
+    CUDA_VISIBLE_DEVICES leaves those that it lists, and --base-gpu-id leaves all of them.
+    """
     gpus_per_node = worker.draft.cluster.spec.gpus_per_node
     visible = {key: gpus_per_node for key in (_BASE_GPU_ID, _GPU_ID_STEP) if worker.has(key)}
     if worker.text(Key("flag", "device")) != "cpu":

@@ -94,7 +94,7 @@ class SglangSettings(GroupSettings):
 
     @property
     def has_catalog(self) -> bool:
-        """True if this exact version has a catalog, and so its source was read for the rules."""
+        """True if orch lists this exact SGLang version's flags, so its rules fit that version."""
         return self.release in map(version_key, catalog_versions(CATALOGS, "sglang"))
 
     def is_true(self, variable: str, default: bool = False) -> bool:
@@ -211,9 +211,9 @@ class SglangSettings(GroupSettings):
 
     @property
     def memory_fraction(self) -> EffectiveValue[str]:
-        """The user's --mem-fraction-static, scaled down if they also chose aiter attention.
+        """The user's --mem-fraction-static, scaled down as SGLang does under aiter attention.
 
-        A context that is not set is the model's own, which is taken to be a long one.
+        SGLang scales it only for a long context. A context length that is not set counts as long.
         """
         fraction = parse_fraction(self.text(MEMORY_FRACTION))
         has_short_context = 0 < (self.number(CONTEXT_LENGTH) or 0) <= AITER_SHORT_CONTEXT
@@ -224,7 +224,7 @@ class SglangSettings(GroupSettings):
         return self.effective_text(MEMORY_FRACTION)
 
     def effective(self) -> EffectiveSettings:
-        """Return these values under the names that the rules of all engines use."""
+        """Return these SGLang settings in the engine-neutral form that the shared rules check."""
         sizes = [*(Key("flag", name) for name in _POSITIVE_FLAGS), MORI_DISPATCH_TOKENS]
         backends = (ATTENTION_BACKEND, A2A_BACKEND, TRANSFER_BACKEND)
         speculative = (key for key in self.group.active if key.name.startswith("speculative-"))

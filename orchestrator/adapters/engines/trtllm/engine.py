@@ -198,7 +198,10 @@ class TrtLlm(Engine):
         )
 
     def parser_command(self, process: Process) -> ParserCommand:
-        """Return a command that asks the image whether it has the config keys that orch lacks."""
+        """Return a command that checks that the installed TensorRT-LLM accepts the config's keys.
+
+        It checks only those keys of the process's config file that orch does not know itself.
+        """
         unknown_keys = []
         for path, text in process.files.items():
             if path in process.argv:

@@ -63,7 +63,7 @@ def unknown_config_key(worker: GroupSettings) -> Iterator[Finding]:
 
 
 def _misspelt_fields(worker: GroupSettings) -> Iterator[Finding]:
-    """Yield a finding for each field of a section that is a near miss of a well-known field."""
+    """Yield a finding for each likely typo inside a section of TensorRT-LLM's config file."""
     for known_field, section in _SECTION_OF_FIELD.items():
         fields = worker.group.config.get(section)
         if not isinstance(fields, dict) or known_field in fields:

@@ -58,7 +58,7 @@ def rendered_transfer(rank: Process) -> dict[str, Any]:
 
 
 def transfer_ports(group: Group, first: Ports) -> list[PortBlock]:
-    """Return the ports that the group's KV connector listens on, for one rank."""
+    """Return the ports to reserve for one rank's KV connector. `first` has the preferred ports."""
     connector = connector_of(group)
     # Any connector of an aggregated server may use NIXL, whose default port is the same for all.
     if connector == NIXL or (not connector and KV_TRANSFER_CONFIG in group.active):
@@ -70,7 +70,7 @@ def transfer_ports(group: Group, first: Ports) -> list[PortBlock]:
 
 
 def side_channel_ports(group: Group, first: Ports) -> PortBlock:
-    """Return the ports of NIXL's side channel. Each DP rank adds its number to the first one."""
+    """Return a port of NIXL's side channel for each DP rank. `first` has the preferred ports."""
     return consecutive_ports(first.bootstrap, "side_channel", group.shape.dp)
 
 

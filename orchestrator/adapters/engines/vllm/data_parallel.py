@@ -32,7 +32,10 @@ def dp_ranks_per_server(group: Group) -> int:
 
 
 def rendezvous_ports(group: Group, first: Ports) -> list[PortBlock]:
-    """Return the leader's ports at which the worker's other processes join it."""
+    """Return the ports to reserve on a worker's rank 0, at which its other processes join it.
+
+    `first` has the cluster's preferred port numbers.
+    """
     if group.nodes == 1 and not is_balanced_outside(group):
         return []
     offsets = {"rendezvous": 0}

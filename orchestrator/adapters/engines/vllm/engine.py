@@ -340,6 +340,9 @@ class Vllm(Engine):
 
 
 def _metric_total(page: str, metric: str, label: str = "") -> float | None:
-    """Add up a metric's series that have the label. Return None if the page has no such series."""
+    """Add up a metric's series on a Prometheus page, or return None if the page has none.
+
+    Only the series whose labels contain the text `label` count.
+    """
     values = re.findall(rf"^{metric}\{{.*{label}.*\}} (\S+)$", page, re.MULTILINE)
     return sum(map(float, values)) if values else None

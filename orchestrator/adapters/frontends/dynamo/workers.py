@@ -18,7 +18,7 @@ KV_EVENTS_CONFIG = Key("flag", "kv-events-config")
 
 
 class DynamoWorker:
-    """The changes that Dynamo's worker module for one engine needs in that engine's command."""
+    """How an engine's launch changes when Dynamo's module, such as `dynamo.sglang`, runs it."""
 
     forwards_profiler_requests: ClassVar[bool] = False  # True if it passes on the whole request.
     # The first release of Dynamo in which such a worker can have several processes.
@@ -110,7 +110,7 @@ class TrtllmWorker(DynamoWorker):
 
 
 def _kv_events_ports(group: Group, first: Ports) -> PortBlock:
-    """Return the ports for publishing KV events. Each DP rank adds its number to the first one."""
+    """Return a port for each DP rank to publish KV events on. `first` has the preferred ports."""
     return consecutive_ports(first.bootstrap, "events", group.shape.dp)
 
 
