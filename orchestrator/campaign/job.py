@@ -52,7 +52,7 @@ def read_frozen_files(path: str | os.PathLike[str]) -> FileCache:
 
 @dataclass(frozen=True)
 class JobPlan:
-    """A campaign that has been checked and sized, and is ready to be submitted as a job."""
+    """An `orch run` or `orch tune` that has been checked and sized, ready to submit to SLURM."""
 
     request: RunRequest
     suite: Suite
@@ -106,10 +106,10 @@ def plan_job(
     tune: bool,
     budget_seconds: float | None,
 ) -> JobPlan:
-    """Check a request as the job will, and work out the job's nodes and command line.
+    """Check a request before it is submitted to SLURM, and work out the job's nodes and command.
 
     `changes` are the request's options, such as --set. Without `nodes`, the job asks for as many
-    nodes as the widest entry or layout takes.
+    nodes as its largest deployment takes.
     """
     suite, cluster = request.load_suite()
     cluster = cluster.for_a_new_job(keep_hosts=bool(request.inputs.hosts))
@@ -176,9 +176,9 @@ def _arguments_of(request: RunRequest, options: Sequence[str]) -> list[str]:
 def _without_secrets(
     changes: Sequence[Override], env: Mapping[str, str]
 ) -> tuple[list[str], dict[str, str]]:
-    """Return the changes as options that read each secret from a variable, and those variables.
+    """Return the overrides as command-line options free of secrets, and the variables they need.
 
-    The variables are added to a copy of `env`.
+    A secret value becomes `--set=KEY=!env NAME`, and NAME is added to a copy of `env`.
     """
     marker = Marker({**os.environ, **env})
     options = []
@@ -200,7 +200,10 @@ def _without_secrets(
 
 
 def _report_warnings(schedule: Schedule, reporter: Reporter) -> None:
-    """Report a schedule's warnings, and mark those that are known trade-offs in every entry."""
+    """Report the warnings of a suite's schedule, and mark those that the user did not cause.
+
+    A warning is marked if, wherever it occurs, it comes from a topology that ships with orch.
+    """
     known_in: dict[str, set[str]] = {}
     for step in schedule.steps:
         for event in launch_warnings(step.plan, step.entry.topology):

@@ -37,12 +37,15 @@ def has_passed_eval(folder: RunFolder) -> bool:
 
 
 def needs_eval(trial: Trial, folder: RunFolder) -> bool:
-    """Return whether the trial asks for an accuracy evaluation, and has not yet passed one."""
+    """Return whether a trial (one topology to measure) asks for an accuracy test not yet passed."""
     return trial.with_eval and not has_passed_eval(folder)
 
 
 def needs_points(trial: Trial, folder: RunFolder) -> bool:
-    """Return whether the trial has points to measure that its folder does not yet hold."""
+    """Return whether a trial (one topology to measure) has points that `folder` still lacks.
+
+    This is always True if the points are chosen while it runs, as in `orch tune`.
+    """
     if trial.is_guided:
         return True
     missing = missing_points(trial.topology.spec.sweep, folder)
@@ -50,9 +53,9 @@ def needs_points(trial: Trial, folder: RunFolder) -> bool:
 
 
 class Lane:
-    """A named deployment, on which a campaign runs trials one after another.
+    """A named deployment on which a suite or a search measures one topology after another.
 
-    Workers that the next trial can use stay loaded between trials.
+    Workers that the next topology can use stay loaded. Several lanes may run side by side.
     """
 
     def __init__(
@@ -72,7 +75,11 @@ class Lane:
 
     @contextmanager
     def claim(self, campaign_folder: RunFolder) -> Iterator[None]:
-        """Hold this lane's name for a campaign, and stop the lane's deployment at the end."""
+        """Lock this deployment's name for one suite or search, and stop its servers at the end.
+
+        They stay up if --keep asks for that after a failure, or if an error comes before any
+        launch.
+        """
         with self._store.lock(self._key, "run"), self._store.traffic_lock(self._key, "run"):
             # A run that was killed has left its workers loaded, for the run that resumes it.
             if running := self._store.get(self._key):
@@ -93,7 +100,7 @@ class Lane:
 
     @property
     def is_kept(self) -> bool:
-        """Whether a trial has failed here, and --keep leaves the servers up for the user to see."""
+        """Whether a launch or a sweep has failed on this deployment, and --keep leaves it up."""
         return self._has_failed and self._request.launch.keep
 
     @property
@@ -169,7 +176,10 @@ class Lane:
     def _evaluate(
         self, trial: Trial, cluster: ClusterFile, to_sweep: LiveDeployment, folder: RunFolder
     ) -> None:
-        """Launch the trial in accuracy mode, and store the score as that of the launch to sweep."""
+        """Launch the trial's topology in accuracy mode, and write its score to `folder`.
+
+        The score is credited to `to_sweep`, the same topology as it will be benchmarked.
+        """
         plan = to_sweep.plan
         folder.begin_new_logs("logs-accuracy")
         for_accuracy = replace(trial, topology=trial.topology.with_override(ACCURACY_MODE))
@@ -185,7 +195,7 @@ class Lane:
     def _sweep(
         self, trial: Trial, live: LiveDeployment, folder: RunFolder, chooser: PointChooser | None
     ) -> None:
-        """Launch the trial as it is written, and measure its points."""
+        """Launch the trial's topology with its `mode` unchanged, and measure its points."""
         folder.begin_new_logs()
         self._launch(live, trial, folder)
         sweep = live.plan.sweep

@@ -14,12 +14,12 @@ PlacedTrial = tuple[Trial, Placement]
 def place_trials(
     trials: Sequence[Trial], running: Sequence[Plan | None], cluster: ClusterFile
 ) -> list[PlacedTrial]:
-    """Return the trials that run in this round, each with its lane and its hosts.
+    """Choose which trials (topologies to measure) run now, each with its lane and its hosts.
 
-    `running` has the plan that each lane has loaded, or None for an empty lane. A trial that the
-    strategy has placed keeps its place. Each other trial gets the free lane that already has the
-    most of its workers, or is left out if no lane or too few hosts are free. At least one trial
-    always runs: if it is too large for the cluster, its launch says so.
+    A lane is one of several parallel deployments, and `running` has each lane's loaded plan, or
+    None. A trial that has a placement keeps it. Each other trial gets the free lane that already
+    has the most of its workers, or is left out if no lane or too few hosts are free. At least one
+    trial always runs: if it is too large for the cluster, its launch says so.
     """
     placed = [(trial, trial.placement) for trial in trials if trial.placement]
     for trial in trials:
@@ -36,7 +36,10 @@ def place_trials(
 def _find_place(
     trial: Trial, taken: Sequence[Placement], running: Sequence[Plan | None], cluster: ClusterFile
 ) -> Placement | None:
-    """Return a free lane and a share of the hosts, or None if the trial cannot share them."""
+    """Return a lane (parallel deployment) and hosts for a trial, apart from those `taken`.
+
+    Return None if too few are free, if there is only one lane, or if the topology names its hosts.
+    """
     taken_lanes = {placement.lane for placement in taken}
     free_lanes = [lane for lane in range(len(running)) if lane not in taken_lanes]
     if len(running) == 1 or not free_lanes or trial.topology.spec.pinned_hosts:

@@ -45,7 +45,10 @@ class RunRequest:
     mode_rule: ModeRule = "as-written"
 
     def load_suite(self) -> tuple[Suite, ClusterFile]:
-        """Load the cluster and the topologies, each in the mode in which this request runs it."""
+        """Load the cluster and the topologies, and set each topology's `mode` by `mode_rule`.
+
+        For example, `orch tune` may replace "throughput" with "serving", which gives real answers.
+        """
         suite, cluster = self.inputs.load_suite()
         return replace(suite, entries=list(map(self._apply_mode_rule, suite.entries))), cluster
 
@@ -61,11 +64,12 @@ class RunRequest:
         return replace(entry, topology=topology.with_override(change))
 
     def with_stored(self, out: Path | None, *, names_cluster: bool = False) -> Self:
-        """Return this request, completed by the one that it resumes in the folder `out`.
+        """Return this request, completed by the earlier one that it resumes in the folder `out`.
 
-        If this request names a topology, only the stored mode rule is taken over. Otherwise the
-        stored request is the base, and this one's options change it. `names_cluster` says whether
-        this request's cluster file was asked for, and so replaces the stored cluster.
+        If this request names a topology, it takes over only `mode_rule`, which decides the
+        topologies' `mode`. Otherwise the stored request is the base, and this one's options change
+        it. `names_cluster` says whether the user named this request's cluster file, which then
+        replaces the stored cluster.
         """
         if self.inputs.topology:
             if not (self.resume and out and RunFolder(out).request.exists()):
@@ -83,7 +87,7 @@ class RunRequest:
         )
 
     def save(self, folder: RunFolder) -> None:
-        """Write request.json, unless a request for one entry would replace a whole suite's."""
+        """Write request.json for --resume, but keep a suite's own if only one --entry is run."""
         if self.inputs.entry and folder.request.exists() and not folder.read_tuning():
             return
         inputs, _ = self.inputs.serialize()

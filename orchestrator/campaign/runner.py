@@ -28,7 +28,7 @@ UNWIND_SECONDS = 30
 
 
 class Ending(enum.Enum):
-    """Why a campaign ended."""
+    """Why a suite or an `orch tune` search stopped: it finished, or it ran short of time."""
 
     FINISHED = enum.auto()  # The strategy had no more trials.
     OUT_OF_TIME = enum.auto()  # The budget ran out during a round.
@@ -36,10 +36,10 @@ class Ending(enum.Enum):
 
 
 class Runner:
-    """Runs a strategy's trials on lanes, which are deployments that work side by side.
+    """Measures the topologies that a strategy proposes, on deployments that work side by side.
 
-    Use it as a context manager. Entering claims the lanes' names, and leaving takes their
-    deployments down, except for one that --keep leaves up after a failure.
+    Use it as a context manager. Entering locks the names of those deployments (lanes), and leaving
+    takes them down, except for one that --keep leaves up after a failure.
     """
 
     def __init__(
@@ -109,7 +109,7 @@ class Runner:
         return Ending.FINISHED
 
     def _run_round(self, trials: Sequence[Trial]) -> None:
-        """Place the trials on lanes, clear the hosts that they need, and run them."""
+        """Give each trial a lane (parallel deployment), clear its hosts, and run them all."""
         if kept := next((lane for lane in self._lanes if lane.is_kept), None):
             for trial in trials:
                 self._skip(trial, kept)
@@ -131,7 +131,7 @@ class Runner:
                 lane.stop()
 
     def _make_room(self, needed_hosts: Mapping[Lane, set[str]]) -> None:
-        """Stop each lane that is running on a host which another lane needs in this round."""
+        """Stop each lane (parallel deployment) that runs on a host which another lane now needs."""
         for lane in self._lanes:
             of_others = (hosts for other, hosts in needed_hosts.items() if other is not lane)
             wanted = set().union(*of_others)
@@ -191,7 +191,7 @@ class Runner:
             self._strategy.record_outcome(trial, outcome)
 
     def _skip(self, trial: Trial, kept: Lane) -> None:
-        """Fail a trial without running it, because --keep is holding a lane's hosts."""
+        """Fail a trial without running it, since --keep has left the deployment `kept` up."""
         if self._has_work(trial):
             folder = self._folder.entry(trial.path)
             failure = Failure(
@@ -211,7 +211,7 @@ class Runner:
 
 
 def _lane_names(controller: Controller, name: str, cluster: ClusterFile, count: int) -> list[str]:
-    """Return the deployment names of `count` lanes, and of any more that a killed run has left."""
+    """Return the names of `count` parallel deployments, and of any more that a killed run left."""
     names = [lane_name(name, number + 1) for number in range(count)]
     names += [left.name for left in controller.store.lanes_of(key_of(name, cluster.spec))]
     return list(dict.fromkeys(names))
@@ -252,7 +252,7 @@ class _SharedStrategy(Strategy):
 
 @dataclass(frozen=True)
 class _Guide:
-    """The PointChooser of a guided trial, which passes the sweep's questions to the strategy."""
+    """Lets a running sweep ask a strategy for each next point, and report each result to it."""
 
     strategy: Strategy
     trial: Trial

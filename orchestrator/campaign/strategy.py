@@ -46,7 +46,7 @@ class Trial:
 
     @property
     def is_whole_run(self) -> bool:
-        """Whether this is the only trial of a plain `orch run`, stored in the run's own folder."""
+        """Whether this is the one topology of an `orch run` with no suite, and has no subfolder."""
         return not self.path
 
 
@@ -79,7 +79,7 @@ class Outcome:
 
 
 class Strategy(ABC):
-    """Decides which trials a campaign runs, from the results of the trials so far.
+    """Decides which topologies a suite or a search measures next, from the results so far.
 
     A strategy does no I/O and needs no locks, because the runner makes one call at a time. So a
     test can drive it with made-up results.
@@ -87,10 +87,11 @@ class Strategy(ABC):
 
     @abstractmethod
     def next_round(self) -> Sequence[Trial]:
-        """Return the trials to run next, most useful first. No trials means that it is finished.
+        """Return the trials (topologies to measure) to run next, most useful first, or none to end.
 
-        Every trial that has a placement runs, in this order within its lane. Of the others, only
-        those run for which a lane and hosts are free, so propose the rest again in a later round.
+        Every trial that has a placement runs, in this order on its lane (parallel deployment). Of
+        the others, only those run for which a lane and hosts are free, so propose the rest again in
+        a later round.
         """
 
     @abstractmethod
@@ -102,13 +103,13 @@ class Strategy(ABC):
         """Take in the result of a launch, whether it finished, failed or was interrupted."""
 
     def next_slot(self, trial: Trial) -> Slot | None:
-        """Return the load and the repeat to measure next in a guided trial, or None to end it.
+        """Return the concurrency, rate and repeat of a trial's next point, or None to end it.
 
-        If a launch fails or a worker dies, the runner launches the trial again for as long as this
-        method asks for a point.
+        Only a trial with `is_guided` asks for its points. If a launch fails or a worker dies, the
+        runner launches it again for as long as this method returns a point.
         """
         return None
 
     def record_point(self, trial: Trial, point: Point) -> None:
-        """Take in a point that a guided trial has just measured."""
+        """Take in the measured result of the point that `next_slot` chose for this trial."""
         raise NotImplementedError("a strategy that guides its trials must take in their points")

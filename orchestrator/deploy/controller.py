@@ -11,7 +11,7 @@ from orchestrator.spec.schema.cluster import Cluster
 
 @dataclass(frozen=True)
 class Controller:
-    """A command's access to the stored records, to its user and to the hosts.
+    """What a command works with: the store of deployments, its output, and a way to reach hosts.
 
     A controller belongs to no particular deployment.
     """

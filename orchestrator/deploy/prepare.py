@@ -139,9 +139,9 @@ def holding_hosts(
 ) -> Iterator[ClusterFile]:
     """Ask the cluster's allocation for `count` hosts, and yield the cluster that has them.
 
-    `plans` are drafts of what the deployment called `name` will run there. The hosts are released
-    when the block ends, unless that deployment or one of its lanes is up. Its teardown then
-    releases them.
+    `plans` are preliminary plans of what the deployment called `name` will run there. The hosts are
+    released when the block ends, unless that deployment, or a parallel one of the same suite, is
+    up. Its teardown then releases them.
     """
     if controller.borrows_hosts:
         yield cluster
@@ -165,7 +165,11 @@ def holding_hosts(
 def launch_warnings(
     plan: Plan, topology: LayeredTopology, *, is_for_a_sweep: bool = False
 ) -> list[Diagnosed]:
-    """Return the warnings and notes to send before a plan starts, with known trade-offs marked."""
+    """Return the warnings and notes to show before a plan starts.
+
+    Those that a topology shipped with orch has even when unchanged are marked with its name, since
+    the user did not cause them.
+    """
     known = known_trade_offs(topology) if plan.diagnostics or plan.benchmark_only else TradeOffs()
     events = [
         Diagnosed(diagnostic, known_in=known.topology if diagnostic in known else "")

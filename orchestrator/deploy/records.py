@@ -94,7 +94,7 @@ class DeploymentRecord:
         return self.simulated or self.plan.is_mock
 
     def instance(self, process: Process) -> Instance:
-        """Return the recorded start of this process, or the one that it gets in this revision."""
+        """Return the identity of this process's launch: the recorded one, or else a new one."""
         new_id = f"{process.name}_{self.revision}" if self.revision else process.name
         return self.instances.get(process.name) or Instance(new_id)
 
@@ -134,7 +134,10 @@ class Footprint:
 
     @property
     def suite_name(self) -> str:
-        """The name without its ".laneN". The deployment's hosts are held under this name."""
+        """The deployment's name without the ".laneN" that numbers a suite's parallel deployments.
+
+        The deployment's hosts are held under this name.
+        """
         return self.name if self.family == self.key else _LANE_SUFFIX.sub("", self.name)
 
     @property

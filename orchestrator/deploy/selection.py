@@ -74,7 +74,7 @@ def choose_for_teardown(controller: Controller, name: str | None) -> list[Footpr
 
 
 def running_footprints(controller: Controller, name: str | None = None) -> list[Footprint]:
-    """Return the footprints of the deployments that are up, or of those that have this name.
+    """Return what is needed to stop each deployment that is up, or each that has this name.
 
     The records of deployments whose allocation has ended are removed on the way.
     """

@@ -27,7 +27,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class _FootprintOnly:
-    """A record's file, of which only the footprint is decoded."""
+    """A deployment's stored file, of which only the part that is needed to stop it is decoded."""
 
     footprint: Footprint | None = None
 
@@ -71,7 +71,7 @@ class DeploymentStore:
         return _read_footprint(self.path(key))
 
     def footprints(self) -> tuple[list[Footprint], list[RunError]]:
-        """Return every stored deployment's footprint, and an error for each unreadable record."""
+        """Return what is needed to stop each stored deployment, and an error for each bad file."""
         files = (self.home / "deployments").glob("[!.]*")
         paths = {file.with_suffix(".json") for file in files if file.suffix in (".json", ".spare")}
         footprints, errors = [], []
@@ -84,12 +84,12 @@ class DeploymentStore:
         return footprints, errors
 
     def lanes_of(self, suite_key: str) -> list[Footprint]:
-        """Return the footprints of one suite's parallel deployments (lanes) that are up."""
+        """Return what is needed to stop each of one suite's parallel deployments that is up."""
         footprints, _ = self.footprints()
         return [footprint for footprint in footprints if footprint.family == suite_key]
 
     def save(self, record: DeploymentRecord) -> None:
-        """Write the record with its footprint.
+        """Write a deployment's record, with the summary from which any release can stop it.
 
         A spare copy is written too, because without a record nothing can find the processes.
         """

@@ -152,7 +152,7 @@ def take_down(
 
 
 def _release_hosts(controller: Controller, footprint: Footprint) -> None:
-    """Release a stopped deployment's hosts, unless its campaign or another lane still uses them."""
+    """Release a stopped deployment's hosts, unless the rest of its suite or search may use them."""
     lanes = controller.store.lanes_of(footprint.family)
     if not controller.borrows_hosts and all(lane.key == footprint.key for lane in lanes):
         allocation_of(footprint.cluster).release(footprint.suite_name)

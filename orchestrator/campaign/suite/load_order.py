@@ -36,12 +36,12 @@ def _count_starts(order: Sequence[int]) -> int:
 
 
 def _distance(one: int, other: int) -> int:
-    """Return how many workers start or stop between two deployments."""
+    """Count the workers that start or stop between two deployments, each a bit mask of workers."""
     return (one ^ other).bit_count()
 
 
 def _greedy_order(masks: Sequence[int], first: int) -> list[int]:
-    """Begin with `first`, and then always take the deployment that is nearest to the last."""
+    """Order deployments (bit masks of workers) from `first`, always taking the most alike next."""
     order = [first]
     rest = [mask for mask in masks if mask != first]
     while rest:
@@ -52,7 +52,7 @@ def _greedy_order(masks: Sequence[int], first: int) -> list[int]:
 
 
 def _improve(order: Sequence[int]) -> list[int]:
-    """Apply 2-opt: reverse any stretch of the order whose ends then fit their neighbours better."""
+    """Reorder deployments (bit masks of workers) by 2-opt, so that fewer workers start or stop."""
     trip = [0, *order, 0]
     has_improved = True
     while has_improved:

@@ -88,7 +88,10 @@ def _run_schedule(
 
 
 def check_entries(schedule: Schedule, *, simulated: bool, here: bool = True) -> None:
-    """Raise InputError if an entry's sweep cannot work. `here` means that it will run here."""
+    """Raise InputError if the sweep of any topology in a suite's schedule cannot work.
+
+    `here` means that this machine will run the sweeps, and not a job that is submitted later.
+    """
     for step in schedule.steps:
         try:
             check_settings(step.plan.sweep, step.plan, here=here)
@@ -102,7 +105,7 @@ def check_entries(schedule: Schedule, *, simulated: bool, here: bool = True) -> 
 
 
 def require_same_entries(schedule: Schedule, folder: RunFolder) -> None:
-    """Raise InputError if the folder has results of an entry that were measured in another way.
+    """Raise InputError if the folder's results came from other topologies or sweeps than these.
 
     It contacts no host, so a wrong --resume is refused before any model is loaded.
     """
@@ -159,7 +162,10 @@ def _schedule_on_free_hosts(
 
 
 def _count_model_loads(schedule: Schedule, request: RunRequest, folder: RunFolder) -> int:
-    """Count the model loads to come, with launches for accuracy and without finished entries."""
+    """Count how many times a worker will load the model in what is left of a suite.
+
+    Launches for accuracy evaluations count, and topologies that `folder` has finished do not.
+    """
     evaluated: set[str] = set()
 
     def launches(lane: LaneSchedule, step: Step) -> Iterator[Plan]:

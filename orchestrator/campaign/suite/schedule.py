@@ -29,7 +29,7 @@ Compile = Callable[[LayeredTopology, ClusterFile], Plan]
 
 @dataclass(frozen=True)
 class Step:
-    """An entry of a suite, compiled for the hosts on which it takes its turn."""
+    """One turn in a suite's schedule: a topology, compiled for the hosts on which it will run."""
 
     entry: Entry
     plan: Plan
@@ -47,10 +47,11 @@ class LaneSchedule:
 
 @dataclass(frozen=True)
 class Schedule:
-    """When and where each entry of a suite runs.
+    """When and where each topology of a suite runs.
 
-    The stages run one after another, and the lanes of a stage run side by side. Only the first lane
-    keeps its workers loaded for the next stage.
+    It is a list of stages, which run one after another. A stage splits the hosts into lanes, which
+    run their topologies side by side. Only the first lane keeps its workers loaded for the next
+    stage.
     """
 
     stages: list[list[LaneSchedule]]
@@ -62,7 +63,7 @@ class Schedule:
 
     @property
     def hosts(self) -> list[str]:
-        """The hosts that any step uses."""
+        """The hosts on which any of the suite's topologies runs."""
         return list(dict.fromkeys(host for step in self.steps for host in step.plan.hosts))
 
     @property
@@ -71,7 +72,11 @@ class Schedule:
         return sum(step.loads for step in self.steps)
 
     def count_loads(self, launches: Callable[[LaneSchedule, Step], Iterable[Plan]]) -> int:
-        """Count the model loads if each step launches the plans that `launches` gives for it."""
+        """Count how many times a worker loads the model over the whole suite.
+
+        `launches` gives the plans that are started, in order, for each scheduled topology (step). A
+        worker that the previous plan also had stays loaded.
+        """
         loads = 0
         loaded_in_first_lane: Workers = frozenset()
         for stage in self.stages:
@@ -89,9 +94,10 @@ class Schedule:
 def schedule_suite(
     suite: Suite, cluster: ClusterFile, *, strict: bool = False, simulated: bool = False
 ) -> Schedule:
-    """Compile and schedule a suite, or raise one InputError with the faults of every entry.
+    """Compile and schedule a suite's topologies, or raise one InputError with all their faults.
 
-    A stage has the entries that fit on the hosts equally many times. Narrow entries run first.
+    Topologies of which the cluster fits equally many copies form a stage, and run side by side. The
+    stages whose topologies need the fewest hosts run first.
     """
     compile_on = functools.partial(compile_plan, strict=strict, simulated=simulated)
     steps, diagnostics = _compile_entries(suite, cluster, compile_on)
@@ -116,7 +122,7 @@ def schedule_suite(
 def _compile_entries(
     suite: Suite, cluster: ClusterFile, compile_on: Compile
 ) -> tuple[list[Step], list[Diagnostic]]:
-    """Return a step for each entry and the entries' warnings, or raise with all their errors."""
+    """Compile each topology of a suite, and return them and their warnings, or raise all errors."""
     steps: list[Step] = []
     by_entry: dict[str, Sequence[Diagnostic]] = {}
     for entry in suite.entries:
@@ -166,7 +172,10 @@ def _schedule_stage(
     loaded: Workers,
     compile_on: Compile,
 ) -> list[LaneSchedule]:
-    """Share the steps among at most `lane_count` lanes. The first lane starts with `loaded`."""
+    """Share compiled topologies among at most `lane_count` sets of hosts that run side by side.
+
+    `loaded` are the workers that already run on the first set.
+    """
     first, *others = _split_by_time(_order_for_reuse(steps), lane_count)
     lanes = [LaneSchedule(cluster, _with_loads(first, loaded))]
     width = max(len(step.plan.hosts) for step in steps)
@@ -178,9 +187,9 @@ def _schedule_stage(
 
 
 def _split_by_time(steps: Sequence[Step], lane_count: int) -> list[list[Step]]:
-    """Cut the steps into at most `lane_count` stretches that take about equally long.
+    """Cut a list of compiled topologies into at most `lane_count` parts of similar running time.
 
-    Neighbouring steps that have the same workers stay together.
+    Neighbours that have the same workers stay together.
     """
     by_workers = itertools.groupby(steps, lambda step: _workers_of(step.plan))
     launches = [list(launch) for _, launch in by_workers]
@@ -197,9 +206,9 @@ def _split_by_time(steps: Sequence[Step], lane_count: int) -> list[list[Step]]:
 
 
 def _interleave(steps: Sequence[Step]) -> Iterator[Step]:
-    """Yield a step for each repeat of each entry, in the order A B, B A, A B.
+    """Yield each compiled topology once for each repeat of its sweep, in the order A B, B A, A B.
 
-    A steady drift then favours neither entry, with half the model loads of A B, A B, A B.
+    A steady drift then favours neither topology, with half the model loads of A B, A B, A B.
     """
     order = _order_for_reuse(steps)
     for passes in range(1, max(step.plan.sweep.repeat for step in steps) + 1):
@@ -214,7 +223,10 @@ def _order_for_reuse(steps: Sequence[Step]) -> list[Step]:
 
 
 def _with_loads(steps: Iterable[Step], loaded: Workers = frozenset()) -> list[Step]:
-    """Return the steps with their `loads` filled in, for a lane that starts with `loaded`."""
+    """Set each step's `loads` to the number of its workers that the step before did not have.
+
+    A step is one compiled topology. `loaded` are the workers that run before the first.
+    """
     counted = []
     for step in steps:
         workers = _workers_of(step.plan)

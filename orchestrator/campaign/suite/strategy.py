@@ -8,7 +8,10 @@ from orchestrator.campaign.suite.schedule import Schedule
 
 
 def trials_of(schedule: Schedule, *, with_eval: bool) -> list[list[Trial]]:
-    """Return the trials of each stage of a schedule, each with its lane and hosts."""
+    """Turn each scheduled topology into a trial to run, placed on the hosts that it was given.
+
+    There is one list for each stage of the schedule, and the stages run one after another.
+    """
     stages = []
     for lanes in schedule.stages:
         trials = []
@@ -29,7 +32,7 @@ def trials_of(schedule: Schedule, *, with_eval: bool) -> list[list[Trial]]:
 
 
 class SuiteStrategy(Strategy):
-    """Runs a fixed list of trials, stage by stage. An entry that fails stops no other entry."""
+    """Runs a suite's topologies as they were scheduled. One that fails stops none of the others."""
 
     def __init__(
         self, stages: Sequence[Sequence[Trial]], failures: Mapping[str, str] | None = None
@@ -64,7 +67,10 @@ class SuiteStrategy(Strategy):
 
 
 def _positions_in_lanes(stage: Sequence[Trial]) -> dict[tuple[str, int | None], str]:
-    """Return each trial's place in its lane, such as "2 of 5", by the trial's name and repeats."""
+    """Return each trial's turn, such as "2 of 5", among those that run on the same deployment.
+
+    The keys are each trial's `name` and `repeats`.
+    """
     lanes = [trial.placement.lane if trial.placement else 0 for trial in stage]
     totals = Counter(lanes)
     seen: Counter[int] = Counter()

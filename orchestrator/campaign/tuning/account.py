@@ -56,10 +56,10 @@ def _count_layouts(space: SearchSpace) -> int:
 def account_of(
     space: SearchSpace, results: Sequence[LayoutResult], dropped: Mapping[str, str], cut_short: str
 ) -> list[str]:
-    """Return sentences that say how much was measured, and what could still change the answer.
+    """Return the closing report of `orch tune`: what it measured, and what may change the winner.
 
-    `dropped` says why each entry that cannot work was left out. `cut_short` is a sentence on why
-    the search stopped early, or "" if it finished.
+    `dropped` says, by name, why each topology that cannot work was left out. `cut_short` is a
+    sentence on why the search stopped early, or "" if it finished.
     """
     chooser = LayoutChooser(space, results)
     measured = sum(bool(result.points) for result in results)
@@ -92,7 +92,10 @@ def account_of(
 
 
 def _caveats_on(leader: LayoutResult, space: SearchSpace) -> Iterator[str]:
-    """Yield a sentence for each thing, other than its workers, that held the best layout back."""
+    """Yield a sentence for each limit, other than its workers, on a search winner's throughput.
+
+    The limits are the highest allowed concurrency, and a bottleneck in the client or the router.
+    """
     if ConcurrencySearch(space, leader).is_capped:
         options = "--conc and --num-prompts" if space.has_fixed_request_count else "--conc"
         yield (

@@ -21,7 +21,7 @@ _FULL_BATCH_CAUSES = ("kv-full", "request-limit", "queue")
 
 
 class WorkerSample(NamedTuple):
-    """A measured point, as one of a role's workers saw it."""
+    """A measured point, with the number of workers of one role that shared its traffic."""
 
     point: Point
     workers: int  # how many workers of that role shared the traffic
@@ -77,7 +77,11 @@ class PrefillCapacity:
 
     @classmethod
     def estimate(cls, worker: WorkerShape, samples: Sequence[WorkerSample]) -> Self:
-        """Use the worker's rate under a queue or, if it never had one, the tightest upper bound."""
+        """Estimate a prefill worker's seconds per request and idle TTFT from its measured points.
+
+        If requests ever queued for it, its highest rate gives the seconds. Otherwise the tightest
+        upper bound on them is used.
+        """
         baselines = [sample.point.solo.ttft_ms / 1000 for sample in samples if sample.point.solo]
         idle_ttft = min([*baselines, *(sample.ttft_seconds for sample in samples)])
         if any(_waits_for_prefill(sample.point, idle_ttft) for sample in samples):

@@ -31,7 +31,7 @@ MAX_FAILED_LAYOUTS = 2
 
 
 class Proposal(NamedTuple):
-    """A layout that the search wants to measure."""
+    """Workers and counts that `orch tune` wants to measure next, with a first load and a reason."""
 
     layout: Layout
     start_concurrency: int
@@ -40,7 +40,7 @@ class Proposal(NamedTuple):
 
 
 class LayoutChooser:
-    """Decides which layouts to measure next, given the results so far."""
+    """Decides which layouts (worker settings and counts) `orch tune` measures next."""
 
     def __init__(self, space: SearchSpace, results: Sequence[LayoutResult]) -> None:
         self._space = space
@@ -52,7 +52,7 @@ class LayoutChooser:
     def proposals(self) -> list[Proposal]:
         """Return the layouts worth measuring, most useful first, or [] if the search is over.
 
-        Each has a different shape, so that any of them may run side by side.
+        No two have the same worker settings (shape), so any of them may run side by side.
         """
         by_shape: dict[LayoutShape, Proposal] = {}
         for proposal in (*self._unfinished(), *self._unexplored(), *self._promising()):
@@ -124,7 +124,11 @@ class LayoutChooser:
         return [proposal for _, proposal in sorted(hopes, key=lambda hope: -hope[0])]
 
     def _best_predicted(self, shape: LayoutShape) -> tuple[float, Proposal] | None:
-        """Return the throughput hoped for, and a proposal, if a layout is predicted to win."""
+        """Propose untried worker counts for the settings in `shape`, if they are predicted to win.
+
+        Return an optimistic throughput per GPU with the proposal, or None if no counts promise
+        that.
+        """
         hoped_for = {
             prediction: prediction.throughput * self._optimism(prediction.layout)
             for prediction in self.untried
@@ -145,7 +149,10 @@ class LayoutChooser:
         )
 
     def _worth_a_first_try(self, shape: LayoutShape) -> tuple[float, Proposal] | None:
-        """Return the throughput hoped for, and a proposal, if an untried shape may yet win."""
+        """Propose one worker in each role, if the settings in `shape` are untried and may yet win.
+
+        Return the throughput per GPU that is hoped for with the proposal, or else None.
+        """
         if self._results_of(shape):
             return None
         if self._predictor.knows_workers_of(shape):
@@ -163,10 +170,11 @@ class LayoutChooser:
         )
 
     def _optimism(self, layout: Layout) -> float:
-        """Return the factor by which a layout's prediction is raised before it is judged.
+        """Return the factor by which an untried layout's predicted throughput is raised, or 1.
 
-        A layout gets the benefit of the doubt if it adds workers where the best layout of its shape
-        has its bottleneck, unless some layout has already been tried in that direction.
+        It is raised if its pair of worker settings has never run. It is also raised if it shifts
+        workers to the role that limits the best layout with those settings, unless that shift has
+        been tried.
         """
         same_shape = self._results_of(layout.shape)
         if not same_shape:
@@ -188,7 +196,7 @@ class LayoutChooser:
 
     @cached_property
     def _open_shapes(self) -> list[LayoutShape]:
-        """The shapes that have not been given up, for failing or for missing the SLO."""
+        """The combinations of worker settings not yet given up for failing or missing the SLO."""
 
         def is_open(results: list[LayoutResult]) -> bool:
             has_met_slo = any(result.best(self._space.slo) for result in results)
@@ -203,7 +211,10 @@ class LayoutChooser:
 
     @cached_property
     def _scores(self) -> dict[LayoutShape, float]:
-        """The most throughput that each shape is measured or predicted to have, if above 0."""
+        """The best measured or predicted throughput per GPU of each combination of worker settings.
+
+        Combinations that have no throughput above 0 are left out.
+        """
         scores = {}
         for shape, predictions in self._predictions.items():
             measured = best_throughput(self._results_of(shape), self._space.slo)
@@ -214,12 +225,12 @@ class LayoutChooser:
 
 
 def _propose_smallest(shape: LayoutShape, why: str) -> Proposal:
-    """Propose the layout of this shape that has one worker in each role."""
+    """Propose measuring the worker settings in `shape` with one worker in each role."""
     return Proposal(Layout(shape, (1,) * len(shape.workers)), shape.start_concurrency, why)
 
 
 class _SettingEffects:
-    """Estimates a layout shape from other shapes that have its settings in other combinations.
+    """Estimates the throughput of an untried combination of settings from measured combinations.
 
     It assumes that each value of each varied setting multiplies the throughput by a factor of its
     own. So three flags with three values each need seven launches, and not twenty-seven.
@@ -232,16 +243,23 @@ class _SettingEffects:
         }
 
     def follows(self, shape: LayoutShape, known: Sequence[LayoutShape]) -> bool:
-        """Return whether the throughput of `shape` can be estimated from the known shapes."""
+        """Return whether the `known` combinations of settings predict `shape`'s throughput."""
         return self._weights(shape, known) is not None
 
     def estimate(self, shape: LayoutShape, throughputs: Mapping[LayoutShape, float]) -> float:
-        """Return the shape's estimated throughput, or 0 if it does not follow from the others."""
+        """Estimate the throughput of one combination of settings from the throughputs of others.
+
+        Return 0 if the others do not show the effect of each of its settings.
+        """
         weights = self._weights(shape, list(throughputs))
         return 0 if weights is None else math.exp(weights @ np.log(list(throughputs.values())))
 
     def _weights(self, shape: LayoutShape, known: Sequence[LayoutShape]) -> np.ndarray | None:
-        """Write the shape's settings as a weighted sum of the known shapes', or return None."""
+        """Return weights by which the `known` combinations of settings sum to `shape`, or None.
+
+        Each combination is a vector of 0s and 1s. For example, (a2, b2) is (a2, b1) + (a1, b2) -
+        (a1, b1).
+        """
         if not known:
             return None
         columns = np.array([self._vectors[other] for other in known], float).T

@@ -49,9 +49,10 @@ class ConcurrencySearch:
 
     @cached_property
     def peak_throughput(self) -> float:
-        """The estimated most throughput within the SLO, or 0 if no level meets the SLO.
+        """The estimated peak throughput within the SLO, or 0 if no measured concurrency meets it.
 
-        The edge of the SLO lies between two measured levels, so this may exceed every measurement.
+        The edge of the SLO lies between two measured concurrencies, so this may exceed every
+        measurement.
         """
         if not self._met:
             return 0
@@ -79,7 +80,11 @@ class ConcurrencySearch:
         return replace(self._search, guess=start).next_load
 
     def _is_worth_narrowing(self, met: LoadLevel, missed: LoadLevel, rival: float) -> bool:
-        """Return whether a concurrency between these two levels could add enough throughput."""
+        """Return whether to try a concurrency between one that met the SLO and one that missed.
+
+        It must promise enough extra throughput. Less is enough if this layout is close to `rival`,
+        the best throughput of any other layout.
+        """
         span = missed.concurrency / met.concurrency
         if not missed.is_valid:
             # An invalid point shows no throughput, so assume that it rises only slowly.
@@ -89,9 +94,10 @@ class ConcurrencySearch:
         return hoped_for > self._best * needed_gain
 
     def _concurrency_for_slope(self) -> int | None:
-        """Return a lower concurrency if the smallest layout's levels lie too close together.
+        """Return half the lowest measured concurrency, if all so far lie within a factor of two.
 
-        The other layouts of its shape are predicted from the slope between those levels.
+        Only a layout with one worker in each role needs this, because larger ones are predicted
+        from how it responds to load. Return None for any other, or if no point meets the SLO.
         """
         if not self._met or max(self.result.layout.counts) > 1:
             return None
@@ -99,7 +105,7 @@ class ConcurrencySearch:
         return lowest // 2 if lowest > 1 and highest < 2 * lowest else None
 
     def _missing_repeat(self) -> Slot | None:
-        """Return the next repeat that the best level lacks, or None if it has enough."""
+        """Return the next repeat to measure at the best concurrency, or None if it has enough."""
         best = self.result.best(self.space.slo)
         if not best or len(best.repeats) >= self.space.repeats:
             return None
@@ -113,12 +119,12 @@ class ConcurrencySearch:
 
     @cached_property
     def _met(self) -> list[LoadLevel]:
-        """The levels that meet the SLO, from the lowest concurrency to the highest."""
+        """The points of each measured concurrency that meets the SLO, lowest concurrency first."""
         return [level for level in self.result.levels if level.meets(self.space.slo)]
 
     @property
     def _missed(self) -> LoadLevel | None:
-        """The next level above the highest that meets the SLO, or None if either is lacking."""
+        """The points of the next concurrency above the highest that meets the SLO, or None."""
         search = self._search
         if search.highest_met and search.lowest_missed:
             return search.measured[search.lowest_missed]

@@ -14,7 +14,7 @@ from orchestrator.results.store.run_folder import RunFolder
 
 @dataclass(frozen=True)
 class Best:
-    """The layout that won a search, and its best point."""
+    """The winner of an `orch tune` search: its worker counts, best concurrency and throughput."""
 
     name: str
     topology: Path  # the best.yaml that deploys it
@@ -27,7 +27,7 @@ class Best:
 
 @dataclass(frozen=True)
 class Tuning:
-    """The results of a search, finished or not."""
+    """The results of an `orch tune` search for the best throughput per GPU, finished or not."""
 
     results: Results
     record: TuneRecord
@@ -74,7 +74,10 @@ class Tuning:
 
     @property
     def front(self) -> list[tuple[str, LoadLevel]]:
-        """The Pareto front of every valid level, within the SLO or not, with its layout's name."""
+        """The Pareto front of interactivity and throughput, as (layout name, points at a load).
+
+        Every valid measurement competes, whether or not it meets the SLO.
+        """
         return pareto_front(
             (run.name, level)
             for run in self.results.runs

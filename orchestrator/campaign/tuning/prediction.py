@@ -36,7 +36,7 @@ class Prediction(NamedTuple):
 
 
 class _SteadyState(NamedTuple):
-    """How a layout behaves with a constant batch in each decode worker."""
+    """The request rate and waits that are predicted for a constant batch in each decode worker."""
 
     rate: float  # requests a second
     streams: float  # the number of busy streams that this rate takes
@@ -47,7 +47,7 @@ class _SteadyState(NamedTuple):
 
 @dataclass(frozen=True)
 class _ClosedLoop:
-    """The model of one layout that has prefill and decode workers."""
+    """A queueing model of some prefill and decode workers under a fixed client concurrency."""
 
     space: SearchSpace
     layout: Layout
@@ -85,7 +85,10 @@ class _ClosedLoop:
         return idle_ttft + max(wait_in_burst, steady_wait)
 
     def calibrate(self, best: LoadLevel) -> dict[SloLimit, float]:
-        """Convert each SLO limit into a bound on `latency`, using a level that meets the SLO."""
+        """Convert each SLO limit into a bound on the latency that this queueing model predicts.
+
+        `best` has points that were measured within the SLO, which give the model its scale.
+        """
         state = self.state_at(WorkerSample(best.repeats[0], self.layout.counts[-1]).batch)
         bounds = {}
         for limit in self.space.slo.limits if self.space.slo else ():
@@ -97,9 +100,10 @@ class _ClosedLoop:
         return bounds
 
     def busiest_state(self, bounds: dict[SloLimit, float]) -> _SteadyState:
-        """Return the state with the highest rate whose latencies stay within the bounds.
+        """Return the predicted state with the highest request rate whose latencies are in `bounds`.
 
-        Its `streams` are taken just short of that rate, since the last per cent needs a long queue.
+        Its `streams`, the requests in flight, are taken just short of that rate, since the last per
+        cent needs a long queue.
         """
         max_streams = min(self.layout.shape.max_concurrency, MAX_CONCURRENCY) * BUSY_STREAMS
         low, high = 0.0, min(self.decode.max_batch, self.decode.batches[-1] * MAX_BATCH_GROWTH)
@@ -115,7 +119,7 @@ class _ClosedLoop:
 
 
 class _Anchor(NamedTuple):
-    """A measured layout, against which the model is calibrated."""
+    """A measured layout (worker settings and counts) that calibrates the predictions for others."""
 
     layout: Layout
     bounds: dict[SloLimit, float]
@@ -131,13 +135,14 @@ class Predictor:
         self._anchors = list(filter(None, map(self._anchor_at, results)))
 
     def knows_workers_of(self, shape: LayoutShape) -> bool:
-        """Return whether each of the shape's kinds of worker has served in some measured layout."""
+        """Return whether each role's worker settings in `shape` have ever been measured."""
         return all(samples_of(worker, self._results) for worker in shape.workers)
 
     def may_meet_slo(self, shape: LayoutShape) -> bool:
-        """Return whether the shape's prefill has ever met the TTFT limits, and its decode TPOT's.
+        """Return whether prefill has ever met the SLO's TTFT limits, and decode its TPOT limits.
 
-        The two may have done so in different layouts, with other partners.
+        `shape` has the worker settings of both roles. The two may have met their limits in
+        different deployments, with other partners.
         """
         responsible = {"ttft": shape.workers[0], "tpot": shape.workers[-1]}
         for limit in self._space.slo.limits if self._space.slo else ():
@@ -149,7 +154,10 @@ class Predictor:
         return True
 
     def predict(self, shape: LayoutShape) -> list[Prediction]:
-        """Predict every layout of a shape, or none if too little has been measured for that."""
+        """Predict the throughput of the worker settings in `shape` at each allowed worker count.
+
+        Return [] if too little has been measured for that.
+        """
         capacities = self._capacities(shape)
         if not (self._anchors and capacities):
             return []
@@ -161,9 +169,10 @@ class Predictor:
         return predictions
 
     def _anchors_near(self, layout: Layout) -> list[_Anchor]:
-        """Return the nearest anchor, and the next of that shape on the other side of the layout.
+        """Return the one or two measured layouts from which to predict this one.
 
-        The sides are those of the ratio of prefill workers to decode workers.
+        The first is the most similar. The second has the same worker settings as the first, and a
+        ratio of prefill to decode workers on the other side of this layout's.
         """
         nearest, *others = sorted(
             self._anchors, key=lambda anchor: _distance(anchor.layout, layout)
@@ -176,7 +185,10 @@ class Predictor:
         return [nearest]
 
     def _capacities(self, shape: LayoutShape) -> tuple[PrefillCapacity, DecodeCapacity] | None:
-        """Estimate both workers. Return None for an aggregated server or an unmeasured worker."""
+        """Estimate the speed of one prefill and one decode worker with the settings in `shape`.
+
+        Return None for an aggregated server, or if either worker has never been measured.
+        """
         if len(shape.workers) < 2 or not self.knows_workers_of(shape):
             return None
         prefill, decode = shape.workers
@@ -186,7 +198,10 @@ class Predictor:
         )
 
     def _anchor_at(self, result: LayoutResult) -> _Anchor | None:
-        """Calibrate the model on a layout, or return None if it missed the SLO or has no model."""
+        """Calibrate the queueing model on one layout's measurements, in order to predict others.
+
+        Return None if the layout never met the SLO or cannot be modelled, as an aggregated server.
+        """
         best = result.best(self._space.slo)
         capacities = self._capacities(result.layout.shape)
         if not (best and capacities):
@@ -205,7 +220,11 @@ def _predict_from(anchor: _Anchor, loop: _ClosedLoop) -> Prediction:
 
 
 def _distance(one: Layout, other: Layout) -> tuple[bool, bool, float]:
-    """Return a sort key for how unlike two layouts are: by decode, then prefill, then ratio."""
+    """Return a sort key for how unlike two layouts are.
+
+    It compares the decode workers' settings, then the prefill workers', and then the ratio of
+    prefill workers to decode workers.
+    """
     pairs = zip(one.shape.workers, other.shape.workers, strict=True)
     prefill_differs, decode_differs = (a.identity != b.identity for a, b in pairs)
     return decode_differs, prefill_differs, abs(one.log_ratio - other.log_ratio)

@@ -34,7 +34,7 @@ _CUT_SHORT = {
 
 @dataclass(frozen=True)
 class TuneRun:
-    """A search that has been checked, and is ready to run."""
+    """An `orch tune` search whose topologies have been checked, and which is ready to run."""
 
     controller: Controller
     request: RunRequest
@@ -93,7 +93,7 @@ class TuneRun:
                 self._conclude(strategy, folder, ending)
 
     def _holding_hosts(self) -> AbstractContextManager[ClusterFile]:
-        """Hold the cluster's hosts. If it names none, ask for those of the widest layout."""
+        """Hold a search's hosts for a block: the listed ones, or enough for its largest plan."""
         needed = self.tunable.hosts_needed(self.cluster)
         plans = list(self.tunable.plans.values())
         simulated = self.request.simulated
@@ -102,7 +102,10 @@ class TuneRun:
         )
 
     def _count_lanes(self, cluster: ClusterFile) -> int:
-        """Return how many trials could ever run at once, each of a different layout shape."""
+        """Return how many deployments the search could ever measure side by side on these hosts.
+
+        That is at most one for each combination of worker settings.
+        """
         if any(topology.spec.pinned_hosts for topology in self.tunable.topologies.values()):
             return 1
         narrowest = min(len(plan.hosts) for plan in self.tunable.plans.values())
@@ -165,7 +168,10 @@ class TuneRun:
         folder.write_suite(SuiteRecord(self.name, entries, failures))
 
     def _conclude(self, strategy: TuneStrategy, folder: RunFolder, ending: Ending | None) -> None:
-        """Write best.yaml and the closing account. `ending` is None after an exception."""
+        """Write the winning topology to best.yaml, and the search's closing report to tune.json.
+
+        `ending` says why the search stopped, and is None after an exception.
+        """
         space, results = self.tunable.space, strategy.results
         best_yaml = self._best_yaml(strategy, folder)
         account = account_of(space, results, self.tunable.dropped, _CUT_SHORT[ending])

@@ -37,7 +37,7 @@ class WorkerShape:
 
 @dataclass(frozen=True)
 class LayoutShape:
-    """A layout without its worker counts: the kind of worker that each role has."""
+    """Each role's worker settings, without the numbers of workers, which `orch tune` varies."""
 
     entry: tuple[str, ...]  # the path of the suite's entry that it comes from
     workers: tuple[WorkerShape, ...]  # prefill and decode, or one aggregated server
@@ -48,7 +48,7 @@ class LayoutShape:
 
 @dataclass(frozen=True)
 class Layout:
-    """A layout shape with a number of workers for each role, such as 2 prefill and 1 decode."""
+    """Each role's worker settings and number of workers, such as 2 TP4 prefill and 1 TP8 decode."""
 
     shape: LayoutShape
     counts: tuple[int, ...]
@@ -86,7 +86,7 @@ class Layout:
 
 @dataclass(frozen=True)
 class SearchSpace:
-    """The layout shapes to search, the limits on their size, and how each layout is measured."""
+    """The worker settings and GPU limits that `orch tune` searches, and how it measures them."""
 
     shapes: Sequence[LayoutShape]
     max_gpus: int  # the most that the workers of one layout may use
@@ -98,9 +98,9 @@ class SearchSpace:
     think_seconds: float = 0  # the mean pause before a request
 
     def layouts(self, shape: LayoutShape) -> Iterator[Layout]:
-        """Yield every layout of this shape that fits the GPUs.
+        """Yield the worker settings in `shape` with every count of workers that fits the GPUs.
 
-        A multiple of a smaller layout is left out, since it has the same throughput per GPU.
+        A multiple of smaller counts, such as 2P2D, is left out: it has the same throughput per GPU.
         """
         ranges = (range(1, min(worker.max_workers, self.max_gpus) + 1) for worker in shape.workers)
         for counts in itertools.product(*ranges):
@@ -141,7 +141,7 @@ class LayoutResult:
         return self.failed_attempts[None] >= ATTEMPTS or len(self.setbacks) >= allowed
 
     def best(self, slo: Slo | None) -> LoadLevel | None:
-        """Return the level with the most throughput within the SLO, or None if all miss it."""
+        """Return the points of the concurrency with the most throughput within the SLO, or None."""
         return best_level(self.levels, slo)
 
 

@@ -38,7 +38,11 @@ MAX_GPUS = 4096
 
 @dataclass(frozen=True)
 class TunableSuite:
-    """A suite whose entries have been compiled into the layout shapes of a search."""
+    """A suite that has been compiled for `orch tune`, with the search space that it gives.
+
+    Each topology supplies one combination of prefill and decode worker settings (a `LayoutShape`),
+    for which the search chooses the numbers of workers.
+    """
 
     suite: Suite
     space: SearchSpace
@@ -61,7 +65,7 @@ class TunableSuite:
         return _with_changes(self.topologies[layout.shape], changes)
 
     def hosts_needed(self, cluster: ClusterFile) -> int:
-        """Return the number of hosts that the widest layout takes."""
+        """Return the number of hosts that the search's largest possible deployment takes."""
 
         def hosts_for(shape: LayoutShape) -> int:
             widest = max(self.space.layouts(shape), key=lambda layout: layout.reserved_gpus)
@@ -180,7 +184,7 @@ def _with_changes(topology: LayeredTopology, changes: Mapping[str, object]) -> L
 
 
 def _check_tunable(plan: Plan, topology: LayeredTopology, gpus: int | None) -> None:
-    """Raise InputError if the smallest layout exceeds `gpus`, or its workers share GPUs."""
+    """Raise InputError if a plan with one worker in each role exceeds `gpus`, or shares GPUs."""
     needed = sum(group.gpus for group in plan.groups)
     if gpus and needed > gpus:
         message = f"one worker in each role needs {needed} GPUs, but --gpus allows {gpus}"

@@ -92,9 +92,9 @@ class Allocation(ABC):
     def release(self, name: str) -> None:  # noqa: B027
         """Give back the hosts that were obtained for the deployment of this name.
 
-        This is called when the deployment, with all its lanes, has been taken down or was never
-        started, and may be called again. By default it does nothing, since the hosts belong to
-        the user.
+        This is called when the deployment, and any that ran beside it in the same suite, has been
+        taken down or was never started. It may be called again. By default it does nothing, since
+        the hosts belong to the user.
         """
 
     def has_ended(self) -> bool:
@@ -102,7 +102,7 @@ class Allocation(ABC):
         return False
 
     def is_at_another_site(self) -> bool:
-        """Return True if the hosts belong to a site that cannot be contacted from this machine."""
+        """Return True if this machine cannot contact the hosts, as on another SLURM cluster."""
         return False
 
     @abstractmethod
@@ -110,11 +110,11 @@ class Allocation(ABC):
         """Start a command on a host and return a channel to it, or raise UnreachableError."""
 
     def start_in_foreground(self, host: str, argv: Sequence[str], stdin: bytes) -> bool:
-        """Start a server's supervisor as a command of its own, if a daemon would not survive.
+        """Start the process that supervises a server, if it would not survive as a daemon.
 
-        Some allocations kill all that a command started when that command ends. Such an
-        allocation runs `argv` on the host so that it outlives this orch process, and returns
-        True. The default starts nothing and returns False, and the agent then starts a daemon.
+        Some allocations kill all that a command started when that command ends. Such an allocation
+        runs `argv` on the host so that it outlives this orch process, and returns True. The default
+        starts nothing and returns False, and orch's agent on the host then starts a daemon.
         """
         return False
 

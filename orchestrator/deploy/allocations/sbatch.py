@@ -200,7 +200,10 @@ def _whole_lines_after(log: Path, offset: int) -> bytes:
 
 
 def _exit_code(job: int, facts: Mapping[str, str], out: Path) -> int:
-    """Return the exit code of a finished job's orch, or raise RunError if orch did not finish."""
+    """Return the exit code of the `orch` command in a finished SLURM job, given SLURM's `facts`.
+
+    Raise RunError if SLURM ended the job early, or has forgotten it.
+    """
     if not facts:
         message = f"job {job} has ended, and SLURM no longer has its exit status"
         raise RunError.of("job-ended", message, f"See the end of {out / log_name(job)}.")

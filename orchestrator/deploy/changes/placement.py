@@ -69,7 +69,7 @@ def _renumber_healthy_first(
 
 
 def _placement_keys(topology: Topology, process: Process) -> tuple[bool, object]:
-    """Return the topology's `dedicated` and pinned hosts for this router or service."""
+    """Return a router's or a service's `dedicated` (a host to itself), and its named hosts."""
     if process.kind == "frontend":
         return topology.router.dedicated, topology.router.hosts
     service = topology.services.get(process.name)

@@ -85,26 +85,29 @@ def reconcile(
 
 @dataclass(frozen=True)
 class _Side:
-    """The former or the wanted deployment, with the normal form of its plan."""
+    """One of two deployments being compared, the running or the wanted, with its canonical plan."""
 
     record: DeploymentRecord
     form: NormalForm
 
     def key(self, unit: Unit) -> Hashable:
-        """Return a value that is equal for two units if one can serve in the other's place."""
+        """Return a value that is equal for interchangeable workers, routers or services."""
         return self.record.simulated, tuple(
             (self.form.key(process), *launch_context(self.record, process).values())
             for process in unit
         )
 
     def key_without_workers(self, router: Process) -> Hashable:
-        """Return the router's key, leaving out the list of workers that it is started with."""
+        """Return a value that is equal for routers that differ only in their worker lists."""
         plan = self.record.plan
         return self.key([frontend_of(plan).without_workers(plan, router)])
 
 
 def _units(plan: Plan) -> list[Unit]:
-    """List the plan's units, each after all the units that it waits for."""
+    """Group a plan's processes into units: all the ranks of a worker, or one router or service.
+
+    Each unit comes after all those that it waits for at start-up.
+    """
     ranks = {worker.leader.name: worker.ranks for worker in plan.workers}
     ordered = (process for wave in plan.waves for process in wave)
     return [ranks.get(process.name, [process]) for process in ordered if process.rank == 0]
@@ -113,7 +116,10 @@ def _units(plan: Plan) -> list[Unit]:
 def _match_units(
     before: _Side, after: _Side, troubles: Mapping[str, str], *, cold: bool
 ) -> Changes:
-    """Find the running unit that each wanted unit keeps or replaces, and stop the rest."""
+    """Pair each wanted worker, router and service with a running one that it keeps or replaces.
+
+    The changes start those that have no partner, and stop the running ones that are left over.
+    """
     former, wanted = before.record, after.record
     running = {before.key(unit): unit for unit in _units(former.plan)}
     planned = [(after.key(unit), unit) for unit in _units(wanted.plan)]
@@ -169,7 +175,10 @@ def _place(unit: Unit) -> Hashable:
 def _keeps_dependencies(
     former: DeploymentRecord, old: Unit, new: Unit, kept: Mapping[str, Instance]
 ) -> bool:
-    """Return whether `new` waits for the very same running instances that `old` waited for."""
+    """Return whether a wanted worker or router depends on the same live processes as the old one.
+
+    `kept` has the processes that go on running, by their names in the wanted plan.
+    """
     old_names = [name for process in old for name in process.after]
     new_names = [name for process in new for name in process.after]
     old_instances = {former.instance(former.plan.by_name[name]) for name in old_names}
@@ -187,7 +196,7 @@ def _reason_to_restart(
     kept: Mapping[str, Instance],
     troubles: Mapping[str, str],
 ) -> str:
-    """Say why the running unit `old` cannot serve as `new`, or return "" if it can."""
+    """Say why the running worker, router or service `old` cannot serve as `new`, or return ""."""
     differs = before.key(old) != after.key(new)
     keeps_dependencies = _keeps_dependencies(before.record, old, new, kept)
     # A router's command lists its workers, so their change explains its own difference best.
@@ -199,7 +208,7 @@ def _reason_to_restart(
 
 
 def _describe_difference(before: _Side, after: _Side, old: Unit, new: Unit) -> str:
-    """Name the first few things that differ between two units whose keys differ."""
+    """Name a few settings in which a running and a wanted worker, router or service differ."""
     if before.record.simulated != after.record.simulated:
         return "it was simulated" if before.record.simulated else "it was not simulated"
     pairs = list(zip(old, new, strict=False))
@@ -222,7 +231,7 @@ def _describe_difference(before: _Side, after: _Side, old: Unit, new: Unit) -> s
 
 
 def _describe_dependencies(plan: Plan, unit: Unit) -> str:
-    """Say which kind of process the unit restarts with."""
+    """Say whose restart forces this worker or router to restart, such as "its workers change"."""
     if all(plan.by_name[name].kind != "rank" for name in unit[0].after):
         return "its services change"
     if unit[0].kind == "rank":
@@ -231,7 +240,7 @@ def _describe_dependencies(plan: Plan, unit: Unit) -> str:
 
 
 def _describe_trouble(unit: Unit, troubles: Mapping[str, str]) -> str:
-    """Say what is wrong with the unit's first unhealthy process, or return "" if none is."""
+    """Say what is wrong with the first of these processes that is in `troubles`, or return ""."""
     for process in unit:
         if process.name in troubles:
             return f"{process.name} {troubles[process.name]}"

@@ -19,9 +19,11 @@ from orchestrator.spec.plan import Process
 class Transition:
     """The change from a running deployment to a wanted one that has the same name.
 
-    The constructor examines the running processes through `fleet` and computes `changes`, or
-    raises if the change is refused. Nothing is stopped until `stop_old_processes` is called.
-    `cold`, `forget` and `keeps_serving` are as in `LaunchOptions`.
+    The constructor examines the running processes through `fleet` and computes `changes`, or raises
+    if the change is refused. Nothing is stopped until `stop_old_processes` is called.
+
+    `cold` restarts everything, `forget` gives up on unreachable hosts that are no longer needed,
+    and `keeps_serving` means that clients' requests must not fail meanwhile.
     """
 
     def __init__(

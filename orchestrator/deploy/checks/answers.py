@@ -92,9 +92,10 @@ class AnswerCheck:
         return self._plan.sweep.canary.enabled and not has_random_text
 
     def _judge(self, route: _Route) -> list[Diagnostic]:
-        """Return an error if the route's answers are nonsense, a warning if doubtful, and else [].
+        """Put test questions to one endpoint, worker or pair of workers, and judge the answers.
 
-        Short answers are asked for first. More time is spent only on a model that seems wrong.
+        Return an error if they are nonsense, a warning if they are doubtful, and else []. Short
+        answers are asked for first, and more time is spent only on a model that seems wrong.
         """
         chat = self._ask(route, self._short_canary)
         if not (chat.failure or chat.doubt):
@@ -174,7 +175,7 @@ class AnswerCheck:
 
 
 def _without_chat(http: Http) -> Http:
-    """Wrap `http` so that chat requests get a 404, which makes the canary use plain completions."""
+    """Wrap `http` so that chat requests get a 404, and test questions go as plain completions."""
 
     def request(url: str, timeout: float, api_key: str | None, body: Any) -> Reply:
         return Reply(404, "") if "/chat/" in url else http(url, timeout, api_key, body)

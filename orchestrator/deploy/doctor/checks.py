@@ -211,7 +211,7 @@ def judge_send_queue(
 ) -> Iterator[Check]:
     """Warn if a process asks for a deeper send queue than the node's Broadcom NICs allow.
 
-    A rule catches this by the devices' names. This check finds NICs that a site has renamed.
+    Planning catches this if a NIC's name has "bnxt". This check finds renamed NICs by their driver.
     """
     renamed = [
         name

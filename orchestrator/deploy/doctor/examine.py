@@ -156,7 +156,7 @@ class Examination:
             yield from judge_traffic_class(survey)
 
     def _judge_file_discovery(self, host: str, survey: Survey) -> Iterator[Check]:
-        """Warn if workers register in files, and this host is not the front end's machine."""
+        """Warn if Dynamo discovers workers by files, and this is not the front end's machine."""
         if not self._record:
             return
         plan = self._record.plan
@@ -215,7 +215,11 @@ class Examination:
             yield Check("peers", "ok", f"reaches {', '.join(sorted(peers))}")
 
     def _judge_commands(self, outputs: Mapping[str, tuple[int, str]]) -> Iterator[Check]:
-        """Judge the commands that tried out the container runtime and the simulator."""
+        """Turn each test command's exit status and output into the result of a check.
+
+        The commands, by name, tried out the container runtime and orch's engine simulator on a
+        node.
+        """
         for name, (status, output) in outputs.items():
             what = self._record.plan.container if self._record else self._cluster.container
             remedy = (

@@ -59,7 +59,7 @@ class Gpu:
 
 
 def read_gpus(tool: str, outputs: Outputs) -> list[Gpu] | None:
-    """Parse one tool's outputs into GPUs. Return None if the output has an unknown shape."""
+    """Parse the outputs of a tool such as amd-smi into GPUs, or return None if that fails."""
     read, read_holders = _READERS[tool]
     try:
         gpus = read(outputs)

@@ -105,7 +105,10 @@ class SoftwareExamination:
             self._digests[runtime.image][node.host] = digest
 
     def _check_process(self, node: Node, process: Process) -> Iterator[Check]:
-        """Check the programs that a process needs, its flags, and what a worker must find."""
+        """Check that a process's helper programs exist, and that its own flags are accepted.
+
+        For a worker, also check the modules, files and RDMA devices that it needs.
+        """
         for needed in needed_programs(self._record, process):
             if needed.is_on_node:
                 yield needed.judge(*node.call("run", argv=needed.test))
@@ -127,7 +130,7 @@ class SoftwareExamination:
         yield from self._check_contents(node, process)
 
     def _check_contents(self, node: Node, rank: Process) -> Iterator[Check]:
-        """Run `inside.py` in the rank's container, and judge what it prints."""
+        """Check, inside a rank's container, the modules, files and RDMA devices it needs."""
         wanted = self._contents(rank)
         question = asdict(wanted)
         if not any(question.values()):
@@ -172,7 +175,7 @@ class SoftwareExamination:
 
 
 def _excuse_if_setup_pending(runtime: Runtime, checks: Iterable[Check]) -> Iterator[Check]:
-    """Turn failures into "not run" if the process's set-up script was skipped.
+    """Turn an image's failed checks into "not run" if they ran without its set-up script.
 
     What is missing from the image may be just what that script installs.
     """
@@ -221,9 +224,10 @@ def judge_engine(name: str, status: int, output: str, package: str) -> Check:
 
 
 def judge_contents(place: str, wanted: Contents, output: str) -> Iterator[Check]:
-    """Judge whether a worker finds all that it needs, from the `output` of `inside.py`.
+    """Judge whether a worker can use the modules, files and RDMA devices that are `wanted`.
 
-    `place` names the image or the Python in which that script ran.
+    `output` is from the probe script `inside.py`, and `place` names the image or the Python in
+    which it ran.
     """
     noise, _, answer = output.partition(inside.PREFIX)
     if not answer.startswith("{"):

@@ -162,10 +162,10 @@ def _read_qos(node: Node, nicctl: str, *, sudo: bool) -> str:
 def gather_facts(
     fleet: Fleet, surveys: Mapping[str, Survey | RunError], plan: Plan, *, simulated: bool
 ) -> NodeFacts:
-    """Return the compiler's facts about the hosts that answered the survey.
+    """Return what planning needs of the surveyed hosts: addresses, hardware and the model's size.
 
-    `plan` was compiled without facts, and says which model to look for and whether GPUs are used.
-    A simulation needs only the hosts' addresses.
+    `plan` was compiled without facts, and says which model to look for and whether GPUs are used. A
+    simulation needs only the hosts' addresses.
     """
     answers = {host: answer for host, answer in surveys.items() if isinstance(answer, Survey)}
     addresses = {host: answer.address for host, answer in answers.items() if answer.address}

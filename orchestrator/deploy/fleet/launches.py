@@ -18,7 +18,7 @@ from orchestrator.spec.plan.marking import PlanMarker
 
 
 def process_id(record: DeploymentRecord, process: Process) -> str:
-    """Return the id by which the host's agent knows the current start of this process."""
+    """Return the id by which orch's agent on the host knows this process. A restart changes it."""
     return f"{record.id}/{record.instance(process).id}"
 
 
@@ -75,7 +75,7 @@ def container_of(record: DeploymentRecord, process: Process) -> dict[str, Any] |
 
 
 def launch_context(record: DeploymentRecord, process: Process) -> dict[str, Hashable]:
-    """Return, by name, how the process is started apart from what its plan says.
+    """Return the settings outside the plan that shape a process's start, such as its `work_dir`.
 
     A running process is restarted if one of these values changes.
     """

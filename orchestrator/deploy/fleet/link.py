@@ -27,7 +27,10 @@ class NoReplyError(Exception):
 
 
 class Link:
-    """One connection to an agent. The agent's own source is sent along with the first request."""
+    """One connection to the agent, the program that carries out orch's requests on a host.
+
+    The agent's source is sent along with the first request, so the host needs no copy of it.
+    """
 
     def __init__(self, channel: Channel) -> None:
         self.is_open = True

@@ -36,7 +36,10 @@ def label_of(record: DeploymentRecord, process: Process) -> str:
 
 
 def tenants_in(labels: Iterable[str], address: str) -> Iterator[Tenant]:
-    """Yield the deployments that these process labels show at this address. Skip bad labels."""
+    """Yield the deployments at this address, from the JSON labels that orch's processes carry.
+
+    Labels that cannot be parsed are skipped.
+    """
     for label in labels:
         with contextlib.suppress(msgspec.DecodeError):
             tenant = msgspec.json.decode(label, type=Tenant)

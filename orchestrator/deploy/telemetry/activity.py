@@ -74,7 +74,10 @@ def watch_activity(plan: Plan, sources: Sequence[Source]) -> Iterator[list[Activ
 def _fresh_series_by_process(
     all_series: Iterable[Series], failing: Container[str]
 ) -> dict[str | None, list[Series]]:
-    """Group the series by process name, without old ones and the metrics of `failing` processes."""
+    """Group the sample histories of ranks and GPUs by process name, leaving out outdated ones.
+
+    The server metrics of the `failing` processes are left out too, but not their GPUs' readings.
+    """
     by_process = defaultdict(list)
     for rows in filter(None, all_series):
         last = rows[-1]

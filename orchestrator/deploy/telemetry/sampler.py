@@ -31,7 +31,7 @@ Sink = Callable[[Table, list[Row]], None]
 
 
 class _Poll:
-    """The state of the thread that samples one source."""
+    """The state of the thread that keeps reading one metrics page, or one host's GPUs or NICs."""
 
     def __init__(self, source: Source) -> None:
         self.source = source
@@ -45,14 +45,14 @@ class _Poll:
 
     @property
     def is_responsive(self) -> bool:
-        """Whether the source has given values, and is not overdue with the current sample."""
+        """Whether the polled server or host has given values, and no sample is overdue."""
         is_sampling = self.asked_at > self.last_finished_began_at
         is_late = is_sampling and time.monotonic() - self.asked_at > CATCH_UP_SECONDS
         return self.has_answered and not is_late
 
 
 class Sampler:
-    """Samples the sources in the background, and passes their rows to `sink` with a timestamp.
+    """Polls metrics pages, GPUs and NICs in the background, and passes timestamped rows to `sink`.
 
     `every` is the seconds between samples of a source that has no interval of its own. By default
     that pause adapts to how long sampling has gone on, and to what a sample costs the server.
@@ -71,7 +71,7 @@ class Sampler:
             tasks.start(self._run, poll, tasks.stopped)
 
     def begin_anew(self) -> None:
-        """Sample every source now, and go back to the short pauses of a measurement's start."""
+        """Poll all metrics and sensors now, and then as often as at a measurement's start."""
         self._began = time.monotonic()
         for poll in self._polls:
             # An engine's first requests make its page longer, so earlier timings are void.
@@ -80,7 +80,7 @@ class Sampler:
             poll.wake.set()
 
     def catch_up(self) -> None:
-        """Sample the responsive sources now, and wait up to a second for their values."""
+        """Poll the servers and hosts that have been answering, and wait up to a second for them."""
         now = time.monotonic()
         polls = [poll for poll in self._polls if poll.is_responsive]
         for poll in polls:
@@ -99,7 +99,7 @@ class Sampler:
 
     @property
     def silent(self) -> dict[Source, str]:
-        """The sources that have never given a value, each with the reason."""
+        """The metrics pages and sensors that have never given a value, each with the reason."""
         return {poll.source: poll.problem for poll in self._polls if not poll.has_answered}
 
     @property

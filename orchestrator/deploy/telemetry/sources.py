@@ -163,7 +163,7 @@ def _hardware_sources(record: DeploymentRecord, node: Node) -> list[Source]:
 
 
 def _gpu_numbers(rank: Process, group: Group) -> list[str]:
-    """Return the GPUs that a rank uses: those of the topology's own mask, or else the planned."""
+    """Return a rank's GPU numbers, from a mask such as CUDA_VISIBLE_DEVICES or else the plan."""
     for variable in GPU_MASKS:
         if mask := group.text(variable):
             return mask.split(",")[: len(rank.gpus)]

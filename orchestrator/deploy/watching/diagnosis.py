@@ -129,7 +129,7 @@ def _mpi_part_with_error(plan: Plan, part: Process, failures: Mapping[str, Failu
 
 
 def _evidence(observation: Observation, failure: Failure) -> str:
-    """Return the text under a death's headline: the telling lines of the log, and what to do."""
+    """Return the details of why a process died: the telling lines of its log, and what to do."""
     if failure.cause:
         return str(failure)
     advice = _UNKNOWN

@@ -165,7 +165,10 @@ class Watcher:
             self.tasks.stopped.wait(POLL_SECONDS)
 
     def _poll_links(self, source: str, try_links: Callable[[], dict[str, str]]) -> None:
-        """Keep timing the outages seen from `source`. `try_links` returns why each host failed."""
+        """Keep recording for how long each host has been unreachable from the machine `source`.
+
+        `try_links` tests the connections once, and returns the reason for each host that failed.
+        """
         failing_since: dict[str, float] = {}
         while not self.tasks.stopped.is_set():
             began = time.monotonic()

@@ -26,9 +26,10 @@ else:
 
 
 def bundle() -> str:
-    """Return the source of the whole agent as one program.
+    """Return, as one Python program, the agent that carries out orch's requests on each node.
 
-    Run as a script, the program is a supervisor. Executed under any other name, it defines `serve`.
+    Run as a script, the program supervises one server. Executed under any other name, it defines
+    `serve`, which answers the requests.
     """
     folder = Path(__file__).parent
     sources = {__package__: (folder / "__init__.py").read_text(encoding="utf-8")}

@@ -72,7 +72,10 @@ def _weight_sizes(folder: Path, config: Json) -> dict[str, int]:
 
 
 def _model_part(tensor_name: str, layers: int) -> str:
-    """Return which part of the model a tensor is in: "vocabulary", "draft", "experts" or "rest"."""
+    """Return which part of the model a tensor is in: "vocabulary", "draft", "experts" or "rest".
+
+    "draft" is the MTP layers for speculative decoding, which follow the model's own `layers`.
+    """
     if _VOCABULARY.search(tensor_name):
         return "vocabulary"
     layer = _LAYER.match(tensor_name)
@@ -152,7 +155,11 @@ def link_targets(folder: str, inside: str) -> dict[str, str]:
     mounts = {}
 
     def follow(path: str, seen_as: str) -> str:
-        """Follow one chain of links, and return where it ends as the container sees it."""
+        """Follow a chain of symlinks, note the mounts it needs, and return where it ends.
+
+        `path` is where the chain starts on this node, and `seen_as` is that file in the container.
+        The result is a path in the container too.
+        """
         for _ in range(MAX_LINKS):
             if not os.path.islink(path):
                 break

@@ -63,7 +63,7 @@ def run_all(commands: dict[str, list[str]]) -> Json:
 
 
 def find_containers(container: Json) -> list[str]:
-    """Return the ids of the containers that the runtime's "find" command lists."""
+    """Return the ids of a server's containers, by running the command in `container["find"]`."""
     status, output = run(container["find"])
     if status:
         raise RefusedError(f"cannot list containers: {output}", "Check the container runtime.")
@@ -71,7 +71,7 @@ def find_containers(container: Json) -> list[str]:
 
 
 def remove_containers(container: Json) -> None:
-    """Remove the containers that the runtime's "find" command lists, and wait until they go."""
+    """Remove a server's containers with the "find" and "remove" commands given, and wait for it."""
     deadline = time.monotonic() + KILL_SECONDS
     # The runtime may be removing one already, in which case the command fails and it goes anyway.
     while ids := find_containers(container):

@@ -44,7 +44,10 @@ def write_atomically(path: Path, text: str, mode: int | None = None) -> None:
 
 
 def claim(owner: Path, folders: list[str], files: dict[str, str]) -> None:
-    """Create these folders and files for the server whose own folder is `owner`."""
+    """Create the folders and files that a server needs, and record that it uses those folders.
+
+    `owner` is the folder with that server's record and log. Servers may share the other folders.
+    """
     write_atomically(owner / _CLAIMED_FOLDERS, json.dumps(folders))
     for folder in map(Path, folders):
         make_private(folder)
@@ -57,7 +60,10 @@ def claim(owner: Path, folders: list[str], files: dict[str, str]) -> None:
 
 
 def release(owner: Path) -> None:
-    """Remove a server's leftover traces, and its folders unless another server claims them."""
+    """Remove a server's leftover profiler traces, and the folders that no other server uses.
+
+    `owner` is the folder with that server's record and log, which lists them.
+    """
     _remove_traces(owner)
     with contextlib.suppress(OSError, ValueError):
         for folder in map(Path, json.loads((owner / _CLAIMED_FOLDERS).read_text())):
@@ -69,9 +75,10 @@ def release(owner: Path) -> None:
 
 
 def note_traces(owner: Path, folder: str | None, earlier: list[str]) -> None:
-    """Record that `release` must remove the profiler traces in `folder`, except the `earlier` ones.
+    """Record that a server's profiler traces in `folder` must be removed when it is cleaned up.
 
-    A `folder` of None cancels that.
+    The `earlier` traces stay, and a `folder` of None cancels the removal. The note is kept in
+    `owner`, the folder with the server's record and log.
     """
     if owner.is_dir():
         note = {"folder": folder, "earlier": earlier}

@@ -99,7 +99,11 @@ def marked_pids(table: list[OsProcess], server_ids: list[str]) -> set[int]:
 
 
 def supervised_pid(members: list[OsProcess], folder: Path) -> int | None:
-    """Return the oldest of these processes whose parent is the supervisor for `folder`, if any."""
+    """Return the pid of a server's main process: its supervisor's oldest child in `members`.
+
+    The supervisor is known by the server's `folder` on its command line. Return None if no member
+    is its child.
+    """
     for process in sorted(members, key=lambda process: process.start_ticks):
         with contextlib.suppress(OSError):
             if os.fsencode(folder) in _read(process.parent, "cmdline").split(b"\0"):
@@ -108,7 +112,10 @@ def supervised_pid(members: list[OsProcess], folder: Path) -> int | None:
 
 
 def supervisor_labels() -> list[str]:
-    """Return the labels of every user's supervisors, which say whose servers run on this node."""
+    """Return the label of every orch server on this node, which names its deployment and user.
+
+    The labels are read from the command lines of the processes that supervise the servers.
+    """
     labels = set()
     for process in process_table():
         with contextlib.suppress(OSError, IndexError):
@@ -227,6 +234,6 @@ def _local_port(row: list[str]) -> int:
 
 
 def _is_bound_to(row: list[str], address: str) -> bool:
-    """Return whether a row's socket is bound to this IPv4 address, or to every address."""
+    """Return whether the socket in a row of /proc/net/tcp is bound to this address, or to all."""
     bound = row[1].partition(":")[0]
     return bound.endswith(socket.inet_aton(address)[::-1].hex().upper()) or not int(bound, 16)

@@ -25,12 +25,15 @@ ABANDONED_ON_EXIT = ("fetch", "unreached", "scrape", "sensors", "counters")
 
 
 def serve(work_dir: str, source: str) -> None:
-    """Answer requests until stdin ends. `source` is the bundled agent, for starting supervisors."""
+    """Answer orch's JSON requests on this node, one for each line of stdin, until stdin ends.
+
+    `source` is this program's own code, which is run again to supervise each server.
+    """
     _Session(Agent(work_dir, source)).listen()
 
 
 class _Session:
-    """One connection from the controller."""
+    """One connection over which an orch command sends JSON requests to this node's agent."""
 
     def __init__(self, agent: Agent) -> None:
         self._agent = agent

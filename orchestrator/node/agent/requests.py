@@ -288,7 +288,10 @@ class Agent:
         return output
 
     def expect_traces(self, process: str, folder: str | None, earlier: list[str]) -> None:
-        """Note where a server's profiler writes, so that `forget` removes traces that are left."""
+        """Note where a server's profiler writes, so that traces left there are removed with it.
+
+        The `earlier` traces stay, and a `folder` of None cancels the removal.
+        """
         note_traces(self._folder(process), folder, earlier)
 
     # ---- Stopping servers

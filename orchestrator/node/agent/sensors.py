@@ -170,7 +170,7 @@ def _throttle_counts(path: Path) -> list[int]:
 
 
 def _tagged_values(table: bytes) -> dict[int, int]:
-    """Return the first value of each entry in a tagged gpu_metrics file, by the entry's id."""
+    """Return each metric's first value, by id, from amdgpu's gpu_metrics in its tagged format."""
     (entries,) = struct.unpack_from("<i", table, 4)
     values = {}
     offset = 8

@@ -52,7 +52,11 @@ def read_record(folder: Path) -> Json:
 
 
 def supervise(folder: Path, in_foreground: bool) -> None:
-    """Run the launch that stdin describes, record how it ends, and kill what it leaves behind."""
+    """Run the server that the JSON on stdin describes, and kill what it leaves behind at its end.
+
+    Its log, its pid and its exit status go into `folder`. Without `in_foreground`, this is done by
+    a forked child.
+    """
     import ctypes  # This import is slow, and every connection to the agent loads this module.
 
     launch = json.load(sys.stdin)
@@ -98,7 +102,10 @@ def supervise(folder: Path, in_foreground: bool) -> None:
 
 
 def command_of(launch: Json) -> tuple[list[bytes], dict[bytes, bytes]]:
-    """Return the argv of a launch, and its whole environment with what it inherits from ours."""
+    """Return a server's argv and whole environment, from the JSON that says how to start it.
+
+    The environment includes the few variables that the server inherits from this process.
+    """
     if launch["is_client"]:
         # The command is a container runtime's client, which needs variables of its own.
         pattern = launch["client_env"]

@@ -56,9 +56,10 @@ class Behaviour:
             raise ValueError(f"{LOAD_VARIABLE} is not a number of seconds") from None
 
     async def keep_busy(self, share: float, phase: str = "") -> None:
-        """Wait for this share of `load_seconds`, and for longer while the named phase is paused.
+        """Pretend to load a model for this share of `load_seconds`, or longer if a test pauses it.
 
-        The process reads a file meanwhile, so that it shows activity as a real model load does.
+        The pause lasts while a file named `phase` is in `pauses_folder`. The process reads a file
+        meanwhile, so that it shows activity as a real model load does.
         """
         end = time.monotonic() + share * self.load_seconds
         pause = Path(self.pauses_folder or "", phase)

@@ -180,7 +180,10 @@ class Model:
             return await reply.send_tokens(tokens, seconds_per_token, settings.stream_interval)
 
     def _answer(self, completion: Completion) -> list[str]:
-        """Return the tokens of the answer. The model knows only the canary's default questions."""
+        """Return the tokens of the simulated answer, which is a stock sentence for most prompts.
+
+        orch's default test questions get right answers. A simulated fault may spoil any answer.
+        """
         if "zero-tokens" in self._faults and completion.body.get("stream"):
             return []
         if self._settings.is_garbled or "garbage" in self._faults:

@@ -109,7 +109,7 @@ def _supported_flags(python: str, module: str, words: Sequence[str]) -> list[str
 
 
 def _mocker_arguments(flags: Sequence[str], model_folder: str, *, is_mocker: bool) -> list[str]:
-    """Return the arguments of the mocker that replaces a worker, given that worker's own flags.
+    """Turn a worker's flags into arguments for the mocker, Dynamo's mock engine that replaces it.
 
     `is_mocker` says that the planned worker is a mocker already, whose flags are then all kept.
     """
