@@ -23,7 +23,7 @@ Packing = bool | Literal["role"]
 
 @dataclass
 class WorkerGroup:
-    """The identical workers of one role, with all the settings that the source gives that role."""
+    """The identical workers of one role, with all the settings that an imported file gives them."""
 
     workers: int
     parallel: Parallel
@@ -78,7 +78,7 @@ class Service:
 
 @dataclass
 class Workload:
-    """The traffic that the source's benchmark sends. It becomes the topology's `sweep`."""
+    """The traffic that an imported benchmark sends. It becomes the topology's `sweep`."""
 
     isl: int | None = None
     osl: int | None = None
@@ -97,7 +97,7 @@ class Workload:
 
 @dataclass
 class Evaluation:
-    """The source's accuracy test. It becomes the topology's `eval`."""
+    """The accuracy test in another tool's file. It is imported as the topology's `eval`."""
 
     task: str
     limit: int | None = None
@@ -123,7 +123,10 @@ class Case:
 
 @dataclass
 class Launch:
-    """One deployment and its benchmark, or the part of them that a shared recipe holds."""
+    """One imported deployment and its benchmark, to be written as the keys of a topology.
+
+    It may instead hold only the settings of a recipe, a file that several topologies extend.
+    """
 
     name: str | None = None
     description: str | None = None
@@ -155,7 +158,7 @@ class Launch:
 
 @dataclass
 class TopologyFile:
-    """A file that is meant to be run: a topology of one launch, or a suite of several."""
+    """A runnable file that an import writes: one topology, or a suite with several variants."""
 
     path: str  # It is relative to the output folder.
     source: str  # The names of the files that were read, for the comment at the top.
@@ -164,7 +167,7 @@ class TopologyFile:
 
     @property
     def nodes(self) -> Cluster | None:
-        """The nodes that the source was written for, or None if the source does not say."""
+        """The nodes that the imported file was written for, or None if that file does not say."""
         return self.launches[0].nodes
 
 
@@ -201,7 +204,7 @@ class SiteFile:
 
 @dataclass
 class Report:
-    """What an import left out, fixed or refused, each with its place in the source."""
+    """What `orch import` left out, fixed or refused, each with its place in the files it read."""
 
     diagnostics: list[Diagnostic] = field(default_factory=list)
 
@@ -211,27 +214,27 @@ class Report:
         self.diagnostics.append(Diagnostic(level, code, message, remedy, origin))
 
     def source_fault(self, message: str, fix: str, origin: Origin) -> None:
-        """Warn of a mistake in the source. `fix` tells the user what the import did about it."""
+        """Warn of a mistake in a file being imported. `fix` says what the import did about it."""
         self.add("warning", "source-fault", message, fix, origin)
 
     def left_out(
         self, what: str, why: str = "", origin: Origin | None = None, level: Level = "warning"
     ) -> None:
-        """Warn that a setting of the source is missing from the imported files."""
+        """Warn that a setting in the files being imported is not carried over to orch's files."""
         self.add(level, "not-carried-over", f"not carried over: {what}", why, origin)
 
     def not_needed(self, what: str, why: str, origin: Origin | None = None) -> None:
-        """Note that a setting was left out, and that the launch is known to be the same without."""
+        """Note that the import left out a setting without which the deployment runs the same."""
         self.left_out(what, why, origin, "note")
 
     def refused(self, error: InputError) -> None:
-        """Record why one part of the source was not imported, so that the other parts can be."""
+        """Record why one part of the input, such as a model, was not imported with the rest."""
         self.diagnostics += error.diagnostics
 
 
 @dataclass
 class Description:
-    """All that a reader found in its source."""
+    """The result of importing another tool's files: the orch files to write, and any warnings."""
 
     importer: str  # The word that follows `orch import`.
     report: Report = field(default_factory=Report)
@@ -242,7 +245,7 @@ class Description:
 
 
 def inexpressible(what: str, remedy: str, origin: Origin) -> InputError:
-    """Return the error for a setting that no topology can state, and that changes the launch."""
+    """Return the error for an imported setting that matters, but that no topology can state."""
     return InputError.of(
         "not-expressible", f"cannot be expressed in a topology: {what}", remedy, origin
     )

@@ -212,7 +212,7 @@ def describe_workers(
 
 @dataclass(frozen=True)
 class _Remaining:
-    """The settings that have not yet been turned into other keys of a topology."""
+    """An imported server's flags or config keys, from which the parallel sizes are taken out."""
 
     settings: Settings
     origin_of: Callable[[str], Origin]

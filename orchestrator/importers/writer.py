@@ -89,7 +89,10 @@ def _credit(source: str, importer: str) -> str:
 
 
 def _document(launch: Launch) -> _Document:
-    """Return a launch as a topology's keys, with each role still holding all its settings."""
+    """Return an imported deployment as a topology's YAML data, with each role stated in full.
+
+    Settings that prefill and decode share are not yet moved to the top level.
+    """
     document: _Document = _to_plain(dataclasses.replace(launch, nodes=None))
     groups: _Document = document.pop("groups", {})
     # `mtp: 0` is worth writing only for a role whose partner may speculate.
@@ -132,7 +135,10 @@ def _to_plain(value: Any) -> Any:
 
 
 def _sections(document: _Document) -> list[_Document]:
-    """Split a topology into the sections of its file, with the roles' shared settings on top."""
+    """Split a topology's YAML data into the blocks of keys that blank lines part in its file.
+
+    Settings that prefill and decode share are first moved to the top level.
+    """
     remaining = _hoist_shared_settings(document)
     sections = []
     for keys in _SECTIONS:

@@ -11,7 +11,7 @@ if TYPE_CHECKING:  # Importing `results` would slow the start of every command.
 
 @dataclass(frozen=True)
 class Event:
-    """The base class of all events.
+    """The base class of the progress events that a running operation sends to its caller.
 
     When several deployments run side by side, each has its own lane (a share of the hosts), and
     `lane` is the number of the lane that sent the event. Otherwise `lane` is None.

@@ -21,10 +21,11 @@ class Target(Struct, frozen=True):
         return (self.url, *self.others)
 
     def for_streams(self, first: int, step: int) -> "Target":
-        """Return a copy whose URLs are ordered for the streams first, first + step, and so on.
+        """Return a copy whose URLs are ordered for request streams first, first + step, and so on.
 
-        Streams take the front ends in turn. A client process that runs only some of the streams
-        uses this order, so that all processes together still spread their traffic evenly.
+        A stream is one simulated user, and streams take the front ends' URLs in turn. A client
+        process that runs only some of the streams uses this order, so that all processes together
+        still spread their traffic evenly.
         """
         count = len(self.urls)
         url, *others = (self.urls[(first + index * step) % count] for index in range(count))

@@ -71,11 +71,11 @@ class _Entry(SourceSchema):
 
     @property
     def stated_keys(self) -> set[str]:
-        """The known keys that the file gives this entry."""
+        """The known keys that ROCm's YAML file sets for this serving or accuracy benchmark."""
         return self.model_fields_set & _Entry.model_fields.keys()
 
     def for_arch(self, arch: str | None) -> "_Entry":
-        """Return this entry with its overrides for a GPU architecture applied, if it has any."""
+        """Return this ROCm benchmark's settings with any `arch_overrides` for `arch` applied."""
         override = self.arch_overrides.get(arch or "") or _Entry()
         return self.model_copy(update={key: getattr(override, key) for key in override.stated_keys})
 
@@ -87,7 +87,7 @@ class _Config(SourceSchema):
 
     @property
     def entries(self) -> dict[str, _Entry]:
-        """The serving entry and, if there is one, the accuracy entry, by those two names."""
+        """A ROCm model's benchmarks by name: "serving" and, if it has one, "accuracy"."""
         return {"serving": self.serving} | ({"accuracy": self.accuracy} if self.accuracy else {})
 
 
@@ -121,7 +121,10 @@ class _Catalogue(SourceSchema):
 
 
 def read_rocm(path: Path) -> Description:
-    """Describe a topology for each model of the catalogue, and one recipe that they all extend."""
+    """Import ROCm's YAML list of vLLM benchmarks at `path`, as one topology for each model.
+
+    The settings that all models share go into one more file, which the topologies extend.
+    """
     description = Description("rocm")
     report = description.report
     node = read_source(path)
@@ -181,7 +184,7 @@ def _engine_in(docker: _Docker, origin: Origin, report: Report) -> Engine:
 
 
 def _runner_settings(docker: _Docker, engine: Engine, report: Report) -> Launch:
-    """Return the settings that ROCm's runner gives every model."""
+    """Return the settings that ROCm's script for running vLLM benchmarks gives every model."""
     flags = {"trust-remote-code": True, "swap-space": 16, "disable-uvicorn-access-log": True}
     if "swap-space" not in engine.catalog.flags:
         del flags["swap-space"]
@@ -199,7 +202,7 @@ def _runner_settings(docker: _Docker, engine: Engine, report: Report) -> Launch:
 
 
 class _ServerSettings(NamedTuple):
-    """What one entry of the catalogue passes to vLLM."""
+    """The flags and environment variables that one of ROCm's benchmarks passes to vLLM."""
 
     layout_flags: Settings  # The flags that become `parallel`.
     flags: Settings
@@ -208,7 +211,7 @@ class _ServerSettings(NamedTuple):
 
 @dataclass
 class _ModelReader:
-    """Describes one model of the catalogue."""
+    """Converts one model in ROCm's YAML list of vLLM benchmarks into a topology's settings."""
 
     model: _Model
     catalogue: YamlNode
@@ -217,7 +220,10 @@ class _ModelReader:
     report: Report
 
     def describe(self, name: str) -> Launch:
-        """Return the model's launch. A key with several values becomes an axis of a matrix."""
+        """Return the topology settings for one model in ROCm's list of benchmarks.
+
+        A key with several values, such as `tp`, becomes an axis of a matrix, so that each is run.
+        """
         serving = self.model.config.serving
         self._check_entries()
         settings = self._server_settings(serving, "serving")
@@ -256,7 +262,10 @@ class _ModelReader:
         return describe_workers(self.engine, flags, lambda name: origin)
 
     def _check_entries(self) -> None:
-        """Report what the model's entries lack, and refuse an entry of another benchmark."""
+        """Warn of keys that a ROCm model's serving and accuracy benchmarks lack or disagree on.
+
+        Raise InputError if either section's `benchmark` key names another kind of benchmark.
+        """
         name, serving = self.model.model, self.model.config.serving
         for key in ("inp", "out", "max_concurrency"):
             if not getattr(serving, key):
@@ -301,10 +310,10 @@ class _ModelReader:
                     self._reject_override(key, mode, arch, "A case holds only flags and variables.")
 
     def _reject_override(self, key: str, mode: str, arch: str | None, why: str) -> None:
-        """Deal with a key whose value differs by mode or architecture, which a case cannot state.
+        """Refuse a ROCm benchmark's key that varies by mode or GPU in a way that no topology can.
 
-        For the serving entry this raises an error, because another launch would be benchmarked.
-        For the accuracy entry it is a warning, because orch evaluates the launch that it serves.
+        If `mode` is "serving", raise InputError, because another deployment would be measured. For
+        "accuracy" only warn, because orch evaluates the deployment that it serves.
         """
         what = f"{self.model.model}'s own {key} for {arch or mode}"
         if mode == "serving":
@@ -314,7 +323,7 @@ class _ModelReader:
         self.report.left_out(what, "The serving entry's value is used.", origin)
 
     def _precision(self) -> str:
-        """Return the precision's label. FP8 or FP4 in the model's name beats the catalogue's."""
+        """Return the model's precision: FP8 or FP4 if its name says so, or else ROCm's label."""
         stated = self.model.precision
         label = _PRECISIONS.get(stated, stated)
         match = re.search(r"(?<![a-z])(?:mx)?(fp[48])", self.model.model_repo.lower())
@@ -327,9 +336,9 @@ class _ModelReader:
         return match[1]
 
     def _cases(self, serving: _ServerSettings) -> list[Case]:
-        """Return a case for each mode and GPU architecture.
+        """Return a ROCm model's conditional settings for each benchmark mode and GPU architecture.
 
-        A case holds only what differs from the serving entry and the earlier cases that also apply.
+        Each case holds only what differs from `serving` and from the earlier cases that also apply.
         """
         entries = self.model.config.entries
         archs = dict.fromkeys(arch for entry in entries.values() for arch in entry.arch_overrides)
@@ -406,7 +415,7 @@ def _changes(before: Settings, after: Settings) -> Settings:
 
 
 def _flag_value(value: Any, origin: Origin) -> Any:
-    """Return a value of `extra_args` as vLLM receives it, once the runner's shell has read it."""
+    """Return a value of a ROCm benchmark's `extra_args` as vLLM receives it from the shell."""
     if isinstance(value, Bare) and value.lower() == "true":
         return True
     if not isinstance(value, str) or value.lstrip().startswith("["):

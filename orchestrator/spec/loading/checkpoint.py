@@ -76,11 +76,12 @@ def inline_model_config(node: YamlNode, folder: Path, files: FileCache) -> YamlN
 
 
 def drop_stale_model_configs(layers: Sequence[YamlNode], file_count: int) -> list[YamlNode]:
-    """Remove `model_config` from each layer of a topology that describes a replaced model.
+    """Remove `model_config` from a topology's files and overrides if a later one outdates it.
 
-    The first `file_count` layers are files, and the rest are overrides. A layer whose config names
-    an architecture replaces all earlier configs. A layer that names another model replaces the
-    configs of earlier files but not of overrides, so the order of the options does not matter.
+    The first `file_count` layers are files, and the rest are command-line overrides. A layer whose
+    config names an architecture replaces all earlier configs. A layer that names another model
+    replaces the configs of earlier files but not of overrides, so the order of the options does not
+    matter.
     """
     first_kept = 0
     model = None

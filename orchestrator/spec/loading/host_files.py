@@ -32,14 +32,14 @@ _LOCAL_NAME = re.compile(r"localhost(\..*)?|ip6-.*|broadcasthost")
 
 
 class _Row(NamedTuple):
-    """A line of the file, with those of its fields that may be hosts."""
+    """A line of a file that lists hosts: its number, and the words on it that may be hosts."""
 
     number: int
     fields: list[str]
 
 
 def read_host_file(path: str) -> list[str]:
-    """Return the file's hosts in order, without repeats. Columns such as slots are ignored."""
+    """Return the hosts that a file lists, in order and without repeats, ignoring other columns."""
     lines = enumerate(_keep_host_column(_read_lines(path)), 1)
     rows = [_Row(number, _host_fields(line)) for number, line in lines]
     rows = [row for row in rows if row.fields]
@@ -114,15 +114,16 @@ def _host_fields(line: str) -> list[str]:
 
 
 def _is_annotation(field: str) -> bool:
-    """Return whether the field is a count, a role, a state or a GPU's name, and so not a host."""
+    """Return whether a word in a host file is a count, a role, a state or a GPU, and so no host."""
     product = find_gpu_product(field)
     return bool(_ROLE.fullmatch(field) or (product and product.lower() == field.lower()))
 
 
 def _hosts_in(row: _Row, rows: Sequence[_Row]) -> list[str]:
-    """Return the hosts on one line, which lists either several hosts, or one and facts about it.
+    """Return the hosts on a line of a host file, which has several, or one and facts about it.
 
-    The file's other `rows` help to decide which. Raise BadValueError if both remain possible.
+    `rows`, all the lines of the file, help to decide which. Raise BadValueError if both remain
+    possible.
     """
     first, *rest = row.fields
     if not all(map(_is_address, row.fields)):
@@ -141,7 +142,7 @@ def _hosts_in(row: _Row, rows: Sequence[_Row]) -> list[str]:
 
 
 def _has_distinct_fields(rows: Sequence[_Row]) -> bool:
-    """Return whether no field appears twice, leaving aside the first field of each row."""
+    """Return whether no word repeats in a host file's lines, ignoring each line's first word."""
     fields = [field for row in rows for field in row.fields[1:]]
     return len(set(fields)) == len(fields)
 

@@ -89,7 +89,7 @@ class Inputs:
         )
 
     def changed_by(self, later: "Inputs") -> Self:
-        """Return these inputs plus the overrides of `later`, and its entry, hosts and transport."""
+        """Return these inputs plus the overrides, --entry, --hosts and --transport of `later`."""
         return replace(
             self,
             overrides=[*self.overrides, *later.overrides],

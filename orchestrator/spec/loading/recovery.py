@@ -47,7 +47,10 @@ def remove_invalid_values(node: YamlNode) -> Recovery:
 
 
 def _remove_fault(node: YamlNode, fault: Fault) -> tuple[YamlNode, bool]:
-    """Return the node without one invalid value, and whether that value sized the launch."""
+    """Remove one invalid value from a topology's YAML, so that the rest can still be checked.
+
+    Also return whether the value affects the deployment's size or limits, as `workers` does.
+    """
     path = fault.path
     if not path:
         return node, False
@@ -67,7 +70,10 @@ def _remove_fault(node: YamlNode, fault: Fault) -> tuple[YamlNode, bool]:
 
 
 def _remove_unknown_key(node: YamlNode, path: tuple[str | int, ...]) -> tuple[YamlNode, bool]:
-    """Return the node without an unknown key, and whether the key looks like a misspelt size."""
+    """Remove the unknown key at `path` from a topology's YAML, so that the rest can be checked.
+
+    Also return whether it looks like a misspelling of a missing key that sizes a role or the sweep.
+    """
     rest = node.without(*path)
     intended = nearest(str(path[-1]), _SIZE_KEYS, cutoff=0.65)
     if not intended:
@@ -79,6 +85,6 @@ def _remove_unknown_key(node: YamlNode, path: tuple[str | int, ...]) -> tuple[Ya
 
 
 def _add_placeholder(node: YamlNode, keys: list[str]) -> YamlNode:
-    """Give the key at this path a dummy value, if the compiler cannot run without the key."""
+    """Put a dummy value at `keys` in a topology's YAML, if no plan can be made without that key."""
     placeholder = _PLACEHOLDERS.get(keys[-1])
     return node.overlay(nest_under(keys, YamlNode(placeholder, node.file))) if placeholder else node

@@ -147,7 +147,7 @@ class _Expander:
         self._name_counts: Counter[str] = Counter()  # The variants' names so far, in lower case.
 
     def expand(self, suite_node: YamlNode) -> list[Entry]:
-        """Return all entries of the suite. One InputError reports the mistakes of all variants."""
+        """Return all topologies that the suite expands to. One InputError reports all mistakes."""
         variants = _list_under(suite_node, "variants")
         shared_axes = _read_axes(suite_node)
         axes_by_variant = [_add_axes(_read_axes(variant), shared_axes) for variant in variants]
@@ -203,7 +203,7 @@ class _Expander:
             yield Entry(tuple(names), replace(topology, problems=(*topology.problems, *warnings)))
 
     def _with_parents(self, layer: YamlNode) -> list[YamlNode]:
-        """Return the files that a variant or a matrix value extends, followed by that layer."""
+        """Return the YAML of the files that a variant or matrix value extends, and then its own."""
         layers = read_with_parents(self._path, self._files, layer)
         if any(parent.has(key) for parent in layers[:-1] for key in SuiteKeys.model_fields):
             remedy = (
@@ -260,7 +260,7 @@ def _warn_of_overridden_axes(
 
 
 def _read_axes(owner: YamlNode) -> _Axes:
-    """Return the axes under the `matrix` key of a suite or of one variant."""
+    """Return the values to try for each key under the `matrix` of a suite or of one variant."""
     keys = validate(VariantKeys, owner.only("matrix")).matrix
     return {key: _read_axis(owner.entries["matrix"], key) for key in keys}
 

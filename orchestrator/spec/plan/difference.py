@@ -25,7 +25,7 @@ def _show(text: str | None) -> str:
 
 
 def section_differences(a: Sections, b: Sections) -> list[Difference]:
-    """List the texts that differ between `a` and `b`, or that only one of the two has."""
+    """List the values that differ between two {section: {name: text}} maps, or that one lacks."""
     differences = []
     for section in a | b:
         texts_a = a.get(section, {})

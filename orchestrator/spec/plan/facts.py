@@ -8,7 +8,7 @@ from orchestrator.spec.loading.checkpoint import Checkpoint
 
 @dataclass(frozen=True)
 class HostFacts:
-    """The facts that may differ from one host to the next."""
+    """What was detected on one host that may differ on others, such as its network interface."""
 
     interface: str | None = None  # the network interface that has the host's address
     # The numbers of a SLURM job's GPUs, for a process in the job's cgroup and for one outside it.

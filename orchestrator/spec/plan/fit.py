@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Fit:
-    """The estimate of how a group's weights and KV cache fit on its GPUs.
+    """The estimate of how the weights and KV cache of one role's workers fit on their GPUs.
 
     Sizes are for one GPU, and token counts for one DP rank. A figure that is not known is None.
     """

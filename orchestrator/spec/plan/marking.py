@@ -36,14 +36,15 @@ _CONFIG = "the config"
 
 
 def place_of(key: Key) -> str:
-    """Return the name by which an `EnvSetting` refers to this setting."""
+    """Return the name, such as "--api-key", under which a plan lists a setting's `!env` values."""
     return f"{_CONFIG} {key.name}" if key.kind == "config" else str(key)
 
 
 class PlanMarker:
-    """Finds the secrets of one plan, and returns parts of that plan with the secrets marked.
+    """Finds a plan's secrets, and returns parts of the plan with placeholders instead of them.
 
-    `from_env` replaces the plan's own list of the values that `!env` gave.
+    `from_env` replaces the plan's own list of the values that the YAML tag `!env` read from the
+    environment.
     """
 
     def __init__(self, plan: Plan, from_env: Iterable[EnvSetting] | None = None) -> None:
@@ -70,11 +71,11 @@ class PlanMarker:
 
     @property
     def secrets(self) -> dict[str, str]:
-        """Each secret that has been marked, by the name of the variable that stands for it."""
+        """Each secret found in the plan, by the name of the variable that its placeholder names."""
         return self.marker.secrets
 
     def _find_secrets(self) -> None:
-        """Mark enough of the plan to meet every secret: one process stands for its whole role."""
+        """Collect the plan's secrets, looking at only one process of each role or service."""
         for owner, settings in self._plan.settings.items():
             self.settings(owner, settings)
         for process in {process.owner: process for process in self._plan.processes}.values():
@@ -83,12 +84,15 @@ class PlanMarker:
         self._container_options()
 
     def from_env_at(self, place: str, owner: str = "") -> list[EnvValue]:
-        """Return the values that `!env` gave at a place, such as a flag, for a role or service."""
+        """Return the values that the YAML tag `!env` supplied to a flag, variable or script.
+
+        `place` is its name, such as "--api-key", and `owner` is the role or service that has it.
+        """
         env_settings = self._from_env.get(place, ())
         return [setting.value for setting in env_settings if setting.owner in ("", owner)]
 
     def plan(self) -> Plan:
-        """Return the whole plan with its secrets marked."""
+        """Return the whole plan with a placeholder instead of each secret."""
         plan = self._plan
         api_keys = [setting.value for setting in self._from_env.get("--api-key", ())]
         return replace(
@@ -110,7 +114,7 @@ class PlanMarker:
         )
 
     def settings(self, owner: str, settings: Sequence[Setting]) -> tuple[Setting, ...]:
-        """Return the settings of a role or a service with their secrets marked."""
+        """Return the settings of the role or service `owner`, with placeholders for secrets."""
         return tuple(self._setting(owner, setting) for setting in settings)
 
     def _setting(self, owner: str, setting: Setting) -> Setting:
@@ -153,14 +157,17 @@ class PlanMarker:
         return text if marked == data else json.dumps(marked, ensure_ascii=False)
 
     def _whole_value(self, owner: str, place: str) -> EnvValue | None:
-        """Return what `!env` gave at a place, if that is the whole of the value in force there."""
+        """Return the `!env` value that is the whole of a role's or service's setting, or else None.
+
+        `owner` names the role or service, and `place` the setting, such as "--api-key".
+        """
         for setting in self._from_env.get(place, ()):
             if setting.is_whole and setting.owner == owner:
                 return setting.value
         return None
 
     def process(self, process: Process) -> Process:
-        """Return the process with its secrets marked. Its argv keeps its number of words."""
+        """Return the process with a placeholder for each secret, and as many words in its argv."""
         owner, marker = process.owner, self.marker
         wrapper = self.words(WRAPPER, process.argv[: process.wrapped])
         return replace(
@@ -175,11 +182,18 @@ class PlanMarker:
         )
 
     def words(self, place: str, words: Sequence[str]) -> tuple[str, ...]:
-        """Mark the secrets in a list of words that stands at a place such as `WRAPPER`."""
+        """Return the words of a command line with a placeholder for each secret.
+
+        `place` names the part of the plan that they come from, such as `WRAPPER`.
+        """
         return self.marker.in_words(words, lambda _: self.from_env_at(place))
 
     def written(self, key: str, value: Any) -> Any:
-        """Mark the secrets in the YAML value of a topology key that is no setting, as `setup`."""
+        """Return the YAML value of a topology's `key`, with a placeholder for each secret.
+
+        Only `setup`, `wrapper`, `command` and `worker_env` are searched. Other values are
+        unchanged.
+        """
         if key == "worker_env":
             return {name: self._written(name, text, name) for name, text in value.items()}
         place = {"setup": SETUP, "wrapper": WRAPPER, "command": COMMAND}.get(key)
@@ -216,7 +230,7 @@ class PlanMarker:
         return marked
 
     def _file(self, path: str, text: str) -> str:
-        """Mark the secrets in a file that orch writes for a process. Each is JSON or YAML."""
+        """Return the text of a process's JSON or YAML file, with a placeholder for each secret."""
         from_env = [
             setting.value
             for place, settings in self._from_env.items()
@@ -236,7 +250,7 @@ class PlanMarker:
         return json.dumps(marked, indent=1) + "\n"
 
     def sweep(self, sweep: Sweep) -> Sweep:
-        """Return the sweep with the secrets in its `aiperf_args` marked."""
+        """Return the sweep with a placeholder for each secret in its `aiperf_args`."""
         words = self.words(AIPERF_ARGS, sweep.aiperf_args)
         return sweep.model_copy(update={"aiperf_args": list(words)})
 

@@ -161,7 +161,7 @@ class Process:
 
     @property
     def command(self) -> tuple[str, ...]:
-        """The process's `argv` without the wrapper."""
+        """The process's `argv` without any wrapping command, such as numactl, at its start."""
         return self.argv[self.wrapped :]
 
     @property
@@ -170,7 +170,7 @@ class Process:
 
     @property
     def follows_mpi_leader(self) -> bool:
-        """Whether MPI starts this process's work, from the host of its worker's leader."""
+        """Whether this is a later rank of a worker, which MPI starts from the first rank's host."""
         return bool(self.spans and self.rank)
 
     def folder_in(self, work_dir: str) -> str:

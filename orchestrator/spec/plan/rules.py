@@ -66,7 +66,7 @@ def rule(
 
 
 def whole(draft: Draft) -> list[Draft]:
-    """Select the draft itself, as the `over` of a rule that checks a plan as a whole."""
+    """Return `[draft]`, so that a validation rule runs once on the whole unchecked plan."""
     return [draft]
 
 

@@ -64,7 +64,10 @@ def _is_searchable(value: str) -> bool:
 
 
 def _visible_text(marked: Process) -> str:
-    """Return the text that users are shown of a process: whole, and with its paths split up."""
+    """Return a process's role, host, argv and variables' values as one text, with secrets masked.
+
+    The text is given twice, once with its paths split at each slash, so that their parts are words.
+    """
     text = " ".join([marked.owner, marked.host, *marked.argv, *marked.env.values()])
     return mask_marks(text.replace("/", " /") + " " + text)
 
@@ -204,7 +207,7 @@ def mask_plan(plan: Plan) -> Plan:
 
 
 def _replace_marks(marked: Plan) -> Plan:
-    """Return a plan whose secrets are marked, with each mark replaced by "<secret>"."""
+    """Return the plan with "<secret>" instead of each placeholder that stands for a secret."""
 
     def mask_values(values: dict[str, str]) -> dict[str, str]:
         return {name: mask_marks(text) for name, text in values.items()}
@@ -254,9 +257,9 @@ def _replace_marks(marked: Plan) -> Plan:
 
 
 def _fingerprints(plan: Plan, masked: Plan) -> dict[str, str]:
-    """Return a fingerprint for each masked value that is more than a credential.
+    """Return a short hash of each value that `masked` hides and that is not just a credential.
 
-    Such a value may change what a run measures, so two runs must be able to tell it apart.
+    Such a value from `!env` may change what a run measures, so runs must be comparable by it.
     """
     credentials = filter(None, map(_keep_only_credentials, plan.from_env))
     only_credentials_masked = _replace_marks(PlanMarker(plan, credentials).plan())

@@ -248,7 +248,7 @@ class Cluster(Schema):
 
     @property
     def allocation_keys(self) -> set[str]:
-        """The keys whose values hold only in this job, and would be wrong for a later run."""
+        """The cluster file's keys whose values hold only in the current SLURM job, if any."""
         return {"slurm_job", "slurm_cluster", "hosts", "work_dir"} if self.allocation_id else set()
 
     @property

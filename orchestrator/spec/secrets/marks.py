@@ -179,7 +179,7 @@ class Marker:
         return self.in_text(flag, word, from_env)
 
     def _mark_credentials(self, name: str, text: str, is_nested: bool) -> str:
-        """Replace all that looks like a credential, and all copies of secrets found elsewhere."""
+        """Put placeholders in `text` for apparent credentials and for secrets found elsewhere."""
         marked = ""
         position = 0
         for start, end, kind in find_credentials(name, text, is_nested):

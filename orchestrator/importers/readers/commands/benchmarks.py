@@ -16,7 +16,11 @@ _FLAGS_LEFT_OUT = (
 
 
 def describe_workload(calls: Sequence[Call], server: Server, report: Report) -> Workload:
-    """Return the first benchmark's lengths, with every concurrency and rate that is run at them."""
+    """Return the traffic that the benchmark commands among a shell script's `calls` send.
+
+    It has the first benchmark's input and output lengths, with every concurrency and request rate
+    that is run at those lengths.
+    """
     workload = _default_workload(server)
     benchmarks = [call for call in calls if call.program.kind == "benchmark"]
     if not benchmarks:
@@ -52,7 +56,7 @@ def describe_workload(calls: Sequence[Call], server: Server, report: Report) -> 
 
 
 def _default_workload(server: Server) -> Workload:
-    """Return an empty workload, or one with shorter lengths if orch's usual ones would not fit."""
+    """Return an empty workload, or a shorter one if orch's default exceeds the server's context."""
     context_flag = server.engine.limits["context_length"].key.name
     context = read_int(server.flags.first_word(context_flag) or "")
     if context and 4 <= context <= Sweep().isl + Sweep().osl:

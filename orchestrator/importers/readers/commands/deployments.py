@@ -54,7 +54,7 @@ class Deployment:
         return "server" not in (role, *self.roles)
 
     def describe(self) -> Launch:
-        """Return the deployment as a launch, without a name or a workload."""
+        """Return these servers and their router as a topology's settings, without name or sweep."""
         first = self.first_server
         program, image = first.call.program, first.call.wrappers.image
         if not first.model:
@@ -101,7 +101,7 @@ class Deployment:
         return group
 
     def _warn_of_uncertain_count(self, server: Server, count: int) -> None:
-        """Warn if a loop of unknown length, or srun, may start more workers than were counted."""
+        """Warn if srun or a loop of unknown length may start a server more than `count` times."""
         call, unknowns = server.call, self.resolver.unknowns
         if server.spans_nodes:
             return  # What is repeated here are the nodes of one worker.
@@ -114,7 +114,7 @@ class Deployment:
             self.resolver.report.left_out(what, why, call.origin)
 
     def _is_same(self, one: str | None, other: str | None) -> bool:
-        """Return whether two texts would be written alike, with placeholders for their unknowns."""
+        """Return whether two shell values are equal, with ${NAME} for each unresolved part."""
         with_placeholders = self.resolver.unknowns.with_placeholders
         return with_placeholders(one or "") == with_placeholders(other or "")
 
@@ -157,9 +157,10 @@ class Deployment:
 
 
 def group_into_deployments(calls: Sequence[Call], resolver: Resolver) -> list[Deployment]:
-    """Sort a script's calls, of which at least one starts a server, into deployments.
+    """Group the servers and routers that a shell script starts into deployments, in order.
 
-    The calls are taken in order. A server that does not fit the current deployment begins another.
+    At least one of `calls` must start a server. A server begins a new deployment unless it fills
+    the current one's missing role, or is one more worker of a role.
     """
     routers = [call for call in calls if call.program.kind in ("router", "proxy")]
     servers = {

@@ -88,7 +88,10 @@ class _ShellContext(NamedTuple):
 
 @dataclass
 class CallFinder:
-    """Finds the calls in the scripts of one import, and keeps what else the user should hear of."""
+    """Finds the commands in shell scripts that start a server, a router or a benchmark.
+
+    It also collects what the import may have to warn of, such as files that a script sources.
+    """
 
     walk: Walk = field(default_factory=Walk)
     shells: list[Variables] = field(default_factory=list)  # The variables of each shell followed.
@@ -121,7 +124,7 @@ class CallFinder:
                 yield from self._calls_in_command(command, context)
 
     def _record_side_effects(self, command: Command) -> None:
-        """Remember a file that the command sources, a YAML file that it writes, or stray flags."""
+        """Record if a shell command sources a file, writes a YAML file, or begins with a flag."""
         name, *arguments = command.words
         path = arguments[-1] if name == "tee" and arguments else command.stdout
         if name in ("source", ".") and arguments:
@@ -135,7 +138,10 @@ class CallFinder:
             self._written_files = self._written_files | {path: earlier + text}
 
     def _calls_in_command(self, command: Command, context: _ShellContext) -> Iterator[Call]:
-        """Yield the command's own call, or else the calls in the scripts that it passes on."""
+        """Yield the server, router or benchmark that a shell command starts.
+
+        If it starts none itself, search the scripts in its arguments and input, as for `bash -c`.
+        """
         words = list(map(Word, command.words, command.origins))
         start, end, program = _find_program(command.words)
         wrappers = context.wrappers.nest(command.words[:start], command.env, command.inline)

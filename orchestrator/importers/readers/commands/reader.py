@@ -32,10 +32,11 @@ _ENVIRONMENT_SCRIPT = re.compile(r"activate|conda|bashrc|profile|modules?\b")
 
 
 def read_commands(paths: Sequence[Path], variables: Mapping[str, Sequence[str]]) -> Description:
-    """Describe what the files start as one topology, which is named after the first file.
+    """Import the servers that shell scripts start as a topology, named after the first file.
 
-    `variables` holds the values of --var. Each script is followed once for each combination of
-    them, so that a script which starts one role at a time can give both roles.
+    Several deployments become a suite. `variables` holds the values of --var. Each script is
+    interpreted once for each combination of them, so that a script which starts one role at a time
+    can give both roles.
     """
     report = Report()
     finder = CallFinder()
@@ -69,7 +70,10 @@ def read_commands(paths: Sequence[Path], variables: Mapping[str, Sequence[str]])
 
 
 def describe_calls(calls: Sequence[Call], resolver: Resolver) -> list[Launch]:
-    """Return a launch for each different deployment among the calls, named by its first line."""
+    """Return a topology's settings for each distinct deployment that a script's commands start.
+
+    Each is named after the line of its first server, as in "line-12".
+    """
     launches: list[Launch] = []
     for deployment in group_into_deployments(calls, resolver):
         launch = deployment.describe()
@@ -94,7 +98,10 @@ def _find_calls(
     finder: CallFinder,
     report: Report,
 ) -> Iterator[Call]:
-    """Yield the calls in the files. A script is followed once for each combination of --var."""
+    """Yield each server, router or benchmark that these scripts or engine config files start.
+
+    A script is interpreted once for each of `combinations`, which hold values from --var.
+    """
     for path in paths:
         text = read_file_text(path, str(path))
         is_config_file = _MODEL_KEY.search(text) and not ANY_PROGRAM.search(re.sub("#.*", "", text))
@@ -138,7 +145,10 @@ def _no_server_error(path: Path, calls: Sequence[Call], mentions: Sequence[Origi
 
 
 def _report_skipped_lines(finder: CallFinder, report: Report) -> None:
-    """Report invalid shell, stray flags and sourced files, where they may belong to the launch."""
+    """Warn of the lines of imported shell scripts that were skipped, but may affect the servers.
+
+    These are invalid shell, lines that begin with a flag, and `source` commands.
+    """
     for origin, text in finder.walk.syntax_errors:
         if ANY_PROGRAM.search(text) or re.search(r"\bexport\b", text):
             level: Level = "error" if ANY_PROGRAM.search(text) else "warning"
@@ -158,7 +168,10 @@ def _report_skipped_lines(finder: CallFinder, report: Report) -> None:
 
 
 def _report_variables(finder: CallFinder, resolver: Resolver) -> None:
-    """Note the exports that were left out as the script's own, and the defaults that were used."""
+    """Tell the user which of a shell script's exports were dropped, and which defaults applied.
+
+    An export is dropped if it seems meant for the script itself, and not for the engine.
+    """
     if resolver.script_variables:
         what = f"the script's own variables {', '.join(resolver.script_variables)}"
         resolver.report.not_needed(what, "If the engine reads one of them, add it to env.")

@@ -41,9 +41,10 @@ class Resolver:
     script_variables: dict[str, None] = field(default_factory=dict)
 
     def text(self, text: str, what: str, level: Level = "error") -> str:
-        """Return a text with a placeholder for each unknown part, and report each at its line.
+        """Return a shell value with ${NAME} for each part that only running its script would give.
 
-        `what` names the text in those reports. A text that holds a secret is replaced as a whole.
+        Each such part is reported at its line, with `what` as the value's name. A value that holds
+        a secret is replaced as a whole.
         """
         for unknown in self.unknowns.within(text):
             first = (
@@ -83,7 +84,11 @@ class Resolver:
         return settings
 
     def env(self, call: Call) -> Settings:
-        """Return the variables of a call, without the exports that only the script itself uses."""
+        """Return the environment variables that a shell script gives a program, for a topology.
+
+        Secrets, variables that orch sets, and exports that only the script itself uses are left
+        out.
+        """
         settings: Settings = {}
         for name, text in call.wrappers.variables.items():
             if name in _VARIABLES_THAT_ORCH_SETS or not name.isidentifier():
@@ -103,7 +108,10 @@ class Resolver:
         return settings
 
     def _withhold(self, name: str, words: list[str], origin: Origin) -> bool:
-        """Report a secret or an unknown network device, and return True if the setting is one."""
+        """Return whether to leave a flag or variable out of the imported topology, and report why.
+
+        It is left out if it holds a secret, or names a network device that could not be resolved.
+        """
         if _NETWORK_SETTING.fullmatch(name) and not is_known(*words):
             self.report.not_needed(name, "orch finds the nodes' network by itself.", origin)
             return True

@@ -80,10 +80,10 @@ class Server:
 
     @property
     def placement(self) -> tuple[object, ...]:
-        """A key that is equal for two commands only if they start the very same worker.
+        """A key that is equal for two server commands only if they start the very same worker.
 
-        That happens when a script has one launch in two branches. If the port, the GPUs or the host
-        are unknown, the key equals no other.
+        That happens when a shell script has the same command in two branches. If the port, the GPUs
+        or the host could not be resolved, the key equals no other.
         """
         wrappers = self.call.wrappers
         place = (self.flags.first_word("port"), self.gpu_selection, wrappers.ssh_target)
@@ -171,7 +171,7 @@ def read_server(call: Call, resolver: Resolver) -> Server:
 
 
 def config_file_call(config: YamlNode) -> Call:
-    """Return the server's call that an engine's --config file stands for.
+    """Return the server command that is equivalent to a vLLM or SGLang --config file.
 
     The file does not name its engine, so the engine that knows more of its keys is chosen.
     """
@@ -255,7 +255,7 @@ def _without_addresses(flags: Flags) -> Flags:
 
 
 def _report_wrappers(call: Call, report: Report) -> None:
-    """Report what the commands around a server do that the topology will not do."""
+    """Report what an import drops of the commands that wrap a server, such as `docker run`."""
     words = call.wrappers.words
     if any(word.startswith("--env-file") for word in words):
         report.left_out(

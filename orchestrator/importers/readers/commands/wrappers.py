@@ -20,7 +20,10 @@ _IRRELEVANT_WORD = re.compile(r"(\S*/)?(python[\d.]*|nohup|exec|setsid|time|-m|-
 
 @dataclass(frozen=True)
 class Wrappers:
-    """All that stands around a program, from the outermost shell to its own command."""
+    """The commands, such as ssh, srun or docker, through which a shell script starts a program.
+
+    This includes the container image and the environment variables that reach the program.
+    """
 
     words: Sequence[str] = ()  # The words of the wrapping commands.
     image: str | None = None
@@ -30,7 +33,7 @@ class Wrappers:
     def nest(
         self, words: Sequence[str], exported: Mapping[str, str], inline: Mapping[str, str]
     ) -> "Wrappers":
-        """Return the wrappers of a command that runs in the shell which these wrappers started.
+        """Return these wrapping commands (ssh, docker and so on), extended by one nested command.
 
         `words` stand before that command's program. `exported` are the variables that the command
         inherits, and `inline` are those that are assigned in front of it.
@@ -50,17 +53,17 @@ class Wrappers:
 
     @property
     def variables(self) -> dict[str, str]:
-        """All the variables that the program gets from the script."""
+        """The variables that a shell script exports to a command, or sets for it alone."""
         return {**self.env, **self.inline}
 
     @property
     def ssh_target(self) -> str | None:
-        """A text that differs for each host that ssh reaches, or None if there is no ssh."""
+        """A text that tells apart the hosts on which ssh runs a command, or None without ssh."""
         return " ".join(self.words[:8]) if "ssh" in self.words else None
 
     @property
     def srun_tasks(self) -> str | None:
-        """The option with which srun starts the program several times, or None if it has none."""
+        """The option with which srun runs a command as several tasks, or None if there is none."""
         match = _SEVERAL_SRUN_TASKS.search(" ".join(self.words))
         return match[1] if match else None
 

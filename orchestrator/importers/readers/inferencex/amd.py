@@ -70,9 +70,10 @@ _SCRIPT_VARIABLES = {
 
 
 def read_amd_key(key: str, node: YamlNode, master: Path, models: YamlNode) -> Description:
-    """Describe a key as a suite with a variant for each row, and the recipes that it extends.
+    """Import one AMD benchmark of InferenceX as a suite, and the shared files that it extends.
 
-    `node` is the key's YAML in the `master` config, and `models` is InferenceX's models.yaml.
+    `key` is the benchmark's name in the `master` config, `node` is its YAML, and `models` is
+    InferenceX's models.yaml. The items of its `search-space` become the suite's variants.
     """
     reader = _KeyReader(node, models)
     report = reader.description.report
@@ -103,7 +104,10 @@ def read_amd_key(key: str, node: YamlNode, master: Path, models: YamlNode) -> De
 
 
 class _KeyReader:
-    """Describes the rows of one key, and adds the recipes that they need to `description`."""
+    """Converts one AMD benchmark of InferenceX's master config into the variants of a suite.
+
+    The shared files that the variants extend are added to `description`.
+    """
 
     def __init__(self, node: YamlNode, models: YamlNode) -> None:
         self.description = Description("inferencex")
@@ -127,7 +131,7 @@ class _KeyReader:
         return match[1] if match else None
 
     def fixed_launches(self) -> Iterator[Launch]:
-        """Yield a launch for each row of fixed lengths, which runs all the row's concurrencies."""
+        """Yield a suite variant for each InferenceX `search-space` item with fixed ISL and OSL."""
         rows = list(fixed_rows(self._config, self._node))
         if not rows:
             return
@@ -143,9 +147,9 @@ class _KeyReader:
                 self._report.not_needed("the 16 prompts of concurrency 1", "orch sends 10 prompts.")
 
     def agentic_launches(self) -> Iterator[Launch]:
-        """Yield a launch for each concurrency of each row that replays agent sessions.
+        """Yield a suite variant for each concurrency of InferenceX's replays of agent sessions.
 
-        Each concurrency has its own launch, as in the scripts, because the limits follow it.
+        As in InferenceX's scripts, each is deployed anew, because the servers' limits depend on it.
         """
         path = ("scenarios", AGENTIC_SCENARIO)
         scenarios = self._config.scenarios.agentic
@@ -183,7 +187,10 @@ class _KeyReader:
         return ModelEntry(self._models, name, self.commit, self.description, is_agentic=is_agentic)
 
     def _uses_hicache(self, row: AgenticRow, origin: Origin) -> bool:
-        """Return whether the row offloads its KV cache with HiCache. Refuse other offloading."""
+        """Return whether an InferenceX `search-space` item offloads its KV cache with HiCache.
+
+        Raise InputError for any other kind of offloading.
+        """
         backend = row.offloader.name if row.offloader else "no backend"
         if (row.offloading, backend) not in (("none", "no backend"), ("dram", "hicache")):
             remedy = "InferenceX's scripts offload only to dram, with the backend hicache."
@@ -225,7 +232,10 @@ class _KeyReader:
         )
 
     def _check_stack_labels(self, row: Row, row_origin: Origin, entry: ModelEntry) -> None:
-        """Refuse a router or a KV transfer that the key or row names but would not be launched."""
+        """Refuse an InferenceX config that names a router or KV transfer which would not run.
+
+        The names only label the results: InferenceX's scripts and models.yaml decide what runs.
+        """
         for labels, origin in ((self._config, line_of(self._node)), (row, row_origin)):
             if labels.router and labels.router.name != _ROUTER:
                 remedy = f"InferenceX's scripts always launch {_ROUTER}. Correct the name."
@@ -269,7 +279,7 @@ class _KeyReader:
     def _describe_workers(
         self, role: Role, workers: RowWorkers, nodes: int, origin: Origin
     ) -> WorkerGroup:
-        """Return a role's workers as the scripts size them: `nodes` x tp GPUs, shared equally."""
+        """Return a role's workers as InferenceX sizes them: `nodes` x tp GPUs, shared equally."""
         for key, size in (("pp", workers.pp), ("dcp-size", workers.dcp), ("pcp-size", workers.pcp)):
             if size > 1:
                 remedy = (
@@ -298,7 +308,10 @@ class _KeyReader:
         return WorkerGroup(workers.count, Parallel(layout, gpus))
 
     def _report_other_settings(self, settings: dict[str, str], origin: Origin) -> None:
-        """Refuse a setting that would change what the scripts do, and report every other one."""
+        """Warn that these `additional-settings` of an InferenceX benchmark are not imported.
+
+        Raise InputError for one that would change what InferenceX's launch scripts do.
+        """
         if settings.pop("CLIENT_IMAGE", None):
             self._report.not_needed("the setting CLIENT_IMAGE", "orch uses its own load generator.")
         for name, value in settings.items():
@@ -317,7 +330,10 @@ class _KeyReader:
 
 
 def _take_count(settings: dict[str, str], name: str, origin: Origin, minimum: int = 1) -> int:
-    """Remove a setting and return it as a whole number. Raise an error if it is absent or bad."""
+    """Remove `name` from InferenceX's `additional-settings`, and return it as a whole number.
+
+    Raise InputError if it is absent, not a number, or below `minimum`.
+    """
     text = settings.pop(name, None)
     number = parse_count(text)
     if number is None or number < minimum:

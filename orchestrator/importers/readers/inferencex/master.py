@@ -103,7 +103,7 @@ class KeyConfig(StackLabels):
 
 
 class FixedRow(NamedTuple):
-    """A row that is measured at fixed input and output lengths."""
+    """An item of an InferenceX `search-space`, with the input and output lengths it is run at."""
 
     row: Row
     origin: Origin
@@ -112,7 +112,10 @@ class FixedRow(NamedTuple):
 
 
 def fixed_rows(config: KeyConfig, node: YamlNode) -> Iterator[FixedRow]:
-    """Yield each row of the key's scenarios of fixed lengths. `node` is the key's YAML."""
+    """Yield each `search-space` item of an InferenceX benchmark that has fixed request lengths.
+
+    `node` is the YAML from which `config` was parsed.
+    """
     scenarios_by_path = {
         ("seq-len-configs",): config.seq_len_configs,
         ("scenarios", FIXED_SCENARIO): config.scenarios.fixed,
@@ -125,7 +128,10 @@ def fixed_rows(config: KeyConfig, node: YamlNode) -> Iterator[FixedRow]:
 
 
 def agentic_rows(config: KeyConfig, node: YamlNode) -> Iterator[tuple[AgenticRow, Origin]]:
-    """Yield each row that replays agent sessions, with its line. `node` is the key's YAML."""
+    """Yield each `search-space` item of an InferenceX benchmark that replays agent sessions.
+
+    Each comes with its line in `node`, the YAML from which `config` was parsed.
+    """
     for scenario_index, scenario in enumerate(config.scenarios.agentic):
         for index, row in enumerate(scenario.rows):
             path = ("scenarios", AGENTIC_SCENARIO, scenario_index, "search-space", index)
@@ -133,7 +139,10 @@ def agentic_rows(config: KeyConfig, node: YamlNode) -> Iterator[tuple[AgenticRow
 
 
 def row_concurrencies(row: Row, origin: Origin, report: Report) -> list[int]:
-    """Return the row's conc-list, or else the doublings from its conc-start up to its conc-end."""
+    """Return the concurrencies at which an item of an InferenceX `search-space` is measured.
+
+    They are its conc-list, or else the doublings from its conc-start up to its conc-end.
+    """
     if row.conc_list:
         if row.conc_start or row.conc_end:
             report.left_out("conc-start and conc-end", "conc-list is used.", origin)
@@ -158,7 +167,7 @@ def report_replay_differences(report: Report) -> None:
 
 
 def variant_name(launch: Launch, workload: str) -> str:
-    """Return a name for a row's launch, such as 1PxTP8-2DxDEP8-mtp1-1024x1024-c256."""
+    """Return a name for a suite's variant, such as 1PxTP8-2DxDEP8-mtp1-1024x1024-c256."""
     parts = [
         f"{group.workers}{_ROLE_LETTERS[role]}x{group.parallel}"
         for role, group in launch.groups.items()
@@ -170,5 +179,5 @@ def variant_name(launch: Launch, workload: str) -> str:
 
 
 def key_suite(key: str, master: Path, launches: list[Launch]) -> TopologyFile:
-    """Return the suite that is named after a key, with a variant for each launch."""
+    """Return the suite file for the InferenceX benchmark `key`, with `launches` as its variants."""
     return TopologyFile(f"{safe_file_name(key)}.yaml", master.name, launches, suite_name=key)

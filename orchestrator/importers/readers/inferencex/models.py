@@ -91,7 +91,7 @@ class _Model(SourceSchema):
 
 
 class ModelEntry:
-    """The entry of models.yaml that InferenceX's scripts would use for a model."""
+    """One model's engine settings in InferenceX's models.yaml, chosen as its scripts would."""
 
     def __init__(
         self,
@@ -125,11 +125,14 @@ class ModelEntry:
 
     @property
     def has_dp_attention(self) -> bool:
-        """Whether the entry gives --enable-dp-attention to a worker with a DP layout."""
+        """Whether InferenceX gives this model --enable-dp-attention in a DP layout."""
         return f"--{_DP_ATTENTION}" in f"{self._model.base_flags} {self._model.dp_flags}".split()
 
     def add_recipe(self) -> str:
-        """Add the entry's recipe to the description, with those it extends, and return its path."""
+        """Add a file of this model's InferenceX settings to the import, and return its path.
+
+        The imported topologies extend that file. The files that it extends in turn are added too.
+        """
         parents = add_script_recipes(self._description, self._commit, self._model_name)
         cases = [*self._flag_cases(), *self._prefill_cases(), *self._decode_cases()]
         requests = "round_up(concurrency, gpus)"
@@ -147,7 +150,7 @@ class ModelEntry:
         return path
 
     def _without_unused_keys(self) -> YamlNode:
-        """Return the entry without the keys that the scripts never read, and report those keys."""
+        """Return the model's YAML without the keys that InferenceX ignores, and report those."""
         node = self._node
         for section, used in _USED_KEYS.items():
             if self._commit == NEWER_COMMIT:
@@ -175,7 +178,11 @@ class ModelEntry:
             self._report.left_out(f"{section}.{key}", why, origin)
 
     def _read_flags(self, kind: str) -> Settings:
-        """Return the entry's `KIND_flags`, without those that the scripts or the layout set."""
+        """Return the model's `KIND_flags`, such as `dp_flags`, from InferenceX's models.yaml.
+
+        --enable-dp-attention is left out, as are the flags that InferenceX's scripts set
+        themselves.
+        """
         origin = self._node.origin(f"{kind}_flags")
         flags = read_flags(getattr(self._model, f"{kind}_flags"), origin)
         flags.pop(_DP_ATTENTION, None)
@@ -186,7 +193,7 @@ class ModelEntry:
         return flags
 
     def _flag_cases(self) -> list[Case]:
-        """Return the cases for the flags of each role, each kind of layout, and speculation."""
+        """Return the model's InferenceX flags that depend on role, layout or speculation."""
         prefill, decode = self._model.prefill, self._model.decode
         prefill_flags = {
             "mem-fraction-static": prefill.mem_fraction_static or 0.8,
@@ -215,7 +222,10 @@ class ModelEntry:
         ]
 
     def _prefill_cases(self) -> list[Case]:
-        """Return prefill's limits without and with DP attention. The numbers are the scripts'."""
+        """Return a prefill worker's limits, such as its batch sizes, without and with DP attention.
+
+        Where models.yaml gives no value, the default of InferenceX's scripts is used.
+        """
         plain_sizes = self._graph_sizes("prefill", "no_dp", 128)
         dp_sizes = self._model.prefill.dp.cuda_graph_bs or [1, 2, 3]
         return [
@@ -243,7 +253,10 @@ class ModelEntry:
         return case
 
     def _decode_cases(self) -> list[Case]:
-        """Return decode's limits for each kind of layout. The numbers are the scripts'."""
+        """Return a decode worker's limits, such as its batch sizes, for TP, TEP and DP attention.
+
+        Where models.yaml gives no value, the default of InferenceX's scripts is used.
+        """
         return [
             self._decode_case("no_dp", "TP", 128),
             self._decode_case("ep_only", "TEP", 256),
@@ -264,7 +277,10 @@ class ModelEntry:
         return case
 
     def _graph_sizes(self, role: str, name: str, default_last: int) -> list[int]:
-        """Return the batch sizes in a section's cuda_graph_bs_range, or else 1 to default_last."""
+        """Return the CUDA graph batch sizes in InferenceX's models.yaml, or 1 to `default_last`.
+
+        They are the model's `cuda_graph_bs_range` under `role` and `name`, such as decode.dp.
+        """
         section: _LayoutSection = getattr(getattr(self._model, role), name)
         text = section.cuda_graph_bs_range or ""
         origin = self._node.origin(role, name)

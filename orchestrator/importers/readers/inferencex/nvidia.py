@@ -51,10 +51,11 @@ _RECIPES_IN_CHECKOUT = "benchmarks/multi_node/srt-slurm-recipes"
 
 
 def read_nvidia_key(key: str, node: YamlNode, master: Path, folders: Sequence[Path]) -> Description:
-    """Describe a key as a suite, with a variant for each recipe that one of its rows selects.
+    """Import one NVIDIA benchmark of InferenceX as a suite, with a variant for each srtctl recipe.
 
-    `node` is the key's YAML. The recipes are looked for in `folders` or, if there are none, in the
-    checkout that holds `master`.
+    `key` is the benchmark's name in the `master` config, and `node` is its YAML. The recipes that
+    it selects are looked for in `folders` or, if there are none, in the checkout that holds
+    `master`.
     """
     report = Report()
     config = parse_source(KeyConfig, node, report)
@@ -84,14 +85,17 @@ def read_nvidia_key(key: str, node: YamlNode, master: Path, folders: Sequence[Pa
 
 @dataclass
 class _RowReader:
-    """Describes the rows of one key."""
+    """Converts the `search-space` items of an NVIDIA benchmark of InferenceX to suite variants."""
 
     config: KeyConfig
     folders: Sequence[Path]  # The recipes are looked for in these.
     report: Report
 
     def describe_fixed(self, fixed: FixedRow) -> Iterator[Launch]:
-        """Yield a row's launches. The row fills in the lengths and concurrencies they lack."""
+        """Yield a suite variant for each srtctl recipe that an InferenceX benchmark item selects.
+
+        The item supplies the request lengths and concurrencies that a recipe lacks.
+        """
         for launch in self._launches(fixed.row, fixed.origin):
             sweep = launch.sweep
             concurrencies = row_concurrencies(fixed.row, fixed.origin, self.report)
@@ -113,7 +117,10 @@ class _RowReader:
             yield launch
 
     def describe_agentic(self, row: AgenticRow, origin: Origin) -> Iterator[Launch]:
-        """Yield a row's launches, with a replay of agent sessions in place of their benchmark."""
+        """Yield a suite variant for each srtctl recipe that an InferenceX benchmark item selects.
+
+        A replay of agent sessions takes the place of the recipe's own benchmark.
+        """
         for launch in self._launches(row, origin):
             concurrencies = row_concurrencies(row, origin, self.report)
             report_replay_differences(self.report)
@@ -134,7 +141,7 @@ class _RowReader:
             yield launch
 
     def _resolve_aliases(self, job: Job) -> Job:
-        """Make the recipe's aliases mean the key's model and image, as InferenceX's runners do."""
+        """Make an srtctl recipe's model and image aliases mean what InferenceX's config names."""
         model = job.recipe.model.path
         image = job.recipe.model.container or ""
         site = SiteDefaults(
@@ -183,7 +190,7 @@ class _RowReader:
         return None
 
     def _apply_settings(self, settings: dict[str, str], launch: Launch, origin: Origin) -> None:
-        """Change the launch by a row's additional settings, and report those that are left out."""
+        """Apply InferenceX's `additional-settings` to `launch`, and warn of any left out."""
         if partition := settings.pop("SLURM_PARTITION", None):
             launch.slurm["partition"] = partition
         length = settings.pop("SYNTHETIC_ACCEPTANCE_LENGTH", "")

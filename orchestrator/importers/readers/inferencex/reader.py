@@ -15,10 +15,10 @@ from orchestrator.spec.yaml.node import YamlNode
 def read_inferencex(
     master: Path, models: Path | None, key: str, recipe_folders: Sequence[Path] = ()
 ) -> Description:
-    """Describe one key of the master config as a suite.
+    """Import the benchmark named `key` in InferenceX's `master` config file as a suite.
 
-    An AMD key needs `models`, which is InferenceX's models.yaml. For an NVIDIA key, the srtctl
-    recipes are looked for in `recipe_folders`, or else in the checkout that holds `master`.
+    An AMD benchmark needs `models`, which is InferenceX's models.yaml. For an NVIDIA one, the
+    srtctl recipes are looked for in `recipe_folders`, or else in the checkout that holds `master`.
     """
     node = _find_key(read_source(master), key)
     if node.plain()["framework"] != AMD_FRAMEWORK:
@@ -31,7 +31,10 @@ def read_inferencex(
 
 
 def _find_key(master: YamlNode, key: str) -> YamlNode:
-    """Return the key's YAML, or raise an error that names the keys that can be imported."""
+    """Return the YAML of the benchmark named `key` in InferenceX's master config.
+
+    If it is absent or cannot be imported, raise InputError and suggest others.
+    """
     assert isinstance(master.value, dict)
     entries = {name: entry for name, entry in master.plain().items() if isinstance(entry, dict)}
     importable = [name for name, entry in entries.items() if _is_importable(entry)]

@@ -46,7 +46,7 @@ _ARITHMETIC_NODES = (
 
 
 def detect_commit(key: YamlNode, models: YamlNode) -> str:
-    """Return the commit whose scripts go with a master config's key and with models.yaml.
+    """Return which of two known InferenceX commits a benchmark's config and models.yaml are from.
 
     Neither file names its commit, but only the newer files have `ep_flags` or `kv-p2p-transfer`.
     """
@@ -56,7 +56,11 @@ def detect_commit(key: YamlNode, models: YamlNode) -> str:
 
 
 def add_script_recipes(description: Description, commit: str, model: str) -> list[str]:
-    """Add the recipes of what the scripts set for this model, and return their file names."""
+    """Add files with the settings of InferenceX's launch scripts to the import's output.
+
+    The files ship with orch, and are chosen by InferenceX's `commit` and the model. Return their
+    names.
+    """
     if commit == OLDER_COMMIT:
         return [_copy_recipe(description, "inferencex-scripts.yaml")]
     if "GLM" in model:
@@ -72,7 +76,10 @@ def add_script_recipes(description: Description, commit: str, model: str) -> lis
 
 
 def add_newer_recipe(description: Description, topic: str) -> str:
-    """Add the newer commit's recipe for a topic, such as "hicache", and return its file name."""
+    """Add orch's settings file on a topic, such as "hicache", to an import, and return its name.
+
+    The file holds what InferenceX's scripts set at the newer of the two commits that orch knows.
+    """
     return _copy_recipe(description, f"inferencex-{NEWER_COMMIT}-{topic}.yaml")
 
 
@@ -83,7 +90,7 @@ def _copy_recipe(description: Description, name: str) -> str:
 
 
 def read_flags(text: str, origin: Origin) -> Settings:
-    """Return the flags that the scripts would pass for a text of models.yaml, such as dp_flags."""
+    """Parse a string of flags in InferenceX's models.yaml, such as dp_flags, as its scripts do."""
     if expansion := re.search(r"[$`]\S*", text):
         message = f"has {expansion[0]}, which only a shell could expand"
         raise InputError.of("bad-value", message, "Write the value itself.", origin)

@@ -26,7 +26,7 @@ _DEFAULT_GPUS_PER_NODE = 4
 
 
 class ResolvedName(NamedTuple):
-    """The name of a model or an image, after the site's aliases have been applied."""
+    """The name of a model or an image, after the aliases in srtctl's srtslurm.yaml are applied."""
 
     text: str
     is_alias: bool = False  # The name is still an alias, and nothing says what it stands for.
@@ -34,7 +34,7 @@ class ResolvedName(NamedTuple):
 
 @dataclass(frozen=True)
 class Job:
-    """The SLURM job that srtctl would submit for one whole recipe at one site."""
+    """The SLURM job that srtctl would submit for one recipe, given a cluster's srtslurm.yaml."""
 
     recipe: Recipe
     node: YamlNode  # The recipe's YAML in the shape of `Recipe`, which knows each value's line.
@@ -136,7 +136,7 @@ class Job:
 
     @property
     def engine_version(self) -> str:
-        """The version in the image's tag, or else the one under `identity`, or else "unknown"."""
+        """The engine's version, from the image's tag or the recipe's `identity`, or "unknown"."""
         engine = self.engine.type
         if in_tag := version_in_image(self._image_names, engine):
             return in_tag
@@ -145,7 +145,7 @@ class Job:
 
     @property
     def dynamo_version_in_image(self) -> str:
-        """The version under `identity`, or else the one in the image's tag, or else "unknown"."""
+        """Dynamo's version, from the recipe's `identity` or else the image's tag, or "unknown"."""
         stated = self.recipe.identity.frameworks.get("dynamo", "")
         if re.fullmatch(rf"{RELEASE_PATTERN}(\.dev\d+)?", stated):
             return stated
@@ -154,12 +154,15 @@ class Job:
 
     @property
     def _image_names(self) -> str:
-        """The main image and its alias, which often has the tag that the image's file lacks."""
+        """The container image's resolved name and its alias in the recipe, as one text to search.
+
+        The alias often has the version tag that the name of an image file lacks.
+        """
         return f"{self.image.text} {self.recipe.model.container}"
 
 
 def read_job(node: YamlNode, site: SiteDefaults, report: Report) -> Job:
-    """Validate one whole recipe of either schema, and return its job at this site."""
+    """Validate an srtctl recipe of format 1 or 2, and pair it with the cluster's defaults."""
     upgraded = upgrade_recipe(node)
     # Every further key in the section of Dynamo's mocker is one of its flags.
     engine = upgraded.plain().get("engine")
@@ -176,7 +179,10 @@ def read_job(node: YamlNode, site: SiteDefaults, report: Report) -> Job:
 
 
 def _without_renamed_key(diagnostic: Diagnostic) -> Diagnostic:
-    """Make an error in a 1.x recipe name only its line, if the key has another name there."""
+    """Drop the key's name from an error in an srtctl 1.x recipe, if 2.x has renamed that key.
+
+    Recipes are validated in their 2.x form, so the user's file would not have that name.
+    """
     if diagnostic.origin and diagnostic.origin.key.startswith(RENAMED_SECTIONS):
         return replace(diagnostic, origin=replace(diagnostic.origin, key=""))
     return diagnostic

@@ -42,7 +42,7 @@ _SRTCTL_FOLDERS = {
 
 
 def describe_job(job: Job, *, with_benchmark: bool = True) -> Launch:
-    """Return the launch that srtctl would start, and add what is left out to the job's report."""
+    """Convert an srtctl job into a topology's settings, and report what is left out."""
     engine = job.engine.type
     _report_aliases(job)
     _check_node_size(job)
@@ -157,7 +157,7 @@ def _assumed_nodes(job: Job) -> Cluster:
 
 
 def _report_aliases(job: Job) -> None:
-    """Warn if the model or the image is still an alias that only the site's file could resolve."""
+    """Warn if an srtctl recipe's model or image is an alias that no srtslurm.yaml has resolved."""
     names = {"model": job.model, "image": job.image}
     aliases = [f'the {kind} "{name.text}"' for kind, name in names.items() if name.is_alias]
     if not aliases:

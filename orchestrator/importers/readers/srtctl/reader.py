@@ -106,7 +106,7 @@ def _yaml_files(folder: Path, skipped: Path) -> Iterator[Path]:
 def _read_file(
     file: Path, *, folder: Path, site: SiteDefaults, must_be_recipe: bool
 ) -> tuple[TopologyFile | None, Report]:
-    """Return the topology of one file, or None if it gives no launch, and the file's report."""
+    """Import one srtctl recipe file, and return its topology (None on failure) and diagnostics."""
     report = Report()
     try:
         root = read_recipe_file(file, report)
@@ -153,14 +153,17 @@ def _describe_recipes(
 
 
 def _base_name(root: YamlNode) -> str | None:
-    """Return the name that the file gives its job, or None if it has none without placeholders."""
+    """Return the job name in an srtctl recipe file, or None if it is absent or has a `{name}`."""
     base = base_variant(root).node if root.has("base") else root
     name = base.plain().get("name")
     return name if isinstance(name, str) and "{" not in name else None
 
 
 def _describe_site(site: SiteDefaults, topologies: Sequence[TopologyFile]) -> Site:
-    """Return the site's cluster. If its node size is not stated, most recipes' size is used."""
+    """Convert srtctl's srtslurm.yaml into the keys of an orch cluster file.
+
+    If it does not state the GPUs per node, the most common number among `topologies` is used.
+    """
     sizes = Counter(topology.nodes.gpus_per_node for topology in topologies if topology.nodes)
     gpus_per_node = site.gpus_per_node or sizes.most_common(1)[0][0]
     directives: dict[str, str | None] = {}

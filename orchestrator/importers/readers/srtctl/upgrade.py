@@ -37,7 +37,7 @@ _SERVICE_TYPES = {"etcd": "etcd", "nats": "nats", "mooncake": "mooncake-master"}
 
 
 def upgrade_recipe(recipe: YamlNode) -> YamlNode:
-    """Return a recipe of either schema in the shape that `Recipe` validates."""
+    """Return an srtctl recipe of format 1 or 2 in the one form that `Recipe` validates."""
     schema = _value_at(recipe, "schema")
     if schema == "2" or (schema is None and recipe.has("roles")):
         return _key_services_by_name(recipe)
@@ -84,7 +84,7 @@ def _upgrade_first_schema(recipe: YamlNode) -> YamlNode:
 
 
 def _expand_kv_events_switch(recipe: YamlNode) -> YamlNode:
-    """Give a plain `kv_events_config: true` to prefill and decode. It does not apply to agg."""
+    """Rewrite an srtctl recipe's plain `kv_events_config: true` as true for prefill and decode."""
     key = "backend.kv_events_config"
     switch = _get(recipe, key)
     if not (switch and isinstance(switch.value, Bare)):
@@ -93,7 +93,7 @@ def _expand_kv_events_switch(recipe: YamlNode) -> YamlNode:
 
 
 def _role_moves(engine: str) -> Iterator[tuple[str, str]]:
-    """Yield each 1.x key that belongs to a role, with its place in 2.x."""
+    """Yield each per-role key of an srtctl 1.x recipe, with the dotted key that it has in 2.x."""
     for role, in_backend in _ROLES_IN_BACKEND.items():
         yield f"resources.{role}_nodes", f"roles.{role}.nodes"
         yield f"resources.{role}_workers", f"roles.{role}.workers"

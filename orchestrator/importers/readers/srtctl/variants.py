@@ -24,7 +24,7 @@ _OVERRIDE_KEY = re.compile(r"(?P<zip>zip_)?override_(?P<name>.+)", re.DOTALL)
 
 
 class Variant(NamedTuple):
-    """One whole recipe that a file stands for."""
+    """One complete recipe that an srtctl file expands to, with its override and sweep applied."""
 
     name: str  # The name is empty if the file has no overrides and no sweep.
     selector: str  # This is what follows the colon in `srtctl apply -f FILE:SELECTOR`.
@@ -43,7 +43,10 @@ def read_recipe_file(path: Path, report: Report) -> YamlNode:
 
 
 def expand_variants(root: YamlNode, report: Report) -> list[Variant]:
-    """Return the recipes that a file stands for. As in srtctl, overrides replace their base."""
+    """Expand an srtctl file into one recipe for each override and combination of sweep values.
+
+    As in srtctl, the file's `base` is not itself included if the file has overrides.
+    """
     overrides = _overrides(root, report) if root.has("base") else iter([Variant("", "", root)])
     swept = itertools.chain.from_iterable(map(_expand_sweep, overrides))
     variants = list(itertools.islice(swept, MAX_ENTRIES + 1))
@@ -53,7 +56,7 @@ def expand_variants(root: YamlNode, report: Report) -> list[Variant]:
 
 
 def base_variant(root: YamlNode) -> Variant:
-    """Return the `base` of a file with overrides, together with the `schema` that is beside it."""
+    """Return the `base` recipe of an srtctl file with overrides, plus the file's `schema` key."""
     schema = {key: node for key, node in _children(root).items() if key == "schema"}
     base = _children(root)["base"]
     return Variant("", "base", replace(base, value=schema | _children(base)))
@@ -99,9 +102,10 @@ def _merge(base: YamlNode, override: YamlNode) -> YamlNode:
 
 
 def _without_nulls(override: YamlNode, base: YamlNode, report: Report) -> YamlNode:
-    """Remove from a zip's override the nulls that would delete a key of the base, with a warning.
+    """Remove the nulls that would delete a key of `base` from an srtctl zip override, and warn.
 
-    srtctl 1.x merges a zip onto the base twice, which brings back what a null has deleted.
+    A zip override makes one variant for each index of its lists. srtctl 1.x merges it onto the base
+    twice, which brings back what a null has deleted.
     """
     if not (isinstance(override.value, dict) and isinstance(base.value, dict)):
         return override
@@ -120,7 +124,10 @@ def _without_nulls(override: YamlNode, base: YamlNode, report: Report) -> YamlNo
 
 
 def _zip_length(zipped: YamlNode) -> int:
-    """Return how many overrides a zip makes. Each of its lists has that many items, or one."""
+    """Return how many variants an srtctl zip override makes: one for each index of its lists.
+
+    Raise InputError unless each list has that many items, or just one.
+    """
     lengths = sorted(set(_list_lengths(zipped)))
     if lengths and lengths[0] > 0 and len(set(lengths) - {1}) <= 1:
         return lengths[-1]
@@ -138,7 +145,7 @@ def _list_lengths(node: YamlNode) -> Iterator[int]:
 
 
 def _zip_item(node: YamlNode, index: int) -> YamlNode:
-    """Replace each list of a zip by its item at `index`, or by its only item."""
+    """Replace each list in an srtctl zip override by its item at `index`, or by its only item."""
     if isinstance(node.value, list):
         return node.value[min(index, len(node.value) - 1)]
     if isinstance(node.value, dict):
@@ -148,7 +155,7 @@ def _zip_item(node: YamlNode, index: int) -> YamlNode:
 
 
 def _expand_sweep(variant: Variant) -> Iterator[Variant]:
-    """Yield a variant for each combination of the values in the recipe's `sweep`, if it has one."""
+    """Yield an srtctl recipe once for each combination of the values in its `sweep`, if any."""
     sweep = _children(variant.node).get("sweep")
     template = variant.node.without("sweep")
     if not sweep or not sweep.value:

@@ -46,7 +46,10 @@ def describe_role(job: Job, name: RoleName) -> WorkerGroup:
 
 
 class _RoleReader:
-    """Describes one role. Each engine has a subclass, which adds what srtctl adds for it."""
+    """Converts one role of an srtctl recipe into a topology's group of workers.
+
+    Each engine has a subclass, which adds the settings that srtctl adds for that engine.
+    """
 
     def __init__(self, job: Job, name: RoleName) -> None:
         self.job = job

@@ -111,9 +111,9 @@ class _PossibleJump(NamedTuple):
 
 
 class Flow:
-    """Follows the branches and loops of one script.
+    """Interprets the branches and loops of a shell script, without running any command.
 
-    `follow` follows a list of statements, and returns whether the last one succeeds.
+    `follow` interprets a list of statements, and returns whether the last one succeeds.
     """
 
     def __init__(self, variables: Variables, follow: Callable[[Sequence[Node]], Truth]) -> None:
@@ -126,9 +126,9 @@ class Flow:
 
     @contextlib.contextmanager
     def jump_target(self, keyword: str) -> Iterator[None]:
-        """Make the jumps with this keyword, such as "break", lead to the end of the block.
+        """Make a shell's `keyword`, such as "break", jump to the end of this `with` block.
 
-        After a jump that may or may not be taken, the variables are those that both ways share.
+        If the jump may or may not be taken, the shell's variables keep only what both ways share.
         """
         first_inner = len(self._possible_jumps)
         try:
@@ -236,9 +236,10 @@ class Flow:
         continues: Callable[[], Truth],
         update: Callable[[], object],
     ) -> None:
-        """Follow a loop while its condition holds.
+        """Interpret a shell loop's body for as long as `continues` says that its condition holds.
 
-        The body is followed once if the condition is undecided, or if the body changes no variable.
+        The body is interpreted once if the condition cannot be decided, or if it changes no
+        variable.
         """
         condition = loop.child_by_field_name("condition") or loop
         with self.jump_target("break"):
@@ -266,7 +267,10 @@ class Flow:
         return Branch(is_taken, condition, lambda: self._follow(body))
 
     def _undecided(self, condition: Node, expander: Expander) -> Unknown:
-        """Return the unknown for a condition, tied to its first variable that has no value."""
+        """Return the record that a shell condition cannot be decided without running the script.
+
+        The record names the condition's first variable whose value is unset or unresolved.
+        """
         values = self._variables.values
         names = re.findall(r"\$\{?(\w+)", source_of(condition))
         unsettled = (

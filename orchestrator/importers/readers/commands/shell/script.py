@@ -44,7 +44,7 @@ _FIXED_OUTCOMES = {"true": True, ":": True, "false": False, "getopts": False}
 
 @dataclass(frozen=True)
 class Command:
-    """A command that the script would start, with its words expanded."""
+    """A command that a shell script would run, with its words expanded."""
 
     words: list[str]
     origins: list[Origin]  # The line of each word.

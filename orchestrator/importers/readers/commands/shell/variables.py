@@ -27,27 +27,31 @@ class Unknown(NamedTuple):
 
 
 class Unknowns:
-    """Numbers the unknowns of an import, and converts between them and their marks in a text."""
+    """A registry of the values in shell scripts that only running the scripts would give.
+
+    Within an expanded word, each such value is represented by a numbered token.
+    """
 
     def __init__(self) -> None:
         self._numbers: dict[Unknown, int] = {}
         self._by_number: list[Unknown] = []
 
     def mark(self, unknown: Unknown) -> str:
-        """Return the text that stands for an unknown within a word."""
+        """Return the numbered token that stands for an unresolved value in a shell word."""
         if unknown not in self._numbers:
             self._numbers[unknown] = len(self._by_number)
             self._by_number.append(unknown)
         return f"\ue000{self._numbers[unknown]}\ue001"
 
     def within(self, text: str) -> Iterator[Unknown]:
-        """Yield the unknowns that are marked in a text."""
+        """Yield the record of each unresolved value whose token is in an expanded shell word."""
         return (self._by_number[int(number)] for number in _MARK.findall(text))
 
     def attribute_to(self, variable: str, text: str) -> str:
-        """Return a text that is assigned to `variable`, with its unknowns tied to that variable.
+        """Return text assigned to a shell `variable`, with its unresolved parts named after it.
 
-        An unknown that is already tied to a variable keeps it.
+        Messages can then suggest `--var NAME=VALUE`. A part that already names a variable is
+        unchanged.
         """
 
         def attribute(match: re.Match[str]) -> str:
@@ -59,7 +63,7 @@ class Unknowns:
         return _MARK.sub(attribute, text)
 
     def with_placeholders(self, text: str) -> str:
-        """Replace each unknown in a text by `${NAME}`, a placeholder that `orch plan` refuses."""
+        """Replace each unresolved part of a shell word by `${NAME}`, which `orch plan` refuses."""
 
         def placeholder(match: re.Match[str]) -> str:
             name = self._by_number[int(match[1])].variable
@@ -69,12 +73,12 @@ class Unknowns:
 
 
 def is_known(*texts: str) -> bool:
-    """Return whether none of the texts holds an unknown."""
+    """Return whether these expanded shell words are free of tokens for unresolved values."""
     return not any("\ue000" in text for text in texts)
 
 
 def is_only_unknown(text: str) -> bool:
-    """Return whether a text consists of one or more unknowns and nothing else."""
+    """Return whether an expanded shell word consists only of tokens for unresolved values."""
     return bool(text) and not _MARK.sub("", text)
 
 
@@ -112,7 +116,10 @@ class Variables:
         return arguments if name == "*" else self.values.get(name)
 
     def set(self, name: str, items: Items, origin: Origin, *, extends: bool = False) -> None:
-        """Assign a variable. A pinned one changes only if the new value `extends` its old one."""
+        """Assign a shell variable, unless the user fixed its value with --var.
+
+        `extends` says that the new value only adds to the old one, which is allowed even then.
+        """
         if sum(map(len, items.values())) + len(items) > MAX_VALUE_LENGTH:
             message = f"{name} exceeds the limit of {MAX_VALUE_LENGTH} characters"
             raise InputError.of(
@@ -144,10 +151,11 @@ class Variables:
         }
 
     def merge(self, outcomes: Sequence[dict[str, Items]], condition: Unknown) -> None:
-        """Set the variables after a choice between branches that could not be decided.
+        """Set a shell's variables after an `if` or the like whose branch could not be decided.
 
         `outcomes` holds the variables at the end of each branch. A variable that differs between
-        them keeps the first words that all share, followed by the unknown `condition`.
+        them keeps the first words that all share, followed by a token for the unresolved
+        `condition`.
         """
         mark = self.unknowns.mark(condition)
         self.values = {}

@@ -164,7 +164,7 @@ class Expander:
                 yield _Piece(re.sub(r"(?s)\\(.)", r"\1", source_of(node)))
 
     def _expand_arithmetic(self, node: Node) -> str:
-        """Return the value of `$((...))`, or else an unknown that names the first cause."""
+        """Return the value of a shell's `$((...))`, or a token that says why it is unresolved."""
         expression = self.quoted_text(node, 3, -2)
         number = self.number(expression)
         if number is not None:
@@ -182,7 +182,7 @@ class Expander:
         return unknowns.mark(cause or self.unknown(node, "is not plain arithmetic"))
 
     def _command_output(self, node: Node) -> str:
-        """Return the output of `$(...)` for cat, echo, basename and seq, and else an unknown."""
+        """Return what `$(...)` prints for cat, echo, basename or seq, or an "unresolved" token."""
         inner = node.named_children
         if len(inner) == 1 and re.match(r"\$\(\s*cat\s*<<", source_of(node)):
             return "".join(map(self.stdin_from, inner[0].children_by_field_name("redirect")))
