@@ -23,7 +23,7 @@ KeyChanges = Mapping[str, object] | Sequence[Override]
 
 
 class InputKeywords(TypedDict, total=False):
-    """The keyword arguments of every function that takes a topology."""
+    """The keyword arguments with which API functions change a topology and choose its cluster."""
 
     set: KeyChanges
     entry: str | None
@@ -33,7 +33,7 @@ class InputKeywords(TypedDict, total=False):
 
 
 def overrides(changes: KeyChanges, section: str = "", /, **keys: object) -> list[Override]:
-    """Return the changes to a topology that a `set` argument and keyword arguments ask for.
+    """Turn a dict such as {"decode.workers": 2}, and keyword arguments, into topology overrides.
 
     Each of `keys` names a key in `section` of the topology, such as "sweep". These come after
     `changes`, and so beat them.

@@ -311,7 +311,10 @@ def _start(
 
 
 def _with_changes(inputs: Inputs | None, changes: KeyChanges, name: str) -> Inputs:
-    """Add key changes to the inputs that the deployment called `name` was started from."""
+    """Return the input files and options that deployment `name` started from, with `changes` added.
+
+    Raise InputError if those inputs are not known, or if the changes would rename the deployment.
+    """
     if not inputs:
         message = f"this handle does not know which files {name} was started from"
         raise InputError.of("bad-options", message, "Call up() with its topology.")

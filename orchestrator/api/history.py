@@ -56,9 +56,9 @@ def measurements_named(name_or_tag: str) -> list[Results]:
 
 
 def require_no_later_failure(last: Results) -> None:
-    """Raise if a later run of the same name stored no results, as when its launch failed.
+    """Raise if a run of the same name began after `last` and stored nothing, as on a failed launch.
 
-    Without this check, a gate would judge the night before and pass.
+    Without this check, a nightly regression test would judge the previous night's run and pass.
     """
     for start in read_index(default_home()):
         is_later = start.name == last.name and start.time > started_at(last)
@@ -69,7 +69,10 @@ def require_no_later_failure(last: Results) -> None:
 
 
 def _read_known_folders() -> tuple[list[Results], dict[Path, OrchError]]:
-    """Read every known folder, and return the results and the error of each damaged folder."""
+    """Read each results folder that orch has on record or finds in ./results.
+
+    Return the results, and the error of each folder that could not be read.
+    """
     readable: dict[Path, Results] = {}
     damaged: dict[Path, OrchError] = {}
     for folder in sorted(known_folders(default_home())):

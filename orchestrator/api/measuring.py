@@ -89,7 +89,10 @@ def sweep_deployment(
 def _resize(
     controller: Controller, record: DeploymentRecord, sweep: Sweep, folder: RunFolder
 ) -> DeploymentRecord:
-    """Restart the workers whose limits are too low for the sweep, and return the new record."""
+    """Restart workers as needed if the deployment is sized for less than the sweep's concurrency.
+
+    Return the deployment's record as it is afterwards.
+    """
     plan = record.plan
     if not plan.sized_for or max(sweep.concurrency, default=0) <= plan.sized_for:
         return record
@@ -177,7 +180,11 @@ def profile_deployment(
 
 
 def _heaviest_point(sweep: Sweep) -> Sweep:
-    """Return a sweep of one point, at the highest concurrency and rate, with no canary."""
+    """Return the sweep cut down to its highest concurrency and rate, as traffic for a profile.
+
+    It has no repeats, retries or checks of the answers' text, and at least MIN_PROFILE_PROMPTS
+    requests.
+    """
     highest = max(sweep.concurrency, default=0)
     changes = {
         "concurrency": [highest] if highest else [],

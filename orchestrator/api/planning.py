@@ -53,7 +53,10 @@ def diff(a: AnyPath, b: AnyPath, **keywords: Unpack[InputKeywords]) -> list[Diff
 
 
 def _launch_at(side: AnyPath) -> tuple[Plan, NodeFacts] | None:
-    """Return the plan and the nodes' facts of a deployment or a run, or None for a topology."""
+    """Return the plan and node hardware of the deployment or run folder that an argument names.
+
+    Return None if it names neither, as when it is a topology file.
+    """
     if record := running_deployment(side):
         return record.plan, facts_of_launch(record.plan, record.cluster)
     if not Path(side).is_dir():
@@ -117,7 +120,7 @@ def preview(
 def explanation(
     topology: AnyPath, name: str | None, **keywords: Unpack[InputKeywords]
 ) -> Rule | list[Explanation]:
-    """Return the rule whose code is `name`, or else the origins of the settings of that name."""
+    """Return the compiler's check with code `name`, or else where settings so named were set."""
     if record := running_deployment(topology):
         layered = record.layered_topology
         draft = mask_plan(record.plan)
@@ -176,7 +179,10 @@ def _for_simulation(suite: Suite, cluster: ClusterFile) -> tuple[Suite, ClusterF
 def _draft_without_rules(
     topology: LayeredTopology, cluster: ClusterFile, facts: NodeFacts = NO_FACTS
 ) -> Plan:
-    """Compile without applying the rules, so that a plan that breaks one can be explained."""
+    """Compile a topology without checking the engine's rules, so a faulty one can be explained.
+
+    Too few hosts are tolerated too. Any other problem raises InputError.
+    """
     draft = draft_plan(topology, cluster, facts)
     problems = [problem for problem in draft.diagnostics if problem.code != "too-few-hosts"]
     if problems:

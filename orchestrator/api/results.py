@@ -173,9 +173,9 @@ def compare(
 
 
 def accept(run: AnyPath, *, metrics: Sequence[str] = ()) -> Path:
-    """Make a run the baseline of its name's gate, and return its folder.
+    """Make a run the baseline that `orch compare --gate` judges later runs of its name against.
 
-    `run` is a folder, or a name or tag that stands for its last run.
+    `run` is a folder, or a name or tag that stands for its last run. Return the run's folder.
     """
     results = _results_of(run, Criteria.from_options(metrics, None, None))
     folder = RunFolder(results.folder)

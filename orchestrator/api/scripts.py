@@ -24,7 +24,7 @@ _ESCAPE_FOR_JSON = r"""sed -e 's/[\\"]/\\&/g' -e '$!s/$/\\n/' | tr -d '\n'"""
 
 
 def emit_scripts(plan: Plan, cluster: Cluster, folder: Path) -> list[Path]:
-    """Write a script for each process into the folder, and return the scripts' paths.
+    """Write a shell script that starts each process of the plan, and return the scripts' paths.
 
     A script holds no secret. It reads each secret from its environment.
     """
@@ -56,7 +56,10 @@ def _script_for(process: Process, plan: Plan, cluster: Cluster, marker: PlanMark
 
 
 def _secret_variables(marked_texts: list[str]) -> dict[str, str]:
-    """Map each secret variable that the texts refer to onto the name of the script's copy of it."""
+    """Map each secret's environment variable to the variable that a launch script copies it to.
+
+    `marked_texts` have a placeholder in place of each secret. Only those secrets are included.
+    """
     marks = MARK_PATTERN.finditer(" ".join(marked_texts))
     return {_shell_name(mark): _COPY_PREFIX + _shell_name(mark) for mark in marks}
 
@@ -66,7 +69,7 @@ def _shell_name(mark: re.Match[str]) -> str:
 
 
 def _shell_word(marked: str) -> str:
-    """Quote a text as one shell word, in which each marked secret is read from a variable."""
+    """Quote a text as one shell word, with a shell variable for each secret's placeholder."""
     word = ""
     position = 0
     for mark in MARK_PATTERN.finditer(marked):

@@ -62,7 +62,7 @@ def write_starters(folder: Path) -> dict[Path, bool]:
 
 
 def import_rocm(file: Path, out: Path, *, force: bool) -> Written:
-    """Convert a ROCm recipe's file into topologies in the folder `out`."""
+    """Convert ROCm's YAML list of vLLM benchmarks into a topology per model, in folder `out`."""
     return _write_import(read_rocm(file), out, force)
 
 
@@ -101,7 +101,10 @@ def import_commands(
 
 
 def _write_import(description: Description, folder: Path, force: bool) -> Written:
-    """Write the imported topologies, and compile each to find its faults. `force` overwrites."""
+    """Write topologies converted from another tool's files, and compile each to find its faults.
+
+    Without `force`, raise InputError if a file exists with other contents.
+    """
     files = {folder / name: text.encode() for name, text in render_files(description).items()}
     edited = [path for path, data in files.items() if path.is_file() and path.read_bytes() != data]
     if edited and not force:
@@ -117,9 +120,10 @@ def _write_import(description: Description, folder: Path, force: bool) -> Writte
 
 
 def _check_imported(topology: tuple[Path, Cluster | None]) -> list[Diagnostic]:
-    """Compile a topology file for the nodes that its source describes, and return its faults.
+    """Compile an imported topology file, and return its errors and warnings.
 
-    A warning may depend on the nodes, so only errors are returned if the source describes none.
+    `topology` is the file's path, and the nodes that the other tool's recipe described, if any.
+    Without nodes only errors are returned, since a warning may depend on the nodes.
     """
     path, nodes = topology
     cluster = ClusterFile(nodes or Cluster(), YamlNode({}, "the default cluster"))

@@ -164,7 +164,7 @@ def _generation_settings(settings: Eval, context_length: int | None) -> dict[str
 
 
 def _longest_answer(context_length: int | None) -> int:
-    """Return how many tokens an answer may have, so that it fits beside its question."""
+    """Return an accuracy test's max_tokens, which leaves room in the context for the prompt."""
     if not context_length:
         return MAX_ANSWER_TOKENS
     if context_length <= PROMPT_TOKENS:

@@ -81,7 +81,10 @@ class Attempt:
             observer.begin_stage(stage)
 
     def tick(self, finished: int, seconds: float) -> None:
-        """Tell the observers how many requests this stage has finished, and how long it has run."""
+        """Tell the observers how many requests the current warm-up or measurement has finished.
+
+        `seconds` is how long that traffic has run.
+        """
         for observer in self.observers:
             observer.tick(finished, seconds)
 
@@ -110,7 +113,7 @@ class Attempt:
             self.show(Progress(step))
 
     def is_simulated(self, measurement: Measurement) -> bool:
-        """Return whether a simulated engine answered, by our record or by the replies' headers."""
+        """Return whether the server is simulated, by orch's record or by its replies' headers."""
         return self.server.simulated or any(report.simulated for report in measurement.reports)
 
     def send(self, batch: Batch, processes: int, should_continue: ShouldContinue) -> Measurement:
@@ -131,14 +134,14 @@ class Attempt:
 
 @dataclass(frozen=True)
 class Evidence:
-    """What an observer adds to a point: reasons for its verdict, and new values for its fields."""
+    """What one check adds to a measured point: reasons for its verdict, and field values."""
 
     reasons: list[Reason] = field(default_factory=list)
     fields: dict[str, Any] = field(default_factory=dict)
 
 
 class Observer:
-    """Watches one point while it is measured, and then adds evidence to it.
+    """A check or a sampler that watches one point being measured, and then adds its findings to it.
 
     An observer is made anew for each point. It may end the sweep with `attempt.stop_sweep`.
     """
@@ -156,11 +159,15 @@ class Observer:
         """Prepare for the warm-up, or for the measured traffic, which is about to start."""
 
     def tick(self, finished: int, seconds: float) -> None:
-        """Take note of the stage's finished requests and seconds so far, a few times a second."""
+        """Note the requests finished and seconds spent in the warm-up or the measured traffic.
+
+        This is called a few times a second.
+        """
 
     def finish(self, point: Point, measurement: Measurement) -> Evidence:
-        """Return this observer's evidence on the point, which carries the verdict so far.
+        """Return the reasons and the field values that this observer adds to the measured point.
 
-        This is called after the traffic has ended, even if a worker was lost.
+        `point` has the verdict that the earlier checks gave it. This is called after the traffic
+        has ended, even if a worker was lost.
         """
         return Evidence()

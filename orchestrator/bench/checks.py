@@ -21,7 +21,7 @@ _SPARE_FILES = 64
 
 
 def check_sweep(subject: LiveDeployment | Server, sweep: Sweep, folder: RunFolder) -> Vocabulary:
-    """Raise if the sweep cannot run, and otherwise return the vocabulary for making its prompts.
+    """Raise if the sweep cannot run, and otherwise return the tokenizer for making its prompts.
 
     This checks the settings, the tokenizer, and that the folder holds no other run. A deployment
     need not be up yet, so a caller that launches one can call this before the model loads.

@@ -147,7 +147,11 @@ def _first_send_time(outcomes: Sequence[Outcome]) -> float:
 
 
 def _meets_limits(outcome: Outcome, limits: Goodput, simulated: bool) -> bool:
-    """Return whether a request counts as goodput. Its wait for a free stream counts against it."""
+    """Return whether a request met every latency limit, and so counts as goodput.
+
+    TTFT and end-to-end latency include its wait behind the concurrency cap. A real answer whose
+    first chunks came in one burst misses any limit on TTFT or TPOT.
+    """
     if outcome.start == "clumped" and not simulated and (limits.ttft or limits.tpot):
         return False
     arrived = outcome.sent - outcome.waited
@@ -273,7 +277,10 @@ def _request_rate(sweep: Sweep, requests: Sequence[Request]) -> float | None:
 
 
 def _arrival_statistics(requests: Sequence[Request], served: Sequence[_Exchange]) -> dict[str, Any]:
-    """Return the point's fields for rates and waits. Only a conversation's first turn counts."""
+    """Return a point's offered and achieved request rates, and its requests' waits to be sent.
+
+    Only the first turn of each conversation counts.
+    """
     due = [request.due for request in requests if request.pause is None]
     first_turns = [outcome for request, outcome in served if request.pause is None]
     rates = arrival_figures(due, [outcome.first for outcome in first_turns])
@@ -320,9 +327,10 @@ def tokens_in_first_chunk(outcome: Outcome, vocabulary: Vocabulary) -> int:
 
 
 def set_first_tokens(outcome: Outcome, in_first_chunk: int) -> None:
-    """Record on the outcome how many tokens arrived with its first text, for TPOT to leave out.
+    """Record on a request's outcome how many tokens came with its first text, which TPOT omits.
 
-    If that number is both large and uncertain, mark the outcome as clumped, which has no TPOT.
+    A small number is ignored. If it is large and uncertain, the outcome is marked "clumped"
+    instead, and has no TPOT.
     """
     opening, tokens = outcome.opening, outcome.output_tokens
     if outcome.start == "clumped" or not opening.later_chunks:

@@ -97,7 +97,10 @@ def record_failure(live: LiveDeployment, error: RunError, folder: RunFolder) -> 
 
 
 def update_recorded_sweep(live: LiveDeployment, sweep: Sweep, folder: RunFolder) -> None:
-    """Replace the sweep in a folder's record, once a search knows which points it measured."""
+    """Replace the sweep in a run folder's run.json and topology.yaml with `sweep`.
+
+    This is for a search, which knows only at its end which points it has measured.
+    """
     run = folder.read_run()
     stored_sweep = describe_run(live, sweep).sweep
     plan = replace(run.plan, sweep=stored_sweep) if run.plan else None
@@ -134,9 +137,10 @@ def _write_inputs(record: DeploymentRecord, sweep: Sweep, folder: RunFolder) -> 
 
 
 def _topology_text(record: DeploymentRecord, sweep: Sweep) -> str:
-    """Return the text of the run's topology.yaml, which has this sweep.
+    """Return the YAML of a topology that relaunches this deployment and runs this sweep.
 
-    The file pins `sized_for`, so that a smaller sweep of it derives the same engine limits.
+    It pins `sized_for`, the load from which the engine's limits are derived, so that a smaller
+    sweep of the file gets the same limits.
     """
     launched = record.layered_topology
     pinned = launched.spec.model_copy(update={"sized_for": launched.spec.sizing})
@@ -159,16 +163,20 @@ def _cluster_text(record: DeploymentRecord) -> str:
 
 
 def has_results_to_keep(folder: RunFolder) -> bool:
-    """Return whether the folder has points or a passed evaluation. A failed one is run again."""
+    """Return whether a run folder has any measured point, or an accuracy score that passed.
+
+    A score that failed does not count, since the evaluation is run again.
+    """
     accuracy = folder.read_accuracy()
     has_passed = bool(accuracy and accuracy.passed)
     return folder.has_run and (has_passed or bool(folder.read_points()))
 
 
 def require_same_run(folder: RunFolder, run: RunRecord) -> None:
-    """Raise InputError if the folder's results come from another server, launch or sweep.
+    """Raise InputError if the folder has results that `run` must not be added to.
 
-    The hosts of a deployment may differ.
+    That is so if the model, the server's settings or software, or the sweep's workload or method
+    differ. The hosts of a deployment may differ.
     """
     if not has_results_to_keep(folder):
         return

@@ -135,7 +135,7 @@ def _measure_points(
 ) -> Slot | None:
     """Measure the points that the chooser asks for, until it has no more or one stops the sweep.
 
-    Return the slot of the point that stopped the sweep, or None if the chooser finished.
+    Return the concurrency, rate and repeat of the point that stopped it, or None if none did.
     """
     load_host = sweep.client_host or server.nearest_host
     if load_host and not sweep.client_host:
@@ -184,7 +184,12 @@ def _measure_points(
 
 
 def _settings_for_point(sweep: Sweep, slot: Slot, *, is_simulated: bool) -> Sweep:
-    """Return the sweep's settings, with the request rate and the concurrency of one point."""
+    """Return a copy of the sweep with which to measure the point at `slot`'s concurrency and rate.
+
+    The point's request rate, if any, replaces the sweep's, and its concurrency is appended to the
+    sweep's list. In a simulation, the canary (the check that asks questions with known answers) is
+    reset to its defaults, apart from whether it is enabled.
+    """
     changes: dict[str, object] = {
         "request_rate": slot.rate or sweep.request_rate,
         # A search may go above the sweep's own list, which decides how much of a dataset is read.
@@ -259,7 +264,7 @@ def _unjudged_point(attempt: Attempt, measurement: Measurement) -> Point:
 
 
 def _judge(point: Point, attempt: Attempt, workload: Workload, measurement: Measurement) -> Point:
-    """Return the point with its observers' evidence, and the verdict that all its reasons give."""
+    """Run every check on a measured point, and return it with their fields and its verdict."""
     server = attempt.server
     if point.failed and server.monitor:
         # Requests fail a moment before the death that caused it can be seen.
@@ -296,9 +301,10 @@ def _judge(point: Point, attempt: Attempt, workload: Workload, measurement: Meas
 
 
 def _report_bug(attempt: Attempt, observer: Observer) -> list[Reason]:
-    """Store the traceback of the exception being handled, and return the reasons that name it.
+    """Save the traceback of the exception that `observer` just raised, and return reasons for it.
 
-    If the observer that failed is one of the point's checks, the point cannot be called valid.
+    One is a note that asks for a bug report. If the point's verdict depends on that observer,
+    another makes the point unverified.
     """
     name = type(observer).__name__
     path = attempt.folder.path / "bugs" / f"{attempt.point_name}-{name}.txt"

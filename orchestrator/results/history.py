@@ -99,7 +99,8 @@ def find_by_name_or_tag(word: str, past: Iterable[Results]) -> list[Results]:
 def measurements_among(past: Iterable[Results]) -> list[Results]:
     """Return the results that are not from `orch profile` or `orch tune`.
 
-    Those commands name their results after the topology too, but are not what its name should mean.
+    Those commands name their results after the topology too, but a user who looks up that name
+    means its benchmarks and evaluations.
     """
     return [results for results in past if results.is_measurement]
 

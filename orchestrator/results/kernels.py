@@ -139,7 +139,7 @@ class _Event(NamedTuple):
 
 
 class _Timeline:
-    """The events of one GPU or of one CPU thread, in compact arrays."""
+    """The events of one GPU or of one CPU thread in a profiler's trace, in compact arrays."""
 
     def __init__(self) -> None:
         self._columns: list[array[Any]] = [array("d"), array("d"), array("I")]
@@ -236,7 +236,7 @@ def _read_events(path: Path) -> Iterator[_Event]:
 
 
 class _Span(NamedTuple):
-    """The microseconds from a timeline's first event to its last, and how many were idle."""
+    """The total and the idle microseconds from a GPU's or thread's first event to its last."""
 
     total: float
     idle: float
@@ -245,7 +245,11 @@ class _Span(NamedTuple):
 def _summarise(
     path: Path, names: list[str], timelines: list[_Timeline], *, on_gpu: bool, simulated: bool
 ) -> Trace:
-    """Add up the timelines' events by name. An event's name id is its index in `names`."""
+    """Add up a profiler trace's time by kernel and by kind of kernel.
+
+    Each of `timelines` has the events of one GPU or CPU thread, whose name ids are indexes in
+    `names`.
+    """
     calls = np.zeros(len(names), int)
     totals = np.zeros(len(names))
     spans = []

@@ -102,7 +102,7 @@ class LoadLevel:
         return _geometric_mean(measured) + (waited or 0)
 
     def tightest_limit(self, slo: Slo) -> SloLimit:
-        """Return the SLO's limit that this level exceeds by most, or else comes closest to."""
+        """Return the SLO's limit that this load's latencies exceed by most, or come closest to."""
         return max(slo.limits, key=self._ratio_to)
 
     def slo_ratio(self, slo: Slo | None) -> float:
@@ -137,7 +137,7 @@ def load_levels_of(points: Iterable[Point]) -> list[LoadLevel]:
 
 
 def best_level(levels: Iterable[LoadLevel], slo: Slo | None) -> LoadLevel | None:
-    """Return the level with the most throughput within the SLO, or None if every level misses it.
+    """Return the concurrency or rate with the most throughput in the SLO, or None if all miss it.
 
     This is the rule by which a run scores, both in a ranking and while `orch tune` searches.
     """
@@ -146,9 +146,9 @@ def best_level(levels: Iterable[LoadLevel], slo: Slo | None) -> LoadLevel | None
 
 
 def pareto_front(named: Iterable[tuple[str, LoadLevel]]) -> list[tuple[str, LoadLevel]]:
-    """Return the named levels that no other level beats on both interactivity and throughput.
+    """Return the (name, load level) pairs that none beats on both throughput and speed per user.
 
-    The most interactive level comes first.
+    A load level is a run's points at one concurrency and rate. The fastest per user comes first.
     """
     measured = [(name, level) for name, level in named if level.interactivity]
     measured.sort(key=lambda pair: (pair[1].interactivity, pair[1].throughput))

@@ -242,7 +242,7 @@ def _tool_of(result: _Result) -> Tool | None:
 
 
 def _deployment_name(result: _Result) -> str:
-    """Name a deployment by the result's labels and parallel sizes, as in "mi355x sglang tp=8"."""
+    """Name the deployment in another benchmark tool's result, as in "mi355x sglang tp=8"."""
     labels = [str(result[key]) for key in _LABEL_KEYS if result.get(key) not in (None, "", "none")]
     sizes = [
         f"{key}={result[key]}" for key in _LAYOUT_KEYS if result.get(key) not in (None, 1, "false")
@@ -311,7 +311,10 @@ def _client_fields(result: _Result) -> dict[str, Any]:
 
 
 def _nominal_length(result: _Result, key: str, mean: float | None) -> object:
-    """Return the length that was asked for if the prompts were random, or else the mean length."""
+    """Return the input or output length under which to file another benchmark tool's result.
+
+    That is the length asked for, `result[key]`, if the prompts were random, and otherwise `mean`.
+    """
     is_random = str(result.get("dataset_name")).startswith("random")
     if is_random and result.get(key):
         return result[key]

@@ -19,7 +19,7 @@ _NO_STAGE = ("none", "unknown")  # A bottleneck with one of these stages blames 
 
 @dataclass(frozen=True)
 class Standing:
-    """A run's row in a ranking."""
+    """A run as it is ranked: by its best concurrency or rate in the SLO, or its nearest miss."""
 
     name: str
     run: Run
@@ -29,14 +29,14 @@ class Standing:
 
     @classmethod
     def of(cls, name: str, run: Run, slo: Slo | None) -> Self:
-        """Build the row of a run that has at least one point."""
+        """Choose the concurrency or rate by which to rank a run that has at least one point."""
         levels = load_levels_of(run.points)
         nearest = min(levels, key=lambda level: (level.slo_ratio(slo), not level.is_valid))
         return cls(name, run, best_level(levels, slo) or nearest, slo)
 
     @property
     def meets_slo(self) -> bool:
-        """Whether the run can win: it has a level within the SLO, and failed no accuracy gate."""
+        """Whether the run met the SLO at some load, and did not miss an accuracy threshold."""
         return not self._failed_accuracy and self.level.meets(self.slo)
 
     @property
@@ -46,7 +46,10 @@ class Standing:
 
     @property
     def bottleneck(self) -> str:
-        """The bottleneck at this row's level, as "stage: cause", "none" or "unknown"."""
+        """The bottleneck at the load by which the run is ranked, such as "decode: kv-full".
+
+        It may also be "none" or "unknown".
+        """
         bottleneck = self.level.bottleneck
         if not bottleneck:
             return "unknown"

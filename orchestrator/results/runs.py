@@ -220,7 +220,10 @@ def read_results(path: Path) -> Results:
 
 
 def _axes_in(entry: Sequence[str]) -> dict[str, str]:
-    """Turn an entry's name, such as ["a", "tp=8"], into {"variant": "a", "tp": "8"}."""
+    """Return the settings that the parts of a run's name within its suite stand for.
+
+    For example, ["a", "tp=8"] gives {"variant": "a", "tp": "8"}.
+    """
     axes = {}
     for part in entry:
         key, equals, value = part.partition("=")

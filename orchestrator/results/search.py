@@ -27,7 +27,10 @@ AIM = (0.35, 0.8)
 
 
 class Axis(NamedTuple):
-    """The quantity that a search varies. Its values are whole numbers, in a unit of its choice."""
+    """The measure of load, such as concurrency, that is varied to find the most an SLO allows.
+
+    Its values are whole numbers, in any unit.
+    """
 
     load_of: Callable[[LoadLevel], int]
     # Whether a level missed the SLO because its load was too low, and not too high.
@@ -69,7 +72,7 @@ class LoadSearch:
 
     @cached_property
     def lowest_missed(self) -> int | None:
-        """The lowest measured load above `highest_met`, or None if nothing higher was measured.
+        """The lowest measured load above the highest that met the SLO, or None if there is none.
 
         If no load has met the SLO, this is the lowest load that missed it by being too high, or
         failing that the highest load that was too low.
@@ -81,9 +84,10 @@ class LoadSearch:
 
     @cached_property
     def edge(self) -> float:
-        """Where the SLO's limit should lie, from 0 at `highest_met` to 1 at `lowest_missed`.
+        """The estimated load at which latency reaches the SLO's limit, as a fraction from 0 to 1.
 
-        It is interpolated from their latencies on a log scale, and is 0.5 if those do not show it.
+        0 is the highest load that met the SLO, and 1 is the next one measured, which missed it. It
+        is interpolated from their latencies on a log scale, and is 0.5 if those do not show it.
         """
         if not (self.highest_met and self.lowest_missed):
             return 0.5

@@ -57,7 +57,10 @@ class Reason(NamedTuple):
 
 
 def worst_verdict(effects: Iterable[str]) -> Verdict:
-    """Return "invalid" if that is among the effects, or else "unverified", or else "valid"."""
+    """Return the worst of these verdicts: "invalid", then "unverified", and otherwise "valid".
+
+    Any other word, such as "note", is ignored.
+    """
     present = set(effects)
     if "invalid" in present:
         return "invalid"
@@ -85,7 +88,7 @@ def with_verdict(point: Point, reasons: Iterable[Reason]) -> Point:
 
 
 def judge_requests(point: Point, examples: Mapping[str, str]) -> Iterator[Reason]:
-    """Yield a reason for each problem with the point's requests: failures, or odd streams.
+    """Yield a reason for each problem with a point's requests, such as failures or empty answers.
 
     `examples` maps each cause of failure to one error message with that cause.
     """
@@ -318,7 +321,7 @@ def judge_hit_rate(asked: float, achieved: float | None) -> Iterator[Reason]:
 def judge_other_tool(
     point: Point, tool: str, dataset: object, *, counts_requests: bool
 ) -> Iterator[Reason]:
-    """Yield the reasons for a point that another benchmark tool measured, which is never valid.
+    """Yield the reasons why another benchmark tool's point is unverified, or even invalid.
 
     `counts_requests` is False if the tool's file does not say how many requests succeeded.
     """

@@ -72,12 +72,18 @@ class Client:
 
     @property
     def should_give_up(self) -> bool:
-        """Whether every finished request has hung, and there was at least one for each stream."""
+        """Whether every finished request has hung, and they number at least the concurrency.
+
+        They must also number at least MIN_HANGS_TO_GIVE_UP.
+        """
         enough = max(len(self._streams), MIN_HANGS_TO_GIVE_UP)
         return self._hung == self.finished and self._hung >= enough
 
     async def _run_stream(self, stream: int, pending: Iterator[range], start: float) -> None:
-        """Send requests one after another, taking whole conversations from the shared `pending`."""
+        """Act as simulated user number `stream`, who sends one request at a time.
+
+        `pending` is shared by all the users, and yields the request indexes of each conversation.
+        """
         for index in itertools.chain.from_iterable(pending):
             request = self._batch.requests[index]
             seconds_late = await _wait_until_due(request, start)
@@ -154,7 +160,7 @@ class Client:
         return [b"%b%d\r\n\r\n%b" % (headers, length, self._before_prompt), *prompt, ending]
 
     async def _connection(self, stream: int) -> Connection:
-        """Return the stream's connection, opening a new one if it has none that is open."""
+        """Return the connection of simulated user number `stream`, opening one if needed."""
         if stream not in self._connections or not self._connections[stream].is_open:
             url = self._urls[stream % len(self._urls)]
             port = url.port or (443 if self._tls else 80)

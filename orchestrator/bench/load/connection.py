@@ -123,7 +123,7 @@ class Connection(asyncio.Protocol):
             self._finish(is_whole=True)
 
     def _expect_response(self, stream: Stream) -> None:
-        """Forget the last response, and direct the next one's body to `stream`."""
+        """Forget the last HTTP response, and have `stream` parse the body of the next one."""
         self.stream = stream
         self._times = stream.times
         self._is_token: token_pattern.Matcher = token_pattern.match_nothing

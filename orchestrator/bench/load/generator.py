@@ -147,9 +147,10 @@ class LoadGenerator:
                 self._cores = reply.cores
 
     def _distribute(self, batch: Batch, count: int) -> list[list[int]]:
-        """Send each of `count` processes its share of a batch. Return each share's request indexes.
+        """Send each of `count` load processes its share of a batch, and return the shares.
 
-        The processes take the streams in turn, and each gets requests in proportion to its streams.
+        A share is a list of request indexes. The batch's concurrency is divided evenly, and each
+        process gets conversations in proportion.
         """
         self._start_processes(count)
         shares: list[list[int]] = [[] for _ in range(count)]

@@ -57,7 +57,7 @@ class Batch(Struct, tag=True):
 
 
 class Go(Struct, tag=True):
-    """Tells a load process to start sending the batch that it has connected for."""
+    """Tells a load process, whose connections are open, to start sending its requests."""
 
 
 class Abort(Struct, tag=True):
@@ -65,7 +65,7 @@ class Abort(Struct, tag=True):
 
 
 class FirstChunks(Struct, array_like=True, frozen=True, gc=False):
-    """Facts about an answer's first chunks, from which the tokens in the first one are counted."""
+    """Facts about a streamed answer's first chunks, used to count the tokens in the very first."""
 
     later_chunks: int = 0  # The number of chunks after the first that had text.
     together: int = 0  # How many of those later chunks arrived together with the first.

@@ -45,7 +45,10 @@ _writer = ThreadPoolExecutor(max_workers=1)
 
 
 def serve() -> None:
-    """Run each batch that the controller sends, until it closes stdin."""
+    """Act as a load generator: read batches of requests from stdin, and send each when told.
+
+    The timings go to stdout. Return when stdin is closed.
+    """
     _, max_open_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max_open_files, max_open_files))
     os.write(1, GREETING + encode_message(Hello(cores=len(os.sched_getaffinity(0)))))
@@ -96,7 +99,11 @@ async def _run_batch(client: Client, unread: bytearray) -> Report:
 
 
 def _is_told_to_stop(unread: bytearray) -> bool:
-    """Return whether stdin has input. During a batch, that is an Abort or the controller's exit."""
+    """Return whether this load process's stdin has input, which during a batch means "stop".
+
+    The input is an Abort message, or the end of the file. `unread` is input that is read but not
+    decoded.
+    """
     readable, _, _ = select.select([0], [], [], 0)
     return bool(unread or readable)
 

@@ -246,7 +246,10 @@ class Stream:
                     self.fail("bad event", data[:300].decode(errors="replace"))
 
     def _on_event(self, event: _Event, now: float) -> bool:
-        """Record one event. Return True if it held a token's text and nothing else of interest."""
+        """Record one server-sent event of an answer, and return whether it is an ordinary token.
+
+        An ordinary token has text, and no usage, error or finish reason.
+        """
         is_plain_token = False
         if event.choices:
             is_plain_token = self._on_choice(event.choices[0], event.usage, now)
@@ -260,7 +263,10 @@ class Stream:
         )
 
     def _on_choice(self, choice: _Choice, usage: _Usage | None, now: float) -> bool:
-        """Record the token in an event. Return True if it has text and does not end the answer."""
+        """Record the token in a streamed event's `choices[0]`.
+
+        Return True if it has text and does not end the answer.
+        """
         text = choice.text
         delta = choice.delta
         if delta and not text:

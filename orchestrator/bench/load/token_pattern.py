@@ -25,11 +25,15 @@ _recent_matchers: deque[Matcher] = deque(maxlen=4)
 
 
 def match_nothing(data: bytes) -> None:
-    """Match no bytes at all. This is the matcher until a sample event has been seen."""
+    """Return None for any bytes, as a stand-in for a regex's `fullmatch` that never matches."""
 
 
 def matcher_for(event: bytes) -> Matcher:
-    """Return a function that matches one HTTP chunk holding one event shaped like `event`."""
+    """Return a regex matcher for an HTTP chunk that holds one server-sent event like `event`.
+
+    The JSON must be the same apart from its numbers and non-empty string values. If `event` is very
+    long, the matcher matches nothing.
+    """
     if len(event) > MAX_SAMPLE_BYTES:
         return match_nothing
     chunk = b"%x\r\n%b\r\n" % (len(event), event)
@@ -43,7 +47,10 @@ def matcher_for(event: bytes) -> Matcher:
 
 
 def _pattern_for_part(part: re.Match[bytes]) -> bytes:
-    """Return a wildcard for a JSON number or non-empty string value, and a literal otherwise."""
+    """Return a regex for one piece of JSON: a wildcard for a number or a non-empty string value.
+
+    Any other piece, such as a key or punctuation, must match literally.
+    """
     string, colon, number = part.groups()
     if number:
         return _ANY_NUMBER

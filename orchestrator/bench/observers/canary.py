@@ -58,7 +58,7 @@ class CanaryCheck(Observer):
         return Evidence(reasons, {"canary": [asdict(round_) for round_ in rounds]})
 
     def _start_round(self, when: str) -> None:
-        """Ask all the questions in the background, unless the last round is still unanswered."""
+        """Ask the known-answer questions in the background, unless the last set is unanswered."""
         if all(future.done() for future in self._rounds):
             self._rounds.append(self.attempt.tasks.start(self._ask, when))
 
@@ -72,7 +72,7 @@ class CanaryCheck(Observer):
         return replace(round_, answers=answers)
 
     def _wait_for_rounds(self) -> list[Round]:
-        """Wait for any round of questions in progress, and return the rounds that have ended."""
+        """Wait for the model to answer the known-answer questions, and return each finished set."""
         self.attempt.wait_for(self._rounds, "waiting for the canary's answers")
         return [future.result() for future in self._rounds if future.done()]
 

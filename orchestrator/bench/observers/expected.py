@@ -34,9 +34,10 @@ class Expectation:
 
     @classmethod
     def of(cls, sweep: Sweep, concurrency: int) -> Self | None:
-        """Return the sweep's expectation at this concurrency, or None if it has none that applies.
+        """Return the figures in `sweep.expected` for this concurrency, ISL and OSL, or None.
 
-        Published figures are for single random prompts in a closed loop, and for nothing else.
+        Such published figures apply only to single-turn prompts with no shared prefix and no
+        request rate.
         """
         if sweep.request_rate or sweep.shared_prefix or sweep.turns > 1:
             return None
@@ -59,7 +60,7 @@ class Expectation:
         return (decoding_ms + (expected.median_ttft_ms or decoding_ms)) / 1000
 
     def shortfall_in_idle_tpot(self, seconds: float) -> str:
-        """Describe how far an idle server's TPOT is too slow, or return "" if it is fast enough.
+        """Say how far an idle server's TPOT, `seconds`, exceeds that expected, or "" if tolerable.
 
         Traffic only slows a server down, so a TPOT that is too slow when idle is proof enough.
         """
@@ -70,9 +71,10 @@ class Expectation:
         return self._describe(ms / allowed_ms, measured, f"{allowed_ms:.4g}")
 
     def shortfall_in_progress(self, finished: int, seconds: float) -> str:
-        """Describe how far too few requests have finished so far, or return "" if enough have.
+        """Say how far `finished` requests in `seconds` are behind the expected pace, or return "".
 
-        The requests in flight are counted as finished, so that no point is stopped too soon.
+        "" means that the pace is tolerable, or that it is too early to tell. The requests in flight
+        are counted as finished, so that no point is stopped too soon.
         """
         if seconds < _MIN_PROGRESS_SECONDS:
             return ""
@@ -82,7 +84,7 @@ class Expectation:
         return self._describe(due / (finished + concurrency), measured, f"{due:.0f}", "at least ")
 
     def shortfall_in_figures(self, point: Point) -> str:
-        """Describe the first figure of a finished point that is far too slow, or return ""."""
+        """Describe a point's first throughput or latency far worse than expected, or return ""."""
         shortfalls = []
         for key, unit in _THROUGHPUT_UNITS.items():
             expected, measured = getattr(self.expected, key), point.figure(key)
@@ -132,7 +134,10 @@ class ShortfallCheck(Observer):
         return Evidence()
 
     def _probe(self, expectation: Expectation) -> str:
-        """Send one request to the idle server, and describe its shortfall, or return "" if none."""
+        """Time one request on the idle server, and say if its TPOT is far worse than expected.
+
+        Return "" if it is not.
+        """
         self.attempt.show(Progress("checking the idle server's speed"))
         _, outcome = self.attempt.probe(_PROBE_WORDS, _PROBE_TOKENS)
         has_timed_out = outcome.failure == "stopped"

@@ -115,7 +115,10 @@ class CacheFlush(Observer):
         return Evidence(reasons, fields)
 
     def _reported_hits(self, point: Point) -> float | None:
-        """Return the answers' mean cached tokens, or None if that count includes KV transfers."""
+        """Return the mean cached prompt tokens that the server's responses reported for a point.
+
+        Return None if the engine also counts as cached the KV cache that prefill sent to decode.
+        """
         probes = self.attempt.server.probes
         if probes and probes.engine.counts_transfer_as_cached and len(probes.plan.groups) > 1:
             return None
@@ -159,9 +162,10 @@ class CacheHitCheck(CacheFlush):
         return not server.plan and all(source.role != "server" for source in server.sources)
 
     def _hits_apart_from_transfer(self, point: Point) -> tuple[float | None, list[Reason]]:
-        """Return the mean prompt's true cache hits (None if unknown), and reasons that say so.
+        """Return a prompt's mean tokens from the prefix cache, and any caveats about that figure.
 
-        A decode worker may report the KV cache that prefill sent it as cached tokens.
+        A decode worker may report the KV cache that prefill sent it as cached tokens, so prefill's
+        metrics are preferred. The figure is None if the two cannot be told apart.
         """
         attempt = self.attempt
         mean_input = point.achieved.mean_input or 0

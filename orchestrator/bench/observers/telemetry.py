@@ -97,7 +97,11 @@ class Telemetry(Observer):
         return Window(start, start + (point.duration or 0))
 
     def _measure_baseline(self, point: Point) -> SingleRequestBaseline | None:
-        """Time one request on the idle server. Return None if that is of no use, or if it fails."""
+        """Time one request on the idle server, to compare with the point's latencies under load.
+
+        Return None if the request fails, or is of no use, as for an invalid point or at concurrency
+        1.
+        """
         attempt, server = self.attempt, self.attempt.server
         is_useful = (point.peak_concurrency or 0) > 1 and not point.trace
         if not (is_useful and server.answers_baseline):
@@ -124,7 +128,10 @@ class Telemetry(Observer):
 
 
 class ProfileCapture(Observer):
-    """Runs the attempt's profiler, if any, once the traffic is steady, and then ends the sweep."""
+    """Captures the traces for `orch profile` once a point's traffic is steady, and ends the sweep.
+
+    It does nothing in a sweep that has no profiler.
+    """
 
     def __init__(self, attempt: Attempt) -> None:
         super().__init__(attempt)

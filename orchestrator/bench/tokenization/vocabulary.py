@@ -142,7 +142,10 @@ def _chat_template(name: str, read: ReadFile, use: TemplateUse) -> tuple[str, st
 
 
 def _render_question(template: str, config: dict[str, Any]) -> str:
-    """Render a chat template for one user message, whose text is the placeholder."""
+    """Render a Jinja chat template for one user message, with _PLACEHOLDER as the message's text.
+
+    `config` is the model's tokenizer_config.json, which names the special tokens.
+    """
 
     def raise_exception(message: str) -> NoReturn:
         raise TemplateError(message)

@@ -54,7 +54,7 @@ def schedule_arrivals(requests: Sequence[Request], sweep: Sweep, rng: Rng) -> No
 
 
 class Span(NamedTuple):
-    """A byte range of a batch's corpus, with the number of tokens in it."""
+    """A byte range, with its token count, of the shared text that prompts are cut from."""
 
     start: int
     end: int
@@ -109,15 +109,15 @@ class ConversationBuilder:
         self._prefix_tree: dict[tuple[int, Span], int] = {}
 
     def add_bytes(self, escaped: bytes, tokens: int = 0) -> Span:
-        """Append bytes that are already escaped for JSON to the corpus, and return their span."""
+        """Add JSON-escaped bytes to the text that prompts are cut from, and return their range."""
         start = len(self._corpus)
         self._corpus += escaped
         return Span(start, len(self._corpus), tokens)
 
     def add_text(self, text: str) -> Span:
-        """Return the span of a text, and append the text to the corpus if it is new.
+        """Add a text, if new, to the buffer that prompts are cut from, and return its byte range.
 
-        Equal texts get the same span, which is how a shared system prompt is recognised.
+        Equal texts get the same range, which is how a shared system prompt is recognised.
         """
         if text not in self._texts:
             tokens = len(self._vocabulary.encode(text))
@@ -151,7 +151,7 @@ class ConversationBuilder:
         return requests
 
     def batch(self, requests: list[Request], concurrency: int) -> Batch:
-        """Return a batch of these requests, with the corpus as it has been built so far."""
+        """Return a batch of these requests, with all the prompt text that has been added so far."""
         return Batch(
             self._target,
             bytes(self._corpus),
@@ -177,13 +177,16 @@ class ConversationBuilder:
         return list(message.spans)
 
     def _add_json(self, fragment: str) -> Span:
-        """Return the span of a piece of JSON syntax, which is not escaped and has no tokens."""
+        """Add JSON syntax, if new, to the text that prompts are cut from, and return its range.
+
+        The fragment is not escaped, and counts as no tokens.
+        """
         if fragment not in self._json_fragments:
             self._json_fragments[fragment] = self.add_bytes(fragment.encode())
         return self._json_fragments[fragment]
 
     def _remember_prompt(self, prompt: Sequence[Span]) -> int:
-        """Record a prompt as sent, and return how many of its tokens an unlimited cache had."""
+        """Record a prompt as sent, and return the tokens of its prefix that earlier ones had."""
         node = cached_tokens = 0
         for span in prompt:
             if (node, span) in self._prefix_tree:

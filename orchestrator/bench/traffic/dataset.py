@@ -34,7 +34,7 @@ _GOLDEN_RATIO = 0.6180339887498949
 
 
 class TimestampProblem(NamedTuple):
-    """A row whose timestamp keeps a trace from being sent at its own times."""
+    """A line of a request trace whose timestamp is missing, or is far from the others."""
 
     line: int
     message: str
@@ -42,7 +42,10 @@ class TimestampProblem(NamedTuple):
 
 @dataclass(frozen=True)
 class Dataset:
-    """The rows that were kept of a dataset file, which are dialogues or a trace but never both."""
+    """The requests kept in memory from a dataset file: text dialogues or Mooncake trace rows.
+
+    A dataset never has both kinds.
+    """
 
     dialogues: list[Dialogue]  # A sample that follows the seed. A small point takes the first ones.
     trace: list[TraceRow]  # The first rows of the file, in order.
@@ -52,7 +55,10 @@ class Dataset:
     timestamp_problem: TimestampProblem | None
 
     def has_enough(self, dialogues: int, trace_rows: int | None) -> bool:
-        """Return whether this many rows were kept, or the file has no more. None means all rows."""
+        """Return whether this many dialogues or trace rows are in memory, or the whole file is.
+
+        A `trace_rows` of None asks for the whole trace.
+        """
         has_trace_rows = trace_rows is not None and len(self.trace) >= trace_rows
         return self.is_whole or len(self.dialogues) >= dialogues or has_trace_rows
 
@@ -83,7 +89,11 @@ def load_dataset(sweep: Sweep) -> Dataset:
 
 
 def _read_dataset(path: Path, dialogues: int, trace_rows: int | None, seed: int) -> Dataset:
-    """Read a whole file, and keep at least this many dialogues or trace rows (None for all)."""
+    """Read a dataset file, and keep a random sample of its dialogues or its first trace rows.
+
+    At least `dialogues` or `trace_rows` are kept, if the file has that many. With None, the whole
+    Mooncake trace is kept.
+    """
     sample = _DialogueSample(dialogues, seed)
     digest = hashlib.sha256()
     trace: list[TraceRow] = []
@@ -123,7 +133,7 @@ def _read_dataset(path: Path, dialogues: int, trace_rows: int | None, seed: int)
 
 
 def _text_for_digest(row: Dialogue | TraceRow) -> str:
-    """Return the text that stands for a row in the dataset's hash.
+    """Return the text that is hashed for one row of a dataset file, to identify the file's content.
 
     Stored points hold that hash, and --resume and `compare` go by it, so this must never change.
     """
@@ -155,7 +165,7 @@ class _DialogueSample:
         return len(self._heap)
 
     def offer(self, dialogue: Dialogue) -> None:
-        """Add a dialogue if its priority is high enough, and drop others if there are too many."""
+        """Consider a dialogue for the random sample, and drop others if that grows too large."""
         priority = -self._random.random()
         if priority < self._last_dropped_priority:
             return
@@ -179,7 +189,10 @@ class _DialogueSample:
 def _find_timestamp_problem(
     rows: Sequence[TraceRow], lines: Sequence[int]
 ) -> TimestampProblem | None:
-    """Find a row that lacks the timestamp that others have, or whose time is far from theirs."""
+    """Find a request of a trace that lacks the timestamp that others have, or is far off in time.
+
+    `lines` has each row's line number in the trace's file.
+    """
     timed: list[tuple[float, int]] = []
     untimed: list[int] = []
     for row, line in zip(rows, lines, strict=True):

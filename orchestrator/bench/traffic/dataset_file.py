@@ -39,7 +39,7 @@ _decode_json = json.JSONDecoder(strict=False).raw_decode
 
 
 class Dialogue(NamedTuple):
-    """A row of text: a conversation, a chat request or a plain prompt."""
+    """A row of a dataset file that has text: a conversation, a chat request or a plain prompt."""
 
     messages: _Messages
     output_tokens: int | None  # The length of the answer, if the row states one.
@@ -56,7 +56,7 @@ class Dialogue(NamedTuple):
 
 
 class TraceRow(Struct, frozen=True):
-    """A row of a Mooncake trace, which gives the shape of one request and none of its text."""
+    """One request of a Mooncake trace: its lengths, prefix block ids and time, with no text."""
 
     input_length: Annotated[int, Meta(ge=1, le=MAX_TOKENS)]
     output_length: _Tokens
@@ -83,7 +83,10 @@ def dataset_error(path: Path, line: int | None, message: str, remedy: str) -> In
 
 
 def _parse_row(row: Any) -> Dialogue | TraceRow:
-    """Recognise the form of one JSON value. Raise ValueError, with a text for the user, if none."""
+    """Convert one JSON value of a dataset file into a dialogue or a row of a Mooncake trace.
+
+    Raise ValueError, with a text for the user, if it is neither.
+    """
     if not isinstance(row, dict):
         raise ValueError("it is not an object")
     if isinstance(row.get("body"), dict):  # OpenAI's batch files wrap each request like this.

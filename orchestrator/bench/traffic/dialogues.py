@@ -45,9 +45,9 @@ class DialogueRequests:
     def batches(
         self, concurrency: int, target: Target, repeat: int, *, may_be_cached: bool
     ) -> Batches:
-        """Return one point's requests, going through the rows as many times as that takes.
+        """Return a point's warm-up and measured requests, cycling through the dataset's dialogues.
 
-        `may_be_cached` says that the server's prefix cache may already hold the rows.
+        `may_be_cached` says that the server's prefix cache may already hold those dialogues.
         """
         sweep = self._sweep
         builder = ConversationBuilder(self._vocabulary, target, sweep.think_time)
@@ -68,10 +68,11 @@ class DialogueRequests:
     def _endless_conversations(
         self, builder: ConversationBuilder, rng: Rng, may_be_cached: bool
     ) -> Iterator[_Conversation]:
-        """Yield the turns of each row that fits the context, starting again at the end.
+        """Yield the turns of each dialogue of the dataset that fits the context, in a cycle.
 
-        Rows that the server may have seen get a few random words before them. All the rows of one
-        pass get the same words, so that they share with each other what they shared in the file.
+        Unless `reuse_prompts` is set, dialogues that the server may have cached get a few random
+        words before them. All those of one pass get the same words, so that they still share the
+        prefixes that they shared in the file.
         """
         for pass_number in itertools.count():
             is_first_pass = pass_number == 0
@@ -93,7 +94,10 @@ class DialogueRequests:
                 raise InputError.of("request-too-long", message, remedy, origin)
 
     def _turns(self, row: Dialogue, builder: ConversationBuilder, prefix: str) -> _Conversation:
-        """Return the requests of one row, as far as they fit in the context."""
+        """Return a dialogue's turns, one for each request, as far as they fit in the context.
+
+        `prefix` is put before the dialogue's first message.
+        """
         messages, question_indexes = self._messages(row, builder)
         if prefix:
             first = next(message for message in messages if message.spans)
@@ -123,7 +127,7 @@ class DialogueRequests:
     def _messages(
         self, row: Dialogue, builder: ConversationBuilder
     ) -> tuple[list[Message], list[int]]:
-        """Return the row's messages, and the indexes of the questions that each end a request."""
+        """Return a dialogue's messages, and the indexes of the user's that each end a request."""
         texts = [(speaker, text) for speaker, text in row.messages if text.strip()]
         from_user = [index for index, (speaker, _) in enumerate(texts) if speaker == "user"]
         # Several messages in a row from the user are one question.

@@ -36,7 +36,7 @@ def trace_rate(rows: Sequence[TraceRow]) -> float | None:
 
 
 def block_tokens(rows: Sequence[TraceRow]) -> int:
-    """Infer how many tokens one hash id stands for, which a trace does not state."""
+    """Infer a Mooncake trace's block size: how many prompt tokens each of its hash ids covers."""
     rows = [row for row in rows if len(row.hash_ids) > 1]  # One block may be of any larger size.
     if not rows:
         return USUAL_BLOCK_TOKENS
@@ -53,7 +53,10 @@ def _has_blocks_of(row: TraceRow, size: int) -> bool:
 
 
 def _implied_block_tokens(row: TraceRow) -> int:
-    """Return the usual block size, or a smaller power of two if the row has too many ids for it."""
+    """Return the tokens per hash id that one request of a Mooncake trace implies.
+
+    That is USUAL_BLOCK_TOKENS, or a smaller power of two if the prompt is too short for its ids.
+    """
     blocks = len(row.hash_ids)
     if (blocks - 1) * USUAL_BLOCK_TOKENS < row.input_length:
         return USUAL_BLOCK_TOKENS

@@ -99,7 +99,7 @@ def probe_batch(
 
 
 class _Prompts(NamedTuple):
-    """Many prompts, as byte ranges of one corpus."""
+    """Many prompts, each given as a byte range of one shared text."""
 
     corpus: bytes  # The text, escaped for JSON.
     starts: _Integers
@@ -201,7 +201,7 @@ def conversation_batches(
     first_words = iter(text_rng.permutation(span_count).tolist())
 
     def new_span(length: int) -> Span:
-        """Return a span that starts at another word than every span before it."""
+        """Return `length` words of the shared random text, from a starting word not used before."""
         return text.span(next(first_words), length)
 
     prefixes = [new_span(sweep.shared_prefix) for _ in range(groups)]

@@ -41,9 +41,10 @@ _BASE_SEED = 42
 
 
 def trace_files(trace: str) -> list[Path]:
-    """Return the files of a trace, or none for "agentx", which aiperf downloads itself.
+    """Return the files of the recorded sessions to replay, given the path of a file or a folder.
 
-    Raise InputError if the path does not exist, or a file does not look like a trace.
+    Return [] for "agentx", a public trace that aiperf downloads itself. Raise InputError if the
+    path does not exist, or a file does not look like a trace.
     """
     if trace == AGENTX:
         return []
@@ -134,7 +135,7 @@ def aiperf_arguments(
 
 
 def _trace_arguments(sweep: Sweep, context_length: int | None) -> list[str]:
-    """Return the arguments that name the trace, which is in AgentX's format or in JSON Lines."""
+    """Return the aiperf arguments that say which recorded sessions to replay, and how."""
     path = Path(str(sweep.trace)).expanduser().absolute()
     if sweep.trace == AGENTX:
         arguments = [*_AGENTX_SCENARIO, *_AGENTX_CORPUS]

@@ -38,7 +38,8 @@ class Workload(ABC):
     def run(self, attempt: Attempt) -> Measurement:
         """Send one point's traffic, and return the times of the requests that are measured.
 
-        Call `attempt.begin_stage` before each stage, and `attempt.tick` often during it.
+        Call `attempt.begin_stage` before any warm-up and before the measured traffic, and call
+        `attempt.tick` often during both.
         """
 
     def add_fields(self, point: Point) -> Point:

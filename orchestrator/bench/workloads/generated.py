@@ -75,7 +75,11 @@ class GeneratedWorkload(Workload):
     def _send(
         self, attempt: Attempt, batch: Batch, warmup: Measurement | None, label: str
     ) -> Measurement:
-        """Send one stage's requests, from as many processes as the warm-up's CPU use calls for."""
+        """Send a batch of warm-up or measured requests, showing `label` as the progress text.
+
+        Unless the sweep sets the number of load processes, it follows the concurrency and the CPU
+        use in `warmup`.
+        """
         if attempt.must_stop() or not batch.requests:
             return Measurement.unsent(batch)
 
@@ -94,7 +98,10 @@ class GeneratedWorkload(Workload):
 
 
 def _check_failures(attempt: Attempt, measurement: Measurement, noun: str) -> list[Reason]:
-    """Return a note on a stage's failed requests. If all failed and any hung, stop the sweep."""
+    """Return a note on the measurement's failed requests, each of which the note calls a `noun`.
+
+    If all of them failed and any hung, stop the sweep instead.
+    """
     failures = (outcome.failure for outcome in measurement.outcomes)
     causes = Counter(cause for cause in failures if cause not in ("not sent", "stopped"))
     succeeded = causes.pop("", 0)
@@ -230,7 +237,7 @@ class DatasetWorkload(GeneratedWorkload):
 
 
 def _rows_within(rows: list[TraceRow], context_length: int | None) -> list[TraceRow]:
-    """Return the rows whose input and output together fit in the context, if that is known."""
+    """Return a trace's requests whose input plus output fits the context, or all if it is None."""
     if not context_length:
         return rows
     return [row for row in rows if row.input_length + row.output_length < context_length]

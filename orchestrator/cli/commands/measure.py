@@ -215,7 +215,10 @@ def tune(
 
 
 def _tuning_exit_code(tuning: "api.Tuning") -> int:
-    """Return 0 if the search finished with a winner, 1 if it only had failures, and otherwise 3."""
+    """Return the exit code of `orch tune`: 0 if it finished with a winner, and otherwise 1 or 3.
+
+    It is 1 if some configuration failed and none could be ranked.
+    """
     if tuning.best:
         return EXIT_INVALID if tuning.missing else 0
     has_only_failures = tuning.results.failures and not tuning.ranking

@@ -127,7 +127,7 @@ class TuneOptions:
     ] = None
 
     def overrides(self) -> list["Override"]:
-        """Return each --vary as an override that adds an axis to the suite's matrix."""
+        """Return an override for each --vary, which adds its values to the suite's `matrix`."""
         from orchestrator.spec.loading.overrides import Override
 
         return list(map(Override.axis, self.vary or ()))

@@ -40,7 +40,10 @@ class Board:
         self._live: Live | None = None
 
     def show(self, prefix: str, step: Progress | Starting) -> None:
-        """Show `step` in the panel of the operation that `prefix` names, and start the display."""
+        """Show an operation's progress in its panel of the live display, starting that if needed.
+
+        `prefix`, such as "lane 2: ", tells apart the operations that run side by side.
+        """
         with self._lock:
             previous = self._panels.get(prefix)
             if previous and _continues(previous.step, step):
@@ -58,7 +61,11 @@ class Board:
                 self._live.start(refresh=True)
 
     def end(self, prefix: str) -> None:
-        """Remove the panel that `prefix` names, and stop the display if no other panel is left."""
+        """Remove an operation's progress panel, and stop the live display if it was the last.
+
+        `prefix` names the operation. If it was starting processes, print how many of them are
+        healthy.
+        """
         with self._lock:
             if self._live and self._panels.keys() <= {prefix}:
                 self._live.stop()

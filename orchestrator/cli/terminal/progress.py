@@ -36,7 +36,8 @@ _UNLOGGED_PHASES = ("waiting", "kept", "healthy", "ready", "exited", "unreachabl
 class ProgressDisplay:
     """Shows an operation's events on stderr. Pass an instance to the API as `on_event`.
 
-    A shipped topology's known trade-offs become one line, unless `all_warnings` is set.
+    For a topology that comes with orch, the warnings about its known trade-offs are shortened to
+    one line, unless `all_warnings` is set.
     """
 
     def __init__(self, *, all_warnings: bool = False) -> None:
@@ -134,7 +135,11 @@ class _StepLog:
 
 
 def _deployment_phases(step: Starting) -> list[str]:
-    """Return the phases that the workers are in, or else name the other processes that start."""
+    """Return a text for each starting worker's phase, as "workers: PHASE", for a plain log.
+
+    If no worker is in a phase worth logging, return "waiting for ROLE" for each other process that
+    is.
+    """
     busy = [phase for phase in step.phases if phase.name not in _UNLOGGED_PHASES]
     of_workers = [f"workers: {phase.name}" for phase in busy if phase.role in _WORKER_ROLES]
     return of_workers or [f"waiting for {phase.role}" for phase in busy]

@@ -66,7 +66,11 @@ def print_comparison(outcome: ComparisonOutcome) -> None:
 
 
 def _print_changes(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    """Print the table of changes in 80 columns, with its last column as a table of its own."""
+    """Print the table of an A/B comparison's changes, rearranged to be narrower.
+
+    The first column becomes headings. The last, which says what would settle an inconclusive row,
+    becomes a second table.
+    """
     cells = [[_styled(cell.replace("tokens/s", "tok/s")) for cell in row[:-1]] for row in rows]
     print_table(headers[1:-1], _first_column_as_headings(cells))
     if unsettled := [(row[0], row[1], row[-1]) for row in rows if row[-1]]:

@@ -15,11 +15,11 @@ _LONGEST_NAME = 32
 
 
 class EntryNames:
-    """Maps each entry's name to a short one, if some name is too long for a table's column.
+    """Short names for the configurations of a suite, used if some name is too long for a table.
 
-    A name such as "decode.flags.page-size=16/decode.mtp=1" has a part for each axis of a matrix.
-    Its short form is "[16/1]", and a legend names the axes once. An axis that has the same value in
-    every entry is left out.
+    A name such as "decode.flags.page-size=16/decode.mtp=1" has a part for each setting that the
+    suite varies. Its short form is "[16/1]", and a legend names the settings once. A part that is
+    the same in every name is left out.
     """
 
     def __init__(self, names: Iterable[str]) -> None:

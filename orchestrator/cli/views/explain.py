@@ -28,7 +28,10 @@ def rule_document(rule: Rule) -> dict[str, Any]:
 
 
 def print_settings_table(explanations: Sequence[Explanation]) -> None:
-    """Print a row for each setting except limits, with its value and the place that set it."""
+    """Print a table of a plan's settings, with each one's value, formula and source.
+
+    Limits, such as max_running_requests, are left out.
+    """
     rows = []
     for explanation in explanations:
         setting = explanation.setting

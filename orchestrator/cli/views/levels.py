@@ -61,7 +61,10 @@ def _slo_of(run: Run) -> Slo | None:
 
 
 def _columns(run: Run) -> list[_Column]:
-    """Return the table's columns, which must fit in 80 characters for the usual run."""
+    """Return the columns of the terminal table with a row for each concurrency or rate of a run.
+
+    They must fit in 80 characters for the usual run.
+    """
     slo = _slo_of(run)
     has_gpus = any(point.gpus for point in run.points)
     columns = [
@@ -90,7 +93,10 @@ def _rate_column(header: str, key: str) -> _Column:
 
 
 def _latency_columns(limits: Sequence[SloLimit], *, is_replay: bool) -> Iterator[_Column]:
-    """Yield a column for each of the SLO's limits, and the median of what the SLO does not name."""
+    """Yield the latency columns of a run's results table, with one for each of the SLO's limits.
+
+    Tokens/s per user, median TTFT and median TPOT each get a default column if no limit names them.
+    """
     per_user = "p90 tok/s\nper user" if is_replay else "tok/s\nper user"
     usual = {
         INTERACTIVITY: [_Column(per_user, lambda level: format_rate(level.interactivity))],
@@ -108,7 +114,7 @@ def _median_column(latency: str) -> _Column:
 
 
 def _limit_column(limit: SloLimit) -> _Column:
-    """Return the column of the very figure that an SLO's limit is checked against."""
+    """Return a results table's column for the latency or per-user speed that `limit` bounds."""
     statistic = "p50" if limit.statistic == "median" else limit.statistic
 
     def tokens_per_second(level: LoadLevel) -> str:
@@ -158,7 +164,10 @@ def _describe_workload(level: LoadLevel, sweep: Sweep) -> Iterator[str]:
 
 
 def _print_remarks(levels: Sequence[LoadLevel], diagnosis: str) -> None:
-    """Print each kind of reason or note once, in the words of the highest level that has it."""
+    """Print a run's notes and the reasons for its verdicts, merging those that are alike.
+
+    Each is worded as at the highest load that has it. One that `diagnosis` contains is left out.
+    """
     groups: dict[tuple[str, str], dict[str, str]] = {}
     for level in levels:
         remarks: list[tuple[str, str]] = [(level.verdict, reason) for reason in level.reasons]
@@ -175,7 +184,7 @@ def _print_remarks(levels: Sequence[LoadLevel], diagnosis: str) -> None:
 
 
 def _without_details(text: str) -> str:
-    """Return a remark without its figures, and without any answer that it quotes at its end.
+    """Strip a message of its numbers and of all from its first double quote, so similar ones match.
 
     A number within a name, such as decode-1 or 10.0.0.2, is kept.
     """
@@ -186,7 +195,10 @@ def _without_details(text: str) -> str:
 
 
 def print_other_bottlenecks(run: Run) -> None:
-    """Print a short line for the bottleneck of each level that `print_main_bottleneck` omits."""
+    """Print a line for the bottleneck and the anomalies at a run's other concurrencies or rates.
+
+    The one load that `print_main_bottleneck` explains in full is left out.
+    """
     main = _main_level(run)
     labels_by_text: dict[str, list[str]] = {}
     findings: dict[str, tuple[str, str]] = {}
@@ -221,7 +233,11 @@ def print_main_bottleneck(run: Run) -> None:
 
 
 def _main_level(run: Run) -> LoadLevel | None:
-    """Return the first saturated level from the best one up, or else the highest diagnosed one."""
+    """Return the concurrency or rate whose bottleneck best explains a run's top throughput.
+
+    That is the first with a known bottleneck, from the best-scoring load upwards. Failing that, it
+    is the highest load that was analysed, or None.
+    """
     diagnosed = _diagnosed_levels(run)
     levels = [level for level, _ in diagnosed]
     best = best_level(levels, _slo_of(run))
@@ -240,5 +256,5 @@ def _diagnosed_levels(run: Run) -> list[tuple[LoadLevel, Bottleneck]]:
 
 
 def _findings(level: LoadLevel) -> dict[str, str]:
-    """Return the latest text of each kind of finding in a level's repeats, by its code."""
+    """Return the latest text of each anomaly in the servers' metrics at one load, by its code."""
     return {finding.code: finding.text for point in level.repeats for finding in point.findings}

@@ -225,7 +225,10 @@ def _placed_steps(schedule: Schedule) -> Iterator[_PlacedStep]:
 
 
 def _one_step_per_entry(schedule: Schedule) -> list[Step]:
-    """Return the last launch of each topology, as a suite that interleaves repeats has several."""
+    """Return the last launch of each topology in a suite's schedule.
+
+    A topology has several launches if the suite interleaves its repeats with other topologies'.
+    """
     return list({step.entry.path: step for step in schedule.steps}.values())
 
 

@@ -63,7 +63,7 @@ def _run_document(run: Run) -> dict[str, Any]:
 
 
 def print_run(run: Run, report: Path | None) -> None:
-    """Print one run's measurements, then its answer with the reason, then what to do next."""
+    """Print one run's measurements, then its conclusion with the reason, then what to do next."""
     folder = RunFolder(run.folder)
     logs = folder.latest_logs if folder.read_diagnosis() else None
     diagnosis = (logs / DIAGNOSIS).read_text(encoding="utf-8", errors="replace") if logs else ""
@@ -227,9 +227,10 @@ def _threshold_clause(accuracy: Accuracy) -> str:
 def print_ranking(
     ranking: Ranking, names: EntryNames | None = None, *, quotes_reasons: bool = True
 ) -> None:
-    """Print a table of entries from best to worst, and a sentence that names the winner.
+    """Print a table of runs from best to worst, and a sentence that names the winner.
 
-    Without `quotes_reasons`, an invalid point is only called invalid, as its reason is above.
+    Without `quotes_reasons`, the table calls a point invalid without saying why, for a caller that
+    has already printed the reason.
     """
     if names:
         renamed = [replace(standing, name=names[standing.name]) for standing in ranking.standings]

@@ -84,7 +84,10 @@ def client_bottleneck(point: Point) -> Bottleneck | None:
 def _measure_delays(
     point: Point, plan: Plan | None, series: SeriesFolder, window: Window
 ) -> Delays:
-    """Time the point's mean request, and the single request that ran alone after the point."""
+    """Return where a point's mean request spent its time, beside one that ran on idle servers.
+
+    The difference between the two is the delay that the load causes.
+    """
     baseline = None
     if single := point.solo:
         baseline = RequestTimings(
@@ -189,7 +192,11 @@ def _choose_bottleneck(
 def _refuse_unclear_lead(
     point: Point, decode: RoleActivity, scores: dict[str, float], shares: dict[str, float]
 ) -> Bottleneck | None:
-    """Return an "unknown" bottleneck if no stage clearly has the top score, and None if one has."""
+    """Return an "unknown" bottleneck if no part of the deployment clearly delays requests most.
+
+    Otherwise return None. `shares` has the share of a request's time that each part, such as
+    prefill, adds, and `scores` has the weighted figures by which the parts are ranked.
+    """
     leader, second, *_ = sorted(scores, key=scores.__getitem__, reverse=True)
     next_share = max(share for stage, share in shares.items() if stage != leader)
     is_far_ahead = (

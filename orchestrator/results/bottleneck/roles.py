@@ -86,16 +86,20 @@ class RoleActivity:
         return sum_measured(source.rise(metric) for source in self.sources)
 
     def mean_seconds(self, timer: str) -> float | None:
-        """Return the mean time that a request spent in the stage that this timer measures."""
+        """Return a request's mean seconds in one phase, such as "queue", by the engine's metrics.
+
+        `timer` names a pair of counters, TIMER_seconds and TIMER_count. Return None if it counted
+        nothing.
+        """
         count = self.rise(f"{timer}_count")
         if not count:
             return None
         return (self.rise(f"{timer}_seconds") or 0) / count
 
     def mean_requests_in(self, timer: str) -> float | None:
-        """Return the mean number of requests that were in the stage that this timer measures.
+        """Return the mean number of requests in one phase that the engine times, such as "queue".
 
-        By Little's law, that number is the mean time in the stage times the request rate.
+        By Little's law, that number is the mean time in the phase times the request rate.
         """
         seconds = self.mean_seconds(timer)
         if seconds is None or not self.traffic.rate:
@@ -120,7 +124,11 @@ class RoleActivity:
 
     @property
     def running(self) -> float | None:
-        """The mean number of running requests, from the timers if the gauges may lag."""
+        """The mean number of requests that this role's workers were running.
+
+        It comes from the engine's per-request timings if its gauge of running requests may be
+        stale.
+        """
         by_timers = self._running_by_timers()
         return self.gauge("running") if by_timers is None else by_timers
 
@@ -138,15 +146,19 @@ class RoleActivity:
 
     @property
     def waiting(self) -> float | None:
-        """The mean number of waiting requests, from the timers if the gauges would mislead."""
+        """The mean number of requests that were queued in this role's workers.
+
+        It comes from the engine's per-request timings if its gauges of the queue would mislead.
+        """
         by_timers = self.waiting_by_timers
         return self.gauge("waiting", "unadmitted") if by_timers is None else by_timers
 
     @property
     def waiting_by_timers(self) -> float | None:
-        """The mean number of waiting requests according to the engine's timers.
+        """The mean number of queued requests, as the mean time in the queue times the request rate.
 
-        The value is None if the timers are missing, or if the engine's gauges can be trusted.
+        The value is None if the engine gave no such times, or if its gauges of the queue can be
+        trusted.
         """
         queued = self.mean_requests_in("queue")
         if self.has_lagging_gauges:
@@ -217,7 +229,7 @@ def _requests_served(source: SourceSummary) -> float:
 def _add_up_requests(
     counts: Iterable[tuple[SourceSummary, float]], *, by_rank: bool
 ) -> Counter[str]:
-    """Add up the sources' counts of requests for each worker, or with `by_rank` for each DP rank.
+    """Add up counts of requests from the metrics, for each worker or, with `by_rank`, each DP rank.
 
     A process that reports its ranks may also report their sum, which is not counted again.
     """

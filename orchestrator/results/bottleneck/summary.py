@@ -141,10 +141,11 @@ class SourceSummary:
             self._integrate_gauges(time, gauges, window)
 
     def _integrate_gauges(self, time: float, gauges: Row, window: Window) -> None:
-        """Add the time since the previous sample to `while_queued` and `while_decoding`.
+        """Add a time-weighted sample of gauges to the totals `while_queued` and `while_decoding`.
 
-        Each of the two samples stands for half of the time between them. Samples are frequent at
-        first and rare later, so an unweighted mean would mostly describe the start.
+        Those cover the time when requests waited, and the time when speculative decoding ran. This
+        sample and the previous one each stand for half of the time between them. Samples are
+        frequent at first and rare later, so an unweighted mean would mostly describe the start.
         """
         previous = self._previous_gauges
         self._previous_gauges = (time, gauges)

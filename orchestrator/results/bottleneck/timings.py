@@ -59,7 +59,7 @@ class RequestTimings:
         return self.e2el - self.ttft
 
     def _seconds_for(self, requests: float | None) -> float | None:
-        """Turn the mean number of requests in a stage into the mean time there (Little's law)."""
+        """Turn the mean number of requests in a phase into the seconds there (Little's law)."""
         if requests is None or not self.rate:
             return None
         return requests / self.rate
@@ -210,11 +210,11 @@ class Delays:
 
     @cached_property
     def by_cause(self) -> dict[str, float]:
-        """The seconds that each possible cause adds to a request.
+        """The seconds by which each possible bottleneck delays the mean request.
 
-        The keys "prefill", "transfer" and "router" are stages. Decode has two keys: "capacity" is
-        the wait for free KV cache or for a place in the batch, and "steps" is the cost of steps
-        that are slower with a larger batch.
+        The keys "prefill", "transfer" (of the KV cache) and "router" name parts of the deployment.
+        Decode has two keys: "capacity" is the wait for free KV cache or for a place in the batch,
+        and "steps" is the cost of steps that are slower with a larger batch.
         """
         measured = self.measured
         capacity = self._capacity_wait
@@ -245,7 +245,7 @@ class Delays:
 
     @property
     def _extra_generation(self) -> float:
-        """The time that the answer's tokens take beyond what they would at the baseline's TPOT."""
+        """The extra seconds that the mean answer takes to generate, over an idle server's pace."""
         measured, baseline = self.measured, self.baseline
         if not (baseline and baseline.tpot and measured.tpot):
             return 0
@@ -289,9 +289,10 @@ class Delays:
         return 0
 
     def _prefill_delay(self, at_most: float) -> float:
-        """Return the seconds that prefill adds to a request, by its queue or by slow batches.
+        """Return the seconds that load adds to a request in prefill, by queueing or slow batches.
 
-        The wait in prefill's queue always counts in full, even if it is longer than `at_most`.
+        The result is capped at `at_most`, except that the wait in prefill's queue counts in full.
+        It never exceeds the mean TTFT.
         """
         measured, baseline = self.measured, self.baseline
         queued = measured.prefill_wait or 0

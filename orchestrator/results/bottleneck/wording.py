@@ -144,7 +144,10 @@ def short_point(seconds: float, shares: Shares) -> Bottleneck:
 
 
 def tie(first: str, second: str, shares: Shares) -> Bottleneck:
-    """Describe a point in which the two named stages delay a request about equally."""
+    """Return an "unknown" bottleneck, for two parts of a deployment that add similar delays.
+
+    `shares` has the share of a request's time that is lost to each part, such as "prefill".
+    """
     a, b = (f"{shares[stage]:.0%} of its time to {STAGE_NAMES[stage]}" for stage in (first, second))
     evidence = f"Two stages add similar delays: a request loses {a}, and {b}."
     return Bottleneck(
@@ -291,7 +294,7 @@ def _higher_request_limit(queue: RoleQueue) -> str:
 
 
 def _growth_to_end_queue(queue: RoleQueue) -> int:
-    """Return the factor by which a rank must grow to run its waiting requests as well.
+    """Return the factor by which a DP rank's batch must grow to take in its queued requests too.
 
     The factor is rounded up to a power of two, and is at least 2.
     """
@@ -303,10 +306,11 @@ def _growth_to_end_queue(queue: RoleQueue) -> int:
 
 
 def _may_cap_limit_cache(group: Group) -> bool:
-    """Return whether raising a cap such as `max_total_tokens` may enlarge the group's KV cache.
+    """Return whether raising a cap such as `max_total_tokens` may enlarge these workers' KV cache.
 
-    A cap has no effect if it is above what the GPU's memory holds. The estimated size of the cache
-    is then below the top of the estimate's range, because no cap has cut that range off.
+    A cap has no effect if it is above what the GPU's memory holds. The plan estimates the cache's
+    size with a range of error, and a cap that binds puts the estimate at the top of that range.
+    With no estimate, return True.
     """
     fit = group.fit
     if not (fit and fit.kv_tokens and fit.kv_tokens_range):

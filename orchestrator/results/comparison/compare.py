@@ -142,7 +142,10 @@ def _run_pairs(sides: Sides) -> dict[tuple[str, str], tuple[Run, Run]]:
 
 
 def _why_not_comparable(match: Match, sides: Sides) -> str | None:
-    """Return a message about a matched point's first invalid repeat, or None if it has none."""
+    """Return a message about the first invalid measurement of a point that two compared runs share.
+
+    Return None if all of its measurements, on both sides, are usable.
+    """
     for side, repeats in ((sides.a, match.a), (sides.b, match.b)):
         for _, point in repeats:
             if point.verdict == "invalid":
@@ -180,7 +183,7 @@ def _accuracy_rows(sides: Sides) -> Iterator[Evidence]:
 
 
 def _missing_in_b(sides: Sides, criteria: Criteria) -> Iterator[str]:
-    """Yield a message for the points, figures and accuracy scores that A has and B lacks."""
+    """Yield messages on the points, figures and accuracy scores that baseline A has and B lacks."""
     folder = sides.b.folder
     if criteria.includes_accuracy:
         missing = sides.evaluated_runs(sides.a).keys() - sides.evaluated_runs(sides.b).keys()

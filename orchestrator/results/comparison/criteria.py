@@ -41,7 +41,7 @@ PerMetric = float | Mapping[str, float] | None
 
 
 class GateLimits(NamedTuple):
-    """The sizes of loss in one metric that fail the regression gate, as fractions."""
+    """How much worse one metric may get, as fractions, before `orch compare --gate` fails."""
 
     proven: float  # A loss of this size fails the gate if its interval excludes zero.
     # The gate also fails if the interval allows a larger loss than this. None turns that rule off.
@@ -94,7 +94,7 @@ class Criteria:
 
     @property
     def general_band(self) -> float:
-        """The largest change that counts as the same, for a metric with no band of its own."""
+        """The largest relative change that counts as "the same", unless --band names the metric."""
         return self.bands.get("", DEFAULT_BAND)
 
     def band_of(self, metric: str) -> float:
@@ -107,7 +107,10 @@ class Criteria:
         return self.noise.get(metric, self.noise.get(""))
 
     def gate_limits_of(self, metric: str) -> GateLimits | None:
-        """Return the losses in the metric that fail the gate, or None if the gate ignores it."""
+        """Return how much worse the metric may get before `orch compare --gate` fails.
+
+        Return None if that regression check ignores the metric.
+        """
         is_named = metric in self.metrics or metric in self.bands
         if metric in ENERGY and not is_named:
             return None

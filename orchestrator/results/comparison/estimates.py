@@ -28,7 +28,7 @@ class Interval(NamedTuple):
 
 
 class Estimate(Protocol):
-    """The values of one metric on sides A and B, and the uncertainty of the change between them."""
+    """One metric's value in baseline A and in candidate B, and the uncertainty of the change."""
 
     @property
     def a(self) -> float: ...
@@ -38,7 +38,11 @@ class Estimate(Protocol):
 
     @property
     def covers(self) -> Coverage | None:
-        """The kind of noise that the interval allows for, or None if no noise is known."""
+        """The source of the noise figure behind the confidence interval, or None if there is none.
+
+        It is "launches" of the servers, "repeats" on one launch, "stated" by the user, or the
+        "samples" of an accuracy test.
+        """
 
     @property
     def least_ratio(self) -> float:

@@ -24,7 +24,7 @@ _Status = Literal["passed", "regressed", "in doubt"]
 
 @dataclass(frozen=True)
 class Gate:
-    """The outcome of the regression gate."""
+    """The outcome of `orch compare --gate`: whether results pass against a baseline, and why."""
 
     passed: bool
     summary: str  # The outcome, in one sentence.
@@ -34,16 +34,17 @@ class Gate:
 
 @dataclass(frozen=True)
 class _Check:
-    """The gate's test of one metric at one point: the evidence, and the losses that are allowed."""
+    """The regression test of one metric at one point: its measurements, and the loss allowed."""
 
     evidence: Evidence
     limits: GateLimits
     confidence: float
 
     def status(self, more: int = 0) -> _Status:
-        """Decide whether this metric has passed, has regressed, or is still in doubt.
+        """Decide whether this metric has passed, has regressed from the baseline, or is in doubt.
 
-        With `more`, predict the status after that many further measurements of each side.
+        With `more`, predict the status after that many further measurements of both the baseline
+        and the new run.
         """
         evidence, limits = self.evidence, self.limits
         undecided: _Status = "passed" if limits.possible is None else "in doubt"
@@ -105,10 +106,10 @@ class _Check:
 
 
 def judge_gate(rows: Sequence[Evidence], criteria: Criteria, failures: Sequence[str]) -> Gate:
-    """Decide whether B passes: no metric may have regressed, and none may be in doubt.
+    """Decide whether new results pass against a baseline: no metric may regress or be in doubt.
 
-    `failures` has a sentence for each problem apart from the figures, such as an invalid point.
-    Any such problem fails the gate.
+    Each of `rows` is one metric at one point. `failures` has a sentence for each problem apart from
+    the figures, such as an invalid point. Any such problem fails the gate.
     """
     checks = _build_checks(rows, criteria)
     regressed = [check for check in checks if check.status() == "regressed"]
@@ -134,9 +135,10 @@ def judge_gate(rows: Sequence[Evidence], criteria: Criteria, failures: Sequence[
 
 
 def _pass_if_anything_was_proven(checks: Sequence[_Check]) -> Gate:
-    """Return a passed gate that names the losses which the checks have ruled out.
+    """Return a pass that says how large a regression in each metric the checks have ruled out.
 
-    Return a failed gate if none of the checks had to rule out a loss, since that proves nothing.
+    The caller has found no check that failed. Return a failure if none of them had to rule out a
+    regression, since that proves nothing.
     """
     metrics_by_limit: dict[float, list[str]] = {}
     for check in checks:
@@ -153,7 +155,7 @@ def _pass_if_anything_was_proven(checks: Sequence[_Check]) -> Gate:
 
 
 def _build_checks(rows: Sequence[Evidence], criteria: Criteria) -> list[_Check]:
-    """Return a check for each row whose metric the gate looks at."""
+    """Return a regression test for each compared metric and point, unless `criteria` exempt it."""
     limited = [(row, criteria.gate_limits_of(row.metric)) for row in rows]
     # A noisy row, such as a tail latency, fails only on a proven loss. Any one of them could show
     # that by chance, so together they get one 5% risk (Bonferroni's correction). The other rows

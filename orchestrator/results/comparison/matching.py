@@ -68,7 +68,11 @@ class Sides:
 
     @cached_property
     def by_entry(self) -> bool:
-        """Whether runs must be paired by subfolder, because a side has several deployments."""
+        """Whether the runs of A and B must be paired by the names of their subfolders.
+
+        That is so if either side measured one point on several different deployments, as a suite
+        does.
+        """
         for side in (self.a, self.b):
             by_key = _points_by_key(side, by_entry=False).values()
             groups = [[repeat.run for repeat in repeats] for repeats in by_key]
@@ -92,7 +96,10 @@ class Sides:
         return [Match(key, self.points_a[key], self.points_b[key]) for key in shared]
 
     def evaluated_runs(self, side: Results) -> dict[tuple[str, str, str], list[Run]]:
-        """Return a side's runs that have an accuracy score, by (entry, task, lm-eval metric)."""
+        """Return the runs that have an accuracy score, by (subfolder, task, lm-eval metric).
+
+        The subfolder is "" unless the comparison pairs its runs by subfolder.
+        """
         runs: dict[tuple[str, str, str], list[Run]] = {}
         for run in side.runs:
             if run.accuracy:

@@ -48,9 +48,9 @@ def remove_delayed_ack(run: RunRecord, point: Point, metric: str, value: float) 
 
 
 def have_different_lengths(match: Match) -> bool:
-    """Return whether another tool measured one side, with far longer or shorter requests.
+    """Return whether another tool measured one of two compared points, at very different lengths.
 
-    Two tools can be given the same lengths and still draw very different ones.
+    Two benchmark tools can be given the same request lengths and still draw very different ones.
     """
     if not any(repeat.run.tool for repeat in match.both):
         return False

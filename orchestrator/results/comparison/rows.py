@@ -38,7 +38,10 @@ REPEATS_FOR_NOISE = 3  # The number of repeats that is advised for a side that h
 
 @dataclass(frozen=True)
 class Comparison:
-    """One row of a comparison. Its fields are the keys of a row in `orch compare --json`."""
+    """How one metric at one point changed from baseline A to B, with the verdict on that change.
+
+    Its fields are the keys of a row in `orch compare --json`.
+    """
 
     entry: str
     isl: int
@@ -63,13 +66,13 @@ class Comparison:
 
     @property
     def label(self) -> str:
-        """The name of the point or the accuracy task that this row is about."""
+        """The name of the point or the accuracy task at which A and B are compared."""
         key = PointKey(self.entry, self.isl, self.osl, self.concurrency, self.request_rate)
         return _row_label(key, self.task)
 
     @property
     def place_text(self) -> str:
-        """The point or the accuracy task that this row is about, in words."""
+        """The accuracy task or the point compared, as in "1024 in, 128 out, concurrency 64"."""
         if self.task:
             return self.label
         load = Slot(self.concurrency, self.request_rate, repeat=1).load_level
@@ -79,7 +82,7 @@ class Comparison:
 
 @dataclass(frozen=True)
 class Evidence:
-    """A's and B's measurements of one metric at one point, for its verdict and for the gate."""
+    """The measurements of one metric at one point in baseline A and in B, not yet judged."""
 
     key: PointKey
     metric: str
@@ -95,7 +98,7 @@ class Evidence:
 
     @property
     def label(self) -> str:
-        """The name of the point or the accuracy task that this row is about."""
+        """The name of the point or the accuracy task that these measurements are of."""
         return _row_label(self.key, self.task) if self.task else self.key.in_words
 
     @property
@@ -217,7 +220,10 @@ def verdict_of(evidence: Evidence, band: float, more: int = 0) -> ChangeVerdict:
 
 
 def comparison_of(evidence: Evidence, band: float) -> Comparison:
-    """Turn evidence into a row with its verdict, and say what would settle an inconclusive one."""
+    """Judge one metric's change from A to B, and say what would settle an inconclusive verdict.
+
+    `band` is the largest relative change that counts as the same.
+    """
     estimate = evidence.estimate
     interval = estimate.interval()
     verdict = verdict_of(evidence, band)

@@ -41,9 +41,10 @@ class _Figure(NamedTuple):
 
 
 def find_server_changes(match: Match) -> Iterator[ServerChange]:
-    """Yield the bottleneck, the server figures and the findings that differ between A and B.
+    """Yield what differs in the servers' metrics between two compared runs, at one point.
 
-    A figure is compared only if every usable repeat of both sides has measured it.
+    That may be the bottleneck, a figure of a role, a part of TTFT, or an anomaly. A figure is
+    compared only if every usable repeat of both runs has measured it.
     """
     points_a, points_b = _observed_points(match.a), _observed_points(match.b)
     if not (points_a and points_b):
@@ -83,7 +84,7 @@ def _usual_bottleneck(repeats: Sequence[Point]) -> str:
 
 
 def _figures_of(point: Point) -> dict[str, _Figure]:
-    """Return the point's stages of TTFT and its figures of each role, by their labels."""
+    """Return the parts of a point's TTFT and each role's server metrics, by their labels."""
     figures = {}
     min_ms = _MIN_SHARE_OF_TTFT * (point.mean_ttft_ms or 0)
     for stage, ms in point.ttft_stages_ms.items():

@@ -66,9 +66,9 @@ class MetricSummary:
     def shows(self, verdict: ChangeVerdict) -> bool:
         """Return whether enough points are "better" or "worse" to say so of the whole metric.
 
-        One point is enough for a steady metric, such as throughput. TTFT and the tails are so
-        noisy that one of many points differs by chance. So they need more than half of the points,
-        or one change as large as the loss that fails the regression gate.
+        One point is enough for a metric with little noise, such as throughput. TTFT and tail
+        latencies are so noisy that one of many points differs by chance. So they need more than
+        half of the points, or one change large enough to fail `orch compare --gate`.
         """
         rows = self.rows_with(verdict)
         limits = Criteria().gate_limits_of(self.metric)
@@ -98,9 +98,10 @@ def summarize_by_metric(rows: Sequence[Comparison]) -> list[MetricSummary]:
 
 
 def overall_verdict(rows: Sequence[Comparison]) -> OverallVerdict:
-    """Return one verdict on B against A, from all the rows of their comparison.
+    """Return one verdict on B against baseline A, from the verdicts on each metric at each point.
 
-    B is "the same" if no metric is better or worse and every steady metric is within its band.
+    B is "the same" if no metric is better or worse, and every metric with little noise, such as
+    throughput, is judged the same.
     """
     summaries = summarize_by_metric(rows)
     is_better = any(summary.shows("better") for summary in summaries)
@@ -136,7 +137,7 @@ def _first_change(rows: Sequence[Comparison], verdict: ChangeVerdict) -> str:
 
 
 def isolated_differences(rows: Sequence[Comparison]) -> list[str]:
-    """Return a sentence for each noisy metric that differs at too few points to count."""
+    """Return a sentence for each metric that changed at too few points to rule out noise."""
     sentences = []
     for summary in summarize_by_metric(rows):
         for verdict in ("worse", "better"):

@@ -72,7 +72,11 @@ def tables_of(outcome: ComparisonOutcome) -> list[TextTable]:
 
 
 def side_tables(outcome: ComparisonOutcome) -> list[TextTable]:
-    """Return the tables that explain a comparison's changes, leaving out those that are empty."""
+    """Return the non-empty tables that go with an A/B comparison's main table.
+
+    They show the settings that differ, the changes in the servers' metrics, and the winner at each
+    input length and concurrency.
+    """
     settings = [
         (setting.role, setting.name, setting.a or "not set", setting.b or "not set")
         for setting in outcome.differences
@@ -122,7 +126,7 @@ def errors_as_markdown(errors: Iterable[Diagnostic]) -> str:
 
 
 def _about_settings(outcome: ComparisonOutcome) -> Iterator[str]:
-    """Yield a sentence for the case that no setting is known to differ between A and B."""
+    """Yield a remark on an A/B comparison, only if no setting is known to differ in it."""
     if outcome.differences:
         return
     if not outcome.is_same_topology:

@@ -40,7 +40,7 @@ def figure(key: str) -> Measure:
 
 
 class ShownRun(NamedTuple):
-    """A run, with the label and the number that it has in every part of the page."""
+    """A run, with its label in an HTML report and the number that picks its colour and symbol."""
 
     label: str
     number: int
@@ -48,7 +48,7 @@ class ShownRun(NamedTuple):
 
     @property
     def legend(self) -> Series:
-        """A series with no marks, which has this run's name, colour and shape."""
+        """This run's entry in a chart's legend: an empty series with its name and its look."""
         colour = _RUN_COLOURS[self.number % len(_RUN_COLOURS)]
         return Series(self.label, colour, [], SHAPES[self.number % len(SHAPES)])
 
@@ -131,10 +131,11 @@ def _curves(
     has_labels: bool = False,
     limit: SloLimit | None = None,
 ) -> list[Series]:
-    """Return a line for each run, and one series of crosses for all the invalid load levels.
+    """Return a chart's line of `y` against `x` for each run, through its concurrencies or rates.
 
-    A level that lacks either figure is left out. With a `limit`, y is the latency by which that
-    limit judges the level, which may include a wait.
+    Invalid measurements form one more series, of crosses, and those that lack either figure are
+    left out. With a `limit`, y is the latency that the limit is checked against, which may include
+    a request's wait to be sent.
     """
     curves = []
     invalid = []
@@ -166,7 +167,10 @@ def _curves(
 
 
 def _mark(level: LoadLevel, x: Measure, y: Measure) -> Mark | None:
-    """Return a level's place with its error bars, or None if either figure was not measured."""
+    """Return the chart marker for the means of `x` and `y` at one load, with their error bars.
+
+    Return None if either figure was not measured.
+    """
     mean_x, mean_y = level.mean(x), level.mean(y)
     if mean_x is None or mean_y is None:
         return None
@@ -196,7 +200,10 @@ def level_tooltip(shown: ShownRun, level: LoadLevel) -> str:
 
 
 def _pareto_line(runs: Sequence[ShownRun]) -> list[Series]:
-    """Return the line through the levels that nothing beats. One run alone needs no such line."""
+    """Return the chart line of the runs' Pareto front of throughput against tokens/s per user.
+
+    Return [] for a single run, or if nothing valid was measured.
+    """
     valid = [(shown.label, level) for shown in runs for level in shown.levels if level.is_valid]
     marks = [Mark(level.interactivity or 0, level.throughput) for _, level in pareto_front(valid)]
     if len(runs) < 2 or not marks:

@@ -121,7 +121,7 @@ def _answers(
     comparison: _Comparison | None,
     slo: Slo | None,
 ) -> list[Answer]:
-    """Return what the page opens with: the answer on one run, on an A/B, or on each ranking."""
+    """Return the summaries that open an HTML report: of a run, a comparison, or each ranking."""
     failures = {name: why for result in results for name, why in result.failures.items()}
     root = RunFolder(results[0].folder)
     search = root.read_tuning() if len(results) == 1 else None
@@ -153,7 +153,7 @@ def _answers(
 
 
 def _limits_of_find(runs: Sequence[Run]) -> Slo | None:
-    """Return the limits that --find searched within, if all the runs share them and have no SLO."""
+    """Return the latency limits of the runs' --find, if all share them and none has an SLO."""
     limits = {None if run.record.sweep.slo else run.record.sweep.find for run in runs}
     return limits.pop() if len(limits) == 1 else None
 
@@ -170,7 +170,7 @@ def _title(results: Sequence[Results], shown: Sequence[ShownRun]) -> str:
 
 
 def _compare_sides(folders: Sequence[Path], criteria: Criteria) -> _Comparison | None:
-    """Compare two folders, or a suite's two variants. Return None if there are not two sides."""
+    """Compare two results folders or one suite's two variants, or return None if given neither."""
     paths = sides_to_compare(folders)
     if not paths:
         return None

@@ -112,7 +112,7 @@ def _mean_stages(level: LoadLevel) -> dict[str, float]:
 
 
 class _Span(NamedTuple):
-    """The stretch of the time axis that shows one load level, with the curves sampled in it."""
+    """The stretch of a chart's time axis for one concurrency or rate, with its servers' metrics."""
 
     level: LoadLevel
     start: float
@@ -170,7 +170,10 @@ def _timeline_chart(
 
 
 def _marks(span: _Span, line: _Line) -> list[Mark | None]:
-    """Return one line's marks within a span, and then a None to part it from the next span."""
+    """Return the chart points of one (metric, role) in one stretch of the time axis, or [] if none.
+
+    A final None breaks the line before the next stretch.
+    """
     if line not in span.curves:
         return []
     edges = np.linspace(span.start, span.end, STEPS + 1)
@@ -179,7 +182,7 @@ def _marks(span: _Span, line: _Line) -> list[Mark | None]:
 
 
 def _curves(series: SeriesFolder, window: Window) -> dict[_Line, Curve]:
-    """Resample each metric of each role to STEPS values, evenly spaced over the window."""
+    """Resample a point's server metrics to STEPS evenly spaced values for each (metric, role)."""
     edges = np.linspace(*window, STEPS + 1)
     by_line: dict[_Line, list[Curve]] = defaultdict(list)
     for table, metrics in _METRICS.items():
@@ -208,10 +211,11 @@ def _combine(metric: Metric, curves: Curve) -> Curve:
 def _bin_samples(
     series: SeriesFolder, table: Table, window: Window
 ) -> dict[tuple[str, ...], dict[int, Curve]]:
-    """Sum a table's samples into STEPS bins over the window, for each column of each source.
+    """Sum one CSV file of a point's sampled metrics into STEPS time bins over the window.
 
-    A bin holds its number of samples, the sum of their times and the sum of their values. The
-    nearest sample before the window is kept as bin -1, and the nearest after it as bin STEPS.
+    The result has the bins of each metric of each rank or GPU. A bin holds its number of samples,
+    the sum of their times and the sum of their values. The nearest sample before the window is kept
+    as bin -1, and the nearest after it as bin STEPS.
     """
     by_source: dict[tuple[str, ...], dict[int, Curve]] = defaultdict(dict)
     for row in series.read(table):

@@ -96,7 +96,7 @@ class Mark:
 
 @dataclass(frozen=True)
 class Series:
-    """Marks that share a name and a look. A None among the marks breaks the line there."""
+    """A line or set of markers on a chart, with its name and look. A None breaks the line."""
 
     name: str
     colour: str

@@ -117,7 +117,10 @@ class TrialRecord:
 
 @dataclass
 class TuneRecord:
-    """The contents of tune.json: what `orch tune` cannot read back from its trials' own folders."""
+    """The contents of tune.json: the configurations that `orch tune` tried, and what it left out.
+
+    Their measured points are not here, but in each configuration's own run folder.
+    """
 
     trials: list[TrialRecord] = field(default_factory=list)
     account: list[str] = field(default_factory=list)  # Sentences about what was not measured.

@@ -14,9 +14,9 @@ from orchestrator.spec.diagnostics import RunError
 
 @dataclass(frozen=True)
 class IndexEntry:
-    """A record that a command began to write results to a folder.
+    """A record, in orch's list of past runs, that a command began to write results to a folder.
 
-    An entry of an earlier release has only the folder.
+    A record that an earlier release wrote has only the folder.
     """
 
     folder: str
@@ -34,7 +34,7 @@ def add_to_index(home: Path, folder: Path, name: str = "", command: str = "") ->
 
 
 def read_index(home: Path) -> list[IndexEntry]:
-    """Return the index's entries for the results folders that still exist."""
+    """Return the records of past runs in `home`/runs, for the folders that still exist."""
     entries = []
     for path in (home / "runs").glob("*.json"):
         with contextlib.suppress(RunError):
@@ -43,9 +43,9 @@ def read_index(home: Path) -> list[IndexEntry]:
 
 
 def known_folders(home: Path) -> list[Path]:
-    """Return every results folder that is in the index or in ./results.
+    """Return every folder in ./results, and every results folder on record in orch's `home`.
 
-    A folder in ./results is not in this index if it was copied there, or written with another home.
+    A folder in ./results is not on record if it was copied there, or written with another home.
     """
     nearby = [path.resolve() for path in RESULTS.glob("[!.]*") if os.path.isdir(path)]
     indexed = [Path(entry.folder) for entry in read_index(home)]

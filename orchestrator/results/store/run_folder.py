@@ -179,7 +179,7 @@ class RunFolder:
         return os.path.exists(self.path / _TUNE) or self._is_within(_TUNE)
 
     def _is_within(self, document: str) -> bool:
-        """Return whether this folder, or one above it, is a suite's and has the named file."""
+        """Return whether this folder or one above it has both suite.json and the named file."""
         real = self.path.resolve()
         suites = [folder for folder in (real, *real.parents) if os.path.exists(folder / _SUITE)]
         return any(os.path.exists(suite / document) for suite in suites)

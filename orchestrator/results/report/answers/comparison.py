@@ -68,7 +68,7 @@ def _settings_sentence(outcome: ComparisonOutcome) -> str:
 
 
 def _certainty_sentences(outcome: ComparisonOutcome) -> Iterator[str]:
-    """Say what the comparison rests on, and when a change counts."""
+    """Yield sentences on an A/B comparison's points and repeats, and on what change counts."""
     rows = outcome.comparisons
     of_points = [row for row in rows if not row.task]
     if not of_points:

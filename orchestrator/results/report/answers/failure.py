@@ -20,7 +20,10 @@ _LOG_PREFIX = "| "  # In a diagnosis, this marks a line that is quoted from a se
 
 
 def has_broken_down(run: Run) -> bool:
-    """Return whether a run's failure matters more to its reader than its best figure does."""
+    """Return whether a run's report should open with its failure, and not with its best figure.
+
+    It should if a result failed, or if an unfinished run of orch's has no points or a stored error.
+    """
     if run.has_failed:
         return True
     if run.passed or run.tool:
@@ -59,7 +62,7 @@ def failure_answer(run: Run, name: str = "This run") -> Answer:
 
 
 def _what_failed(run: Run, invalid: Sequence[LoadLevel], errors: Sequence[Diagnostic]) -> str:
-    """Return the rest of a sentence about a run that says how it failed."""
+    """Say how a run failed, as a sentence with no subject, such as "did not finish"."""
     if invalid:
         return f"failed at {level_text(invalid[0])}."
     if run.accuracy and not run.accuracy.passed:
@@ -92,7 +95,7 @@ def _usable_sentence(levels: Sequence[LoadLevel]) -> str:
 
 
 def missing_sentences(run: Run) -> list[str]:
-    """Name the load levels that a run never reached, or else say that it lacks repeats."""
+    """Return a sentence on the concurrencies or repeats that a run never tried, or [] if none."""
     missing = missing_slots(run.record.sweep, run.points)
     tried = {point.slot.load_level for point in run.points}
     never_ran = dict.fromkeys(slot.load_level for slot in missing if slot.load_level not in tried)

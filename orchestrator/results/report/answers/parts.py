@@ -8,7 +8,7 @@ Tone = Literal["good", "plain", "doubtful", "bad"]
 
 
 class Tile(NamedTuple):
-    """One figure in large type, with a caption under it and perhaps a verdict."""
+    """A figure in large type in an HTML report's summary, with a caption and any verdict."""
 
     value: str
     caption: str
@@ -16,7 +16,7 @@ class Tile(NamedTuple):
 
 
 class Item(NamedTuple):
-    """One labelled part of an answer: sentences, then any quoted log, then any command to copy."""
+    """A labelled paragraph of an HTML report's summary, with any log excerpt and command."""
 
     label: str
     lines: Sequence[str]
@@ -26,7 +26,7 @@ class Item(NamedTuple):
 
 @dataclass(frozen=True)
 class Answer:
-    """A headline with its key figures and its reasons, and perhaps a table under them."""
+    """The summary that opens an HTML report: a headline, key figures, reasons and any table."""
 
     tone: Tone
     headline: str

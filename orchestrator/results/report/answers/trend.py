@@ -71,7 +71,7 @@ class Night:
 
 
 class Trend(NamedTuple):
-    """The answer, the charts and the table of runs for one series of runs."""
+    """A report's section on how runs of one name changed over time: summary, charts and table."""
 
     name: str
     answer: Answer
@@ -117,7 +117,7 @@ def _nights(runs: Sequence[ShownRun]) -> list[Night]:
 
 
 def _changes_since(earlier: Sequence[Run], run: Run) -> list[Difference]:
-    """List what changed before a run: its settings, its number of requests, and its dataset."""
+    """List how a run's settings, workload and dataset differ from the last `earlier` run's."""
     if not earlier:
         return []
     changes = setting_differences(earlier[-1], run)
@@ -140,7 +140,10 @@ _History = list[tuple[Night, LoadLevel]]  # One load level, in each run that mea
 
 
 def _history_that_moved_most(nights: Sequence[Night]) -> _History:
-    """Return the history of the load level whose throughput moved most, or [] if none has one."""
+    """Return the (run, results) pairs of the concurrency or rate whose throughput changed most.
+
+    `nights` are successive runs of one benchmark. Return [] if no load was measured in two of them.
+    """
     histories = [
         [(night, level) for night in nights if (level := night.level(label))]
         for label in _level_labels(nights)
@@ -155,12 +158,12 @@ def _history_that_moved_most(nights: Sequence[Night]) -> _History:
 
 
 def _drift(history: _History) -> float:
-    """Return the relative change in throughput from the first run of a history to its last."""
+    """Return the relative change in throughput at one load, from the first run to the last."""
     return history[-1][1].throughput / history[0][1].throughput - 1
 
 
 def _steps(history: _History) -> list[float]:
-    """Return the relative change in throughput from each run of a history to the next."""
+    """Return the relative change in throughput at one load, from each of these runs to the next."""
     return [_drift(list(pair)) for pair in itertools.pairwise(history)]
 
 
@@ -190,7 +193,11 @@ def _answer(name: str, section: Section, nights: Sequence[Night], history: _Hist
 
 
 def _verdict(drift: float, largest_step: float, usual_step: float) -> tuple[Tone, str]:
-    """Say whether throughput drifted. Each argument is a relative change in throughput."""
+    """Return a tone and a headline that say whether throughput drifted over successive runs.
+
+    The arguments are relative changes: from the first run to the last, and the largest and the
+    usual change from one run to the next.
+    """
     noise = min(max(MIN_DRIFT, MIN_DRIFT_IN_STEPS * usual_step), CERTAIN_DRIFT)
     if abs(drift) > noise:
         tone: Tone = "good" if drift > 0 else "bad"
@@ -240,7 +247,10 @@ def _changes_text(night: Night) -> str:
 
 
 def _table(nights: Sequence[Night], history: _History) -> list[dict[str, str]]:
-    """Return a row for each run, newest first, with its throughput at the answer's load level."""
+    """Return a report's table of successive runs, newest first, with how each one went.
+
+    `history` has the runs' results at the one concurrency or rate whose throughput is shown.
+    """
     levels = {night.name: level for night, level in history}
     rows = []
     for night in reversed(nights):
@@ -296,7 +306,10 @@ def _tick_label(night: Night) -> str:
 
 
 def _line(nights: Sequence[Night], label: str, rank: int, measure: Measure) -> Series:
-    """Return one load level's line, which breaks at a failed run and wherever a setting changed."""
+    """Return a chart's line of one figure over successive runs, at the concurrency named `label`.
+
+    It breaks at a run that lacks the figure, and wherever a setting changed. `rank` picks its look.
+    """
     marks: list[Mark | None] = []
     for index, night in enumerate(nights):
         level = night.level(label)
