@@ -72,12 +72,17 @@ class Guide:
             self.commands_not_run += filter(_ORCH_COMMAND.search, content.splitlines())
         else:
             assert content.startswith("$ "), f"{self.name}: a console block opens with no command"
-            for line in content.replace("\\\n", "").splitlines():
+            for line in _join_continued_commands(content).splitlines():
                 if line.startswith("$ "):
                     self.steps.append(Step("command", line.removeprefix("$ ")))
                 elif "unchecked" not in notes:
                     self.steps[-1].lines.append(line)
             self.steps[-1].exit_codes = tuple(map(int, notes.get("exit", "0").split(" or ")))
+
+
+def _join_continued_commands(block):
+    """Put each command on one line. A line of output keeps its trailing backslash."""
+    return re.sub(r"(?m)^\$ (.*\\\n)+", lambda match: match[0].replace("\\\n", ""), block)
 
 
 def missing_lines(shown, printed):
