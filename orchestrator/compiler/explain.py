@@ -19,7 +19,7 @@ class Explanation:
 
 
 def explain(plan: Plan, topology: LayeredTopology, name: str | None) -> list[Explanation]:
-    """Return the plan's settings with this name, or all of its settings if `name` is None.
+    """Return the plan's settings with this name. With no name, return those that its roles set.
 
     `name` is a flag, an environment variable, a limit or another key of the topology. It may start
     with a role, as in "decode.page-size". Raise InputError if the plan has no such setting.

@@ -51,7 +51,7 @@ class CatalogedSetting:
 
     @property
     def is_listed(self) -> bool:
-        """Whether the catalog has this flag or, for --flag.field, the flag before the dot."""
+        """Whether the engine accepts this flag (for --flag.field, the part before the dot)."""
         spec = self.catalog.flags.get(self.name.partition(".")[0])
         return spec is not None and spec.replaced_by is None
 

@@ -140,7 +140,7 @@ def _is_garbled(text: str) -> bool:
 
 
 def _mixes_scripts(text: str) -> bool:
-    """Return whether the text has much that is not ASCII, in over two writing systems."""
+    """Return whether much of the text is not ASCII, and its letters span three writing systems."""
     letters = [character for character in text if character.isalpha()]
     scripts = {unicodedata.name(letter, "?").split()[0] for letter in letters}
     is_foreign = sum(not letter.isascii() for letter in letters) > 0.1 * len(letters)

@@ -167,7 +167,7 @@ class PlanMarker:
         return None
 
     def process(self, process: Process) -> Process:
-        """Return the process with a placeholder for each secret, and as many words in its argv."""
+        """Return the process with a placeholder for each secret. Its argv keeps its length."""
         owner, marker = process.owner, self.marker
         wrapper = self.words(WRAPPER, process.argv[: process.wrapped])
         return replace(

@@ -48,7 +48,10 @@ class NodeSerializer:
         return {"file": node.file, "tree": _encode_tree(node, marked, ())}
 
     def _mark_env_values(self, node: YamlNode, path: _KeyPath) -> Any:
-        """Return the node as plain data, with a placeholder for each variable that `!env` read."""
+        """Return a YAML node as plain data, with a placeholder for each variable that `!env` read.
+
+        A key that is always shown, such as the model or the image, keeps its real value.
+        """
         value = node.value
         if isinstance(value, dict):
             return {key: self._mark_env_values(child, (*path, key)) for key, child in value.items()}

@@ -356,7 +356,10 @@ def _has_mistaken_prefix(variable: str, catalog: Catalog) -> bool:
 
 
 def _changed_flags(group: Group, server_info: Mapping[str, Any]) -> Iterator[Disagreement]:
-    """Yield a disagreement for each flag whose value in /server_info differs from the plan's."""
+    """Yield a disagreement for each flag whose value in /server_info differs from the plan's.
+
+    Secrets are skipped, and so are the flags that SGLang is known to adjust by itself.
+    """
     for key, setting in group.active.items():
         if key.kind != "flag" or key.name in _REWRITTEN_FLAGS:
             continue

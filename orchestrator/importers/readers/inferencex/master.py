@@ -28,7 +28,7 @@ class Component(SourceSchema):
 
 
 class StackLabels(SourceSchema):
-    """The router and the KV transfer that a key or a row names. They only label its results."""
+    """The router and KV transfer that an InferenceX config names, only to label its results."""
 
     router: Component | None = None
     transfer: Text | None = Field(None, alias="kv-p2p-transfer")
@@ -47,7 +47,7 @@ class RowWorkers(SourceSchema):
 
 
 class Row(StackLabels):
-    """One item of a key's search space: a layout of workers, and the concurrencies to measure."""
+    """One item of an InferenceX config's search space: its workers, and its concurrencies."""
 
     prefill: RowWorkers
     decode: RowWorkers

@@ -194,7 +194,7 @@ class IdentityContainer(SourceSchema):
 
 
 class Identity(SourceSchema):
-    """The real model, image and versions behind a recipe's aliases, as its author states them."""
+    """The `identity` block of an srtctl recipe: the real model, image and versions that it used."""
 
     model: IdentityModel = IdentityModel()
     container: IdentityContainer = IdentityContainer()
@@ -230,7 +230,7 @@ class Recipe(SourceSchema):
 
 
 class SiteDefaults(SourceSchema):
-    """What a site sets for all its recipes: the meaning of their aliases, and their defaults."""
+    """A cluster's srtslurm.yaml, which gives srtctl recipes their defaults, models and images."""
 
     ignored_keys = (
         "cluster", "output_dir", "nginx_raise_ulimit", "use_het_jobs",
