@@ -183,7 +183,7 @@ def test_the_command_takes_a_log_as_people_save_it(orch, encoding, end):
 
 def test_the_command_says_what_it_cannot_read(orch):
     assert "cannot read nothing" in orch("diagnose", "nothing", code=2).err
-    assert orch("diagnose", orch.write("empty", "")).out == "It is empty.\n"
+    assert orch("diagnose", orch.write("empty", "")).out == "The log is empty.\n"
     assert "one log at a time" in orch("diagnose", "empty", "decode.log", code=2).err
     with open(orch.folder / "huge", "wb") as file:
         file.truncate(1 << 40)

@@ -65,7 +65,7 @@ def imported(orch, key, *options, master=MASTER, code=0):
 
 
 def test_a_row_is_the_variant_that_it_selects_from_a_recipe_of_the_checkout(orch):
-    assert imported(orch, "tiny") == ""
+    assert imported(orch, "tiny") == "Next: orch plan out/tiny.yaml\n"
     (step,) = schedule_of(orch.folder / "out/tiny.yaml", gpus_per_node=4).steps
     assert step.entry.name == "2PxTP2-2DxDEP8-1024x128-c64"
     assert (step.plan.labels.model, step.plan.sweep.concurrency) == ("tiny", [32, 64])
@@ -106,7 +106,10 @@ def test_a_row_that_disagrees_with_its_recipe_is_named(orch, old, new, code, sai
 def test_recipes_names_where_to_look(orch):
     assert "is not a folder" in imported(orch, "tiny", "--recipes", "nowhere", code=2)
     assert "not found" in imported(orch, "tiny", "--recipes", "configs", code=2)
-    assert imported(orch, "tiny", "--recipes", "configs", "--recipes", "benchmarks") == ""
+    assert (
+        imported(orch, "tiny", "--recipes", "configs", "--recipes", "benchmarks")
+        == "Next: orch plan out/tiny.yaml\n"
+    )
 
 
 def test_an_amd_key_needs_models(orch):
