@@ -141,12 +141,15 @@ def test_images_that_differ_and_one_that_cannot_be_pulled(orch, node):
 def test_another_vendors_broken_tool_hides_nothing(orch, node):
     write_program(orch, "amd-smi", "#!/bin/sh\nexit 1")
     write_printer(orch, "nvidia-smi", {"query-gpu": "9.0, 81559, 40000\n" * 8})
-    assert "is in use by" in orch("doctor", code=1).err
+    refused = orch("doctor", code=1)
+    assert "is in use by" in refused.err
+    assert "A check failed." in refused.out
 
 
 def test_a_check_that_could_not_run_is_not_shown_as_passed(orch, node):
     write_program(orch, "amd-smi", "#!/bin/sh\necho driver not initialized >&2; exit 1")
     result = orch("doctor")
+    assert "No check failed." in result.out
     assert result.out.count("not run") == 4
     assert "gpus not checked: amd-smi failed: driver not initialized" in result.err
 

@@ -22,7 +22,7 @@ class BadConfigError(UnknownModelError):
     """A key of the model's config.json is missing or has an impossible value."""
 
     def __init__(self, key: str, fault: str) -> None:
-        super().__init__(f"its {key} {fault}")
+        super().__init__(f"its key {key} {fault}")
         self.key = key
         self.fault = fault
 

@@ -114,7 +114,7 @@ def doctor(
     json: options.Json = False,
 ) -> None:
     """Check every node of the cluster, without starting a server or pulling an image."""
-    from orchestrator.cli.views.diagnosis import checks_document, print_checks
+    from orchestrator.cli.views.diagnosis import checks_document, print_checks, print_readiness
 
     display = ProgressDisplay()
     checks, diagnostics = api.doctor(topology, sim=sim, on_event=display, **inputs.keywords())
@@ -123,5 +123,8 @@ def doctor(
     else:
         print_checks(checks)
     print_diagnostics(diagnostics)
-    if any(diagnostic.level == "error" for diagnostic in diagnostics):
+    has_errors = any(diagnostic.level == "error" for diagnostic in diagnostics)
+    if not json:
+        print_readiness(topology, has_errors=has_errors, simulated=sim)
+    if has_errors:
         raise Exit(RunError.exit_code)

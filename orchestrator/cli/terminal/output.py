@@ -74,7 +74,7 @@ def with_label(label: str, style: str, sentence: str, console: Console = out) ->
 
 
 def print_simulation_warning() -> None:
-    print_wrapped("These figures are simulated, and predict no performance.", "yellow")
+    print_wrapped("These figures are simulated, and say nothing about real performance.", "yellow")
 
 
 def print_diagnostics(diagnostics: Iterable[Diagnostic]) -> None:

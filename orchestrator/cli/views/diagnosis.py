@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -30,6 +31,17 @@ def print_checks(checks_by_host: Findings) -> None:
         cells = {check.check: Text(check.status, _CHECK_STYLES[check.status]) for check in checks}
         rows.append((host, *(cells.get(name, "-") for name in names)))
     print_table(("host", *names), rows)
+
+
+def print_readiness(topology: str | None, *, has_errors: bool, simulated: bool) -> None:
+    """End `orch doctor` with whether a check failed, and with the next command."""
+    if has_errors:
+        print_wrapped("A check failed. Fix the errors above, and run `orch doctor` again.")
+    elif topology:
+        command = shlex.join(["orch", "up", topology, *(["--sim"] if simulated else [])])
+        print_wrapped(f"No check failed. To launch, run `{command}` with the same options.")
+    else:
+        print_wrapped("No check failed. To check a topology too, run `orch doctor TOPOLOGY`.")
 
 
 def checks_document(checks_by_host: Findings, diagnostics: Sequence[Diagnostic]) -> dict[str, Any]:

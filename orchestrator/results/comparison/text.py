@@ -17,7 +17,7 @@ from orchestrator.results.comparison.summary import (
 )
 from orchestrator.spec.diagnostics import Diagnostic
 
-SIMULATED = "These figures are simulated, and predict no performance."
+SIMULATED = "These figures are simulated, and say nothing about real performance."
 _WINNERS = {"better": "B", "worse": "A", "same": "same", "inconclusive": "?"}
 _COVERAGE = {
     "launches": "Where a side has several launches, the interval covers the noise between them.",
