@@ -157,6 +157,8 @@ class Ranking:
     @property
     def lead_text(self) -> str:
         """A sentence that gives the winner's lead over the runner-up, and says if it is certain."""
+        if len(self.standings) == 1:
+            return "No other entry was measured."
         if not self.lead:
             return (
                 "No other entry meets the SLO."

@@ -108,7 +108,9 @@ class LayoutChooser:
             if not remaining:
                 return
             chosen = max(remaining, key=count_unseen)
-            yield _propose_smallest(chosen, "its worker shapes or flags have not been measured yet")
+            yield _propose_smallest(
+                chosen, "no trial has measured these parallel sizes and flags yet"
+            )
             seen.update(worker.identity for worker in chosen.workers)
             covered += [shape for shape in remaining if not count_unseen(shape)]
 

@@ -231,12 +231,12 @@ def _describe_difference(before: _Side, after: _Side, old: Unit, new: Unit) -> s
 
 
 def _describe_dependencies(plan: Plan, unit: Unit) -> str:
-    """Say whose restart forces this worker or router to restart, such as "its workers change"."""
+    """Say which other restart forces this worker or router to restart as well."""
     if all(plan.by_name[name].kind != "rank" for name in unit[0].after):
         return "its services change"
     if unit[0].kind == "rank":
         return "the worker that shares its GPUs changes"
-    return "its workers change"
+    return "it must connect to the new workers"
 
 
 def _describe_trouble(unit: Unit, troubles: Mapping[str, str]) -> str:

@@ -56,7 +56,7 @@ def test_it_says_what_changed_and_never_a_secret():
     assert list(map(str, changes.actions)) == [
         "keep prefill-0 on a",
         "restart decode-0 on b: --stream-interval unset -> 16",
-        "restart router on a: its workers change",
+        "restart router on a: it must connect to the new workers",
     ]
 
 
