@@ -20,7 +20,7 @@ def test_it_serves_from_inside_the_image_with_its_values_intact(orch, image):
     orch.write_cluster(container="apptainer", env={"AWKWARD": AWKWARD}, **options)
 
     assert (
-        "there is no /nowhere"
+        "there is no image /nowhere"
         in orch("up", HEADLINE, "--sim", "--set", "image=/nowhere", code=1).err
     )
     orch("up", HEADLINE, "--sim", "--set", f"image={image}")

@@ -52,7 +52,7 @@ def test_plan_knows_the_model_once_fit_has_fetched_its_config(orch, asked):
     assert ("64 attention heads" in orch("plan", "t.yaml", code=2).err, asked) == (True, [])
 
     said = orch.finish(orch.start("fit", "t.yaml", "--set", "model=someone/else"), code=2).err
-    assert ("The hub did not give it" in said, "Set model_config" in said) == (True, True)
+    assert ("The download failed" in said, "Set model_config" in said) == (True, True)
 
 
 @pytest.fixture

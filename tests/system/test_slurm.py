@@ -135,7 +135,7 @@ def test_a_job_with_a_total_of_gpus_gives_each_step_those_of_its_node(orch, slur
     orch.write("cluster.yaml", "gpus_per_node: 4\nslurm: {}")
     command = ("salloc", "--gpus=7", "--nodes=2", "orch", "doctor", "--json")
     checks = json.loads(slurm.run(*command, env=orch.env, cwd=orch.folder, check=False))["checks"]
-    assert sorted(check["detail"][:25] for check in checks if check["check"] == "gpus") == [
+    assert sorted(check["detail"][:29] for check in checks if check["check"] == "gpus") == [
         "195 GiB of GPU 3 is in use by",
         "it shows 3 GPUs, not 4",
     ]

@@ -49,7 +49,7 @@ def test_up_status_sweep_and_down(ssh_orch, sshd):
         assert wanted["env"].items() <= server.environ().items()
 
     refused = orch("sweep", "--conc", "128,513", code=2)
-    assert "--conc 513" in refused.err
+    assert "limits for concurrency 513" in refused.err
     assert not (orch.folder / "results").exists()
 
     arguments = ("--conc", "128,256,512", *SHORT, "--num-prompts", "600", "--warmups", "8")
