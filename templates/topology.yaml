@@ -1,4 +1,4 @@
-# What to serve. Check it with `orch plan topology.yaml`, and rehearse it with
+# What to serve. Check it with `orch plan topology.yaml`, and simulate it with
 # `orch run topology.yaml --sim`.
 name: my-deployment
 

@@ -101,7 +101,7 @@ def _supported_flags(python: str, module: str, words: Sequence[str]) -> list[str
         if word.startswith("--"):
             is_supported = word.partition("=")[0] in usage
             if not is_supported:
-                notice = f"The installed Dynamo has no {word}, so the rehearsal leaves it out."
+                notice = f"The installed Dynamo has no {word}, so the simulation leaves it out."
                 print(notice, flush=True)
         if is_supported:
             kept.append(word)
