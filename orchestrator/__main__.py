@@ -7,8 +7,8 @@ import sys
 
 def main() -> None:
     # With the default settings, garbage collection takes a third of a short command's time, most
-    # of it on exit.
-    gc.set_threshold(50_000)
+    # of it on exit. With this threshold, `orch plan` ends before the first collection.
+    gc.set_threshold(200_000)
     atexit.register(gc.freeze)
 
     try:
