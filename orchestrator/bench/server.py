@@ -207,7 +207,11 @@ class LossMonitor:
             watcher.tasks.start(self._watch_router, router)
 
     def losses(self) -> list[Reason]:
-        """Return the exits, earliest first, or else the network outages, or else the ejections."""
+        """Return a reason for each server process that the benchmark has lost.
+
+        Processes that exited are listed, earliest first. If none exited, the network outages are
+        listed. If there are none of those either, the workers that the router ejected are listed.
+        """
         exited = sorted(self._watcher.in_state("exited"), key=lambda pair: pair[1].ended_at or 0)
         exits = [
             Reason("invalid", "died", f"{process.name} on {process.host} {observation.ending}")

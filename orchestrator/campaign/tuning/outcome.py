@@ -74,8 +74,9 @@ class Tuning:
 
     @property
     def front(self) -> list[tuple[str, LoadLevel]]:
-        """The Pareto front of interactivity and throughput, as (layout name, points at a load).
+        """The measurements that no other beats on both tokens/s per user and throughput.
 
+        Each item is a layout's name, and its repeats at one concurrency or request rate.
         Every valid measurement competes, whether or not it meets the SLO.
         """
         return pareto_front(

@@ -211,7 +211,7 @@ def _overlay(earlier: WrittenValue, later: WrittenValue) -> WrittenValue:
 
 
 def _to_value(kind: Kind, value: object) -> Value:
-    """Convert a written or computed value to the type that a setting of this kind holds."""
+    """Convert a value from a topology to the type that its flag, variable or limit needs."""
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     if value is None:

@@ -68,6 +68,7 @@ def render_report(folders: Sequence[Path], criteria: Criteria, slo: Slo | None =
     slo = slo or _limits_of_find(runs)
     rankings = rank(labelled, slo)
     trends = trends_in(shown)
+    failures = {name: why for result in results for name, why in result.failures.items()}
     try:
         comparison, refusal = _compare_sides(folders, criteria), ""
     except InputError as error:
@@ -77,7 +78,7 @@ def render_report(folders: Sequence[Path], criteria: Criteria, slo: Slo | None =
     if trends:
         answers = [trend.answer for trend in trends]
     else:
-        answers = _answers(results, shown, rankings, comparison, slo)
+        answers = _answers(results, failures, shown, rankings, comparison, slo)
     winners = {ranking.winner.name for ranking in rankings if ranking.winner}
     by_interest = shown[::-1] if trends else sorted(shown, key=lambda run: run.label not in winners)
     return render_template(
@@ -86,7 +87,7 @@ def render_report(folders: Sequence[Path], criteria: Criteria, slo: Slo | None =
         facts=wording.facts_of(runs),
         simulated=[run.simulated for run in runs],
         answers=answers,
-        failures={name: why for result in results for name, why in result.failures.items()},
+        failures=failures,
         trends=trends,
         comparison=comparison,
         ratio_axis=_ratio_axis(comparison.outcome) if comparison else None,
@@ -116,13 +117,13 @@ def _read(path: Path) -> Results:
 
 def _answers(
     results: Sequence[Results],
+    failures: dict[str, str],
     shown: Sequence[ShownRun],
     rankings: Sequence[Ranking],
     comparison: _Comparison | None,
     slo: Slo | None,
 ) -> list[Answer]:
     """Return the summaries that open an HTML report: of a run, a comparison, or each ranking."""
-    failures = {name: why for result in results for name, why in result.failures.items()}
     root = RunFolder(results[0].folder)
     search = root.read_tuning() if len(results) == 1 else None
     if failures and not rankings:
@@ -140,7 +141,7 @@ def _answers(
         answers.append(comparison_answer(comparison.outcome, comparison.a, comparison.b, doubts))
         # Without an SLO, a ranking of the two sides would only repeat the comparison.
         rankings = [ranking for ranking in rankings if ranking.slo]
-    failures |= {run.label: why_failed(run.run) for run in broken if not run.run.points}
+    failures = failures | {run.label: why_failed(run.run) for run in broken if not run.run.points}
     for ranking in rankings:
         if search:
             answers.append(ranking_answer(ranking, failures, search.account, root.best))
